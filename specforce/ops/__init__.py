@@ -1,0 +1,30 @@
+"""The kernels. Each checks its arguments, has a plain PyTorch definition and is registered as `torch.ops.specforce.*`.
+
+Shapes use one alphabet: B videos, N rows, S cache slots, H heads, D head width. On a token grid, F, H and W are
+frames, height and width. docs/kernels.md has every op's contract and limits.
+"""
+
+from .attention import active_attention, masked_attention
+from .commit import Commit, commit, smooth_scores
+from .draft import draft_scores, draft_update
+from .kv_cache import kv_write, qk_rope_kv_write
+from .norm import residual_norm, rms_norm
+from .rope import rope_angles
+from .rows import gather_rows, scatter_rows
+
+__all__ = [
+    "Commit",
+    "active_attention",
+    "commit",
+    "draft_scores",
+    "draft_update",
+    "gather_rows",
+    "kv_write",
+    "masked_attention",
+    "qk_rope_kv_write",
+    "residual_norm",
+    "rms_norm",
+    "rope_angles",
+    "scatter_rows",
+    "smooth_scores",
+]

@@ -1,0 +1,67 @@
+"""Argument checks. They read shapes, dtypes and devices, never values on the device. An argument of None passes."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+INDICES = (torch.int32, torch.int64)
+MAX_WIDTH = 16384  # a row-wise kernel keeps a whole row in registers
+
+
+def check_shape(sizes: dict[str, int], pattern: str, **tensors: Tensor | None) -> None:
+    """Match tensors against a pattern such as "B N H D". Letters that `sizes` lacks are learnt and added to it."""
+    letters = pattern.split()
+    for name, tensor in tensors.items():
+        if tensor is None:
+            continue
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor [{', '.join(letters)}]; got {type(tensor).__name__}")
+        found = list(zip(letters, tensor.shape, strict=False))
+        if tensor.ndim != len(letters) or any([sizes.get(letter, size) != size for letter, size in found]):
+            expected = ", ".join([f"{letter}={sizes[letter]}" if letter in sizes else letter for letter in letters])
+            raise ValueError(f"{name} must be [{expected}]; got {list(tensor.shape)}")
+        for letter, size in found:
+            sizes[letter] = size
+
+
+def check_dtype(allowed: tuple[torch.dtype, ...], **tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.dtype not in allowed:
+            raise ValueError(f"{name} must be {' or '.join([str(dtype) for dtype in allowed])}; got {tensor.dtype}")
+
+
+def check_same(attribute: str, **tensors: Tensor | None) -> None:
+    """Require one dtype or device of all tensors, and name the odd one out."""
+    given = [(name, getattr(tensor, attribute)) for name, tensor in tensors.items() if tensor is not None]
+    values = [value for _, value in given]
+    if any([value != values[0] for value in values]):
+        usual = max(values, key=values.count)
+        others = ", ".join([name for name, value in given if value == usual])
+        name, odd = next((name, value) for name, value in given if value != usual)
+        raise ValueError(f"{name} must have the {attribute} of {others}, {usual}; got {odd}")
+
+
+def check_writable(**tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is None:
+            continue
+        expanded = [step == 0 and size > 1 for step, size in zip(tensor.stride(), tensor.shape, strict=True)]
+        if any(expanded) and tensor.numel():
+            raise ValueError(f"{name} is written in place, so it must not be expanded; got strides {tensor.stride()}")
+
+
+def check_width(name: str, width: int) -> None:
+    if not 1 <= width <= MAX_WIDTH:
+        raise ValueError(f"{name} must have rows of 1 to {MAX_WIDTH} values; got {width}")
+
+
+def check_int(name: str, value: Any, least: int | None = None) -> int:
+    """`value` as an int. Takes NumPy's integers, but neither a bool nor a float."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer; got {value!r}")
+    if least is not None and value < least:
+        raise ValueError(f"{name} must be at least {least}; got {value}")
+    return operator.index(value)

@@ -1,0 +1,133 @@
+"""Drafts: forming them from the flow, and measuring how far they are from a reference."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .backends import kernels, pick_backend
+from .checks import FLOATS, INDICES, check_dtype, check_int, check_same, check_shape, check_width, check_writable
+from .registry import register
+
+LEAST_SCALE = 1e-6
+
+
+def draft_update(
+    x: Tensor,
+    draft: Tensor,
+    flow: Tensor,
+    index: Tensor,
+    sigma: float,
+    *,
+    noise: Tensor | None = None,
+    next_sigma: float | None = None,
+    backend: str = "auto",
+) -> None:
+    """One sampler step for the tokens in `index`, in place: `draft = x - sigma * flow`, and then, unless it is
+    the last step, `x = (1 - next_sigma) * draft + next_sigma * noise`. Other tokens are left alone.
+
+    x, draft, noise:  [B, N, C], every token of the chunk
+    flow:             [B, M, C], the model's output for the active rows
+    index:            integers [B, M], their tokens, distinct within a video; one outside [0, N) writes nothing
+    """
+    sizes: dict[str, int] = {}
+    check_shape(sizes, "B N C", x=x, draft=draft, noise=noise)
+    check_shape(sizes, "B M C", flow=flow)
+    check_shape(sizes, "B M", index=index)
+    check_width("x", sizes["C"])
+    check_dtype(FLOATS, x=x, draft=draft, flow=flow, noise=noise)
+    check_dtype(INDICES, index=index)
+    check_same("device", x=x, draft=draft, flow=flow, index=index, noise=noise)
+    check_writable(x=x, draft=draft)
+    if (noise is None) != (next_sigma is None):
+        raise ValueError(f"noise and next_sigma go together; got only {'next_sigma' if noise is None else 'noise'}")
+    torch.ops.specforce.draft_update(x, draft, flow, index, sigma, noise, next_sigma or 0.0, backend)
+
+
+def draft_scores(
+    draft: Tensor,
+    reference: Tensor,
+    *,
+    radius: int = 0,
+    active: Tensor | None = None,
+    out: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Each token's distance from the reference, float32 [B, F, H/2, W/2].
+
+    A distance is the root mean square of the difference over a token's 2x2 patch and all channels, divided by
+    the standard deviation of that video's whole draft (at least 1e-6).
+
+    draft:      latents [B, C, F, H, W]
+    reference:  the same, or one frame [B, C, 1, H, W] for all
+    radius:     take the least distance to the reference's tokens within so many rows and columns
+    active:     bool [B, F, H/2, W/2]; other tokens keep their value in `out`, or are zero without it
+    """
+    sizes: dict[str, int] = {}
+    check_shape(sizes, "B C F H W", draft=draft)
+    if sizes["H"] % 2 or sizes["W"] % 2:
+        raise ValueError(f"draft must have an even height and width, as tokens are 2x2; got {list(draft.shape)}")
+    one_frame = isinstance(reference, Tensor) and reference.ndim == 5 and reference.shape[2] == 1
+    check_shape(sizes, "B C one H W" if one_frame else "B C F H W", reference=reference)
+    sizes["H/2"], sizes["W/2"] = sizes["H"] // 2, sizes["W"] // 2
+    check_shape(sizes, "B F H/2 W/2", active=active, out=out)
+    check_width("draft", 4 * sizes["C"])
+    check_dtype(FLOATS, draft=draft, reference=reference)
+    check_dtype((torch.bool,), active=active)
+    check_dtype((torch.float32,), out=out)
+    check_same("device", draft=draft, reference=reference, active=active, out=out)
+    check_writable(out=out)
+    radius = min(check_int("radius", radius, 0), max(sizes["H/2"], sizes["W/2"]))
+    if out is None:
+        out = draft.new_zeros((sizes["B"], sizes["F"], sizes["H/2"], sizes["W/2"]), dtype=torch.float32)
+    torch.ops.specforce.draft_scores(draft, reference, radius, active, out, backend)
+    return out
+
+
+def draft_update_torch(
+    x: Tensor, draft: Tensor, flow: Tensor, index: Tensor, sigma: float, noise: Tensor | None, next_sigma: float
+) -> None:
+    """The definition of `draft_update`. It reads back from the device."""
+    video, row = torch.where((index >= 0) & (index < x.shape[1]))
+    tokens = video, index[video, row]
+    clean = x[tokens].float() - sigma * flow[video, row].float()
+    draft[tokens] = clean.to(draft.dtype)
+    if noise is not None:
+        x[tokens] = torch.lerp(clean, noise[tokens].float(), next_sigma).to(x.dtype)
+
+
+def draft_scores_torch(
+    draft: Tensor, reference: Tensor, scale: Tensor, radius: int, active: Tensor | None, out: Tensor
+) -> None:
+    """The definition of `draft_scores`, given each video's scale."""
+    B, _, H, W = out.shape
+    # [B, F, 4C, H, W] on the token grid. Repeating the edge tokens leaves a minimum as it is.
+    tokens, around = (F.pixel_unshuffle(x.float().transpose(1, 2), 2) for x in (draft, reference))
+    around = F.pad(around, (radius, radius, radius, radius, 0, 0), mode="replicate")
+    shifts = range(2 * radius + 1)
+    squares = [(tokens - around[..., y : y + H, x : x + W]).square().mean(2) for y in shifts for x in shifts]
+    distances = torch.stack(squares).amin(0).sqrt() / scale.view(B, 1, 1, 1)
+    out.copy_(distances if active is None else torch.where(active, distances, out))
+
+
+@register(mutates=("x", "draft"))
+def _draft_update(
+    x: Tensor,
+    draft: Tensor,
+    flow: Tensor,
+    index: Tensor,
+    sigma: float,
+    noise: Tensor | None,
+    next_sigma: float,
+    backend: str,
+) -> None:
+    run = kernels().draft_update if pick_backend(backend, x.device) == "triton" else draft_update_torch
+    run(x, draft, flow, index, sigma, noise, next_sigma)
+
+
+@register(mutates=("out",))
+def _draft_scores(
+    draft: Tensor, reference: Tensor, radius: int, active: Tensor | None, out: Tensor, backend: str
+) -> None:
+    run = kernels().draft_scores if pick_backend(backend, draft.device) == "triton" else draft_scores_torch
+    if out.numel():
+        run(draft, reference, draft.float().std((1, 2, 3, 4)).clamp_min(LEAST_SCALE), radius, active, out)

@@ -1,0 +1,116 @@
+"""Writes into the cache of keys and values."""
+
+import torch
+from torch import Tensor
+
+from .backends import kernels, pick_backend
+from .checks import FLOATS, INDICES, check_dtype, check_same, check_shape, check_width, check_writable
+from .norm import rms_norm_torch
+from .registry import like_first, register
+from .rope import rotate
+
+
+def kv_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, *, backend: str = "auto") -> None:
+    """Store each row's key and value in its cache slot, in place.
+
+    k, v:              [B, N, H, D]
+    k_cache, v_cache:  [B, S, H, D], with the dtype and device of k
+    slots:             integers [B, N], distinct within a video; one outside [0, S) writes nothing
+    """
+    _check_write(k, v, k_cache, v_cache, slots)
+    torch.ops.specforce.kv_write(k, v, k_cache, v_cache, slots, backend)
+
+
+def qk_rope_kv_write(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    backend: str = "auto",
+) -> Tensor:
+    """RMS-norm q and k over all heads, rotate both, store k and v as `kv_write` does, and return q. One launch.
+
+    q, k, v:             [B, N, H, D]
+    cos, sin:            float32 [B, N, D/2], as from `rope_angles`; they turn the adjacent pairs of every head
+    q_weight, k_weight:  [H*D]; without its weight a tensor is not normalised (pass ones for a plain norm)
+    """
+    sizes = _check_write(k, v, k_cache, v_cache, slots)
+    if sizes["D"] % 2:
+        raise ValueError(f"k must have an even head width D, as pairs are rotated; got {sizes['D']}")
+    sizes["D/2"], sizes["H*D"] = sizes["D"] // 2, sizes["H"] * sizes["D"]
+    check_shape(sizes, "B N H D", q=q)
+    check_shape(sizes, "B N D/2", cos=cos, sin=sin)
+    check_shape(sizes, "H*D", q_weight=q_weight, k_weight=k_weight)
+    check_dtype((torch.float32,), cos=cos, sin=sin)
+    check_dtype(FLOATS, q_weight=q_weight, k_weight=k_weight)
+    check_same("dtype", k=k, v=v, q=q)
+    check_same("device", k=k, v=v, q=q, cos=cos, sin=sin, q_weight=q_weight, k_weight=k_weight)
+    return torch.ops.specforce.qk_rope_kv_write(
+        q, k, v, k_cache, v_cache, slots, cos, sin, q_weight, k_weight, eps, backend
+    )
+
+
+def kv_write_torch(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    """The definition of `kv_write`. It reads back from the device, so a graph cannot capture it."""
+    for b, its_slots in enumerate(slots.long()):
+        written = (its_slots >= 0) & (its_slots < k_cache.shape[1])
+        rows = slice(None) if written.all() else written  # a slice spares the gather
+        k_cache[b].index_copy_(0, its_slots[rows], k[b, rows])
+        v_cache[b].index_copy_(0, its_slots[rows], v[b, rows])
+
+
+def qk_rope_torch(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    """What `qk_rope_kv_write` does to q and to k: all in float32, rounded once."""
+    wide = x.float()
+    if weight is not None:
+        wide = rms_norm_torch(wide.flatten(2), weight, eps).view(x.shape)
+    return rotate(wide, cos, sin).to(x.dtype)
+
+
+def _check_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    check_shape(sizes, "B N H D", k=k, v=v)
+    check_shape(sizes, "B S H D", k_cache=k_cache, v_cache=v_cache)
+    check_shape(sizes, "B N", slots=slots)
+    check_width("k", sizes["H"] * sizes["D"])
+    check_dtype(FLOATS, k=k)
+    check_dtype(INDICES, slots=slots)
+    check_same("dtype", k=k, v=v, k_cache=k_cache, v_cache=v_cache)
+    check_same("device", k=k, v=v, k_cache=k_cache, v_cache=v_cache, slots=slots)
+    check_writable(k_cache=k_cache, v_cache=v_cache)
+    return sizes
+
+
+@register(mutates=("k_cache", "v_cache"))
+def _kv_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, backend: str) -> None:
+    write = kernels().kv_write if pick_backend(backend, k.device) == "triton" else kv_write_torch
+    write(k, v, k_cache, v_cache, slots)
+
+
+@register(like_first, mutates=("k_cache", "v_cache"))
+def _qk_rope_kv_write(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    eps: float,
+    backend: str,
+) -> Tensor:
+    if pick_backend(backend, q.device) == "triton":
+        return kernels().qk_rope_kv_write(q, k, v, k_cache, v_cache, slots, cos, sin, q_weight, k_weight, eps)
+    kv_write_torch(qk_rope_torch(k, cos, sin, k_weight, eps), v, k_cache, v_cache, slots)
+    return qk_rope_torch(q, cos, sin, q_weight, eps)

@@ -1,0 +1,46 @@
+"""Wan's three-dimensional rotary positions."""
+
+import torch
+from torch import Tensor
+
+from .checks import INDICES, check_dtype, check_shape
+from .registry import register
+
+BASE = 10000.0
+
+
+def rope_angles(positions: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
+    """The cosines and sines, float32 [B, N, D/2], of integer positions [B, N, 3]: frame, row, column.
+
+    The last two thirds of a head (2 * (D // 6) values each) follow the row and the column, the rest the frame.
+    Angles are taken in float64, so a late frame is as exact as the first.
+    """
+    check_shape({"axes": 3}, "B N axes", positions=positions)
+    check_dtype(INDICES, positions=positions)
+    if not isinstance(head_dim, int) or head_dim < 2 or head_dim % 2:
+        raise ValueError(f"head_dim must be a positive even integer; got {head_dim!r}")
+    return torch.ops.specforce.rope_angles(positions, head_dim)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn the adjacent pairs of float32 x [B, N, H, D] by angles that broadcast to [B, N, D/2]."""
+    if x.storage_offset() % 2 or not x.is_contiguous():  # a complex view needs aligned pairs
+        x = x.clone(memory_format=torch.contiguous_format)
+    pairs = torch.view_as_complex(x.view(-1, 2)).view(*x.shape[:-1], x.shape[-1] // 2)
+    return torch.view_as_real(pairs * torch.complex(cos, sin).unsqueeze(-2)).flatten(-2).contiguous()
+
+
+def _fake(positions: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
+    cos = positions.new_empty((*positions.shape[:2], head_dim // 2), dtype=torch.float32)
+    return cos, torch.empty_like(cos)
+
+
+@register(_fake)
+def _rope_angles(positions: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
+    spatial = head_dim // 6
+    parts = []
+    for axis, pairs in enumerate((head_dim // 2 - 2 * spatial, spatial, spatial)):
+        exponents = torch.arange(pairs, dtype=torch.float64, device=positions.device) / pairs
+        parts.append(positions[..., axis, None] * BASE**-exponents)
+    angles = torch.cat(parts, -1).contiguous()
+    return angles.cos().float(), angles.sin().float()

@@ -1,0 +1,68 @@
+"""Moving rows by an index in which -1 marks padding. Plain PyTorch, and no read back from the device."""
+
+import torch
+from torch import Tensor
+
+from .checks import INDICES, check_dtype, check_same, check_shape, check_writable
+from .registry import register
+
+
+def gather_rows(x: Tensor, index: Tensor, *, fill: float = 0) -> Tensor:
+    """The rows [B, M, ...] of x [B, N, ...] that integers `index` [B, M] name. One outside [0, N) gives `fill`."""
+    _check_rows("x", x, index)
+    return torch.ops.specforce.gather_rows(x, index, fill)
+
+
+def scatter_rows(rows: Tensor, index: Tensor, out: Tensor) -> Tensor:
+    """Write rows [B, M, ...] to their places `index` [B, M] in out [B, N, ...], and return it.
+
+    Places are distinct within a video. One outside [0, N) writes nothing.
+    """
+    _check_rows("out", out, index)
+    _check_rows("rows", rows, index)
+    if rows.shape != index.shape + out.shape[2:]:
+        expected = [*index.shape, *out.shape[2:]]
+        raise ValueError(f"rows must be {expected}, to match index and out; got {list(rows.shape)}")
+    check_same("dtype", out=out, rows=rows)
+    check_writable(out=out)
+    torch.ops.specforce.scatter_rows(rows, index, out)
+    return out
+
+
+def _check_rows(name: str, x: Tensor, index: Tensor) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor [B, N, ...]; got {type(x).__name__}")
+    if x.ndim < 2:
+        raise ValueError(f"{name} must be [B, N, ...]; got {list(x.shape)}")
+    check_shape({"B": x.shape[0]}, "B M", index=index)
+    check_dtype(INDICES, index=index)
+    check_same("device", **{name: x, "index": index})
+
+
+def _videos(x: Tensor) -> Tensor:
+    return torch.arange(len(x), device=x.device)[:, None]
+
+
+def _like_rows(mask: Tensor, x: Tensor) -> Tensor:
+    return mask.view(*mask.shape, *[1] * (x.ndim - 2))
+
+
+@register(lambda x, index, fill: x.new_empty(index.shape + x.shape[2:]))
+def _gather_rows(x: Tensor, index: Tensor, fill: int | float | bool) -> Tensor:
+    if x.shape[1] == 0:
+        return x.new_full(index.shape + x.shape[2:], fill)
+    places = index.clamp(0, x.shape[1] - 1)
+    return x[_videos(x), places].masked_fill_(_like_rows(places != index, x), fill).contiguous()
+
+
+@register(mutates=("out",))
+def _scatter_rows(rows: Tensor, index: Tensor, out: Tensor) -> None:
+    if rows.numel() == 0 or out.numel() == 0:
+        return
+    # Leaving padding out would need its count on the host. So it repeats the video's first real write,
+    # and in a video without one, it puts back what is there.
+    real = (index >= 0) & (index < out.shape[1])
+    sources = torch.where(real, torch.arange(index.shape[1], device=index.device), real.byte().argmax(1, keepdim=True))
+    places, videos = index.gather(1, sources).clamp(0, out.shape[1] - 1), _videos(out)
+    any_real = _like_rows(real.any(1, keepdim=True), out)
+    out[videos, places] = torch.where(any_real, rows[videos, sources], out[videos, places[:, :1]])

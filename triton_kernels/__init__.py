@@ -1,0 +1,25 @@
+"""The Triton kernels, one a file with its launcher. Launchers check nothing: call them through `specforce.ops`."""
+
+from .attention import attention
+from .compact import compact
+from .draft_scores import draft_scores
+from .draft_update import draft_update
+from .kv_write import kv_write
+from .qk_rope_kv_write import qk_rope_kv_write
+from .residual_norm import residual_norm
+from .rms_norm import rms_norm
+from .smooth import smooth
+from .target import INTERPRETED
+
+__all__ = [
+    "INTERPRETED",
+    "attention",
+    "compact",
+    "draft_scores",
+    "draft_update",
+    "kv_write",
+    "qk_rope_kv_write",
+    "residual_norm",
+    "rms_norm",
+    "smooth",
+]

@@ -1,0 +1,172 @@
+"""Flash attention of a ragged set of rows against a cache, with the keys split so that few rows fill the card."""
+
+import contextvars
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import target
+from .attention_merge import MERGE_ROWS, attention_merge_kernel
+from .attention_plan import find_rows, pick, plan, read_lengths, split_capacity
+from .attention_tiles import Tiles, pick_tiles
+from .common import IN_INTERPRETER, at, cdiv, loop, narrow, power_of_two, store, strides
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def product(a, b, accumulator):
+    if IN_INTERPRETER:  # its bfloat16 product is silently wrong
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), accumulator)
+    elif a.dtype == tl.float32:  # three TF32 products keep float32's accuracy on tensor cores
+        return tl.dot(a, b, accumulator, input_precision="tf32x3")
+    else:
+        return tl.dot(a, b, accumulator)
+
+
+@triton.jit
+def open_cache(ptr, stride, video, head, kv_len, TMA: tl.constexpr, BN: tl.constexpr, D: tl.constexpr):
+    """What `load_keys` reads one head of one video through."""
+    ptr += video * stride[0] + head * stride[2]
+    if TMA:  # reads zeros past kv_len, where the cache may hold NaN
+        return tl.make_tensor_descriptor(ptr, [tl.maximum(kv_len, 1), D], [stride[1], 1], [BN, D])
+    else:
+        return ptr
+
+
+@triton.jit
+def load_keys(cache, stride, start, kv_len, TMA: tl.constexpr, LAST: tl.constexpr, BN: tl.constexpr, D: tl.constexpr):
+    if TMA:
+        return cache.load([start, 0])
+    else:
+        keys = tl.arange(0, BN)[:, None]
+        within = keys.to(tl.int64) * stride[1] + tl.arange(0, D).to(tl.int64)[None, :] * stride[3]
+        pointers = cache + tl.cast(start, tl.int64) * stride[1] + within
+        if LAST:
+            return tl.load(pointers, keys < kv_len - start, 0.0)
+        else:
+            return tl.load(pointers)
+
+
+@triton.jit
+def accumulate(weights, new_peak, v, peak, total, out):
+    """One step of the online softmax, in base 2."""
+    decay = tl.exp2(peak - new_peak)
+    return total * decay + tl.sum(weights, 1), product(narrow(weights, v.dtype), v, out * decay[:, None])
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["B", "N", "S", "H", "lanes", "capacity"])
+def attention_kernel(
+    q_ptr, q_stride, k_ptr, k_stride, v_ptr, v_stride, out_ptr, out_stride,
+    q_len_ptr, kv_len_ptr, index_ptr, bias_ptr, partial_ptr, lse_ptr,
+    scale, B, N, S, H, lanes, capacity,
+    PACKED: tl.constexpr, TMA: tl.constexpr, NEGATE: tl.constexpr,
+    D: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, VIDEOS: tl.constexpr,
+):
+    q_lens = read_lengths(q_len_ptr, N, B, VIDEOS)
+    kv_lens = read_lengths(kv_len_ptr, S, B, VIDEOS)
+    tiles, splits = plan(q_lens, kv_lens, H, lanes, capacity, BM, BN)
+    job = tl.program_id(0)
+    if job >= tiles * splits * H:
+        return
+
+    # Tiles vary fastest, so programs that run together read the same keys and share them in L2.
+    tile, split, head = job % tiles, job // tiles % splits, (job // (tiles * splits)).to(tl.int64)
+    video, rows, exists = find_rows(tile, tl.arange(0, BM), q_lens, index_ptr, N, PACKED, BM, VIDEOS)
+    kv_len = pick(kv_lens, video, VIDEOS)
+    columns = tl.arange(0, D).to(tl.int64)[None, :]
+    q = tl.load(at(q_ptr, q_stride, video, rows[:, None], head) + columns * q_stride[3], exists[:, None], 0.0)
+    if NEGATE:  # the running peak needs a positive scale
+        q = narrow(-q.to(tl.float32), q.dtype)
+    k_cache = open_cache(k_ptr, k_stride, video, head, kv_len, TMA, BN, D)
+    v_cache = open_cache(v_ptr, v_stride, video, head, kv_len, TMA, BN, D)
+
+    share = tl.cdiv(kv_len, BN * splits) * BN
+    begin = split * share
+    last = (tl.cdiv(kv_len, BN) - 1) * BN  # the only block that needs a mask or the bias, so it stays out of the loop
+    peak = tl.full((BM,), -1e38, tl.float32)  # finite, so that a split without weight gives 0 and not NaN
+    total = tl.zeros((BM,), tl.float32)
+    out = tl.zeros((BM, D), tl.float32)
+    for start in loop(begin, tl.minimum(begin + share, last), BN):
+        logits = product(q, load_keys(k_cache, k_stride, start, kv_len, TMA, False, BN, D).T, None)
+        new_peak = tl.maximum(peak, tl.max(logits, 1) * scale)
+        weights = tl.exp2(logits * scale - new_peak[:, None])
+        v = load_keys(v_cache, v_stride, start, kv_len, TMA, False, BN, D)
+        total, out = accumulate(weights, new_peak, v, peak, total, out)
+        peak = new_peak
+
+    if (begin <= last) & (last < begin + share):
+        logits = product(q, load_keys(k_cache, k_stride, last, kv_len, TMA, True, BN, D).T, None) * scale
+        keys = last + tl.arange(0, BN)[None, :]
+        if bias_ptr is not None:
+            logits += tl.where(keys == kv_len - 1, tl.load(bias_ptr + video) * LOG2_E, 0.0)
+        logits = tl.where(keys < kv_len, logits, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(logits, 1))
+        v = load_keys(v_cache, v_stride, last, kv_len, TMA, True, BN, D)
+        total, out = accumulate(tl.exp2(logits - new_peak[:, None]), new_peak, v, peak, total, out)
+        peak = new_peak
+
+    total = tl.where(total == 0, 1.0, total)
+    out *= (1.0 / total)[:, None]
+    if splits == 1:
+        store(at(out_ptr, out_stride, video, rows[:, None], head) + columns * out_stride[3], out, exists[:, None])
+    else:
+        mine = job * BM + tl.arange(0, BM)
+        tl.store(partial_ptr + mine[:, None] * D + tl.arange(0, D)[None, :], out, exists[:, None])
+        tl.store(lse_ptr + mine, peak + tl.log2(total), exists)
+
+
+def attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor, scale: float, *,
+    kv_len: Tensor | None = None, q_len: Tensor | None = None, index: Tensor | None = None,
+    last_key_bias: Tensor | None = None, packed: bool = False, tiles: Tiles | None = None,
+) -> None:
+    """Write the attention of each video's first `q_len` rows to `out`, and leave its other rows alone.
+
+    index:   contiguous [B, N]; the rows are then those that it lists first
+    packed:  q and out are [1, N, H, D] and hold the videos' rows one after another
+    tiles:   in place of the table's, for the sweep that makes the table
+    """
+    if q.numel() == 0:
+        return
+    (_, N, H, D), (B, S) = q.shape, k_cache.shape[:2]
+    card = target.current()
+    tiles = tiles or pick_tiles(card.arch, N, q.element_size())
+    lanes = card.sms * tiles.resident
+    most = cdiv(N, tiles.rows) + B - 1 if packed else cdiv(N, tiles.rows) * B
+    fewest = most if q_len is None else cdiv(N, tiles.rows) if packed else 1
+    capacity = split_capacity(fewest, most, H, S, tiles.keys, lanes)
+    partial = q.new_empty((capacity, tiles.rows, D), dtype=torch.float32)
+    lse = q.new_empty((capacity, tiles.rows), dtype=torch.float32)
+    q_len, kv_len, last_key_bias = (None if x is None else x.contiguous() for x in (q_len, kv_len, last_key_bias))
+    sizes = (B, N, S, H, lanes, capacity)
+    constants = {"PACKED": packed, "D": D, "BM": tiles.rows, "BN": tiles.keys, "VIDEOS": max(2, power_of_two(B))}
+
+    def launch() -> None:
+        triton.set_allocator(lambda size, alignment, stream: q.new_empty(size, dtype=torch.int8))
+        attention_kernel[(max(most * H, capacity),)](
+            q, strides(q), k_cache, strides(k_cache), v_cache, strides(v_cache), out, strides(out),
+            q_len, kv_len, index, last_key_bias, partial, lse,
+            abs(scale) * LOG2_E.value, *sizes,
+            TMA=card.arch >= 90 and suits_tma(k_cache) and suits_tma(v_cache), NEGATE=scale < 0, **constants,
+            num_warps=tiles.warps, num_stages=tiles.stages,
+        )
+
+    # Descriptors need scratch memory. Triton keeps its allocator in a context variable: a copy spares the caller's.
+    contextvars.copy_context().run(launch)
+    if capacity:
+        attention_merge_kernel[(min(most * H, capacity // 2), tiles.rows // MERGE_ROWS.value)](
+            out, strides(out), q_len, kv_len, index, partial, lse, *sizes, **constants,
+        )
+# fmt: on
+
+
+def suits_tma(cache: Tensor) -> bool:
+    """Whether every head's [S, D] matrix is one that the copy engine can address: dense rows on 16-byte bounds."""
+    batch, slot, head, column = strides(cache) or ()
+    aligned = (cache.data_ptr() | (batch | slot | head) * cache.element_size()) % 16 == 0
+    return aligned and column == 1 and slot >= cache.shape[3] and cache.shape[1] > 0

@@ -1,0 +1,93 @@
+"""Pieces that several kernels share, and the work-arounds that keep Triton's interpreter exact."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import target
+
+IN_INTERPRETER = tl.constexpr(target.INTERPRETED)
+
+
+def _interpreted_range(start: Any, stop: Any, step: Any = 1, **_: Any) -> Iterator[Any]:
+    while start < stop:
+        yield start
+        start = start + step
+
+
+# A loop with run-time bounds. Triton 3.6 cannot interpret `range` over them with NumPy 2.4 or later.
+loop = _interpreted_range if target.INTERPRETED else tl.range
+
+
+def cdiv(a: int, b: int) -> int:
+    """`triton.cdiv` without its microseconds of wrapping, which every launch would pay."""
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The least power of two that is at least n."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def strides(x: Tensor | None) -> tuple[int, ...] | None:
+    """The strides of a batch. One video's batch stride is unused, and is zeroed so that it compiles no variant."""
+    if x is None:
+        return None
+    return (0, *x.stride()[1:]) if x.shape[0] == 1 else x.stride()
+
+
+def row_launch(B: int, N: int, width: int) -> tuple[tuple[int], dict[str, int]]:
+    """The grid and the options of a kernel that holds whole rows of `width` values and finds them with `my_rows`."""
+    block = power_of_two(width)
+    rows = max(1, target.current().row_tile // block)
+    warps = min(16, max(4, block // 512))
+    return (B * cdiv(N, rows),), {"WIDTH": width, "BLOCK": block, "ROWS": rows, "num_warps": warps}
+
+
+@triton.jit
+def my_rows(N, ROWS: tl.constexpr):
+    """This program's video and its rows [ROWS, 1], both 64-bit."""
+    tiles = tl.cdiv(N, ROWS)
+    video = tl.program_id(0) // tiles
+    rows = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
+    return video.to(tl.int64), rows.to(tl.int64)[:, None]
+
+
+@triton.jit
+def at(ptr, stride, video, rows, columns):
+    """Pointers into [B, N, width]."""
+    return ptr + video * stride[0] + rows * stride[1] + columns.to(tl.int64) * stride[2]
+
+
+@triton.jit
+def at_heads(ptr, stride, video, rows, columns, D: tl.constexpr):
+    """Pointers into [B, N, H, D], whose columns run over all heads."""
+    within = (columns // D).to(tl.int64) * stride[2] + (columns % D).to(tl.int64) * stride[3]
+    return ptr + video * stride[0] + rows * stride[1] + within
+
+
+@triton.jit
+def narrow(x, dtype: tl.constexpr):
+    """Round float32 to the nearest `dtype`. The interpreter would truncate to bfloat16, so there it rounds by hand."""
+    if IN_INTERPRETER and dtype == tl.bfloat16:
+        bits = x.to(tl.uint32, bitcast=True)
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return tl.where(x == x, rounded, 0x7FC0).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return x.to(dtype)
+
+
+@triton.jit
+def store(pointers, x, mask):
+    """Store float32 values in the pointers' dtype."""
+    tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def rms_normalise(x, weight_ptr, columns, eps, WIDTH: tl.constexpr):
+    """RMS-norm float32 rows, whose columns past WIDTH are zero."""
+    weight = tl.load(weight_ptr + columns, columns < WIDTH, 0.0).to(tl.float32)
+    return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps) * weight

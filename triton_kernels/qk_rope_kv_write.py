@@ -1,0 +1,69 @@
+"""RMS norm, rotation and the cache write of a layer's queries, keys and values, in one launch."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .common import at, at_heads, my_rows, rms_normalise, row_launch, store, strides
+from .kv_write import load_slots
+
+
+@triton.jit
+def rotate(x, cos, sin, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    even, odd = tl.split(tl.reshape(x, (ROWS, BLOCK // 2, 2)))
+    return tl.reshape(tl.join(even * cos - odd * sin, even * sin + odd * cos), (ROWS, BLOCK))
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["N", "S"])
+def qk_rope_kv_write_kernel(
+    q_ptr, q_stride, k_ptr, k_stride, v_ptr, v_stride, out_ptr, out_stride,
+    k_cache_ptr, k_cache_stride, v_cache_ptr, v_cache_stride,
+    slots_ptr, slots_stride, cos_ptr, cos_stride, sin_ptr, sin_stride,
+    q_weight_ptr, k_weight_ptr, eps,
+    N, S,
+    D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+):
+    video, rows = my_rows(N, ROWS)
+    columns = tl.arange(0, BLOCK)[None, :]
+    slots, written = load_slots(slots_ptr, slots_stride, video, rows, N, S)
+    inside = (rows < N) & (columns < WIDTH)
+
+    # Every load comes before the first store, so that all are in flight together.
+    q = tl.load(at_heads(q_ptr, q_stride, video, rows, columns, D), inside, 0.0).to(tl.float32)
+    k = tl.load(at_heads(k_ptr, k_stride, video, rows, columns, D), inside, 0.0).to(tl.float32)
+    v = tl.load(at_heads(v_ptr, v_stride, video, rows, columns, D), inside)
+    pairs = tl.arange(0, BLOCK // 2)[None, :] % (D // 2)
+    cos = tl.load(at(cos_ptr, cos_stride, video, rows, pairs), rows < N, 0.0)
+    sin = tl.load(at(sin_ptr, sin_stride, video, rows, pairs), rows < N, 0.0)
+
+    if q_weight_ptr is not None:
+        q = rms_normalise(q, q_weight_ptr, columns, eps, WIDTH)
+    if k_weight_ptr is not None:
+        k = rms_normalise(k, k_weight_ptr, columns, eps, WIDTH)
+    q = rotate(q, cos, sin, ROWS, BLOCK)
+    k = rotate(k, cos, sin, ROWS, BLOCK)
+
+    store(at_heads(out_ptr, out_stride, video, rows, columns, D), q, inside)
+    store(at_heads(k_cache_ptr, k_cache_stride, video, slots, columns, D), k, inside & written)
+    tl.store(at_heads(v_cache_ptr, v_cache_stride, video, slots, columns, D), v, inside & written)
+
+
+def qk_rope_kv_write(
+    q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, cos: Tensor, sin: Tensor,
+    q_weight: Tensor | None, k_weight: Tensor | None, eps: float,
+) -> Tensor:
+    out = q.new_empty(q.shape)
+    if q.numel() == 0:
+        return out
+    B, N, H, D = q.shape
+    q_weight, k_weight = (None if weight is None else weight.contiguous() for weight in (q_weight, k_weight))
+    grid, options = row_launch(B, N, H * D)
+    qk_rope_kv_write_kernel[grid](
+        q, strides(q), k, strides(k), v, strides(v), out, strides(out),
+        k_cache, strides(k_cache), v_cache, strides(v_cache),
+        slots, strides(slots), cos, strides(cos), sin, strides(sin),
+        q_weight, k_weight, eps,
+        N, k_cache.shape[1], D=D, **options,
+    )
+    return out

@@ -1,0 +1,65 @@
+"""The joint between two branches of a block: gated residual, LayerNorm and modulation."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .common import at, my_rows, narrow, row_launch, store, strides
+
+
+@triton.jit
+def look_up(table_ptr, stride, segments, columns, WIDTH: tl.constexpr):
+    """Each row's entry of a table [T, width]."""
+    pointers = table_ptr + segments * stride[0] + columns.to(tl.int64) * stride[1]
+    return tl.load(pointers, columns < WIDTH, 0.0).to(tl.float32)
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["N", "T"])
+def residual_norm_kernel(
+    x_ptr, x_stride, update_ptr, update_stride, total_ptr, normed_ptr, out_stride,
+    gate_ptr, gate_stride, weight_ptr, weight_stride, bias_ptr, bias_stride,
+    segments_ptr, segments_stride, eps,
+    N, T,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+):
+    video, rows = my_rows(N, ROWS)
+    columns = tl.arange(0, BLOCK)[None, :]
+    inside = (rows < N) & (columns < WIDTH)
+    segments = 0
+    if segments_ptr is not None:
+        segments = tl.load(segments_ptr + video * segments_stride[0] + rows * segments_stride[1], rows < N, 0)
+        segments = tl.minimum(tl.maximum(segments, 0), T - 1).to(tl.int64)
+
+    x = tl.load(at(x_ptr, x_stride, video, rows, columns), inside, 0.0)
+    if update_ptr is not None:
+        update = tl.load(at(update_ptr, update_stride, video, rows, columns), inside, 0.0).to(tl.float32)
+        if gate_ptr is not None:
+            update *= look_up(gate_ptr, gate_stride, segments, columns, WIDTH)
+        x = narrow(x.to(tl.float32) + update, x.dtype)
+    tl.store(at(total_ptr, out_stride, video, rows, columns), x, inside)
+
+    x = x.to(tl.float32)
+    centred = tl.where(inside, x - tl.sum(x, 1, keep_dims=True) / WIDTH, 0.0)
+    normed = centred * tl.rsqrt(tl.sum(centred * centred, 1, keep_dims=True) / WIDTH + eps)
+    normed *= look_up(weight_ptr, weight_stride, segments, columns, WIDTH)
+    normed += look_up(bias_ptr, bias_stride, segments, columns, WIDTH)
+    store(at(normed_ptr, out_stride, video, rows, columns), normed, inside)
+
+
+def residual_norm(
+    x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor, segments: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    total, normed = x.new_empty(x.shape), x.new_empty(x.shape)
+    if x.numel() == 0:
+        return total, normed
+    tables = max(1 if table is None else table.shape[0] for table in (gate, weight, bias))
+    grid, options = row_launch(*x.shape)
+    residual_norm_kernel[grid](  # `strides` makes a table of one row serve every segment
+        x, strides(x), update, strides(update), total, normed, strides(total),
+        gate, strides(gate), weight, strides(weight), bias, strides(bias),
+        segments, strides(segments), eps,
+        x.shape[1], tables, **options,
+    )
+    return total, normed
