@@ -1,0 +1,33 @@
+"""Refusing an allocation that cannot succeed, before the system ends the process for it."""
+
+import os
+from pathlib import Path
+
+import torch
+
+
+def free_bytes(device: torch.device) -> float:
+    """The memory that a new tensor on `device` could take; infinite where that cannot be told."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type != "cpu" or not hasattr(os, "sysconf"):
+        return float("inf")
+    free = _entry("/proc/meminfo", "MemAvailable:") * 1024 or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if container := _entry("/sys/fs/cgroup/memory.max"):
+        free = min(free, container - _entry("/sys/fs/cgroup/memory.stat", "anon"))
+    return free
+
+
+def check_fits(size: int, device: torch.device, what: str, cure: str) -> None:
+    if size > (free := free_bytes(device)):
+        raise MemoryError(f"{what} needs {size / 1e9:,.1f} GB, but {device} has {free / 1e9:,.1f} GB free; {cure}")
+
+
+def _entry(path: str, key: str | None = None) -> int:
+    """The number after `key` in a kernel's file, or its first; 0 if there is none."""
+    try:
+        words = Path(path).read_text().split()
+        return int(words[0 if key is None else words.index(key) + 1])
+    except (OSError, ValueError, IndexError):
+        return 0

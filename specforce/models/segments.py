@@ -1,0 +1,95 @@
+"""A pass is a list of segments. Products and norms run once over all rows; attention runs segment by segment."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..cache import RingCache, TextCache
+from .config import WanConfig
+
+# The engine builds its own arguments, so it calls the registered operators and skips the public checks.
+OPS = torch.ops.specforce
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Rows that share a timestep and a window, packed video after video."""
+
+    slots: Tensor  # [1, N], in the packed cache; -1 for padding
+    cos: Tensor  # [1, N, D/2]
+    sin: Tensor
+    keys: int | Tensor  # the live slots of each video: a host count, or int32 [B]
+    counts: Tensor | None = None  # int32 [B], each video's rows; None if all have as many
+    clean: bool = False  # only its keys and values are wanted. Clean segments come first
+    before_layer: Callable[[int], None] | None = None  # runs in each layer before the segment touches the cache
+
+    @property
+    def rows(self) -> int:
+        return self.slots.shape[1]
+
+
+class Pass:
+    """Everything that a block needs beyond its weights: the kernels, the caches and whose rows are whose."""
+
+    def __init__(
+        self, config: WanConfig, segments: Sequence[Segment], cache: RingCache, text: TextCache, backend: str
+    ) -> None:
+        self.config, self.segments, self.cache, self.text, self.backend = config, segments, cache, text, backend
+        self.segment_of_row: Tensor | None = None
+        if len(segments) > 1:
+            numbers = [torch.full_like(segment.slots, i) for i, segment in enumerate(segments)]
+            self.segment_of_row = torch.cat(numbers, 1)
+
+    def norm(
+        self, x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        segments = self.segment_of_row
+        if segments is not None and x.shape[1] < segments.shape[1]:  # the clean rows have left
+            segments = segments[:, segments.shape[1] - x.shape[1] :]
+        return OPS.residual_norm.default(x, update, gate, weight, bias, segments, self.config.eps, self.backend)
+
+    def attend(self, layer: int, qkv: Tensor, q_weight: Tensor, k_weight: Tensor) -> Tensor:
+        """Self-attention, and the only way to the cache. Each segment attends before the next overwrites any slot."""
+        config, cache, outputs = self.config, self.cache, []
+        for segment, rows in zip(self.segments, _split(qkv, self.segments), strict=True):
+            if segment.before_layer:
+                segment.before_layer(layer)
+            q, k, v = rows.view(1, -1, 3, config.num_heads, config.head_dim).unbind(2)
+            place = cache.packed_keys[layer], cache.packed_values[layer], segment.slots, segment.cos, segment.sin
+            q = OPS.qk_rope_kv_write.default(q, k, v, *place, q_weight, k_weight, config.eps, self.backend)
+            if not self._stops(segment, layer):
+                outputs.append(self._attention(segment, q, cache.keys[layer], cache.values[layer], segment.keys))
+        return _join(outputs) if outputs else qkv[:, :0]
+
+    def attend_text(self, layer: int, q: Tensor, q_weight: Tensor) -> Tensor:
+        text, segments = self.text, [segment for segment in self.segments if not self._stops(segment, layer)]
+        q = OPS.rms_norm.default(q, q_weight, self.config.eps, self.backend)
+        prompt = text.keys[layer], text.values[layer], text.lengths, text.last_key_bias
+        parts = zip(segments, _split(q, segments), strict=True)
+        return _join([self._attention(segment, rows, *prompt) for segment, rows in parts])
+
+    def _stops(self, segment: Segment, layer: int) -> bool:
+        return segment.clean and layer == self.config.num_layers - 1
+
+    def _attention(
+        self, segment: Segment, q: Tensor, k: Tensor, v: Tensor, keys: int | Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        B, _, H, D = k.shape
+        lengths = None if isinstance(keys, int) else keys
+        if isinstance(keys, int) and keys < k.shape[1]:
+            k, v = k[:, :keys], v[:, :keys]
+        if segment.counts is None:
+            attention, q = OPS.active_attention.default, q.view(B, -1, H, D)
+        else:
+            attention, q = OPS.packed_attention.default, q.view(1, -1, H, D)
+        return attention(q, k, v, lengths, segment.counts, bias, D**-0.5, self.backend).view(1, -1, H * D)
+
+
+def _split(rows: Tensor, segments: Sequence[Segment]) -> Sequence[Tensor]:
+    return [rows] if len(segments) == 1 else rows.split([segment.rows for segment in segments], 1)
+
+
+def _join(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)

@@ -1,0 +1,116 @@
+"""The causal Wan 2.1 generator, on rows [1, N, width]. It holds weights only: a video's state comes with the pass."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .config import WanConfig
+from .segments import Pass
+
+
+class Residual(NamedTuple):
+    """The residual stream `x + gate * update`. The sum waits for the next norm, which forms it in the same launch."""
+
+    x: Tensor
+    update: Tensor | None = None
+    gate: Tensor | None = None
+
+
+class Block(nn.Module):
+    def __init__(self, config: WanConfig, layer: int) -> None:
+        super().__init__()
+        dim, self.layer = config.dim, layer
+        self.modulation = nn.Parameter(torch.randn(6, dim) / math.sqrt(dim))
+        self.qkv, self.out = nn.Linear(dim, 3 * dim), nn.Linear(dim, dim)
+        self.text_q, self.text_kv, self.text_out = nn.Linear(dim, dim), nn.Linear(dim, 2 * dim), nn.Linear(dim, dim)
+        self.ffn_in, self.ffn_out = nn.Linear(dim, config.ffn_dim), nn.Linear(config.ffn_dim, dim)
+        self.q_norm, self.k_norm, self.text_q_norm, self.text_k_norm = (nn.Parameter(torch.ones(dim)) for _ in range(4))
+        self.norm_weight, self.norm_bias = nn.Parameter(torch.ones(1, dim)), nn.Parameter(torch.zeros(1, dim))
+
+    def forward(self, stream: Residual, modulation: Sequence[Tensor], run: Pass) -> Residual:
+        shift1, scale1, gate1, shift2, scale2, gate2 = modulation
+        x, y = run.norm(*stream, scale1, shift1)
+        attended = run.attend(self.layer, self.qkv(y), self.q_norm, self.k_norm)
+        if attended.shape[1] < x.shape[1]:  # clean rows have written their last keys, and stop here
+            x = x[:, x.shape[1] - attended.shape[1] :]
+            if x.shape[1] == 0:
+                return Residual(x)
+
+        x, y = run.norm(x, self.out(attended), gate1, self.norm_weight, self.norm_bias)
+        attended = run.attend_text(self.layer, self.text_q(y), self.text_q_norm)
+        x, y = run.norm(x, self.text_out(attended), None, scale2, shift2)
+        return Residual(x, self.ffn_out(F.gelu(self.ffn_in(y), approximate="tanh")), gate2)
+
+
+class Wan(nn.Module):
+    def __init__(self, config: WanConfig) -> None:
+        super().__init__()
+        dim, self.config = config.dim, config
+        self.patch_in, self.patch_out = nn.Linear(4 * config.in_dim, dim), nn.Linear(dim, 4 * config.out_dim)
+        self.text_in, self.text_out = nn.Linear(config.text_dim, dim), nn.Linear(dim, dim)
+        self.time_in, self.time_out = nn.Linear(config.freq_dim, dim), nn.Linear(dim, dim)
+        self.time_projection = nn.Linear(dim, 6 * dim)
+        self.head_modulation = nn.Parameter(torch.randn(2, dim) / math.sqrt(dim))
+        self.blocks: Sequence[Block] = nn.ModuleList(Block(config, i) for i in range(config.num_layers))  # type: ignore[assignment]
+
+    @property
+    def device(self) -> torch.device:
+        return self.patch_in.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.patch_in.weight.dtype
+
+    def forward(self, tokens: Tensor, modulation: Tensor, run: Pass) -> tuple[Tensor, Tensor]:
+        """The flow and the last hidden state of the rows that are not clean. `modulation` has an entry a segment."""
+        vectors = modulation.unbind(1)
+        stream = self.embed(tokens)
+        for i, block in enumerate(self.blocks):
+            stream = block(stream, vectors[6 * i : 6 * i + 6], run)
+        return self.head(stream, vectors[-2:], run)
+
+    def embed(self, tokens: Tensor) -> Residual:
+        return Residual(self.patch_in(tokens.to(self.dtype)))
+
+    def head(self, stream: Residual, modulation: Sequence[Tensor], run: Pass) -> tuple[Tensor, Tensor]:
+        shift, scale = modulation
+        hidden, y = run.norm(*stream, scale, shift)
+        return self.patch_out(y), hidden
+
+    def modulation(self, timesteps: Tensor) -> Tensor:
+        """For timesteps [T], all shifts, scales (plus one) and gates: float32 [T, 6 * layers + 2, width]."""
+
+        def linear(layer: nn.Linear, x: Tensor) -> Tensor:
+            return F.linear(x, layer.weight.float(), layer.bias.float())
+
+        half = self.config.freq_dim // 2
+        exponents = torch.arange(half, dtype=torch.float64, device=self.device) / half
+        angles = timesteps.double()[:, None] * 10000.0**-exponents
+        time = linear(self.time_out, F.silu(linear(self.time_in, torch.cat([angles.cos(), angles.sin()], 1).float())))
+        shared = linear(self.time_projection, F.silu(time)).unflatten(1, (1, 6, -1))
+        blocks = (torch.stack([block.modulation for block in self.blocks]) + shared).flatten(1, 2)
+        table = torch.cat([blocks, self.head_modulation + time[:, None]], 1)
+        table[:, 1::3] += 1
+        return table
+
+    def embed_text(self, prompt: Tensor) -> Tensor:
+        return self.text_out(F.gelu(self.text_in(prompt.to(self.dtype)), approximate="tanh"))
+
+
+def random_model(
+    config: WanConfig, seed: int = 0, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+) -> Wan:
+    """A generator with seeded random weights that keep activations near unit size. Speed does not depend on weights."""
+    with torch.device("meta"):
+        model = Wan(config).to(dtype).requires_grad_(False)
+    model.to_empty(device=device)
+    generator = torch.Generator(device).manual_seed(seed)
+    for name, weight in model.named_parameters():
+        centre = 1.0 if name.endswith(("_norm", "norm_weight")) else 0.0
+        spread = math.sqrt(3 / weight.shape[1]) if name.endswith(".weight") else 0.2
+        weight.uniform_(centre - spread, centre + spread, generator=generator)
+    return model.eval()

@@ -1,0 +1,52 @@
+"""Denoising schedules, as data."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A chunk's denoising steps, with one entry a step in each column.
+
+    timesteps:     what the model is told
+    sigmas:        the sigma in `draft = x - sigma * flow`
+    noise_sigmas:  the sigma that noises the step's input; the first is unused, as step 1 starts from pure noise
+    first_chunk:   another schedule for a video's first chunk
+    """
+
+    timesteps: Sequence[float]
+    sigmas: Sequence[float]
+    noise_sigmas: Sequence[float]
+    first_chunk: "Schedule | None" = None
+
+    def __post_init__(self) -> None:
+        for name, most in (("timesteps", math.inf), ("sigmas", 1), ("noise_sigmas", 1)):
+            column = tuple(float(value) for value in getattr(self, name))
+            object.__setattr__(self, name, column)
+            if not column or len(column) != len(self.timesteps):
+                expected = len(self.timesteps) or "at least one"
+                raise ValueError(f"schedule {name} must have an entry a step ({expected}); got {len(column)}")
+            if not all(math.isfinite(value) and 0 <= value <= most for value in column):
+                raise ValueError(f"schedule {name} must be finite and in [0, {most}]; got {list(column)}")
+        first = self.first_chunk
+        if first is not None and (not isinstance(first, Schedule) or first.first_chunk is not None):
+            raise TypeError(f"first_chunk must be a Schedule without a first_chunk of its own; got {first!r}")
+
+    @classmethod
+    def shifted(
+        cls, levels: Sequence[float] = (1, 0.75, 0.5, 0.25), shift: float = 5, first_chunk: "Schedule | None" = None
+    ) -> "Schedule":
+        """Wan's schedule: `sigma = shift * u / (1 + (shift - 1) * u)` for each level u, and timestep 1000 * sigma."""
+        if not shift > 0 or not all(0 < u <= 1 for u in levels):
+            raise ValueError(f"levels must be in (0, 1] and shift positive; got {list(levels)} and {shift}")
+        sigmas = [min(1.0, shift * u / (1 + (shift - 1) * u)) for u in levels]
+        return cls([1000 * sigma for sigma in sigmas], sigmas, sigmas, first_chunk)
+
+    @property
+    def steps(self) -> int:
+        """The most steps that any chunk takes."""
+        return max(len(self.timesteps), self.first_chunk.steps if self.first_chunk else 0)
+
+
+FOUR_STEPS = Schedule.shifted()

@@ -1,0 +1,53 @@
+"""What the speculative loop asks of a verifier."""
+
+import math
+from abc import ABC, abstractmethod
+from numbers import Real
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .. import ops
+
+
+class Draft(NamedTuple):
+    """A chunk after one of its steps."""
+
+    step: int  # from 1
+    frame: int  # the chunk's first frame, counted among the generated ones
+    latents: Tensor  # [B, C, F, H, W]; a committed token has the draft that was accepted
+    previous: Tensor | None  # the same, a step earlier
+    history: Tensor | None  # [B, C, 1, H, W], the last clean frame
+    active: Tensor  # bool [B, F, H/2, W/2], the tokens that this step computed
+    backend: str
+
+
+class Verifier(ABC):
+    smooth: bool = True
+    full_first_chunk: bool = True  # a video's first chunk has no history and sets the scene
+
+    @abstractmethod
+    def score(self, draft: Draft) -> Tensor:
+        """Float32 [B, F, H/2, W/2]; lower is closer to converged. Only active tokens' scores are used."""
+
+    @abstractmethod
+    def threshold(self, step: int) -> float:
+        """The highest smoothed score that commits a token after `step`."""
+
+    def check(self, batch: int, frames: int | None, grid: tuple[int, int], steps: int) -> None:  # noqa: B027
+        """Raise if this verifier cannot serve a rollout that generates so many frames."""
+
+    def commit(self, scores: Tensor, draft: Draft) -> ops.Commit:
+        return ops.commit(scores, draft.active, self.threshold(draft.step), smooth=self.smooth, backend=draft.backend)
+
+    def rescale(self, step: int) -> float:
+        """The factor that keeps committed tokens' scores in proportion to the threshold, as it changes at `step`."""
+        now, before = self.threshold(step), self.threshold(max(step - 1, 1))
+        return max(now, 0) / before if 0 < before < math.inf and math.isfinite(now) else 1.0
+
+
+def check_threshold(name: str, value: float) -> None:
+    if not isinstance(value, Real) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number; got {value!r}")
+    if math.isnan(value):
+        raise ValueError(f"{name} must be a number; got NaN")

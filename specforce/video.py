@@ -1,0 +1,141 @@
+"""A video in progress: its cache, its prompt and its pending clean pass."""
+
+from collections import deque
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import ops
+from .models.patches import to_tokens, token_positions
+from .models.segments import Pass, Segment
+from .models.wan import Wan
+from .workspace import Workspace
+
+CLEAN = 0.0  # the timestep at which history is written
+
+
+class Active(NamedTuple):
+    """The tokens of a chunk that a step computes."""
+
+    mask: Tensor  # bool [B, F, H/2, W/2]
+    flat: Tensor  # int32 [1, B * N]: their places among all videos' tokens, ascending, then -1
+    counts: Tensor  # int32 [B]
+    total: int
+
+
+class Output(NamedTuple):
+    """A step's result for its rows."""
+
+    flow: Tensor  # [1, rows, 4C]
+    hidden: Tensor  # [1, rows, width]
+    places: Tensor  # [1, rows], a prefix of Active.flat
+
+
+class Video:
+    """A batch of videos in progress. A method calls `step` on any rows of the current chunk, and `finish` closes it."""
+
+    def __init__(self, model: Wan, workspace: Workspace, *, merge: bool = True) -> None:
+        self.model, self.workspace, self.merge = model, workspace, merge
+        self.batch, self.grid, self.window, _, self.backend = workspace.layout
+        self.start = 0  # the current chunk's first frame
+        self.history: deque[Tensor] = deque(maxlen=self.window.size)  # the last clean frames, each [B, C, 1, H, W]
+        self._modulations: dict[float, Tensor] = {}
+        self._chunk: Segment | None = None  # the current chunk's tokens, once a step has placed them
+        self._pending: tuple[Tensor, Segment] | None = None  # clean tokens whose keys are still to be written
+        self._sink_start = 0  # the frame at which the sink's keys were written
+
+        mask = torch.ones((self.batch, self.window.chunk, *self.grid), dtype=torch.bool, device=model.device)
+        flat = torch.arange(mask.numel(), dtype=torch.int32, device=model.device)[None]
+        self.everything = Active(mask, flat, flat.new_full((self.batch,), mask[0].numel()), mask.numel())
+
+    def set_prompt(self, prompt: Tensor, keep_sink: bool = True) -> None:
+        """Use prompt [B, L, text_dim] from the current chunk on. The window is written again under it, in one pass."""
+        config, text = self.model.config, self.workspace.text
+        rows = self.model.embed_text(text.collapse(prompt))
+        for block, keys, values in zip(self.model.blocks, text.keys, text.values, strict=True):
+            k, v = block.text_kv(rows).chunk(2, -1)
+            k = ops.rms_norm(k, block.text_k_norm, eps=config.eps, backend=self.backend)
+            keys[:, : rows.shape[1]] = k.unflatten(-1, (config.num_heads, -1))
+            values[:, : rows.shape[1]] = v.unflatten(-1, (config.num_heads, -1))
+        if not self.history:
+            return
+
+        first = self.start - len(self.history)
+        if keep_sink and first > 0:
+            first += self.window.sink
+        else:
+            self._sink_start = first
+            self.workspace.cache.forget_sink()
+        latents = torch.cat(list(self.history)[first - self.start :], 2)
+        self._pending = to_tokens(latents), replace(self._place(first, self.start), clean=True)  # covers the last chunk
+        self._write_pending()
+
+    def step(self, x: Tensor, timestep: float, active: Active) -> Output:
+        """Run the active rows of tokens x [B, N, 4C]. A chunk's first step must take them all."""
+        x = x.view(1, -1, x.shape[2])
+        if self._chunk is None:
+            if active.total != self.everything.total:
+                raise ValueError(f"a chunk's first step must run all {x.shape[1]} tokens; got {active.total}")
+            return Output(*self._first_step(x, timestep), active.flat)
+        places = active.flat[:, : active.total]
+        segment = self._chunk
+        if active.total < self.everything.total:
+            rows = places[0]
+            x, slots, cos, sin = (t.index_select(1, rows) for t in (x, segment.slots, segment.cos, segment.sin))
+            segment = Segment(slots, cos, sin, segment.keys, active.counts if self.batch > 1 else None)
+        return Output(*self._run(x, self._modulation(timestep), [segment]), places)
+
+    def finish(self, latents: Tensor) -> None:
+        """Close the chunk with its latents [B, C, F, H, W]. Its clean pass waits, as the last chunk needs none."""
+        self._write_pending()
+        end = self.start + self.window.chunk
+        self._pending = to_tokens(latents), replace(self._chunk or self._place(self.start, end), clean=True)
+        self.history.extend(latents.split(1, 2))
+        self.start, self._chunk = end, None
+
+    def _first_step(self, x: Tensor, timestep: float) -> tuple[Tensor, Tensor]:
+        if not self.merge:
+            self._write_pending()
+        segment = self._place(self.start, self.start + self.window.chunk)
+        self._chunk = replace(segment, before_layer=None)
+        if self._pending is None:
+            return self._run(x, self._modulation(timestep), [segment])
+        (tokens, clean), self._pending = self._pending, None
+        modulation = torch.cat([self._modulation(CLEAN), self._modulation(timestep)])
+        return self._run(torch.cat([tokens.view(1, -1, x.shape[2]), x], 1), modulation, [clean, segment])
+
+    def _write_pending(self) -> None:
+        if self._pending is not None:
+            (tokens, clean), self._pending = self._pending, None
+            self._run(tokens.view(1, -1, tokens.shape[2]), self._modulation(CLEAN), [clean])
+
+    def _run(self, tokens: Tensor, modulation: Tensor, segments: list[Segment]) -> tuple[Tensor, Tensor]:
+        run = Pass(self.model.config, segments, self.workspace.cache, self.workspace.text, self.backend)
+        return self.model(tokens, modulation, run)
+
+    def _modulation(self, timestep: float) -> Tensor:
+        if timestep not in self._modulations:
+            timesteps = torch.full((1,), timestep, dtype=torch.float64, device=self.model.device)
+            self._modulations[timestep] = self.model.modulation(timesteps)
+        return self._modulations[timestep]
+
+    def _place(self, first: int, end: int) -> Segment:
+        """The segment of all tokens of frames `first` to `end`, whose window ends with them."""
+        window, cache, device, head_dim = self.window, self.workspace.cache, self.model.device, self.model.config.head_dim
+        per_frame, frames = self.grid[0] * self.grid[1], torch.arange(first, end, device=device)
+        in_sink = frames - self._sink_start < window.sink  # a prompt switch can make later frames the sink
+        slots = torch.where(in_sink, frames - self._sink_start, window.slots(frames))
+        videos, within = torch.arange(self.batch, device=device), torch.arange(per_frame, device=device)
+        slots = (videos[:, None, None] * cache.slots + slots[:, None] * per_frame + within).view(1, -1)
+        cos, sin = ops.rope_angles(token_positions(frames, self.grid).repeat(1, self.batch, 1), head_dim)
+        segment = Segment(slots, cos, sin, window.live(end) * per_frame)
+
+        # In a relative window the sink sits right before the oldest frame: positions stay absolute, and it turns.
+        turn = end - window.live(end) - self._sink_start
+        if not (window.relative and window.sink and turn):
+            return segment
+        position = torch.nn.functional.pad(frames.new_full((1, 1, 1), turn), (0, 2))
+        angles = ops.rope_angles(position, head_dim)
+        return replace(segment, before_layer=lambda layer: cache.turn_sink(layer, window.sink * per_frame, *angles))
