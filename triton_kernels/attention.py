@@ -135,7 +135,7 @@ def attention(
         return
     (_, N, H, D), (B, S) = q.shape, k_cache.shape[:2]
     card = target.current()
-    tiles = tiles or pick_tiles(card.arch, N, q.element_size())
+    tiles = tiles or pick_tiles(card, N, q.element_size())
     lanes = card.sms * tiles.resident
     most = cdiv(N, tiles.rows) + B - 1 if packed else cdiv(N, tiles.rows) * B
     fewest = most if q_len is None else cdiv(N, tiles.rows) if packed else 1

@@ -12,7 +12,7 @@ import triton.language as tl
 from .common import cdiv
 
 MAX_SPLITS = tl.constexpr(32)
-JOB_COST = tl.constexpr(384)  # a job's prologue, partial result and merge, as the time of so many keys; an estimate
+OVERHEAD = tl.constexpr(384)  # of a job, and of the merge, as the time of so many keys; an estimate
 MAX_WAVES = 8  # bounds the float32 partial results: 69 MB on an H100
 
 
@@ -20,7 +20,8 @@ def best_splits(units: int, keys: int, block: int, lanes: int) -> int:
     """The key splits with which `units` (tile, head) pairs finish soonest on `lanes` concurrent programs."""
 
     def time(splits: int) -> int:
-        return cdiv(units * splits, lanes) * (cdiv(keys, block * splits) * block + JOB_COST.value)
+        job = cdiv(keys, block * splits) * block + OVERHEAD.value
+        return cdiv(units * splits, lanes) * job + (splits > 1) * OVERHEAD.value
 
     return min(range(1, max(1, min(MAX_SPLITS.value, MAX_WAVES * lanes // units)) + 1), key=time)
 
@@ -54,7 +55,8 @@ def plan(q_lens, kv_lens, H, lanes, capacity, BM: tl.constexpr, BN: tl.constexpr
     tiles = tl.sum(tl.cdiv(q_lens, BM))
     splits = 1 + tl.arange(0, MAX_SPLITS)
     jobs = tiles * H * splits
-    time = tl.cdiv(jobs, lanes).to(tl.int64) * (tl.cdiv(tl.max(kv_lens), BN * splits) * BN + JOB_COST)
+    job = tl.cdiv(tl.max(kv_lens), BN * splits) * BN + OVERHEAD
+    time = tl.cdiv(jobs, lanes).to(tl.int64) * job + tl.where(splits > 1, OVERHEAD, 0)
     ranked = tl.where((jobs <= capacity) | (splits == 1), time * MAX_SPLITS + splits - 1, 1 << 62)
     return tiles, (tl.min(ranked) % MAX_SPLITS).to(tl.int32) + 1
 
@@ -75,4 +77,4 @@ def find_rows(
         exists &= rows < N
     if index_ptr is not None:
         rows = tl.load(index_ptr + video.to(tl.int64) * N + rows, exists, 0)
-    return video.to(tl.int64), rows.to(tl.int64), exists
+    return video.to(tl.int64), rows, exists

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+from . import target
+from .common import power_of_two
+
 
 class Tiles(NamedTuple):
     rows: int
@@ -15,15 +18,17 @@ FEW_ROWS = 64
 
 # By architecture: the tiles for at most FEW_ROWS rows, and for more. Hopper's wgmma needs at least 64 rows.
 HALF_PRECISION = {
-    80: (Tiles(64, 64, 4, 3, 2), Tiles(128, 64, 8, 3, 1)),
     90: (Tiles(64, 64, 4, 3, 2), Tiles(128, 128, 8, 3, 1)),
     100: (Tiles(64, 64, 4, 3, 1), Tiles(128, 64, 8, 3, 1)),
 }
-SMALL_SHARED_MEMORY = (Tiles(64, 64, 4, 2, 1), Tiles(128, 64, 8, 2, 1))  # sm_86, 89, 120 and unknown cards: 99 KiB
-FLOAT32 = Tiles(32, 32, 4, 2, 1)
+# Every other card. These fit 99 KiB of shared memory, and their loop fits the registers without wgmma.
+PORTABLE = (Tiles(64, 32, 4, 3, 1), Tiles(128, 32, 8, 3, 1))
+FLOAT32 = Tiles(32, 16, 4, 2, 1)
 
 
-def pick_tiles(arch: int, rows: int, element_size: int) -> Tiles:
+def pick_tiles(card: target.Target, rows: int, element_size: int) -> Tiles:
+    if card is target.INTERPRETER:
+        return Tiles(min(512, max(16, power_of_two(rows))), 256, 4, 1, 1)
     if element_size == 4:
         return FLOAT32
-    return HALF_PRECISION.get(arch, SMALL_SHARED_MEMORY)[rows > FEW_ROWS]
+    return HALF_PRECISION.get(card.arch, PORTABLE)[rows > FEW_ROWS]

@@ -41,8 +41,10 @@ def strides(x: Tensor | None) -> tuple[int, ...] | None:
 
 def row_launch(B: int, N: int, width: int) -> tuple[tuple[int], dict[str, int]]:
     """The grid and the options of a kernel that holds whole rows of `width` values and finds them with `my_rows`."""
-    block = power_of_two(width)
-    rows = max(1, target.current().row_tile // block)
+    card, block = target.current(), power_of_two(width)
+    rows = max(1, card.row_tile // block)
+    if card is target.INTERPRETER:  # it compiles nothing, so its tiles may follow the row count
+        rows = min(rows, power_of_two(N))
     warps = min(16, max(4, block // 512))
     return (B * cdiv(N, rows),), {"WIDTH": width, "BLOCK": block, "ROWS": rows, "num_warps": warps}
 
@@ -59,7 +61,7 @@ def my_rows(N, ROWS: tl.constexpr):
 @triton.jit
 def at(ptr, stride, video, rows, columns):
     """Pointers into [B, N, width]."""
-    return ptr + video * stride[0] + rows * stride[1] + columns.to(tl.int64) * stride[2]
+    return ptr + video * stride[0] + rows.to(tl.int64) * stride[1] + columns.to(tl.int64) * stride[2]
 
 
 @triton.jit

@@ -15,7 +15,7 @@ class Target(NamedTuple):
 
 
 # The interpreter takes Hopper's code paths. It pays per program, so it gets few and large ones.
-INTERPRETER = Target(arch=90, sms=8, row_tile=1 << 16)
+INTERPRETER = Target(arch=90, sms=2, row_tile=1 << 17)
 
 
 def current() -> Target:
