@@ -68,7 +68,9 @@ def generate(
     tokens = batch * total * rows * columns
     check_fits(tokens * (16 * request.channels + 8), model.device, f"a result of {total} frames", "use stream")
     chunks = _start(model, request, schedule, verifier)
-    latents = torch.empty((batch, request.channels, total, 2 * rows, 2 * columns), dtype=torch.float32, device=model.device)
+    latents = torch.empty(
+        (batch, request.channels, total, 2 * rows, 2 * columns), dtype=torch.float32, device=model.device
+    )
     depths = torch.empty((batch, total, rows, columns), dtype=torch.int64, device=model.device)
     for chunk in chunks:
         place = slice(chunk.start, chunk.start + window.chunk)

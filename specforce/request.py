@@ -131,7 +131,9 @@ def _check_size(name: str, size: Sequence[int]) -> tuple[int, int]:
     return height, width
 
 
-def _check_frames(frames: int | None, default: int | None, given: int, noised: int | None, window: Window) -> int | None:
+def _check_frames(
+    frames: int | None, default: int | None, given: int, noised: int | None, window: Window
+) -> int | None:
     _check_whole_chunks("the frames of initial_latents", given, window.chunk, least=0)
     if noised is not None:
         _check_whole_chunks("the frames of noise", noised, window.chunk, least=window.chunk)

@@ -37,7 +37,14 @@ class SpeculativeForcing:
             flow, _, places = video.step(x, timestep, active)
             fresh, next_sigma = (None, None) if last else (_packed(noise(step)), schedule.noise_sigmas[step])
             ops.draft_update(
-                _packed(x), _packed(draft), flow, places, sigma, noise=fresh, next_sigma=next_sigma, backend=video.backend
+                _packed(x),
+                _packed(draft),
+                flow,
+                places,
+                sigma,
+                noise=fresh,
+                next_sigma=next_sigma,
+                backend=video.backend,
             )
             depths += active.mask
             if last:

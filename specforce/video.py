@@ -123,7 +123,12 @@ class Video:
 
     def _place(self, first: int, end: int) -> Segment:
         """The segment of all tokens of frames `first` to `end`, whose window ends with them."""
-        window, cache, device, head_dim = self.window, self.workspace.cache, self.model.device, self.model.config.head_dim
+        window, cache, device, head_dim = (
+            self.window,
+            self.workspace.cache,
+            self.model.device,
+            self.model.config.head_dim,
+        )
         per_frame, frames = self.grid[0] * self.grid[1], torch.arange(first, end, device=device)
         in_sink = frames - self._sink_start < window.sink  # a prompt switch can make later frames the sink
         slots = torch.where(in_sink, frames - self._sink_start, window.slots(frames))

@@ -30,7 +30,9 @@ class Workspace:
         slots = layout.frames * rows * columns
         sink_copy = window.sink * rows * columns if window.relative else 0
         size = config.num_layers * layout.batch * (2 * slots + 2 * config.text_len + sink_copy) * config.dim
-        what = f"the cache for batch {layout.batch}, size {(2 * rows, 2 * columns)} and {layout.frames} frames of {window}"
+        what = (
+            f"the cache for batch {layout.batch}, size {(2 * rows, 2 * columns)} and {layout.frames} frames of {window}"
+        )
         check_fits(size * model.dtype.itemsize, model.device, what, "use a smaller window, size or batch")
 
         self.layout, self.weights = layout, _addresses(model)

@@ -1,0 +1,49 @@
+"""The `specforce` command: one module a subcommand, each with `add_arguments` and `run`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import torch
+
+from .. import __version__
+from . import doctor, generate
+from .options import UsageError
+
+__all__ = ["main"]
+
+COMMANDS = {"generate": generate, "doctor": doctor}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status: 2 for a user's mistake, 1 for a failed check or a draft gone NaN."""
+    parser = Parser(
+        prog="specforce", description="Fast autoregressive video diffusion.", epilog="example: specforce doctor"
+    )
+    parser.add_argument("--version", action="version", version=f"specforce {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=module.__doc__,
+            description=module.__doc__,
+            epilog=f"example:\n  {module.EXAMPLE}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # a later flag would break whoever relied on one
+        )
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+    args = parser.parse_args(argv)
+    try:
+        return COMMANDS[args.command].run(args)
+    except (UsageError, ValueError, OSError, MemoryError, torch.OutOfMemoryError, FloatingPointError) as error:
+        print(f"specforce {args.command}: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1 if isinstance(error, FloatingPointError) else 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,207 @@
+"""The kernels' cases: seeded inputs, a float64 reference, a tolerance, and the work that the result needs."""
+
+import math
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..models.patches import token_positions
+from . import references
+
+ACTIVE_PERCENTS = (1, 3, 10, 25, 50, 100)
+TOLERANCES = {torch.bfloat16: 6e-3, torch.float16: 8e-4, torch.float32: 1e-5}  # of the error's norm over the result's
+WRITTEN = {  # by the ops that return nothing, or not all that they write
+    "kv_write": ("k_cache", "v_cache"),
+    "qk_rope_kv_write": ("k_cache", "v_cache"),
+    "draft_update": ("x", "draft"),
+}
+PLAIN_PYTORCH = ("gather_rows", "scatter_rows", "rope_angles")
+
+
+class Shape(NamedTuple):
+    chunk: tuple[int, int, int]  # frames, rows and columns of tokens
+    keys: int
+    heads: int
+    head_dim: int
+    dtype: torch.dtype
+
+
+SHAPES = {
+    "wan-1.3b": Shape((3, 30, 52), 18720, 12, 128, torch.bfloat16),  # 480x832 under LongLive's full window
+    "small": Shape((3, 6, 10), 1440, 3, 64, torch.bfloat16),
+}
+
+
+class Maker:
+    """Seeded tensors. They are drawn on the CPU, so a case has the same values on every device."""
+
+    def __init__(self, seed: int, device: torch.device | str, dtype: torch.dtype) -> None:
+        self.generator, self.device, self.dtype = torch.Generator().manual_seed(seed), device, dtype
+
+    def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(self.device, dtype or self.dtype)
+
+    def cache(self, slots: int, heads: int, head_dim: int) -> Tensor:
+        """Stored head by head, as the engine's is."""
+        return self.normal(1, heads, slots, head_dim).transpose(1, 2)
+
+    def index(self, rows: int, of: int) -> Tensor:
+        return torch.randperm(of, generator=self.generator)[None, :rows].sort()[0].to(self.device, torch.int32)
+
+    def mask(self, rows: int, of: int) -> Tensor:
+        return (torch.randperm(of, generator=self.generator)[None] < rows).to(self.device)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call of one op.
+
+    id:           stable across releases: "op/shape/percent active"
+    op:           its name in `specforce.ops`
+    flops, bytes: the useful work: products of active rows with live keys, and one pass over what must be moved
+    tolerance:    for `check`
+    """
+
+    id: str
+    op: str
+    flops: int
+    bytes: int
+    tolerance: float
+    _dtype: torch.dtype
+    _make: Callable[[Maker], dict[str, Any]]
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        """Those that the op has, whether or not they run on this machine."""
+        if self.op in PLAIN_PYTORCH:
+            return ("torch",)
+        return ("torch", "triton", *{"commit": ["cuda"]}.get(self.op, []))
+
+    def inputs(self, device: torch.device | str = "cpu") -> dict[str, Any]:
+        """Fresh keyword arguments for the op."""
+        return self._make(Maker(zlib.crc32(self.id.encode()), device, self._dtype))
+
+    def run(self, inputs: dict[str, Any], backend: str = "auto") -> tuple[Tensor, ...]:
+        """Call the op: what it returns, then what it wrote in place."""
+        if backend not in ("auto", *self.backends):
+            raise ValueError(f"backend must be auto or one of {self.backends} for {self.op}; got {backend!r}")
+        options = {} if self.op in PLAIN_PYTORCH else {"backend": backend}
+        return self.outputs(inputs, getattr(ops, self.op)(**inputs, **options))
+
+    def outputs(self, inputs: dict[str, Any], returned: Tensor | Sequence[Tensor] | None) -> tuple[Tensor, ...]:
+        """The same for another implementation, from what it returned."""
+        results = () if returned is None else (returned,) if isinstance(returned, Tensor) else returned
+        return (*results, *(inputs[name] for name in WRITTEN.get(self.op, ())))
+
+    def reference(self, inputs: dict[str, Any]) -> tuple[Tensor, ...]:
+        """What `run` should give, in float64. Call it first, as `run` may write to its inputs."""
+        return getattr(references, self.op)(**inputs)
+
+    def check(self, outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+        """The largest relative error. Raises AssertionError if it passes the tolerance; integers must be equal."""
+        errors = [relative_error(got, want) for got, want in zip(outputs, expected, strict=True)]
+        if not all(error <= self.tolerance for error in errors):
+            raise AssertionError(f"{self.id}: relative errors {errors}, above the tolerance of {self.tolerance}")
+        return max(errors)
+
+
+def relative_error(got: Tensor, want: Tensor) -> float:
+    if got.shape != want.shape or not want.is_floating_point():
+        return 0.0 if torch.equal(got, want) else math.inf
+    return float((got.double() - want).norm() / want.norm().clamp_min(1e-30))
+
+
+def kernel_cases(shape: str = "wan-1.3b") -> list[Case]:
+    """Every op's cases, from 1 % to 100 % of a chunk's rows, at the shape "wan-1.3b" or "small"."""
+    if shape not in SHAPES:
+        raise ValueError(f"shape must be one of {', '.join(SHAPES)}; got {shape!r}")
+    sizes, cases = SHAPES[shape], []
+    for percent in ACTIVE_PERCENTS:
+        rows = math.ceil(math.prod(sizes.chunk) * percent / 100)
+        for op, flops, moved, make in (*_row_work(sizes, rows), *(_chunk_work(sizes) if percent == 100 else ())):
+            dtype = torch.float32 if op.startswith(("draft", "smooth", "commit", "rope")) else sizes.dtype
+            cases.append(Case(f"{op}/{shape}/{percent}", op, flops, moved, TOLERANCES[dtype], sizes.dtype, make))
+    return sorted(cases, key=lambda case: case.op)
+
+
+Work = tuple[str, int, int, Callable[[Maker], dict[str, Any]]]
+
+
+def _row_work(shape: Shape, N: int) -> Iterator[Work]:
+    chunk, S, H, D, dtype = shape
+    tokens, width, f32 = math.prod(chunk), H * D, torch.float32
+    row = width * dtype.itemsize
+
+    def caches(make: Maker) -> dict[str, Any]:
+        return {"k_cache": make.cache(S, H, D), "v_cache": make.cache(S, H, D)}
+
+    def masked(make: Maker) -> dict[str, Any]:
+        q = make.normal(1, tokens, H, D)
+        return {"q": q, **caches(make), "active": make.mask(N, tokens), "out": torch.zeros_like(q)}
+
+    def write(make: Maker) -> dict[str, Any]:
+        return {
+            "k": make.normal(1, N, H, D),
+            "v": make.normal(1, N, H, D),
+            **caches(make),
+            "slots": make.index(N, tokens),
+        }
+
+    def rope_write(make: Maker) -> dict[str, Any]:
+        angles = make.normal(1, N, D // 2, dtype=f32)
+        weights = {"q_weight": make.normal(width), "k_weight": make.normal(width)}
+        return {"q": make.normal(1, N, H, D), **write(make), "cos": angles.cos(), "sin": angles.sin(), **weights}
+
+    def residual(make: Maker) -> dict[str, Any]:
+        tables = {name: make.normal(1, width, dtype=f32) for name in ("gate", "weight", "bias")}
+        return {"x": make.normal(1, N, width), "update": make.normal(1, N, width), **tables}
+
+    def update(make: Maker) -> dict[str, Any]:
+        dense = {name: make.normal(1, tokens, 64, dtype=f32) for name in ("x", "draft", "noise")}
+        return {**dense, "flow": make.normal(1, N, 64), "index": make.index(N, tokens), "sigma": 0.9, "next_sigma": 0.8}
+
+    def gather(make: Maker) -> dict[str, Any]:
+        return {"x": make.normal(1, tokens, width), "index": make.index(N, tokens)}
+
+    def scatter(make: Maker) -> dict[str, Any]:
+        return {"rows": make.normal(1, N, width), "index": make.index(N, tokens), "out": make.normal(1, tokens, width)}
+
+    attention = 4 * N * S * width, 2 * (N + S) * row
+    yield "active_attention", *attention, lambda make: {"q": make.normal(1, N, H, D), **caches(make)}
+    yield "masked_attention", *attention, masked
+    yield "kv_write", 0, 4 * N * row, write
+    yield "qk_rope_kv_write", 0, N * (6 * row + 4 * D), rope_write
+    yield "residual_norm", 0, 4 * N * row, residual
+    yield "rms_norm", 0, 2 * N * row, lambda make: {"x": make.normal(1, N, width), "weight": make.normal(width)}
+    yield "draft_update", 0, N * 64 * (16 + dtype.itemsize), update
+    yield "gather_rows", 0, 2 * N * row, gather
+    yield "scatter_rows", 0, 2 * N * row, scatter
+
+
+def _chunk_work(shape: Shape) -> Iterator[Work]:
+    (F, H, W), tokens, f32 = shape.chunk, math.prod(shape.chunk), torch.float32
+
+    def drafts(make: Maker) -> dict[str, Any]:
+        draft, reference = (make.normal(1, 16, frames, 2 * H, 2 * W, dtype=f32) for frames in (F, 1))
+        return {"draft": draft, "reference": reference, "radius": 1}
+
+    def commit(make: Maker) -> dict[str, Any]:
+        scores = make.normal(1, F, H, W, dtype=f32)
+        middle = references.smooth_scores(scores)[0].flatten().sort()[0][tokens // 2 - 8 : tokens // 2 + 8]
+        widest = middle.diff().argmax()  # the threshold goes where rounding cannot decide
+        threshold = float(middle[widest] + middle[widest + 1]) / 2
+        return {"scores": scores, "active": make.mask(tokens * 3 // 4, tokens).view_as(scores), "threshold": threshold}
+
+    def positions(make: Maker) -> dict[str, Any]:
+        frames = torch.arange(1000, 1000 + F, device=make.device)
+        return {"positions": token_positions(frames, (H, W)), "head_dim": shape.head_dim}
+
+    yield "draft_scores", 0, 256 * (tokens + H * W) + 4 * tokens, drafts
+    yield "smooth_scores", 0, 8 * tokens, lambda make: {"scores": make.normal(1, F, H, W, dtype=f32)}
+    yield "commit", 0, 10 * tokens, commit
+    yield "rope_angles", 0, tokens * (24 + 4 * shape.head_dim), positions

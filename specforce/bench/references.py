@@ -1,0 +1,149 @@
+"""Every op again as a float64 formula that shares no code with it.
+
+Each takes its op's arguments, changes none, and returns what the op returns followed by what it writes in place.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def active_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    kv_len: int | Tensor | None = None,
+    q_len: Tensor | None = None,
+    last_key_bias: Tensor | None = None,
+    softmax_scale: float | None = None,
+) -> tuple[Tensor]:
+    B, N, H, D = q.shape
+    out = q.new_zeros(q.shape, dtype=torch.float64)
+    for b in range(B):
+        keys = int(kv_len[b]) if isinstance(kv_len, Tensor) else k_cache.shape[1] if kv_len is None else kv_len
+        rows = N if q_len is None else int(q_len[b])
+        for h in range(H if keys else 0):
+            logits = q[b, :rows, h].double() @ k_cache[b, :keys, h].double().T
+            logits *= 1 / math.sqrt(D) if softmax_scale is None else softmax_scale
+            logits[:, -1] += 0 if last_key_bias is None else last_key_bias[b]
+            out[b, :rows, h] = logits.softmax(1) @ v_cache[b, :keys, h].double()
+    return (out,)
+
+
+def masked_attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, active: Tensor, out: Tensor, kv_len: Tensor | None = None
+) -> tuple[Tensor]:
+    out = out.double().clone()
+    for b, rows in enumerate(active):
+        keys = None if kv_len is None else int(kv_len[b])
+        out[b, rows] = active_attention(q[None, b, rows], k_cache[None, b], v_cache[None, b], keys)[0][0]
+    return (out,)
+
+
+def scatter_rows(rows: Tensor, index: Tensor, out: Tensor) -> tuple[Tensor]:
+    out = out.double().clone()
+    for b, places in enumerate(index.long()):
+        real = (places >= 0) & (places < out.shape[1])
+        out[b, places[real]] = rows[b, real].double()
+    return (out,)
+
+
+def gather_rows(x: Tensor, index: Tensor) -> tuple[Tensor]:
+    padded = torch.cat([x, x.new_zeros(len(x), 1, *x.shape[2:])], 1)  # so that -1 finds a row of zeros
+    return (torch.stack([rows[places.long()] for rows, places in zip(padded, index, strict=True)]).double(),)
+
+
+def kv_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> tuple[Tensor, ...]:
+    return scatter_rows(k, slots, k_cache) + scatter_rows(v, slots, v_cache)
+
+
+def qk_rope_kv_write(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    def prepare(x: Tensor, weight: Tensor | None) -> Tensor:
+        x = x.double() if weight is None else rms_norm(x.flatten(2), weight)[0].reshape(x.shape)
+        even, odd, c, s = x[..., 0::2], x[..., 1::2], cos[:, :, None], sin[:, :, None]
+        return torch.stack([even * c - odd * s, odd * c + even * s], -1).flatten(3)
+
+    return (prepare(q, q_weight), *kv_write(prepare(k, k_weight), v, k_cache, v_cache, slots))
+
+
+def rope_angles(positions: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
+    widths = (head_dim - 4 * (head_dim // 6), 2 * (head_dim // 6), 2 * (head_dim // 6))
+    angles = [
+        positions[..., axis].double() * 10000 ** (-2 * pair / width)
+        for axis, width in enumerate(widths)
+        for pair in range(width // 2)
+    ]
+    return torch.stack(angles, -1).cos(), torch.stack(angles, -1).sin()
+
+
+def rms_norm(x: Tensor, weight: Tensor) -> tuple[Tensor]:
+    x = x.double()
+    return (x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt() * weight,)
+
+
+def residual_norm(
+    x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor, segments: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    def of_rows(table: Tensor) -> Tensor:
+        return (table if table.ndim == 1 or segments is None else table[segments.long()]).double()
+
+    total = x.double() + (0 if update is None else update.double() * (1 if gate is None else of_rows(gate)))
+    centred = total - total.mean(-1, keepdim=True)
+    return total, centred / (centred.square().mean(-1, keepdim=True) + 1e-6).sqrt() * of_rows(weight) + of_rows(bias)
+
+
+def draft_update(
+    x: Tensor, draft: Tensor, flow: Tensor, index: Tensor, sigma: float, noise: Tensor, next_sigma: float
+) -> tuple[Tensor, ...]:
+    clean = gather_rows(x, index)[0] - sigma * flow.double()
+    noised = (1 - next_sigma) * clean + next_sigma * gather_rows(noise, index)[0]
+    return scatter_rows(noised, index, x) + scatter_rows(clean, index, draft)
+
+
+def draft_scores(draft: Tensor, reference: Tensor, radius: int = 0) -> tuple[Tensor]:
+    draft, reference = (x.double().unflatten(4, (-1, 2)).unflatten(3, (-1, 2)) for x in (draft, reference))
+    B, _, F, H, _, W, _ = draft.shape
+    out = draft.new_empty((B, F, H, W))
+    for y in range(H):
+        for x in range(W):
+            near = reference[:, :, :, max(y - radius, 0) : y + radius + 1, :, max(x - radius, 0) : x + radius + 1]
+            gaps = draft[:, :, :, y : y + 1, :, x : x + 1] - near
+            out[:, :, y, x] = gaps.square().mean((1, 4, 6)).sqrt().amin((2, 3))
+    return (out / draft.flatten(1).std(1).clamp_min(1e-6)[:, None, None, None],)
+
+
+def smooth_scores(scores: Tensor) -> tuple[Tensor]:
+    """For finite scores: as matrices, it would spread a NaN everywhere."""
+
+    def spatial(n: int) -> Tensor:
+        bounce = [*range(n), *range(n - 2, 0, -1)]
+        matrix = torch.zeros(n, n, dtype=torch.float64)
+        for i in range(n):
+            for d in range(-4, 5):
+                matrix[i, bounce[(i + d) % len(bounce)]] += math.exp(-d * d / 2)
+        return matrix
+
+    frames = torch.arange(scores.shape[1], dtype=torch.float64)
+    temporal = torch.exp(-((frames - frames[:, None]) ** 2) / 2).triu()
+    matrices = [(m / m.sum(1, keepdim=True)).to(scores.device) for m in (temporal, *map(spatial, scores.shape[2:]))]
+    return (torch.einsum("bfyx,gf,hy,wx->bghw", scores.double(), *matrices),)
+
+
+def commit(scores: Tensor, active: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor]:
+    kept = active & (smooth_scores(scores)[0] > threshold)
+    index = torch.full_like(kept.flatten(1), -1, dtype=torch.int32)
+    for places, video in zip(index, kept.flatten(1), strict=True):
+        places[: int(video.sum())] = video.nonzero()[:, 0]
+    return kept, index, kept.flatten(1).sum(1, dtype=torch.int32)

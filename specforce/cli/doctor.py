@@ -1,0 +1,55 @@
+"""Say what runs on this machine and why the rest does not, and check each kernel against float64."""
+
+import argparse
+import json
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from ..bench import Case, kernel_cases
+from ..machine import backend_name, device_name, versions
+from ..ops.backends import extension_problem, triton_problem
+from . import options
+
+EXAMPLE = "TRITON_INTERPRET=1 specforce doctor    # checks the Triton kernels without a GPU"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_device(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    device = options.device(args)
+    problems = {"torch": None, "triton": triton_problem(device), "cuda": extension_problem(device)}
+    cases = [case for case in kernel_cases("small") if case.id.endswith("/100")]
+    trials = [(case, backend) for case in cases for backend in case.backends if problems[backend] is None]
+    checks = [_check(case, backend, device) for case, backend in tqdm(trials, unit="check", leave=False, disable=None)]
+    passed = sum(check["ok"] for check in checks)
+
+    if args.json:
+        backends = {name: {"runs": problem is None, "problem": problem} for name, problem in problems.items()}
+        report = {"version": 1, "versions": versions(), "device": device_name(device), "backends": backends}
+        print(json.dumps({**report, "checks": checks, "ok": passed == len(checks)}, indent=2))
+    else:
+        print(", ".join(f"{name} {version}" for name, version in versions().items() if version))
+        print(f"device: {device} ({device_name(device)})\n")
+        for name, problem in problems.items():
+            print(f"{name}: does not run: {problem}" if problem else f"{backend_name(name)}: runs")
+        print(f"\n{'kernel':<18}{'backend':<9}error against float64")
+        for check in checks:
+            outcome = f"{check['error']:.1e}  ok" if check["ok"] else f"FAILED: {check['problem']}"
+            print(f"{check['op']:<18}{check['backend']:<9}{outcome}")
+        print(f"\n{passed} of {len(checks)} checks passed")
+    return 0 if passed == len(checks) else 1
+
+
+def _check(case: Case, backend: str, device: torch.device) -> dict[str, Any]:
+    outcome: dict[str, Any]
+    try:
+        inputs = case.inputs(device)
+        expected = case.reference(inputs)
+        outcome = {"ok": True, "error": case.check(case.run(inputs, backend), expected)}
+    except Exception as error:  # whatever stops one kernel is the finding, and the others are still checked
+        outcome = {"ok": False, "problem": f"{type(error).__name__}: {error}"}
+    return {"op": case.op, "backend": backend, **outcome}
