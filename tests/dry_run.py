@@ -1,0 +1,164 @@
+"""Compiles the launches that the engine and the ops really make, for a card that need not be there.
+
+Run as `python dry_run.py JOB ARCH`, without TRITON_INTERPRET; prints JSON. Tensors are on the meta device, which has
+no values, so anything that reads back to the host fails here too.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.backends.compiler import GPUTarget
+from triton.runtime import _allocation
+
+from specforce import Window, ops
+from specforce.models.config import WanConfig
+from specforce.models.wan import Wan
+from specforce.ops.registry import IMPLEMENTATIONS
+from specforce.video import Active, Video
+from specforce.workspace import Layout, Workspace
+
+SHARED_BYTES = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
+GRID = (30, 52)
+
+
+class StandInDriver:
+    """Has Triton compile what a launch asks for, and keeps the result in place of running it."""
+
+    def __init__(self, arch):
+        self.arch, self.utils = arch, self
+        self.label, self.variants, self.grids = "", [], {}
+
+    def get_current_device(self):
+        return self.arch
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.arch, 32)
+
+    def get_device_properties(self, device):
+        return {"max_shared_mem": SHARED_BYTES[device], "multiprocessor_count": 132}
+
+    def load_binary(self, name, cubin, shared, device):
+        self.variants.append({"label": self.label, "name": name, "shared": shared, **disassemble(cubin, self.arch)})
+        return object(), cubin, 0, 0, 1024
+
+    def launcher_cls(self, source, metadata):
+        def launch(x, y, z, *_):
+            if metadata.global_scratch_size:
+                assert _allocation._allocator.get()(128, 128, 0) is not None
+            self.grids[f"{self.label}/{metadata.name}"] = x * y * z
+
+        return launch
+
+
+def disassemble(cubin, arch):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+
+        def dump(option):
+            return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+
+        usage, code = dump("-res-usage"), dump("-sass") if arch <= 90 else ""
+    counts = {word: code.count(word) for word in ("HGMMA", "HMMA", "UTMALDG", "LDG.E.U16", "WARPGROUP.DEPBAR")}
+    return {**{key: int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("REG", "STACK")}, **counts}
+
+
+class RunLaunchers(TorchDispatchMode):
+    """On meta tensors an operator would run its fake. This runs what it runs on a card."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        namespace, name = operator._schema.name.split("::")
+        return (IMPLEMENTATIONS[name] if namespace == "specforce" else operator)(*args, **(kwargs or {}))
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def start_video(batch=1, **sizes):
+    with torch.device("meta"):
+        model = Wan(WanConfig(num_layers=2, **sizes)).bfloat16()
+    return Video(model, Workspace(model, Layout(batch, GRID, Window(), 12, "triton")))
+
+
+def run_chunk(video, *totals):
+    """A dense step, a step for each count of active rows, and the end of the chunk."""
+    everything = video.everything
+    x = empty(video.batch, everything.total // video.batch, 64, dtype=torch.float32)
+    video.step(x, 1000.0, everything)
+    for total in totals:
+        video.step(x, 937.5, Active(*everything[:3], total))
+    video.finish(empty(video.batch, 16, 3, 60, 104, dtype=torch.float32))
+
+
+def engine(driver):
+    """Every launch of the 1.3B model at 480x832, and of the ops that it does not use."""
+    driver.label = "engine"
+    video = start_video()
+    for _ in range(2):
+        run_chunk(video, 300, 7)
+
+    driver.label = "ops"
+    tokens, mask = empty(1, 4680, 64, dtype=torch.float32), video.everything.mask
+    latents = empty(1, 16, 3, 60, 104, dtype=torch.float32)
+    ops.draft_update(tokens, tokens, empty(1, 300, 64), video.everything.flat[:, :300], 0.9, noise=tokens,
+                     next_sigma=0.8, backend="triton")  # fmt: skip
+    scores = ops.draft_scores(latents, latents[:, :, :1], radius=1, active=mask, backend="triton")
+    ops.commit(scores, mask, 0.3, backend="triton")
+    q, cache = empty(1, 4680, 12, 128), empty(1, 18720, 12, 128)
+    ops.kv_write(q, q, cache, cache, video.everything.flat, backend="triton")
+
+    driver.label = "masked"
+    ops.masked_attention(q, cache, cache, mask.view(1, -1), empty(1, dtype=torch.int32), backend="triton")
+    driver.label = "float32"
+    ops.active_attention(q.float(), cache.float(), cache.float(), backend="triton")
+
+
+def corners(driver):
+    """Other models, batches, dtypes and layouts, and the smallest inputs."""
+    driver.label = "batch"
+    run_chunk(start_video(batch=3), 1000)
+    driver.label = "14B"
+    run_chunk(start_video(dim=5120, ffn_dim=13824, num_heads=40))
+    for D, dtype in ((32, torch.bfloat16), (64, torch.float16)):
+        driver.label = f"D={D}"
+        q, cache = empty(2, 300, 3, D, dtype=dtype), empty(2, 4096, 3, D, dtype=dtype)
+        ops.active_attention(q, cache, cache, softmax_scale=-1.0, backend="triton")
+    driver.label = "pointers"
+    transposed = empty(1, 12, 128, 4096).permute(0, 3, 1, 2)
+    ops.active_attention(empty(1, 300, 12, 128), transposed, transposed, backend="triton")
+    driver.label = "tiny"
+    one = empty(1, 1, 1, 32)
+    ops.active_attention(one, one, one, backend="triton")
+    ops.masked_attention(one, one, one, empty(1, 1, dtype=torch.bool), backend="triton")
+    ops.commit(empty(1, 1, 1, 1), empty(1, 1, 1, 1, dtype=torch.bool), 0.5, backend="triton")
+    ops.draft_scores(empty(1, 1, 1, 2, 2), empty(1, 1, 1, 2, 2), backend="triton")
+    ops.residual_norm(empty(1, 1, 1), None, None, empty(1), empty(1), backend="triton")
+
+
+def recompiles(driver):
+    cache = empty(1, 18720, 12, 128)
+    for driver.label, rows in (("warm-up", (1, 200)), ("later", range(201))):
+        for N in rows:
+            for kv_len in (18720 - 93 * N, N, empty(1, dtype=torch.int32)):
+                ops.active_attention(empty(1, N, 12, 128), cache, cache, kv_len, backend="triton")
+
+
+if __name__ == "__main__":
+    stand_in = StandInDriver(int(sys.argv[2]))
+    triton.runtime.driver.set_active(stand_in)
+    allocator = object()
+    triton.set_allocator(allocator)
+    with torch.inference_mode(), RunLaunchers():
+        {"engine": engine, "corners": corners, "recompiles": recompiles}[sys.argv[1]](stand_in)
+    assert _allocation._allocator.get() is allocator
+    print(json.dumps({"variants": stand_in.variants, "grids": stand_in.grids}))

@@ -1,0 +1,96 @@
+import json
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from support import DEVICE, python, save_folder
+
+from specforce import generate
+from specforce.cli import COMMANDS, main
+from specforce.ops import norm
+from specforce.verifiers import TrainingFree
+
+GENERATE = "generate --model wan --prompt-embeds prompt.safetensors --size 64x96 --frames 21 --dtype float32"
+
+
+@pytest.fixture
+def prompt(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_folder(model, tmp_path / "wan")
+    save_file({"anything": torch.randn(5, 10)}, "prompt.safetensors")
+    return load_file("prompt.safetensors")["anything"][None].to(DEVICE)
+
+
+def status(command):
+    try:
+        return main(command.split())
+    except SystemExit as stop:
+        return stop.code
+
+
+def test_generate_saves_what_the_api_gives(model, prompt, backend, capsys):
+    assert status(f"{GENERATE} --redundancy 0.97 --stability 0.8 --seed 3 --backend {backend} --json") == 0
+    report, saved = json.loads(capsys.readouterr().out), load_file("latents.safetensors", DEVICE)
+    expected = generate(model, prompt, frames=6, size=(8, 12), seed=3, verifier=TrainingFree(0.97, 0.8))
+    assert torch.allclose(saved["latents"], expected.latents, atol=1e-4) and saved["depths"].eq(expected.depths).all()
+    assert 2.5 < report["mean_steps"] == expected.mean_steps < 4
+    assert (report["video_frames"], report["latent_frames"], report["fps"]) == (21, 6, 21 / report["seconds"])
+    assert report["backend"].startswith(backend) and safe_open("latents.safetensors", "pt").metadata()["version"] == "1"
+
+
+def test_generate_prints_steps_and_speed(prompt, capsys):
+    assert status(f"{GENERATE} --verifier None --window 3,0,ALL") == 0
+    printed = capsys.readouterr().out
+    assert "mean steps 4.00" in printed and "FPS" in printed
+
+
+@pytest.mark.parametrize(
+    "mistake, message",
+    [
+        ("--frames 20", "such as 9 or 21; got 20"),
+        ("--size 60x100", "multiples of 16, such as 64x96"),
+        ("--size 160000x160000", "GB free"),
+        ("--window 3,3,3", "room for a chunk"),
+        ("--model nowhere", "nowhere has no config.json"),
+        ("--prompt-embeds wan/config.json", "not a whole safetensors file"),
+        ("--prompt-embeds wan/diffusion_pytorch_model.safetensors", "a tensor named prompt_embeds"),
+        ("-o nowhere/out.safetensors", "a folder that exists"),
+        ("-o out.mp4", "must end in .safetensors"),
+        ("-o prompt.safetensors", "overwrite an input"),
+        ("--device tpu", "device must be like"),
+        ("--verifier none --stability 1", "needs the training-free verifier"),
+        ("--redundancy nan", "got NaN"),
+    ],
+)
+def test_a_mistake_is_one_line_and_loses_nothing(prompt, tmp_path, capsys, mistake, message):
+    (tmp_path / "latents.safetensors").write_text("earlier work")
+    assert status(f"{GENERATE} {mistake}") == 2
+    error = capsys.readouterr().err
+    assert message in error and error.count("\n") == 1
+    assert (tmp_path / "latents.safetensors").read_text() == "earlier work" and len(list(tmp_path.iterdir())) == 3
+
+
+def test_triton_on_a_cpu_says_how(prompt):
+    result = python("-m", "specforce", *GENERATE.split(), "--device", "cpu", "--backend", "triton")
+    assert result.returncode == 2 and "TRITON_INTERPRET=1" in result.stderr and result.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_an_example(command, capsys):
+    assert status(f"{command} --help") == 0
+    assert f"specforce {command}" in capsys.readouterr().out.partition("example:")[2]
+
+
+def test_doctor_checks_the_triton_kernels_without_the_tests_patches():
+    result = python("-m", "specforce", "doctor", "--json", interpret=DEVICE == "cpu")
+    report = json.loads(result.stdout)
+    assert result.returncode == 0 and report["backends"]["triton"]["runs"]
+    assert sum(check["backend"] == "triton" and check["ok"] for check in report["checks"]) == 10
+
+
+def test_doctor_finds_a_wrong_kernel(monkeypatch, capsys):
+    monkeypatch.setattr(norm, "rms_norm_torch", lambda x, weight, eps: x * weight)
+    assert status("doctor") == 1
+    (failure,) = [line for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
+    assert failure.split()[:2] == ["rms_norm", "torch"]

@@ -1,0 +1,71 @@
+"""Against outputs of the original Self-Forcing and LongLive code, and against diffusers."""
+
+import json
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+from support import DEVICE, ROOT, assert_near, checkpoint_of, randn
+
+from specforce import Schedule, Window, generate, load_model
+from specforce.bench.cases import relative_error
+from specforce.verifiers import FixedDepths
+
+GOLDEN = ROOT.parent / "shared" / "golden" / "wan-tiny"
+needs_golden = pytest.mark.skipif(not GOLDEN.is_dir(), reason="needs the golden outputs in ../shared/golden/wan-tiny")
+SAMPLERS = ["self-forcing", "framewise", "longlive", "longlive-depths"]
+LONG_VIDEO = ["self-forcing-extend", "longlive-switch", "longlive-switch-new-sink", "longlive-endless"]
+
+
+def golden_error(name, dtype=torch.float32, **options):
+    path = GOLDEN / "cases" / f"{name}.safetensors"
+    case, settings = load_file(path, DEVICE), json.loads(safe_open(path, "pt").metadata()["settings"])
+    result = generate(
+        load_model(GOLDEN, device=DEVICE, dtype=dtype),
+        {0: case["prompt_embeds"]} | {frame: case[f"prompt_embeds_{frame}"] for frame in settings.get("switch", [])},
+        noise=case["noise"],
+        window=Window(settings["chunk"], settings["sink"], settings["size"], settings.get("relative", False)),
+        verifier=FixedDepths(case["depths"]) if "depths" in case else None,
+        initial_latents=case.get("initial_latents"),
+        keep_sink=settings.get("keep_sink", True),
+        **options,
+    )
+    assert "depths" not in case or torch.equal(result.depths, case["depths"].long())
+    return relative_error(result.latents, case["latents"].double())
+
+
+@needs_golden
+@pytest.mark.parametrize("merge", [True, False])
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_float32(backend, name, merge):
+    assert golden_error(name, backend=backend, merge=merge) < 1e-4
+
+
+@needs_golden
+@pytest.mark.parametrize("merge", [True, False])
+@pytest.mark.parametrize("name", LONG_VIDEO)
+def test_switches_continuation_and_relative_positions(name, merge):
+    assert golden_error(name, merge=merge) < 1e-4
+
+
+@needs_golden
+@pytest.mark.parametrize("name, backend", [*((name, "torch") for name in SAMPLERS), ("self-forcing", "triton")])
+def test_bfloat16(name, backend):
+    assert golden_error(name, torch.bfloat16, backend=backend) < 1.2e-2
+
+
+def test_a_first_step_matches_diffusers(model):
+    diffusers = pytest.importorskip("diffusers")
+    from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
+
+    theirs = diffusers.WanTransformer3DModel(
+        num_attention_heads=3, attention_head_dim=32, in_channels=3, out_channels=3, text_dim=10, freq_dim=16,
+        ffn_dim=80, num_layers=2,
+    )  # fmt: skip
+    theirs.load_state_dict(convert_wan_transformer_to_diffusers(checkpoint_of(model)))
+    prompt, noise = randn(2, 5, 10), randn(1, 2, 3, 3, 4, 6)
+    with torch.no_grad():
+        padded = torch.nn.functional.pad(prompt, (0, 0, 0, 507))
+        flow = theirs.to(DEVICE)(noise[0], torch.full((2,), 1000.0, device=DEVICE), padded).sample
+    assert_near(generate(model, prompt, noise=noise, schedule=Schedule.shifted([1])).latents, noise[0] - flow, 1e-4)

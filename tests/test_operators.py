@@ -1,0 +1,160 @@
+"""What every op promises beside its values: registration, compilation, and refusing bad input before any write."""
+
+import pytest
+import torch
+from support import DEVICE, ints, python, randn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from specforce import ops
+from specforce.bench import kernel_cases
+from specforce.ops.registry import IMPLEMENTATIONS
+
+CASES = {case.op: case for case in reversed(kernel_cases("small")) if case.id.endswith(("/100", "/10"))}
+ON_BACKENDS = [(op, name) for op, case in CASES.items() for name in case.backends if name in ("torch", "triton")]
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "specforce":
+            self.calls.append((operator, args))
+        return operator(*args, **(kwargs or {}))
+
+
+@pytest.fixture
+def unpoisoned(seeded_and_poisoned):
+    seeded_and_poisoned.undo()  # the compiler cannot trace the patched allocators
+
+
+def test_every_public_op_is_registered_and_has_a_case():
+    assert set(CASES) == {name for name in ops.__all__ if name.islower()} <= set(IMPLEMENTATIONS)
+
+
+@pytest.mark.parametrize("op, backend", ON_BACKENDS)
+def test_opcheck_and_fullgraph(unpoisoned, op, backend):
+    case = CASES[op]
+    with Calls() as seen:
+        case.run(case.inputs(DEVICE), backend)
+    ((operator, args),) = seen.calls
+    assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
+
+    torch.compiler.reset()
+    inputs = case.inputs(DEVICE)
+    expected, options = case.reference(inputs), {"backend": backend} if len(case.backends) > 1 else {}
+    compiled = torch.compile(getattr(ops, op), fullgraph=True, backend="aot_eager")
+    case.check(case.outputs(inputs, compiled(**inputs, **options)), expected)
+
+
+def test_opcheck_of_the_engines_own_operators(unpoisoned, backend):
+    packed = randn(1, 5, 2, 32), randn(2, 9, 2, 32), randn(2, 9, 2, 32), ints([9, 4]), ints([2, 3]), None, 0.2, backend
+    for name, args in [("packed_attention", packed), ("compact", (randn(2, 9) > 0, backend))]:
+        assert set(torch.library.opcheck(getattr(torch.ops.specforce, name).default, args).values()) == {"SUCCESS"}
+
+
+def test_inductor_keeps_the_cache_write_for_any_row_count(unpoisoned):
+    def layer(q, k, v, k_cache, v_cache, slots, positions, kv_len):
+        q = ops.qk_rope_kv_write(q, k, v, k_cache, v_cache, slots, *ops.rope_angles(positions, 32))
+        return ops.active_attention(q, k_cache, v_cache, kv_len)
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    for N in (3, 5):
+        rows, where = [randn(1, N, 2, 32) for _ in "qkv"], (ints([range(N)]), ints([[[1, 2, 3]] * N]), N + 2)
+        caches = [randn(1, 9, 2, 32) for _ in "kv"]
+        copies = [cache.clone() for cache in caches]
+        assert torch.equal(compiled(*rows, *caches, *where), layer(*rows, *copies, *where))
+        assert all(map(torch.equal, caches, copies))
+
+
+@pytest.mark.parametrize("op", sorted(set(CASES) - {"commit", "rope_angles"}))
+def test_a_backward_pass_raises(op):
+    inputs = CASES[op].inputs(DEVICE)
+    inputs["flow" if op == "draft_update" else next(iter(inputs))].requires_grad_()
+    for output in CASES[op].run(inputs):
+        with pytest.raises(RuntimeError, match=f"{op} is for inference"):
+            output.sum().backward()
+
+
+FAULTS = {
+    "rank": lambda x: x[None],
+    "dtype": lambda x: x.to(torch.complex64),
+    "device": lambda x: x.to("meta"),
+    "batch": lambda x: torch.cat([x, x]),
+    "type": lambda x: x.tolist() if x.numel() < 9 else "text",
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("op", CASES)
+def test_each_bad_argument_is_refused_before_any_work(op, fault):
+    inputs = CASES[op].inputs(DEVICE)
+    tensors = [name for name, x in inputs.items() if torch.is_tensor(x)]
+    harmless = {("gather_rows", "x", "dtype"), ("gather_rows", "x", "rank"), ("rms_norm", "x", "batch")}
+    for name in tensors:
+        if (op, name, fault) in harmless or (len(tensors) == 1 and fault in ("device", "batch")):
+            assert CASES[op].run({**inputs, name: FAULTS[fault](inputs[name])})
+            continue
+        with Calls() as seen, pytest.raises((ValueError, TypeError)) as error:
+            CASES[op].run({**inputs, name: FAULTS[fault](inputs[name])})
+        assert not seen.calls and "got" in str(error.value)
+        # Sizes are learnt from the first arguments, so a fault in one of those shows in the next.
+        assert name in str(error.value) or (fault in ("batch", "rank") and name in (*tensors[:2], "k_cache", "out"))
+
+
+@pytest.mark.parametrize(
+    "op, change, message",
+    [
+        ("active_attention", {"kv_len": 1441}, r"kv_len must be in \[0, S=1440\]; got 1441"),
+        ("active_attention", {"kv_len": 2.0}, "kv_len must be an integer; got 2.0"),
+        ("active_attention", {"softmax_scale": torch.nan}, "softmax_scale must be finite"),
+        (
+            "active_attention",
+            {"v_cache": randn(1, 3, 1440, 64)},
+            r"v_cache must be \[B=1, S=1440, H=3, D=64\]; got \[1, 3,",
+        ),
+        (
+            "kv_write",
+            {"v_cache": randn(1, 1440, 3, 64)},
+            "v_cache must have the dtype of k, v, k_cache, torch.bfloat16",
+        ),
+        ("kv_write", {"k_cache": randn(1, 1, 3, 64).bfloat16().expand(1, 1440, 3, 64)}, "must not be expanded"),
+        ("draft_scores", {"draft": randn(1, 16, 3, 11, 20)}, "even height and width"),
+        ("draft_scores", {"radius": -1}, "radius must be at least 0"),
+        ("draft_update", {"noise": None}, "noise and next_sigma go together"),
+        ("residual_norm", {"update": None}, "gate scales update"),
+        ("rms_norm", {"x": randn(1, 1, 16385), "weight": randn(16385)}, "1 to 16384 values"),
+        ("commit", {"threshold": torch.nan}, "threshold must be a number"),
+        ("rope_angles", {"head_dim": 7}, "head_dim must be a positive even integer"),
+    ],
+)
+def test_errors_say_what_came_and_what_was_expected(op, change, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        CASES[op].run(CASES[op].inputs(DEVICE) | change)
+
+
+@pytest.mark.parametrize("op", [op for op, backend in ON_BACKENDS if backend == "triton"])
+def test_an_unknown_backend_is_refused(op):
+    with pytest.raises(ValueError, match=r"backend must be one of auto, triton, torch.*got 'flash'"):
+        getattr(ops, op)(**CASES[op].inputs(DEVICE), backend="flash")
+
+
+@pytest.mark.parametrize(
+    "setup, cause",
+    [("", "TRITON_INTERPRET=1"), ("sys.modules['triton'] = None", "Triton does not import")],
+)
+def test_a_named_backend_never_falls_back(setup, cause):
+    script = f"""
+import sys
+{setup}
+sys.modules.update(safetensors=None, tqdm=None)
+import torch
+from specforce import ops
+print(ops.smooth_scores(torch.ones(1, 1, 1, 1)).round().item())
+ops.smooth_scores(torch.ones(1, 1, 1, 1), backend="triton")
+"""
+    result = python("-c", script)
+    assert result.stdout == "1.0\n"
+    assert "backend='triton' cannot run" in result.stderr and cause in result.stderr
