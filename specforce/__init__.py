@@ -5,6 +5,7 @@ from .generation import Result, generate, stream
 from .models import load_model
 from .rollout import Chunk
 from .schedule import Schedule
+from .warming import warm_up
 from .window import Window
 from .workspace import free_workspaces
 
@@ -21,4 +22,5 @@ __all__ = [
     "ops",
     "stream",
     "verifiers",
+    "warm_up",
 ]

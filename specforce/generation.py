@@ -13,10 +13,8 @@ from .rollout import Chunk, rollout
 from .schedule import FOUR_STEPS, Schedule
 from .speculative import SpeculativeForcing
 from .verifiers.base import Verifier
-from .window import Window
+from .window import LONGLIVE, Window
 from .workspace import lease
-
-LONGLIVE = Window()
 
 
 @dataclass(frozen=True)
@@ -45,6 +43,7 @@ def generate(
     keep_sink: bool = True,
     merge: bool = True,
     backend: str = "auto",
+    graphs: bool | None = None,
 ) -> Result:
     """Generate a batch of videos as latents. Frames and sizes are in latent units; tensors are on the model's device.
 
@@ -58,11 +57,12 @@ def generate(
     keep_sink:        at a prompt switch, keep the video's first frames as the sink; else the window's oldest become it
     merge:            run each clean pass together with the next chunk's first step; the result is the same
     backend:          "auto", "triton" or "torch"
+    graphs:           replay small passes as CUDA graphs; by default wherever that works. See `warm_up`
     """
     request = check_request(
         model, prompt_embeds, frames=frames, default_frames=21, size=size, window=window, verifier=verifier,
         schedule=schedule, seed=seed, noise=noise, initial_latents=initial_latents, keep_sink=keep_sink, merge=merge,
-        backend=backend,
+        backend=backend, graphs=graphs,
     )  # fmt: skip
     batch, (rows, columns), total = request.layout.batch, request.layout.grid, request.frames or 0
     tokens = batch * total * rows * columns
@@ -93,6 +93,7 @@ def stream(
     keep_sink: bool = True,
     merge: bool = True,
     backend: str = "auto",
+    graphs: bool | None = None,
 ) -> Generator[Chunk, None, None]:
     """Yield each chunk as soon as its last token commits. Without `frames` or `noise` the stream never ends.
 
@@ -101,7 +102,7 @@ def stream(
     request = check_request(
         model, prompt_embeds, frames=frames, default_frames=None, size=size, window=window, verifier=verifier,
         schedule=schedule, seed=seed, noise=noise, initial_latents=initial_latents, keep_sink=keep_sink, merge=merge,
-        backend=backend,
+        backend=backend, graphs=graphs,
     )  # fmt: skip
     return _start(model, request, schedule, verifier)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .graphs import graph_problem
 from .models.patches import to_tokens
 from .models.wan import Wan
 from .noise import draw_noise
@@ -64,6 +65,7 @@ def check_request(
     keep_sink: bool,
     merge: bool,
     backend: str,
+    graphs: bool | None,
 ) -> Request:
     _check_type("model", model, Wan, "from specforce.load_model")
     _check_type("window", window, Window, "a specforce.Window")
@@ -73,6 +75,9 @@ def check_request(
     pick_backend(backend, model.device)
     if backend == "triton" and model.config.head_dim not in KERNEL_HEADS:
         raise ValueError(f"backend='triton' takes heads of {KERNEL_HEADS}; the model's are {model.config.head_dim}")
+    _check_type("graphs", graphs, bool | None, "True, False or None")
+    if (no_graphs := graph_problem(model, backend)) and graphs:
+        raise ValueError(f"graphs=True needs the Triton kernels on a CUDA device, but {no_graphs}")
 
     sizes = {"C": model.config.out_dim, "steps": schedule.steps}
     if size is not None:
@@ -98,7 +103,7 @@ def check_request(
         raise ValueError(f"an endless stream needs a window with a size; got {window}. Give frames, or a size")
     by_chunk = _by_chunk({frame: prompt for frame, (_, prompt) in prompts.items()}, frames, window.chunk)
     return Request(
-        Layout(batch, grid, window, capacity, backend),
+        Layout(batch, grid, window, capacity, backend, no_graphs is None and graphs is not False),
         frames,
         {start: prompt.detach().clone().expand(batch, -1, -1) for start, prompt in by_chunk.items()},
         None if initial_latents is None else initial_latents.detach().float().clone().expand(batch, -1, -1, -1, -1),

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .models.wan import Wan
+from .ranges import named_range
 from .request import Request
 from .video import Video
 from .workspace import Workspace, release
@@ -41,7 +42,7 @@ def rollout(model: Wan, workspace: Workspace, request: Request, method: Method) 
             video = Video(model, workspace, merge=request.merge)
         chunk = video.window.chunk
         for start in itertools.count(0, chunk) if request.frames is None else range(0, request.frames, chunk):
-            with inference(model):
+            with inference(model), named_range(f"chunk {start // chunk}", model.device):
                 if start in request.prompts:
                     video.set_prompt(request.prompts[start], request.keep_sink)
                 if request.initial is not None and start < request.given:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from . import ops
 from .models.patches import to_latents
+from .ranges import named_range
 from .schedule import Schedule
 from .verifiers.base import Draft, Verifier
 from .video import Active, Video
@@ -32,28 +33,24 @@ class SpeculativeForcing:
         draft, previous = torch.empty_like(x), None
         depths = torch.zeros_like(active.mask, dtype=torch.int64)
         scores = torch.zeros_like(active.mask, dtype=torch.float32)
-        for step, (timestep, sigma) in enumerate(zip(schedule.timesteps, schedule.sigmas, strict=True), 1):
-            last = step == len(schedule.timesteps)
-            flow, _, places = video.step(x, timestep, active)
-            fresh, next_sigma = (None, None) if last else (_packed(noise(step)), schedule.noise_sigmas[step])
-            ops.draft_update(
-                _packed(x),
-                _packed(draft),
-                flow,
-                places,
-                sigma,
-                noise=fresh,
-                next_sigma=next_sigma,
-                backend=video.backend,
-            )
-            depths += active.mask
-            if last:
-                _read_back(video, step, draft)
-            elif verifier is not None:
+        for step in range(1, len(schedule.timesteps) + 1):
+            with named_range(f"step {step}", x.device):
+                flow, _, places = video.step(x, schedule.timesteps[step - 1], active)
+                depths += active.mask
+                update = _packed(x), _packed(draft), flow, places, schedule.sigmas[step - 1]
+                if step == len(schedule.timesteps):
+                    ops.draft_update(*update, backend=video.backend)
+                    _read_back(video, step, draft)
+                    break
+                fresh = _packed(noise(step))
+                ops.draft_update(*update, noise=fresh, next_sigma=schedule.noise_sigmas[step], backend=video.backend)
+                if verifier is None:
+                    continue
+
                 latents, history = to_latents(draft, video.grid), video.history[-1] if video.history else None
                 seen = Draft(step, video.start - self.given, latents, previous, history, active.mask, video.backend)
                 scores = torch.where(active.mask, verifier.score(seen), scores * verifier.rescale(step))
-                active, previous = _remaining(video, verifier.commit(scores, seen), step, draft), latents
+                active, previous = _commit(video, verifier, scores, seen), latents
                 if active.total == 0:
                     break
         return to_latents(draft, video.grid), depths
@@ -63,11 +60,15 @@ def _packed(tokens: Tensor) -> Tensor:
     return tokens.view(1, -1, tokens.shape[2])
 
 
-def _remaining(video: Video, kept: ops.Commit, step: int, draft: Tensor) -> Active:
+def _commit(video: Video, verifier: Verifier, scores: Tensor, seen: Draft) -> Active:
+    """The tokens that stay active, packed over the batch."""
+    kept = verifier.commit(scores, seen)
     flat, total = kept.index, kept.count
     if video.batch > 1:
         _, flat, total = torch.ops.specforce.compact(kept.active.view(1, -1), video.backend)
-    return Active(kept.active, flat, kept.count, *_read_back(video, step, draft, total))
+    if known := verifier.remaining(seen.step, kept.index.shape[1]):  # with none left, the chunk's one read is due
+        return Active(kept.active, flat, kept.count, known * video.batch)
+    return Active(kept.active, flat, kept.count, *_read_back(video, seen.step, seen.latents, total))
 
 
 def _read_back(video: Video, step: int, draft: Tensor, *counts: Tensor) -> list[int]:

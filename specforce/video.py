@@ -2,15 +2,22 @@
 
 from collections import deque
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from . import ops
+from .graphs import MAX_ROWS
 from .models.patches import to_tokens, token_positions
 from .models.segments import Pass, Segment
 from .models.wan import Wan
+from .ops.attention_cudnn import bucket
+from .ops.attention_table import choose
+from .ops.backends import pick_backend
+from .ranges import named_range
 from .workspace import Workspace
 
 CLEAN = 0.0  # the timestep at which history is written
@@ -26,7 +33,7 @@ class Active(NamedTuple):
 
 
 class Output(NamedTuple):
-    """A step's result for its rows."""
+    """A step's result for its rows, valid until the next step. A graph adds padding rows, whose place is -1."""
 
     flow: Tensor  # [1, rows, 4C]
     hidden: Tensor  # [1, rows, width]
@@ -38,7 +45,8 @@ class Video:
 
     def __init__(self, model: Wan, workspace: Workspace, *, merge: bool = True) -> None:
         self.model, self.workspace, self.merge = model, workspace, merge
-        self.batch, self.grid, self.window, _, self.backend = workspace.layout
+        self.batch, self.grid, self.window, _, self.backend, _ = workspace.layout
+        self._kernels = pick_backend(self.backend, model.device) == "triton"
         self.start = 0  # the current chunk's first frame
         self.history: deque[Tensor] = deque(maxlen=self.window.size)  # the last clean frames, each [B, C, 1, H, W]
         self._modulations: dict[float, Tensor] = {}
@@ -49,6 +57,7 @@ class Video:
         mask = torch.ones((self.batch, self.window.chunk, *self.grid), dtype=torch.bool, device=model.device)
         flat = torch.arange(mask.numel(), dtype=torch.int32, device=model.device)[None]
         self.everything = Active(mask, flat, flat.new_full((self.batch,), mask[0].numel()), mask.numel())
+        self._lengths = flat.new_zeros(self.batch)  # the current chunk's live keys
 
     def set_prompt(self, prompt: Tensor, keep_sink: bool = True) -> None:
         """Use prompt [B, L, text_dim] from the current chunk on. The window is written again under it, in one pass."""
@@ -79,13 +88,26 @@ class Video:
             if active.total != self.everything.total:
                 raise ValueError(f"a chunk's first step must run all {x.shape[1]} tokens; got {active.total}")
             return Output(*self._first_step(x, timestep), active.flat)
-        places = active.flat[:, : active.total]
-        segment = self._chunk
-        if active.total < self.everything.total:
-            rows = places[0]
-            x, slots, cos, sin = (t.index_select(1, rows) for t in (x, segment.slots, segment.cos, segment.sin))
-            segment = Segment(slots, cos, sin, segment.keys, active.counts if self.batch > 1 else None)
-        return Output(*self._run(x, self._modulation(timestep), [segment]), places)
+        chunk, graphs, modulation = self._chunk, self.workspace.graphs, self._modulation(timestep)
+        graphed = graphs is not None and active.total <= MAX_ROWS
+        if active.total == self.everything.total and not graphed:
+            return Output(*self._run(x, modulation, [chunk]), active.flat)
+
+        rows = min(bucket(active.total), self.everything.total) if graphed else active.total
+        keys = self._host_keys(rows, graphed)
+        run = partial(self._run_rows, rows, keys, graphed)
+        inputs = x, active.flat, active.counts, chunk.slots, chunk.cos, chunk.sin, self._lengths, modulation
+        if graphs is None or not graphed:
+            return Output(*run(*inputs), active.flat[:, :rows])
+        with named_range(f"graph: {rows} rows", self.model.device):
+            flow, hidden = graphs.run((rows, keys), run, *inputs)
+        return Output(flow, hidden, active.flat[:, :rows])
+
+    def first_rows(self, total: int) -> Active:
+        """The chunk's first `total` tokens, for warming up and timing a pass of that size."""
+        mask, flat, counts, _ = self.everything
+        mask = (flat < total).view_as(mask)
+        return Active(mask, flat.where(flat < total, -1), mask.flatten(1).sum(1, dtype=counts.dtype), total)
 
     def finish(self, latents: Tensor) -> None:
         """Close the chunk with its latents [B, C, F, H, W]. Its clean pass waits, as the last chunk needs none."""
@@ -100,11 +122,42 @@ class Video:
             self._write_pending()
         segment = self._place(self.start, self.start + self.window.chunk)
         self._chunk = replace(segment, before_layer=None)
+        self._lengths.fill_(self.window.live(self.start + self.window.chunk) * self.grid[0] * self.grid[1])
         if self._pending is None:
             return self._run(x, self._modulation(timestep), [segment])
         (tokens, clean), self._pending = self._pending, None
         modulation = torch.cat([self._modulation(CLEAN), self._modulation(timestep)])
         return self._run(torch.cat([tokens.view(1, -1, x.shape[2]), x], 1), modulation, [clean, segment])
+
+    def _run_rows(self, rows: int, keys: int | None, padded: bool, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """A pass on some of the chunk's tokens. A graph may hold it, so it reads no state of this video."""
+        x, flat, counts, slots, cos, sin, lengths, modulation = inputs
+        places = flat[0, :rows]
+        tokens = places.clamp_min(0) if padded else places
+        x, slots, cos, sin = (table.index_select(1, tokens) for table in (x, slots, cos, sin))
+        if padded:  # padding repeats a token, writes nothing, and attends with the last video
+            slots = slots.masked_fill(places < 0, -1)
+            if self.batch > 1:
+                counts = counts + F.pad(rows - counts.sum(0, keepdim=True, dtype=counts.dtype), (self.batch - 1, 0))
+        segment = Segment(slots, cos, sin, lengths if keys is None else keys, counts if self.batch > 1 else None)
+        return self._run(x, modulation, [segment])
+
+    def _host_keys(self, rows: int, graphed: bool) -> int | None:
+        """The live keys of a pass on some rows, or None to leave them on the device, where only our kernel looks.
+
+        cuDNN plans for each length and a graph freezes it, so they get one only once the window is full.
+        """
+        frames, config = self.window.live(self.start + self.window.chunk), self.model.config
+        keys = frames * self.grid[0] * self.grid[1]
+        if not self._kernels:
+            return keys
+        if self.backend != "auto" or self.batch > 1 or frames != self.window.size:
+            return None
+        return (
+            keys
+            if choose(self.model.device, 1, rows, config.num_heads, config.head_dim, keys).backend == "cudnn"
+            else None
+        )
 
     def _write_pending(self) -> None:
         if self._pending is not None:
@@ -113,7 +166,9 @@ class Video:
 
     def _run(self, tokens: Tensor, modulation: Tensor, segments: list[Segment]) -> tuple[Tensor, Tensor]:
         run = Pass(self.model.config, segments, self.workspace.cache, self.workspace.text, self.backend)
-        return self.model(tokens, modulation, run)
+        kinds = " + ".join(f"{segment.rows} {'clean ' * segment.clean}rows" for segment in segments)
+        with named_range(f"pass: {kinds}", self.model.device):
+            return self.model(tokens, modulation, run)
 
     def _modulation(self, timestep: float) -> Tensor:
         if timestep not in self._modulations:
@@ -135,12 +190,15 @@ class Video:
         videos, within = torch.arange(self.batch, device=device), torch.arange(per_frame, device=device)
         slots = (videos[:, None, None] * cache.slots + slots[:, None] * per_frame + within).view(1, -1)
         cos, sin = ops.rope_angles(token_positions(frames, self.grid).repeat(1, self.batch, 1), head_dim)
-        segment = Segment(slots, cos, sin, window.live(end) * per_frame)
+        keys = window.live(end) * per_frame
+        # An unbounded window has a new length in every chunk, each of which cuDNN would plan for.
+        on_device = self._kernels and (self.backend != "auto" or window.size is None)
+        segment = Segment(slots, cos, sin, torch.full_like(self._lengths, keys) if on_device else keys)
 
         # In a relative window the sink sits right before the oldest frame: positions stay absolute, and it turns.
         turn = end - window.live(end) - self._sink_start
         if not (window.relative and window.sink and turn):
             return segment
-        position = torch.nn.functional.pad(frames.new_full((1, 1, 1), turn), (0, 2))
+        position = F.pad(frames.new_full((1, 1, 1), turn), (0, 2))
         angles = ops.rope_angles(position, head_dim)
         return replace(segment, before_layer=lambda layer: cache.turn_sink(layer, window.sink * per_frame, *angles))

@@ -42,3 +42,6 @@ class Window:
         if self.size is None:
             return frames
         return torch.where(frames < self.sink, frames, self.sink + (frames - self.sink) % (self.size - self.sink))
+
+
+LONGLIVE = Window()

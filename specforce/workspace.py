@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from .cache import RingCache, TextCache
+from .graphs import Graphs
 from .memory import check_fits
 from .models.wan import Wan
 from .window import Window
@@ -20,10 +21,14 @@ class Layout(NamedTuple):
     window: Window
     frames: int  # that the cache holds
     backend: str
+    graphs: bool
 
 
 class Workspace:
-    """It must not refer to its model, or the pool would keep the model alive."""
+    """A graph freezes addresses, so caches and graphs stay together.
+
+    It must not refer to its model, or the pool would keep the model alive.
+    """
 
     def __init__(self, model: Wan, layout: Layout) -> None:
         config, (rows, columns), window = model.config, layout.grid, layout.window
@@ -39,6 +44,7 @@ class Workspace:
         heads, like = (config.num_heads, config.head_dim), model.patch_in.weight
         self.cache = RingCache(config.num_layers, (layout.batch, slots, *heads), like)
         self.text = TextCache(config.num_layers, (layout.batch, config.text_len, *heads), like)
+        self.graphs = Graphs(model.device) if layout.graphs else None
 
 
 MAX_IDLE = 2  # workspaces a model keeps; one is gigabytes at full size
@@ -72,7 +78,7 @@ def release(model: Wan, workspace: Workspace) -> None:
 
 
 def free_workspaces(model: Wan) -> None:
-    """Free the caches that `model` keeps between videos. Running rollouts keep theirs; all go with the model."""
+    """Free the caches and graphs that `model` keeps between videos. Running rollouts keep theirs."""
     with _lock:
         _idle.pop(model, []).clear()
 

@@ -9,10 +9,13 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 import interpreter_checks
+import tape
 from hypothesis import HealthCheck, settings
 from support import DEVICE, TINY
 
+from specforce import graphs, request
 from specforce.models.wan import random_model
+from specforce.ops import attention_cudnn, attention_table, backends
 from specforce.triton_kernels import target
 
 settings.register_profile(
@@ -65,6 +68,47 @@ def card(monkeypatch):
             monkeypatch.setattr(target, "current", lambda: target.Target(arch, sms, 2048))
 
     return pretend
+
+
+@pytest.fixture
+def taped(monkeypatch):
+    """Without a GPU, graphs are tapes of operators, which freeze what a CUDA graph would. Yields those recorded."""
+    if DEVICE == "cpu":
+        monkeypatch.setattr(graphs, "Recorder", tape.Recorder)
+        monkeypatch.setattr(request, "graph_problem", lambda model, backend: None)
+    recorded, record = [], graphs.Recorder.record
+    monkeypatch.setattr(graphs.Recorder, "record", lambda *args: recorded.append(record(*args)) or recorded[-1])
+    return recorded
+
+
+@pytest.fixture
+def as_a_card(monkeypatch):
+    """Without a GPU, `auto` chooses as on a card of 8 SMs, and torch's CPU attention stands in for cuDNN.
+
+    Returns the (videos or splits, rows, keys) of each call to cuDNN.
+    """
+    calls, launch = [], attention_cudnn.launch
+
+    def watched(q, k, v, scale, with_lse):
+        calls.append((len(q), q.shape[2], k.shape[2]))
+        if q.is_cuda:
+            return launch(q, k, v, scale, with_lse)
+        out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, scale=scale)
+        return out, lse[..., None] if with_lse else None
+
+    def forget():
+        attention_table.choose.cache_clear()
+        attention_table.load_table.cache_clear()
+
+    if DEVICE == "cpu":
+        monkeypatch.setattr(backends, "has_kernels", lambda device: True)
+        monkeypatch.setattr(attention_cudnn, "cudnn_problem", lambda q, k, v: None)
+    monkeypatch.setattr(attention_cudnn, "launch", watched)
+    monkeypatch.setattr(attention_table, "describe_card", lambda device: ("a card", 8))
+    monkeypatch.delenv("SPECFORCE_ATTENTION_TABLE", raising=False)
+    forget()
+    yield calls
+    forget()
 
 
 @pytest.fixture(scope="session")

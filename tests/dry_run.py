@@ -4,11 +4,14 @@ Run as `python dry_run.py JOB ARCH`, without TRITON_INTERPRET; prints JSON. Tens
 no values, so anything that reads back to the host fails here too.
 """
 
+import contextlib
+import itertools
 import json
 import re
 import subprocess
 import sys
 import tempfile
+import types
 
 import torch
 import triton
@@ -16,10 +19,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 from triton.runtime import _allocation
 
-from specforce import Window, ops
+from specforce import Window, generate, graphs, ops, request, speculative, warm_up
+from specforce.cache import TextCache
 from specforce.models.config import WanConfig
 from specforce.models.wan import Wan
+from specforce.ops import attention_cudnn, attention_table, backends
 from specforce.ops.registry import IMPLEMENTATIONS
+from specforce.verifiers import FixedBudget, FixedDepths, TrainingFree
 from specforce.video import Active, Video
 from specforce.workspace import Layout, Workspace
 
@@ -32,7 +38,7 @@ class StandInDriver:
 
     def __init__(self, arch):
         self.arch, self.utils = arch, self
-        self.label, self.variants, self.grids = "", [], {}
+        self.label, self.variants, self.events = "", [], []
 
     def get_current_device(self):
         return self.arch
@@ -51,10 +57,9 @@ class StandInDriver:
         return object(), cubin, 0, 0, 1024
 
     def launcher_cls(self, source, metadata):
-        def launch(x, y, z, *_):
+        def launch(*_):
             if metadata.global_scratch_size:
                 assert _allocation._allocator.get()(128, 128, 0) is not None
-            self.grids[f"{self.label}/{metadata.name}"] = x * y * z
 
         return launch
 
@@ -75,7 +80,7 @@ def disassemble(cubin, arch):
 class RunLaunchers(TorchDispatchMode):
     """On meta tensors an operator would run its fake. This runs what it runs on a card."""
 
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+    def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
         namespace, name = operator._schema.name.split("::")
         return (IMPLEMENTATIONS[name] if namespace == "specforce" else operator)(*args, **(kwargs or {}))
 
@@ -84,10 +89,14 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def start_video(batch=1, **sizes):
+def meta_model(**sizes):
     with torch.device("meta"):
-        model = Wan(WanConfig(num_layers=2, **sizes)).bfloat16()
-    return Video(model, Workspace(model, Layout(batch, GRID, Window(), 12, "triton")))
+        return Wan(WanConfig(num_layers=2, **sizes)).bfloat16()
+
+
+def start_video(batch=1, **sizes):
+    model = meta_model(**sizes)
+    return Video(model, Workspace(model, Layout(batch, GRID, Window(), 12, "triton", False)))
 
 
 def run_chunk(video, *totals):
@@ -116,6 +125,7 @@ def engine(driver):
     ops.commit(scores, mask, 0.3, backend="triton")
     q, cache = empty(1, 4680, 12, 128), empty(1, 18720, 12, 128)
     ops.kv_write(q, q, cache, cache, video.everything.flat, backend="triton")
+    attention_cudnn.cudnn_attention(q, cache, cache, 0.1, splits=2)
 
     driver.label = "masked"
     ops.masked_attention(q, cache, cache, mask.view(1, -1), empty(1, dtype=torch.int32), backend="triton")
@@ -153,12 +163,50 @@ def recompiles(driver):
                 ops.active_attention(empty(1, N, 12, 128), cache, cache, kv_len, backend="triton")
 
 
+def warm(driver):
+    """`warm_up`, and then whole rollouts as an H100 would run them. The host's reads get made-up answers."""
+    counts = itertools.cycle([4680, 3000, 2049, 2048, 1100, 700, 129, 64, 1, 0])
+    speculative._read_back = lambda video, step, draft, *asked: [next(counts) for _ in asked]
+    TextCache.collapse = lambda self, prompt: prompt
+    backends.has_kernels = lambda device: True
+    attention_table.describe_card = lambda device: ("stand-in", 132)
+    request.graph_problem = lambda model, backend: None
+    request.draw_noise = lambda seeds, frames, step, shape, device: empty(len(seeds), 16, len(frames), *shape[1:])
+    sys.modules["specforce.rollout"].inference = lambda model: contextlib.nullcontext()
+    attention_cudnn.cudnn_problem = lambda q, k, v: None
+    plans, launch = set(), attention_cudnn.launch
+
+    def planning(q, k, *args):
+        if (q.shape, q.stride(), k.shape) not in plans:
+            plans.add((q.shape, q.stride(), k.shape))
+            driver.events.append([driver.label, "plan"])
+        return launch(q, k, *args)
+
+    class Recorder:
+        def __init__(self, device):
+            pass
+
+        def record(self, function):
+            driver.events.append([driver.label, "capture"])
+            return types.SimpleNamespace(replay=lambda: None), function()
+
+    attention_cudnn.launch, graphs.Recorder = planning, Recorder
+    model, prompt = meta_model(), empty(1, 20, 4096)
+    for use_graphs in (True, False):
+        driver.label = "warm-up"
+        warm_up(model, graphs=use_graphs)
+        driver.label = "later"
+        for verifier in (TrainingFree(), FixedBudget(TrainingFree()), FixedDepths(2), None):
+            for merge in (True, False):
+                generate(model, prompt, frames=27, verifier=verifier, merge=merge, graphs=use_graphs)
+
+
 if __name__ == "__main__":
     stand_in = StandInDriver(int(sys.argv[2]))
     triton.runtime.driver.set_active(stand_in)
     allocator = object()
     triton.set_allocator(allocator)
     with torch.inference_mode(), RunLaunchers():
-        {"engine": engine, "corners": corners, "recompiles": recompiles}[sys.argv[1]](stand_in)
+        {"engine": engine, "corners": corners, "recompiles": recompiles, "warm": warm}[sys.argv[1]](stand_in)
     assert _allocation._allocator.get() is allocator
-    print(json.dumps({"variants": stand_in.variants, "grids": stand_in.grids}))
+    print(json.dumps({"variants": stand_in.variants, "events": stand_in.events}))

@@ -1,6 +1,5 @@
 """The real launches, compiled for cards that need not be there. See dry_run.py."""
 
-import functools
 import json
 import re
 
@@ -12,7 +11,6 @@ SHARED_BYTES = {80: 166912, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
 KERNELS = re.findall(r"def (\w+_kernel)\(", "".join(path.read_text() for path in ROOT.glob("triton_kernels/*.py")))
 
 
-@functools.cache
 def dry_run(job, arch=90):
     result = python(ROOT / "tests" / "dry_run.py", job, arch)
     assert result.returncode == 0, result.stderr[-3000:]
@@ -51,3 +49,9 @@ def test_batches_14b_other_heads_and_tiny_inputs():
 def test_rows_and_lengths_compile_nothing_new():
     variants = dry_run("recompiles")["variants"]
     assert 0 < len(variants) <= 8 and {variant["label"] for variant in variants} == {"warm-up"}
+
+
+def test_after_warm_up_nothing_is_compiled_planned_or_captured():
+    result = dry_run("warm")
+    assert {variant["label"] for variant in result["variants"]} == {"warm-up"}
+    assert {tuple(event) for event in result["events"]} == {("warm-up", "plan"), ("warm-up", "capture")}

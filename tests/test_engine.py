@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from specforce import Schedule, Window, generate
 from specforce.models.wan import random_model
-from specforce.verifiers import FixedDepths, TrainingFree
+from specforce.verifiers import FixedBudget, FixedDepths, TrainingFree
 
 
 def noise_for(frames, B=1, size=(4, 6), steps=4):
@@ -161,3 +161,18 @@ def test_only_active_rows_and_needed_clean_work_are_computed(model, merge):
     assert flops["Wan.blocks.0.ffn_in"] == (steps + clean) * 2 * 96 * 80
     assert flops["Wan.blocks.1.ffn_in"] == steps * 2 * 96 * 80
     assert flops["Wan.blocks.1.qkv"] == (steps + clean) * 2 * 96 * 288
+
+
+def test_a_fixed_budget(model, backend):
+    prompt, noise, window, keep = randn(2, 5, 10), noise_for(4, 2, (8, 10)), Window(2, 1, 4), (0.4, 0.2, 0.1)
+    result = generate(
+        model, prompt, noise=noise, window=window, verifier=FixedBudget(TrainingFree(), keep), backend=backend
+    )
+    assert [video[2:].flatten().bincount().tolist() for video in result.depths] == [[0, 24, 8, 4, 4]] * 2
+    assert_same(result, naive_sampler.sample(model, prompt, noise, window, thresholds=(0.497, 0.327), budget=keep))
+
+
+@pytest.mark.parametrize("verifier", [FixedDepths(1), TrainingFree(full_first_chunk=False)])
+def test_a_budget_holds_under_tied_and_missing_scores(model, verifier):
+    result = generate(model, randn(1, 2, 10), frames=6, size=(4, 4), verifier=FixedBudget(verifier, (0.5, 0.25, 0)))
+    assert [chunk.bincount().tolist() for chunk in result.depths.view(2, -1)] == [[0, 6, 3, 3]] * 2

@@ -12,7 +12,7 @@ from support import DEVICE, TINY, assert_near, randn
 from specforce import Schedule, Window, free_workspaces, generate, memory, stream, workspace
 from specforce.models.wan import random_model
 from specforce.noise import draw_noise
-from specforce.verifiers import FixedDepths, TrainingFree
+from specforce.verifiers import FixedBudget, FixedDepths, TrainingFree
 
 SMALL = {"size": (4, 6)}
 
@@ -117,7 +117,7 @@ def test_idle_workspaces_make_room(model, prompt, monkeypatch):
     assert next(stream(model, prompt, size=(2, 10))).latents.shape == (1, 3, 3, 2, 10)
 
 
-@pytest.mark.parametrize("verifier", [None, FixedDepths(2), TrainingFree()])
+@pytest.mark.parametrize("verifier", [None, FixedDepths(2), TrainingFree(), FixedBudget(TrainingFree(), (0.5, 0, 0))])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_broken_draft_is_reported_and_not_yielded(model, prompt, verifier, value):
     noise = randn(4, 1, 3, 6, 4, 6)
@@ -158,6 +158,7 @@ def test_a_broken_draft_is_reported_and_not_yielded(model, prompt, verifier, val
         ({"verifier": FixedDepths(5)}, r"depths must be in 1\.\.4.*got 5"),
         ({"verifier": FixedDepths(torch.ones(1, 3, 2, 3).int())}, r"depths must be \[B=1, F=6, H/2=2, W/2=3\]"),
         ({"verifier": FixedDepths(torch.ones(1, 3, 2, 3).int()), "frames": None}, "depths cover 3 frames"),
+        ({"verifier": FixedBudget(TrainingFree(), [0.5])}, "keep must have 3 shares for a schedule of 4 steps"),
         ({"verifier": TrainingFree}, "verifier must be None or an instance"),
         ({"window": (3, 3, 12)}, "window must be a specforce.Window; got tuple"),
         ({"seed": 1.5}, "seed must be an integer"),
@@ -185,6 +186,8 @@ def test_a_result_that_cannot_fit_is_refused(model, prompt):
         (lambda: FixedDepths(torch.ones(1, 3, 2, 3)), "depths must hold integers; got torch.float32"),
         (lambda: TrainingFree(stability=torch.nan), "stability must be a number; got NaN"),
         (lambda: Schedule([1000, 500], [1], [1, 0.5]), r"sigmas must have an entry a step \(2\); got 1"),
+        (lambda: FixedBudget(TrainingFree(), (40, 20, 10)), r"keep must be shares in \[0, 1\]"),
+        (lambda: FixedBudget(TrainingFree(), (0.1, 0.2, 0)), "that never rise"),
         (lambda: Schedule([1000], [2], [1]), r"sigmas must be finite and in \[0, 1\]"),
         (lambda: Schedule.shifted([1000, 750]), r"levels must be in \(0, 1\]"),
     ],

@@ -30,7 +30,7 @@ def unpoisoned(seeded_and_poisoned):
 
 
 def test_every_public_op_is_registered_and_has_a_case():
-    assert set(CASES) == {name for name in ops.__all__ if name.islower()} <= set(IMPLEMENTATIONS)
+    assert set(CASES) == {name for name in ops.__all__ if name.islower()} - {"attention_choice"} <= set(IMPLEMENTATIONS)
 
 
 @pytest.mark.parametrize("op, backend", ON_BACKENDS)

@@ -5,6 +5,7 @@ from .compact import compact
 from .draft_scores import draft_scores
 from .draft_update import draft_update
 from .kv_write import kv_write
+from .merge_splits import merge_splits
 from .qk_rope_kv_write import qk_rope_kv_write
 from .residual_norm import residual_norm
 from .rms_norm import rms_norm
@@ -18,6 +19,7 @@ __all__ = [
     "draft_scores",
     "draft_update",
     "kv_write",
+    "merge_splits",
     "qk_rope_kv_write",
     "residual_norm",
     "rms_norm",

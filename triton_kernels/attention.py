@@ -1,7 +1,6 @@
 """Flash attention of a ragged set of rows against a cache, with the keys split so that few rows fill the card."""
 
 import contextvars
-import math
 
 import torch
 import triton
@@ -12,9 +11,7 @@ from . import target
 from .attention_merge import MERGE_ROWS, attention_merge_kernel
 from .attention_plan import find_rows, pick, plan, read_lengths, split_capacity
 from .attention_tiles import Tiles, pick_tiles
-from .common import IN_INTERPRETER, at, cdiv, loop, narrow, power_of_two, store, strides
-
-LOG2_E = tl.constexpr(math.log2(math.e))
+from .common import IN_INTERPRETER, LOG2_E, at, cdiv, loop, narrow, power_of_two, store, strides
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """Pieces that several kernels share, and the work-arounds that keep Triton's interpreter exact."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from . import target
 
 IN_INTERPRETER = tl.constexpr(target.INTERPRETED)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def _interpreted_range(start: Any, stop: Any, step: Any = 1, **_: Any) -> Iterator[Any]:

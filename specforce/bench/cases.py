@@ -80,7 +80,7 @@ class Case:
         """Those that the op has, whether or not they run on this machine."""
         if self.op in PLAIN_PYTORCH:
             return ("torch",)
-        return ("torch", "triton", *{"commit": ["cuda"]}.get(self.op, []))
+        return ("torch", "triton", *{"commit": ["cuda"], "active_attention": ["cudnn"]}.get(self.op, []))
 
     def inputs(self, device: torch.device | str = "cpu") -> dict[str, Any]:
         """Fresh keyword arguments for the op."""

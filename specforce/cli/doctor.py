@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from ..bench import Case, kernel_cases
 from ..machine import backend_name, device_name, versions
+from ..ops.attention_cudnn import cudnn_problem
 from ..ops.backends import extension_problem, triton_problem
 from . import options
 
@@ -22,6 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     device = options.device(args)
     problems = {"torch": None, "triton": triton_problem(device), "cuda": extension_problem(device)}
+    rows = torch.zeros((1, 128, 2, 64), dtype=torch.bfloat16, device=device)
+    problems["cudnn"] = cudnn_problem(rows, rows, rows)
     cases = [case for case in kernel_cases("small") if case.id.endswith("/100")]
     trials = [(case, backend) for case in cases for backend in case.backends if problems[backend] is None]
     checks = [_check(case, backend, device) for case, backend in tqdm(trials, unit="check", leave=False, disable=None)]

@@ -12,7 +12,7 @@ from ..files import check_output, replacing
 from ..machine import backend_name, device_name
 from ..memory import check_fits
 from ..ops.backends import pick_backend
-from ..verifiers import TrainingFree
+from ..verifiers import FixedBudget, TrainingFree
 from . import options
 
 EXAMPLE = "specforce generate --model Wan-folder --prompt-embeds prompt.safetensors --frames 81 -o latents.safetensors"
@@ -44,6 +44,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--redundancy", type=float, help=f"the threshold of step 1 (default: {TrainingFree.redundancy})")
     add("--stability", type=float, help=f"the threshold of later steps (default: {TrainingFree.stability})")
+    add(
+        "--budget",
+        type=options.numbers,
+        metavar="SHARES",
+        help="keep these shares of tokens after steps 1 to 3, such as 0.4,0.2,0.1",
+    )
     options.add_runtime(parser)
 
 
@@ -58,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     values = len(prompt) * model.config.out_dim * frames * args.size[0] * args.size[1]
     check_fits(3 * 4 * values, torch.device("cpu"), f"saving {frames} latent frames", "ask for fewer --frames")
     settings = {"size": args.size, "window": args.window, "verifier": verifier, "seed": args.seed}
-    chunks = stream(model, prompt, frames=frames, backend=args.backend, **settings)
+    chunks = stream(model, prompt, frames=frames, backend=args.backend, graphs=args.graphs, **settings)
 
     began = time.perf_counter()
     progress = tqdm(chunks, total=frames // args.window.chunk, unit="chunk", leave=False, disable=None)
@@ -96,11 +102,15 @@ mean steps {mean_steps:.2f} (depth 1 to 4: {depth_shares[0]:.0%}, {depth_shares[
 saved latents and depths to {output}"""
 
 
-def _verifier(args: argparse.Namespace) -> TrainingFree | None:
+def _verifier(args: argparse.Namespace) -> FixedBudget | TrainingFree | None:
     thresholds = {name: value for name in ("redundancy", "stability") if (value := getattr(args, name)) is not None}
-    if args.verifier == "none" and thresholds:
-        raise ValueError(f"--{next(iter(thresholds))} needs the training-free verifier; got --verifier none")
-    return None if args.verifier == "none" else TrainingFree(**thresholds)
+    if args.verifier == "none":
+        if thresholds or args.budget:
+            raise ValueError(
+                f"--{next(iter(thresholds), 'budget')} needs the training-free verifier; got --verifier none"
+            )
+        return None
+    return FixedBudget(TrainingFree(**thresholds), args.budget) if args.budget else TrainingFree(**thresholds)
 
 
 def _check_output(args: argparse.Namespace) -> None:

@@ -39,6 +39,7 @@ def add_runtime(parser: argparse.ArgumentParser) -> None:
         metavar="CHUNK,SINK,SIZE",
         help="in latent frames; a SIZE of 'all' keeps every frame (default: 3,3,12)",
     )
+    parser.add_argument("--no-graphs", dest="graphs", action="store_const", const=False, help="capture no CUDA graphs")
 
 
 def device(args: argparse.Namespace) -> torch.device:
@@ -62,6 +63,13 @@ def window(text: str) -> Window:
         return Window(int(match[1]), int(match[2]), None if match[3] == "all" else int(match[3]))
     except ValueError as error:
         raise argparse.ArgumentTypeError(error) from None
+
+
+def numbers(text: str) -> list[float]:
+    try:
+        return [float(number) for number in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected numbers with commas between them; got {text!r}") from None
 
 
 def latent_size(text: str) -> tuple[int, int]:

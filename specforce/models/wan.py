@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .config import WanConfig
+from .gelu import linear_gelu
 from .segments import Pass
 
 
@@ -43,7 +44,7 @@ class Block(nn.Module):
         x, y = run.norm(x, self.out(attended), gate1, self.norm_weight, self.norm_bias)
         attended = run.attend_text(self.layer, self.text_q(y), self.text_q_norm)
         x, y = run.norm(x, self.text_out(attended), None, scale2, shift2)
-        return Residual(x, self.ffn_out(F.gelu(self.ffn_in(y), approximate="tanh")), gate2)
+        return Residual(x, self.ffn_out(linear_gelu(self.ffn_in, y, fuse=run.backend != "torch")), gate2)
 
 
 class Wan(nn.Module):

@@ -4,7 +4,8 @@ Shapes use one alphabet: B videos, N rows, S cache slots, H heads, D head width.
 frames, height and width. docs/kernels.md has every op's contract and limits.
 """
 
-from .attention import active_attention, masked_attention
+from . import attention_flops  # noqa: F401 (registers them)
+from .attention import active_attention, attention_choice, masked_attention
 from .commit import Commit, commit, smooth_scores
 from .draft import draft_scores, draft_update
 from .kv_cache import kv_write, qk_rope_kv_write
@@ -15,6 +16,7 @@ from .rows import gather_rows, scatter_rows
 __all__ = [
     "Commit",
     "active_attention",
+    "attention_choice",
     "commit",
     "draft_scores",
     "draft_update",

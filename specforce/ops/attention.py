@@ -3,9 +3,11 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from . import attention_cudnn as cudnn
+from .attention_table import AttentionChoice, choose
+from .attention_torch import active_attention_torch, masked_attention_torch, packed_attention_torch
 from .backends import kernels, pick_backend
 from .checks import FLOATS, INDICES, check_dtype, check_int, check_same, check_shape, check_writable
 from .registry import like_first, register
@@ -32,6 +34,7 @@ def active_attention(
     q_len:             integers [B]; rows at and past it cost nothing and are zero
     last_key_bias:     a float or float32 [B], added to the logit of key `kv_len - 1`; log(n) makes it count as n keys
     softmax_scale:     1 / sqrt(D) by default
+    backend:           also "cudnn", which takes no tensor lengths and no bias. See `attention_choice`
     """
     sizes, k_cache, v_cache, lengths = _check_attention(q, k_cache, v_cache, kv_len)
     if isinstance(last_key_bias, (int, float)):
@@ -73,68 +76,18 @@ def masked_attention(
     return out
 
 
-def active_attention_torch(
+def attention_choice(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
-    kv_len: Tensor | None,
-    q_len: Tensor | None,
-    last_key_bias: Tensor | None,
-    scale: float,
-) -> Tensor:
-    """The definition of `active_attention`. It reads lengths back from the device, so a graph cannot capture them."""
-    if kv_len is None and q_len is None:
-        return _attend(q, k_cache, v_cache, last_key_bias, scale)
-    out = q.new_zeros(q.shape)
-    for b, (rows, keys) in enumerate(zip(_lengths(q_len, q), _lengths(kv_len, k_cache), strict=True)):
-        one = slice(b, b + 1)
-        bias = None if last_key_bias is None else last_key_bias[one]
-        out[one, :rows] = _attend(q[one, :rows], k_cache[one, :keys], v_cache[one, :keys], bias, scale)
-    return out
-
-
-def masked_attention_torch(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, active: Tensor, kv_len: Tensor | None, out: Tensor, scale: float
-) -> None:
-    """The definition of `masked_attention`. It reads the mask back from the device."""
-    for b, keys in enumerate(_lengths(kv_len, k_cache)):
-        one = slice(b, b + 1)
-        out[one, active[b]] = _attend(q[one, active[b]], k_cache[one, :keys], v_cache[one, :keys], None, scale)
-
-
-def packed_attention_torch(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    kv_len: Tensor | None,
-    q_len: Tensor,
-    last_key_bias: Tensor | None,
-    scale: float,
-) -> Tensor:
-    """The definition of the engine's form: q [1, N, H, D] holds video after video, and `q_len` [B] sums to N."""
-    outputs = []
-    for b, (rows, keys) in enumerate(zip(q.split(q_len.tolist(), 1), _lengths(kv_len, k_cache), strict=True)):
-        one = slice(b, b + 1)
-        bias = None if last_key_bias is None else last_key_bias[one]
-        outputs.append(_attend(rows, k_cache[one, :keys], v_cache[one, :keys], bias, scale))
-    return torch.cat(outputs, 1)
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, last_key_bias: Tensor | None, scale: float) -> Tensor:
-    if q.numel() == 0 or k.shape[1] == 0:
-        return q.new_zeros(q.shape)
-    dtype, bias = q.dtype, None
-    if last_key_bias is not None:
-        bias = F.pad(last_key_bias[:, None, None, None], (k.shape[1] - 1, 0))
-        if not q.is_cpu:  # only the CPU's attention takes a float32 bias beside narrower inputs
-            q, k, v = q.float(), k.float(), v.float()
-    out = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias, scale=scale)
-    return out.transpose(1, 2).to(dtype).contiguous()
-
-
-def _lengths(lengths: Tensor | None, x: Tensor) -> list[int]:
-    B, limit = x.shape[:2]
-    return [limit] * B if lengths is None else [min(max(length, 0), limit) for length in lengths.tolist()]
+    kv_len: int | Tensor | None = None,
+    *,
+    q_len: Tensor | None = None,
+    last_key_bias: Tensor | float | None = None,
+) -> AttentionChoice:
+    """What `active_attention(backend="auto")` runs for these arguments: `.backend`, cuDNN's `.splits`, `.reason`."""
+    _, k_cache, v_cache, lengths = _check_attention(q, k_cache, v_cache, kv_len)
+    return _choose("auto", q, k_cache, v_cache, lengths is None and q_len is None and last_key_bias is None)
 
 
 def _scale(softmax_scale: float | None, D: int) -> float:
@@ -167,9 +120,30 @@ def _check_attention(
 
 
 def _uses_kernel(backend: str, q: Tensor) -> bool:
+    if backend == "cudnn":
+        raise ValueError("backend='cudnn' needs lengths on the host: no mask, tensor kv_len, q_len or last_key_bias")
     if backend == "triton" and q.shape[3] not in KERNEL_HEADS:
         raise ValueError(f"backend='triton' takes q with a head width D in {KERNEL_HEADS}; got {q.shape[3]}")
-    return pick_backend(backend, q.device) == "triton" and q.shape[3] in KERNEL_HEADS
+    return pick_backend(backend, q.device, ("cudnn",)) == "triton" and q.shape[3] in KERNEL_HEADS
+
+
+def _choose(backend: str, q: Tensor, k: Tensor, v: Tensor, plain: bool) -> AttentionChoice:
+    """`plain` says that the shapes tell all: no length is on the device, and there is no bias."""
+    if backend == "cudnn" and plain:
+        if q.is_cuda and not (q.numel() and k.numel()):
+            return AttentionChoice("torch", None, "nothing to compute")
+        if problem := cudnn.cudnn_problem(q, k, v):
+            raise RuntimeError(f"backend='cudnn' cannot run: {problem}")
+        splits = choose(q.device, *q.shape, k.shape[1]).splits if pick_backend("auto", q.device) == "triton" else 1
+        return AttentionChoice("cudnn", splits or 1, "asked for")
+    if not _uses_kernel(backend, q):
+        return AttentionChoice("torch", None, "no kernel for this device or head width")
+    if backend == "triton" or not plain:
+        return AttentionChoice("triton", None, "lengths on the device, or a bias")
+    choice = choose(q.device, *q.shape, k.shape[1])
+    if choice.backend == "cudnn" and (problem := cudnn.cudnn_problem(q, k, v)):
+        return AttentionChoice("triton", None, f"cuDNN cannot run: {problem}")
+    return choice
 
 
 @register(like_first)
@@ -183,7 +157,10 @@ def _active_attention(
     scale: float,
     backend: str,
 ) -> Tensor:
-    if not _uses_kernel(backend, q):
+    choice = _choose(backend, q, k_cache, v_cache, kv_len is None and q_len is None and last_key_bias is None)
+    if choice.backend == "cudnn":
+        return cudnn.cudnn_attention(q, k_cache, v_cache, scale, choice.splits or 1)
+    if choice.backend == "torch":
         return active_attention_torch(q, k_cache, v_cache, kv_len, q_len, last_key_bias, scale)
     out = q.new_empty(q.shape) if q_len is None else q.new_zeros(q.shape)
     kernels().attention(q, k_cache, v_cache, out, scale, kv_len=kv_len, q_len=q_len, last_key_bias=last_key_bias)

@@ -12,12 +12,16 @@ BACKENDS = ("auto", "triton", "torch")
 def pick_backend(backend: str, device: torch.device, extra: tuple[str, ...] = ()) -> str:
     """Resolve "auto" to "triton" or "torch". A backend that was named comes back, or raises if it cannot run."""
     if backend == "auto":
-        return "triton" if device.type == "cuda" and triton_problem(device) is None else "torch"
+        return "triton" if has_kernels(device) else "torch"
     if backend not in BACKENDS + extra:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS + extra)}; got {backend!r}")
     if backend == "triton" and (problem := triton_problem(device)):
         raise RuntimeError(f"backend='triton' cannot run: {problem}")
     return backend
+
+
+def has_kernels(device: torch.device) -> bool:
+    return device.type == "cuda" and triton_problem(device) is None
 
 
 @cache

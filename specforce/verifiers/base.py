@@ -37,6 +37,10 @@ class Verifier(ABC):
     def check(self, batch: int, frames: int | None, grid: tuple[int, int], steps: int) -> None:  # noqa: B027
         """Raise if this verifier cannot serve a rollout that generates so many frames."""
 
+    def remaining(self, step: int, tokens: int) -> int | None:
+        """How many of a video's `tokens` stay active after `step`, if that is known without reading it back."""
+        return None
+
     def commit(self, scores: Tensor, draft: Draft) -> ops.Commit:
         return ops.commit(scores, draft.active, self.threshold(draft.step), smooth=self.smooth, backend=draft.backend)
 

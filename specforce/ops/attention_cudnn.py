@@ -1,0 +1,47 @@
+"""cuDNN's attention, with a bounded number of plans, and with its keys split where its waves would be uneven."""
+
+import torch
+from torch import Tensor
+
+from .backends import kernels
+
+BUCKET = 128  # rows: one tile of the attention kernels
+
+
+def bucket(rows: int) -> int:
+    return -(-rows // BUCKET) * BUCKET
+
+
+def cudnn_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:
+    """Why cuDNN cannot take these [B, N or S, H, D] tensors; None if it can."""
+    if not q.is_cuda:
+        return f"the tensors are on {q.device}; use a CUDA device"
+    if q.dtype == torch.float32:
+        return "it takes bfloat16 and float16; got float32"
+    if any(x.stride(3) != 1 or x.data_ptr() % 16 or any(n % 8 or not n for n in x.stride()[:3]) for x in (q, k, v)):
+        return "it needs dense heads on 16-byte bounds, and no expanded axis"
+    q, k, v = (x.detach().transpose(1, 2) for x in (q, k, v))
+    if not torch.backends.cuda.can_use_cudnn_attention(
+        torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, False, False)
+    ):
+        return "torch has it turned off, or refuses it for this card or shape"
+    return None
+
+
+def cudnn_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, splits: int) -> Tensor:
+    """Attend to all of k and v. More than one split needs a single video, and a key count that it divides."""
+    B, N, H, D = q.shape
+    if N % BUCKET or splits > 1:  # cuDNN plans anew for each shape, which can take tenths of a second
+        rows, q = q, q.new_empty((B * splits, bucket(N), H, D))
+        q[:, :N], q[:, N:] = rows, 0
+    if splits > 1:  # each part of the keys becomes a video of its own
+        k, v = k[0].unflatten(0, (splits, -1)), v[0].unflatten(0, (splits, -1))
+    out, lse = launch(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale, splits > 1)
+    if splits == 1:
+        return out.transpose(1, 2)[:, :N].contiguous()
+    return kernels().merge_splits(out[:, :, :N], lse.flatten(2)[:, :, :N])
+
+
+def launch(q: Tensor, k: Tensor, v: Tensor, scale: float, with_lse: bool) -> tuple[Tensor, Tensor]:
+    """The operator behind SDPA's cuDNN backend, which also returns the log-sum-exp."""
+    return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, with_lse, scale=scale)[:2]

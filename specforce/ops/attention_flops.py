@@ -1,0 +1,40 @@
+"""Attention's useful FLOPs for `torch.utils.flop_counter.FlopCounterMode`: real rows times live keys.
+
+Counting reads lengths back from the device. Meta and fake tensors have none, and count as full.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils.flop_counter import register_flop_formula
+
+from . import attention  # noqa: F401 (defines the operators)
+from .attention_torch import host_lengths
+
+OPS = torch.ops.specforce
+
+
+def _known(x: Tensor | None) -> Tensor | None:
+    return None if x is None or x.is_meta or is_fake(x) else x
+
+
+def _flops(rows: list[int], k_cache: Tensor, kv_len: Tensor | None) -> int:
+    pairs = sum(n * keys for n, keys in zip(rows, host_lengths(_known(kv_len), k_cache), strict=True))
+    return 4 * pairs * k_cache.shape[2] * k_cache.shape[3]
+
+
+@register_flop_formula(OPS.active_attention, get_raw=True)
+def _active(q: Tensor, k: Tensor, v: Tensor, kv_len: Tensor | None, q_len: Tensor | None, *_: Any, **__: Any) -> int:
+    return _flops(host_lengths(_known(q_len), q), k, kv_len)
+
+
+@register_flop_formula(OPS.masked_attention, get_raw=True)
+def _masked(q: Tensor, k: Tensor, v: Tensor, active: Tensor, kv_len: Tensor | None, *_: Any, **__: Any) -> int:
+    return _flops(host_lengths(_known(active.sum(1)), q), k, kv_len)
+
+
+@register_flop_formula(OPS.packed_attention, get_raw=True)
+def _packed(q: Tensor, k: Tensor, v: Tensor, kv_len: Tensor | None, q_len: Tensor, *_: Any, **__: Any) -> int:
+    return _flops(q_len.tolist(), k, kv_len) if _known(q_len) is not None else _flops([q.shape[1]], k[:1], None)

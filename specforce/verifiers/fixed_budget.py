@@ -1,0 +1,56 @@
+"""A cost that is known in advance, under any verifier."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from .base import Draft, Verifier, check_threshold
+
+
+class FixedBudget(Verifier):
+    """Keep the worst-scoring share of a chunk's tokens active, in place of those above a threshold.
+
+    verifier:  gives the scores, the smoothing and the rule for a video's first chunk
+    keep:      for each step but the last, the share of each video's tokens that stays active after it
+
+    Mean steps are `1 + sum(keep)`. The host knows every count, so a chunk reads back only whether it is finite.
+    """
+
+    def __init__(self, verifier: Verifier, keep: Sequence[float] = (0.4, 0.2, 0.1)) -> None:
+        if not isinstance(verifier, Verifier):
+            raise TypeError(f"verifier must be an instance from specforce.verifiers; got {verifier!r}")
+        self.verifier, self.keep = verifier, tuple(keep)
+        self.smooth, self.full_first_chunk = verifier.smooth, verifier.full_first_chunk
+        for share in self.keep:
+            check_threshold("each share of keep", share)
+        if any(later > earlier for earlier, later in itertools.pairwise((1, *self.keep, 0))):
+            raise ValueError(f"keep must be shares in [0, 1] that never rise, such as (0.4, 0.2, 0.1); got {self.keep}")
+
+    def __repr__(self) -> str:
+        return f"FixedBudget({self.verifier!r}, keep={self.keep})"
+
+    def check(self, batch: int, frames: int | None, grid: tuple[int, int], steps: int) -> None:
+        if len(self.keep) != steps - 1:
+            raise ValueError(f"keep must have {steps - 1} shares for a schedule of {steps} steps; got {self.keep}")
+        self.verifier.check(batch, frames, grid, steps)
+
+    def score(self, draft: Draft) -> Tensor:
+        return self.verifier.score(draft)
+
+    def threshold(self, step: int) -> float:
+        return self.verifier.threshold(step)  # only to keep committed tokens' scores in proportion
+
+    def remaining(self, step: int, tokens: int) -> int:
+        return round(self.keep[step - 1] * tokens)
+
+    def commit(self, scores: Tensor, draft: Draft) -> ops.Commit:
+        if self.smooth:
+            scores = ops.smooth_scores(scores, backend=draft.backend)
+        ranks = torch.where(draft.active, scores.nan_to_num(math.inf), -math.inf).flatten(1)  # NaN is the worst
+        worst = ranks.argsort(dim=1, descending=True, stable=True)[:, : self.remaining(draft.step, ranks.shape[1])]
+        kept = torch.zeros_like(ranks, dtype=torch.bool).scatter_(1, worst, True)
+        return ops.Commit(*torch.ops.specforce.compact(kept.view_as(draft.active), draft.backend))
