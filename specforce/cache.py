@@ -56,3 +56,22 @@ class TextCache:
         self.lengths.copy_((words + 1).clamp_max(capacity))
         self.last_key_bias.copy_((capacity - words).clamp_min(1).log())
         return padded[:, : int(self.lengths.max())]
+
+
+class Buffers:
+    """All the memory that a pass uses beyond the weights and its own short-lived tensors."""
+
+    def __init__(self, cache: RingCache, text: TextCache) -> None:
+        self.cache, self.text, self._scratch = cache, text, cache.keys[0].new_empty(0)
+
+    def scratch(self, rows: int, width: int) -> Tensor:
+        """A dense [rows, width], valid until the next call.
+
+        A card's allocator keeps freed memory. A CPU's hands large blocks back to the system, and faulting them in
+        again in every layer can cost a fifth of a pass.
+        """
+        if not self._scratch.is_cpu:
+            return self._scratch.new_empty((rows, width))
+        if len(self._scratch) < rows * width:
+            self._scratch = self._scratch.new_empty(rows * width)
+        return self._scratch[: rows * width].view(rows, width)

@@ -165,7 +165,7 @@ class Video:
             self._run(tokens.view(1, -1, tokens.shape[2]), self._modulation(CLEAN), [clean])
 
     def _run(self, tokens: Tensor, modulation: Tensor, segments: list[Segment]) -> tuple[Tensor, Tensor]:
-        run = Pass(self.model.config, segments, self.workspace.cache, self.workspace.text, self.backend)
+        run = Pass(self.model.config, segments, self.workspace, self.backend)
         kinds = " + ".join(f"{segment.rows} {'clean ' * segment.clean}rows" for segment in segments)
         with named_range(f"pass: {kinds}", self.model.device):
             return self.model(tokens, modulation, run)

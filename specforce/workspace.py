@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from .cache import RingCache, TextCache
+from .cache import Buffers, RingCache, TextCache
 from .graphs import Graphs
 from .memory import check_fits
 from .models.wan import Wan
@@ -24,7 +24,7 @@ class Layout(NamedTuple):
     graphs: bool
 
 
-class Workspace:
+class Workspace(Buffers):
     """A graph freezes addresses, so caches and graphs stay together.
 
     It must not refer to its model, or the pool would keep the model alive.
@@ -42,8 +42,8 @@ class Workspace:
 
         self.layout, self.weights = layout, _addresses(model)
         heads, like = (config.num_heads, config.head_dim), model.patch_in.weight
-        self.cache = RingCache(config.num_layers, (layout.batch, slots, *heads), like)
-        self.text = TextCache(config.num_layers, (layout.batch, config.text_len, *heads), like)
+        cache = RingCache(config.num_layers, (layout.batch, slots, *heads), like)
+        super().__init__(cache, TextCache(config.num_layers, (layout.batch, config.text_len, *heads), like))
         self.graphs = Graphs(model.device) if layout.graphs else None
 
 

@@ -22,7 +22,7 @@ from triton.runtime import _allocation
 from specforce import Window, generate, graphs, ops, request, speculative, warm_up
 from specforce.cache import TextCache
 from specforce.models.config import WanConfig
-from specforce.models.wan import Wan
+from specforce.models.wan import outline
 from specforce.ops import attention_cudnn, attention_table, backends
 from specforce.ops.registry import IMPLEMENTATIONS
 from specforce.verifiers import FixedBudget, FixedDepths, TrainingFree
@@ -90,8 +90,7 @@ def empty(*shape, dtype=torch.bfloat16):
 
 
 def meta_model(**sizes):
-    with torch.device("meta"):
-        return Wan(WanConfig(num_layers=2, **sizes)).bfloat16()
+    return outline(WanConfig(num_layers=2, **sizes), torch.bfloat16)
 
 
 def start_video(batch=1, **sizes):

@@ -158,9 +158,8 @@ def test_only_active_rows_and_needed_clean_work_are_computed(model, merge):
         generate(model, randn(2, 4, 10), frames=9, **options)
     flops = {name: sum(counts.values()) for name, counts in counter.get_flop_counts().items()}
     steps, clean = int(depths.sum()), 2 * 6 * 6  # the last chunk has no clean pass
-    assert flops["Wan.blocks.0.ffn_in"] == (steps + clean) * 2 * 96 * 80
-    assert flops["Wan.blocks.1.ffn_in"] == steps * 2 * 96 * 80
-    assert flops["Wan.blocks.1.qkv"] == (steps + clean) * 2 * 96 * 288
+    assert flops["Wan.blocks.0.ffn_out"] == (steps + clean) * 2 * 96 * 80
+    assert flops["Wan.blocks.1.ffn_out"] == steps * 2 * 96 * 80
 
 
 def test_a_fixed_budget(model, backend):

@@ -10,9 +10,9 @@ from tape import HOST_TRAFFIC, Tape
 
 from specforce import Schedule, Window, generate, stream, warm_up, workspace
 from specforce.graphs import graph_problem
-from specforce.models.gelu import epilogue_is_tanh, linear_gelu
 from specforce.models.wan import random_model
 from specforce.ops import attention_table
+from specforce.ops.gelu import epilogue_is_tanh
 from specforce.verifiers import FixedBudget, FixedDepths, TrainingFree
 from specforce.video import Video
 
@@ -110,9 +110,9 @@ def test_a_layer_is_at_most_16_operators():
         video.step(randn(1, 18, 12), 1000.0, video.everything)
         with Tape() as tape:
             video.step(randn(1, 18, 12), 1000.0, video.first_rows(5))
-        return sum(not operator.is_view for operator, *_ in tape.calls)
+        return sum(not operator.is_view and operator._opname != "new_empty" for operator, *_ in tape.calls)
 
-    assert launches(3) - launches(2) == (13 if DEVICE == "cuda" else 14)
+    assert launches(3) - launches(2) == 13
 
 
 @pytest.mark.parametrize(
@@ -139,8 +139,10 @@ def test_host_reads_a_chunk(model, monkeypatch, verifier, reads, B):
 
 
 def test_the_gelu_is_the_tanh_form_everywhere():
-    layer, x = torch.nn.Linear(64, 96, device=DEVICE).requires_grad_(False), 4 * randn(1, 40, 64)
+    layer, x = torch.nn.Linear(64, 96, device=DEVICE).requires_grad_(False), 4 * randn(1500, 64)
     z = x.double() @ layer.weight.double().T + layer.bias
     tanh = 0.5 * z * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (z + 0.044715 * z**3)))
-    assert_near(linear_gelu(layer, x, fuse=True), tanh, 2e-5)
+    out = randn(1500, 96)
+    torch.ops.specforce.linear_gelu(x, layer.weight, layer.bias, out, "auto")
+    assert_near(out, tanh, 2e-5)
     assert epilogue_is_tanh(torch.device(DEVICE)) == (DEVICE == "cuda")

@@ -9,7 +9,7 @@ from specforce import ops
 from specforce.bench import kernel_cases
 from specforce.ops.registry import IMPLEMENTATIONS
 
-CASES = {case.op: case for case in reversed(kernel_cases("small")) if case.id.endswith(("/100", "/10"))}
+CASES = {case.op: case for case in reversed(kernel_cases("small")) if case.id.endswith(("/100", "/11"))}
 ON_BACKENDS = [(op, name) for op, case in CASES.items() for name in case.backends if name in ("torch", "triton")]
 
 
@@ -50,7 +50,8 @@ def test_opcheck_and_fullgraph(unpoisoned, op, backend):
 
 def test_opcheck_of_the_engines_own_operators(unpoisoned, backend):
     packed = randn(1, 5, 2, 32), randn(2, 9, 2, 32), randn(2, 9, 2, 32), ints([9, 4]), ints([2, 3]), None, 0.2, backend
-    for name, args in [("packed_attention", packed), ("compact", (randn(2, 9) > 0, backend))]:
+    gelu = randn(5, 8), randn(16, 8), randn(16), randn(5, 16), backend
+    for name, args in [("packed_attention", packed), ("linear_gelu", gelu), ("compact", (randn(2, 9) > 0, backend))]:
         assert set(torch.library.opcheck(getattr(torch.ops.specforce, name).default, args).values()) == {"SUCCESS"}
 
 

@@ -79,6 +79,14 @@ def test_segments_out_of_range_take_the_nearest_entry(backend):
     assert_near(got, references.residual_norm(x, None, None, weight, bias, ints([[0, 1]]))[1])
 
 
+@pytest.mark.parametrize("given", [(), ("update",), ("update", "gate")])
+def test_the_two_segments_of_a_merged_pass(backend, given):
+    optional = {"update": randn(1, 7, 96), "gate": randn(2, 96)}
+    optional = {name: x if name in given else None for name, x in optional.items()}
+    tables = {"weight": randn(2, 96), "bias": randn(96), "segments": ints([[1, 1, 1, 0, 0, 0, 0]])}
+    agree("residual_norm", backend, (), strided, x=randn(1, 7, 96), **optional, **tables)
+
+
 def test_statistics_survive_large_values(backend):
     agree("rms_norm", backend, (), x=1000 * randn(1, 2, 1536, dtype=torch.float16), weight=randn(1536))
     x, ones = 1000 + randn(1, 2, 1536), torch.ones(1536, device=DEVICE)

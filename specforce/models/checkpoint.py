@@ -8,11 +8,10 @@ from typing import Any
 import torch
 
 from ..files import open_tensors, read_json
-from ..memory import check_fits
 from ..ops.checks import FLOATS
 from .config import WanConfig
 from .names import checkpoint_views
-from .wan import Wan
+from .wan import Wan, allocate, outline
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 TEXT_WEIGHT = "text_embedding.0.weight"
@@ -32,19 +31,15 @@ def load_model(
         raise FileNotFoundError(f"path must be a folder with config.json and {WEIGHTS}; {folder} has no config.json")
     sources = _open_weights(folder)
     shapes = {name: source.get_slice(name).get_shape() for name, source in sources.items()}
-    with torch.device("meta"):
-        model = Wan(_read_config(folder / "config.json", shapes)).to(dtype).requires_grad_(False)
+    model = outline(_read_config(folder / "config.json", shapes), dtype)
     _check_tensors(folder, shapes, {name: list(view.shape) for name, view in checkpoint_views(model).items()})
-    size = sum(weight.nbytes for weight in model.parameters())
-    check_fits(size, device, f"the model in {folder} as {dtype}", "choose a narrower dtype or another device")
 
-    model.to_empty(device=device)
-    for name, view in checkpoint_views(model).items():
+    for name, view in checkpoint_views(allocate(model, device)).items():
         tensor = sources[name].get_tensor(name)
         if tensor.dtype not in (*FLOATS, torch.float64):
             raise ValueError(f"{name} in {folder} must be a float of 16 bits or more; got {tensor.dtype}")
         view.copy_(tensor)
-    return model.eval()
+    return model
 
 
 def usable_device(device: torch.device | str) -> torch.device:

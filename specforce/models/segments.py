@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..cache import RingCache, TextCache
+from ..cache import Buffers
 from .config import WanConfig
 
 # The engine builds its own arguments, so it calls the registered operators and skips the public checks.
@@ -33,10 +33,8 @@ class Segment:
 class Pass:
     """Everything that a block needs beyond its weights: the kernels, the caches and whose rows are whose."""
 
-    def __init__(
-        self, config: WanConfig, segments: Sequence[Segment], cache: RingCache, text: TextCache, backend: str
-    ) -> None:
-        self.config, self.segments, self.cache, self.text, self.backend = config, segments, cache, text, backend
+    def __init__(self, config: WanConfig, segments: Sequence[Segment], buffers: Buffers, backend: str) -> None:
+        self.config, self.segments, self.buffers, self.backend = config, segments, buffers, backend
         self.segment_of_row: Tensor | None = None
         if len(segments) > 1:
             numbers = [torch.full_like(segment.slots, i) for i, segment in enumerate(segments)]
@@ -52,7 +50,7 @@ class Pass:
 
     def attend(self, layer: int, qkv: Tensor, q_weight: Tensor, k_weight: Tensor) -> Tensor:
         """Self-attention, and the only way to the cache. Each segment attends before the next overwrites any slot."""
-        config, cache, outputs = self.config, self.cache, []
+        config, cache, outputs = self.config, self.buffers.cache, []
         for segment, rows in zip(self.segments, _split(qkv, self.segments), strict=True):
             if segment.before_layer:
                 segment.before_layer(layer)
@@ -64,11 +62,21 @@ class Pass:
         return _join(outputs) if outputs else qkv[:, :0]
 
     def attend_text(self, layer: int, q: Tensor, q_weight: Tensor) -> Tensor:
-        text, segments = self.text, [segment for segment in self.segments if not self._stops(segment, layer)]
+        text, segments = self.buffers.text, [segment for segment in self.segments if not self._stops(segment, layer)]
         q = OPS.rms_norm.default(q, q_weight, self.config.eps, self.backend)
         prompt = text.keys[layer], text.values[layer], text.lengths, text.last_key_bias
         parts = zip(segments, _split(q, segments), strict=True)
         return _join([self._attention(segment, rows, *prompt) for segment, rows in parts])
+
+    def linear(self, layer: nn.Linear, x: Tensor) -> Tensor:
+        """For the wide products. Like `linear_gelu`'s, the result is valid until the next call of either."""
+        out = self.buffers.scratch(x.shape[1], layer.out_features)
+        return torch.addmm(layer.bias, x[0], layer.weight.t(), out=out)[None]
+
+    def linear_gelu(self, layer: nn.Linear, x: Tensor) -> Tensor:
+        out = self.buffers.scratch(x.shape[1], layer.out_features)
+        OPS.linear_gelu.default(x[0], layer.weight, layer.bias, out, self.backend)
+        return out[None]
 
     def _stops(self, segment: Segment, layer: int) -> bool:
         return segment.clean and layer == self.config.num_layers - 1

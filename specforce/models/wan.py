@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..memory import check_fits
 from .config import WanConfig
-from .gelu import linear_gelu
 from .segments import Pass
 
 
@@ -35,7 +35,7 @@ class Block(nn.Module):
     def forward(self, stream: Residual, modulation: Sequence[Tensor], run: Pass) -> Residual:
         shift1, scale1, gate1, shift2, scale2, gate2 = modulation
         x, y = run.norm(*stream, scale1, shift1)
-        attended = run.attend(self.layer, self.qkv(y), self.q_norm, self.k_norm)
+        attended = run.attend(self.layer, run.linear(self.qkv, y), self.q_norm, self.k_norm)
         if attended.shape[1] < x.shape[1]:  # clean rows have written their last keys, and stop here
             x = x[:, x.shape[1] - attended.shape[1] :]
             if x.shape[1] == 0:
@@ -44,7 +44,7 @@ class Block(nn.Module):
         x, y = run.norm(x, self.out(attended), gate1, self.norm_weight, self.norm_bias)
         attended = run.attend_text(self.layer, self.text_q(y), self.text_q_norm)
         x, y = run.norm(x, self.text_out(attended), None, scale2, shift2)
-        return Residual(x, self.ffn_out(linear_gelu(self.ffn_in, y, fuse=run.backend != "torch")), gate2)
+        return Residual(x, self.ffn_out(run.linear_gelu(self.ffn_in, y)), gate2)
 
 
 class Wan(nn.Module):
@@ -102,16 +102,27 @@ class Wan(nn.Module):
         return self.text_out(F.gelu(self.text_in(prompt.to(self.dtype)), approximate="tanh"))
 
 
+def outline(config: WanConfig, dtype: torch.dtype) -> Wan:
+    """A generator that has shapes and no memory."""
+    with torch.device("meta"):
+        return Wan(config).to(dtype).requires_grad_(False).eval()
+
+
+def allocate(model: Wan, device: torch.device) -> Wan:
+    """Give an outline its memory, unfilled."""
+    size = sum(weight.nbytes for weight in model.parameters())
+    check_fits(size, device, f"the model as {model.dtype}", "choose a narrower dtype or another device")
+    return model.to_empty(device=device)
+
+
 def random_model(
     config: WanConfig, seed: int = 0, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
 ) -> Wan:
     """A generator with seeded random weights that keep activations near unit size. Speed does not depend on weights."""
-    with torch.device("meta"):
-        model = Wan(config).to(dtype).requires_grad_(False)
-    model.to_empty(device=device)
+    model = allocate(outline(config, dtype), torch.device(device))
     generator = torch.Generator(device).manual_seed(seed)
     for name, weight in model.named_parameters():
         centre = 1.0 if name.endswith(("_norm", "norm_weight")) else 0.0
         spread = math.sqrt(3 / weight.shape[1]) if name.endswith(".weight") else 0.2
         weight.uniform_(centre - spread, centre + spread, generator=generator)
-    return model.eval()
+    return model

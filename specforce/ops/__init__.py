@@ -4,7 +4,7 @@ Shapes use one alphabet: B videos, N rows, S cache slots, H heads, D head width.
 frames, height and width. docs/kernels.md has every op's contract and limits.
 """
 
-from . import attention_flops  # noqa: F401 (registers them)
+from . import flops  # noqa: F401 (registers them)
 from .attention import active_attention, attention_choice, masked_attention
 from .commit import Commit, commit, smooth_scores
 from .draft import draft_scores, draft_update

@@ -8,6 +8,8 @@ from .backends import kernels, pick_backend
 from .checks import FLOATS, INDICES, check_dtype, check_same, check_shape, check_width
 from .registry import like_first, register
 
+MAX_RUNS = 8
+
 
 def residual_norm(
     x: Tensor,
@@ -89,6 +91,34 @@ def rms_norm_torch(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (x * torch.rsqrt(length.square() / x.shape[-1] + eps) * weight).to(x.dtype).contiguous()
 
 
+def _residual_norm_by_runs(
+    x: Tensor,
+    update: Tensor | None,
+    gate: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    entries: list[int],
+    counts: list[int],
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    """The CPU's way for a few runs of rows with one entry each, as in a merged pass: no table is gathered by row."""
+
+    def of_runs(table: Tensor) -> list[Tensor]:
+        return [table[min(max(entry, 0), len(table) - 1)] for entry in entries]
+
+    if update is None or gate is None:
+        total = (x.clone() if update is None else x + update).contiguous()
+    else:
+        total = x.new_empty(x.shape)
+        runs = (tensor.split(counts, 1) for tensor in (x, update, total))
+        for its_x, its_update, out, its_gate in zip(*runs, of_runs(gate), strict=True):
+            torch.addcmul(its_x, its_update, its_gate, out=out)
+    normed = F.layer_norm(total, x.shape[-1:], eps=eps)
+    for rows, its_weight, its_bias in zip(normed.split(counts, 1), of_runs(weight), of_runs(bias), strict=True):
+        torch.addcmul(its_bias, rows, its_weight, out=rows)
+    return total, normed
+
+
 def _table(sizes: dict[str, int], name: str, table: Tensor) -> Tensor:
     if isinstance(table, Tensor) and table.ndim == 1:
         check_shape(sizes, "width", **{name: table})
@@ -110,8 +140,13 @@ def _residual_norm(
     eps: float,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    run = kernels().residual_norm if pick_backend(backend, x.device) == "triton" else residual_norm_torch
-    return run(x, update, gate, weight, bias, segments, eps)
+    if pick_backend(backend, x.device) == "triton":
+        return kernels().residual_norm(x, update, gate, weight, bias, segments, eps)
+    if segments is not None and x.is_cpu and x.dtype == torch.float32 and len(x) == 1:
+        entries, counts = segments[0].unique_consecutive(return_counts=True)
+        if 0 < len(entries) <= MAX_RUNS:
+            return _residual_norm_by_runs(x, update, gate, weight, bias, entries.tolist(), counts.tolist(), eps)
+    return residual_norm_torch(x, update, gate, weight, bias, segments, eps)
 
 
 @register(like_first)

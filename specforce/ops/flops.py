@@ -1,4 +1,4 @@
-"""Attention's useful FLOPs for `torch.utils.flop_counter.FlopCounterMode`: real rows times live keys.
+"""Useful FLOPs for `torch.utils.flop_counter.FlopCounterMode`. Attention counts real rows times live keys.
 
 Counting reads lengths back from the device. Meta and fake tensors have none, and count as full.
 """
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils.flop_counter import register_flop_formula
 
-from . import attention  # noqa: F401 (defines the operators)
+from . import attention, gelu  # noqa: F401 (they define the operators)
 from .attention_torch import host_lengths
 
 OPS = torch.ops.specforce
@@ -38,3 +38,8 @@ def _masked(q: Tensor, k: Tensor, v: Tensor, active: Tensor, kv_len: Tensor | No
 @register_flop_formula(OPS.packed_attention, get_raw=True)
 def _packed(q: Tensor, k: Tensor, v: Tensor, kv_len: Tensor | None, q_len: Tensor, *_: Any, **__: Any) -> int:
     return _flops(q_len.tolist(), k, kv_len) if _known(q_len) is not None else _flops([q.shape[1]], k[:1], None)
+
+
+@register_flop_formula(OPS.linear_gelu, get_raw=True)
+def _linear_gelu(x: Tensor, weight: Tensor, *_: Any, **__: Any) -> int:
+    return 2 * len(x) * weight.numel()
