@@ -43,6 +43,8 @@ def test_generate_prints_steps_and_speed(prompt, capsys):
     assert status(f"{GENERATE} --verifier None --window 3,0,ALL") == 0
     printed = capsys.readouterr().out
     assert "mean steps 4.00" in printed and "FPS" in printed
+    assert status(f"{GENERATE} --budget 0.5,0.25,0.25 --no-graphs") == 0
+    assert "mean steps 3.00" in capsys.readouterr().out  # four in the first chunk, two in the second
 
 
 @pytest.mark.parametrize(

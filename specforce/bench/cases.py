@@ -13,7 +13,7 @@ from .. import ops
 from ..models.patches import token_positions
 from . import references
 
-ACTIVE_PERCENTS = (1, 3, 10, 25, 50, 100)
+ACTIVE_PERCENTS = (0, 1, 3, 11, 25, 50, 100)  # 0 is a single row; 11 is 515 rows of the 1.3B chunk
 TOLERANCES = {torch.bfloat16: 6e-3, torch.float16: 8e-4, torch.float32: 1e-5}  # of the error's norm over the result's
 WRITTEN = {  # by the ops that return nothing, or not all that they write
     "kv_write": ("k_cache", "v_cache"),
@@ -117,12 +117,12 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 
 
 def kernel_cases(shape: str = "wan-1.3b") -> list[Case]:
-    """Every op's cases, from 1 % to 100 % of a chunk's rows, at the shape "wan-1.3b" or "small"."""
+    """Every op's cases, from one row to all of a chunk's, at the shape "wan-1.3b" or "small"."""
     if shape not in SHAPES:
         raise ValueError(f"shape must be one of {', '.join(SHAPES)}; got {shape!r}")
     sizes, cases = SHAPES[shape], []
     for percent in ACTIVE_PERCENTS:
-        rows = math.ceil(math.prod(sizes.chunk) * percent / 100)
+        rows = max(1, math.ceil(math.prod(sizes.chunk) * percent / 100))
         for op, flops, moved, make in (*_row_work(sizes, rows), *(_chunk_work(sizes) if percent == 100 else ())):
             dtype = torch.float32 if op.startswith(("draft", "smooth", "commit", "rope")) else sizes.dtype
             cases.append(Case(f"{op}/{shape}/{percent}", op, flops, moved, TOLERANCES[dtype], sizes.dtype, make))

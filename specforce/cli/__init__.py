@@ -8,12 +8,12 @@ from typing import NoReturn
 import torch
 
 from .. import __version__
-from . import doctor, generate
+from . import bench, doctor, generate
 from .options import UsageError
 
 __all__ = ["main"]
 
-COMMANDS = {"generate": generate, "doctor": doctor}
+COMMANDS = {"generate": generate, "bench": bench, "doctor": doctor}
 
 
 class Parser(argparse.ArgumentParser):

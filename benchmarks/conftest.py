@@ -1,0 +1,50 @@
+"""Options and results of the benchmark suites: `pytest benchmarks`."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+from measure import DEVICE
+
+from specforce.bench.report import table
+from specforce.machine import device_name
+
+ROWS: dict[str, list[dict[str, Any]]] = defaultdict(list)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--results", type=Path, help="add each result to this file as a line of JSON, as it comes")
+    parser.addoption(
+        "--rehearse", action="store_true", help="run every code path at toy sizes; the figures mean nothing"
+    )
+
+
+@pytest.fixture
+def rehearse(request: pytest.FixtureRequest) -> bool:
+    return request.config.getoption("rehearse")
+
+
+@pytest.fixture
+def report(request: pytest.FixtureRequest, benchmark: Any) -> Callable[..., None]:
+    """Record a row of the table `kind`. It also goes into pytest-benchmark's own JSON."""
+
+    def record(kind: str, **row: Any) -> None:
+        ROWS[kind].append(row)
+        benchmark.extra_info.update(row)
+        if path := request.config.getoption("results"):
+            with path.open("a") as file:
+                print(json.dumps({"version": 1, "kind": kind, "device": device_name(DEVICE), **row}), file=file)
+
+    return record
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    def cell(value: object) -> object:
+        return "" if value is None else f"{value:.4g}" if isinstance(value, float) else value
+
+    for kind, rows in ROWS.items():
+        terminalreporter.section(f"{kind} on {device_name(DEVICE)}")
+        terminalreporter.line(table([list(rows[0]), *([cell(value) for value in row.values()] for row in rows)]))

@@ -1,0 +1,99 @@
+"""Other ways to compute each case: SDPA's backends, flex_attention, flash-attn, and the compiled definitions."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import flex_attention
+
+from specforce.ops import attention_torch, draft, kv_cache, norm
+from specforce.ops.commit import compact_torch, smooth_scores_torch
+
+SDPA = {
+    "sdpa-flash": SDPBackend.FLASH_ATTENTION,
+    "sdpa-cudnn": SDPBackend.CUDNN_ATTENTION,
+    "sdpa-efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "sdpa-math": SDPBackend.MATH,
+}
+
+
+class UnavailableError(Exception):
+    """This machine does not have the peer."""
+
+
+def names(op: str) -> list[str]:
+    attention = {"active_attention": [*SDPA, "flex", "flash-attn"], "masked_attention": ["sdpa-dense"]}
+    return [*attention.get(op, []), *["compiled"] * (op in DEFINITIONS)]
+
+
+def peer(op: str, name: str, inputs: dict[str, Any], compiler: str) -> Callable[[], Any]:
+    """A call that computes the op on `inputs`, and returns what the op returns."""
+    if name == "compiled":
+        return lambda: compiled(DEFINITIONS[op], compiler)(**inputs)
+    q, k, v = (inputs[key].transpose(1, 2) for key in ("q", "k_cache", "v_cache"))
+    if name == "flex":
+        return lambda: compiled(flex_attention, compiler)(q, k, v).transpose(1, 2)
+    if name == "sdpa-dense":  # what a sampler does without this package: compute every row, keep the active ones
+        active = inputs["active"][..., None, None]
+        return lambda: F.scaled_dot_product_attention(q, k, v).transpose(1, 2).where(active, inputs["out"])
+    if name == "flash-attn":
+        try:
+            from flash_attn import flash_attn_func
+        except ImportError:
+            raise UnavailableError("flash-attn is not installed") from None
+        return lambda: flash_attn_func(inputs["q"], inputs["k_cache"], inputs["v_cache"])
+    if not q.is_cuda and name in ("sdpa-cudnn", "sdpa-efficient"):
+        raise UnavailableError(f"{name} needs a CUDA device")
+
+    def sdpa() -> Tensor:
+        with sdpa_kernel(SDPA[name]):
+            return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
+
+    return sdpa
+
+
+@cache
+def compiled(function: Callable[..., Any], compiler: str) -> Callable[..., Any]:
+    """Row counts change at every step of a real sampler, so shapes become dynamic once they have varied."""
+    return torch.compile(function, backend=compiler)
+
+
+def active_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> Tensor:
+    return attention_torch.active_attention_torch(q, k_cache, v_cache, None, None, None, q.shape[3] ** -0.5)
+
+
+def masked_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, active: Tensor, out: Tensor) -> Tensor:
+    attention_torch.masked_attention_torch(q, k_cache, v_cache, active, None, out, q.shape[3] ** -0.5)
+    return out
+
+
+def qk_rope_kv_write(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_weight: Tensor, k_weight: Tensor, **write: Tensor
+) -> Tensor:
+    kv_cache.kv_write_torch(kv_cache.qk_rope_torch(k, cos, sin, k_weight, 1e-6), **write)
+    return kv_cache.qk_rope_torch(q, cos, sin, q_weight, 1e-6)
+
+
+def draft_scores(**inputs: Any) -> Tensor:
+    latents = inputs["draft"]
+    out = torch.empty_like(latents[:, 0, :, ::2, ::2])
+    draft.draft_scores_torch(**inputs, scale=latents.std((1, 2, 3, 4)), active=None, out=out)
+    return out
+
+
+DEFINITIONS: dict[str, Callable[..., Any]] = {
+    "active_attention": active_attention,
+    "masked_attention": masked_attention,
+    "kv_write": kv_cache.kv_write_torch,
+    "qk_rope_kv_write": qk_rope_kv_write,
+    "residual_norm": lambda **inputs: norm.residual_norm_torch(**inputs, segments=None, eps=1e-6),
+    "rms_norm": lambda x, weight: norm.rms_norm_torch(x, weight, 1e-6),
+    "draft_update": draft.draft_update_torch,
+    "draft_scores": draft_scores,
+    "smooth_scores": smooth_scores_torch,
+    "commit": lambda scores, active, threshold: compact_torch(active, smooth_scores_torch(scores), threshold),
+}

@@ -1,0 +1,132 @@
+"""Everything that needs a GPU, in under ten minutes, from a checkout and with no network.
+
+python benchmarks/run_all.py FOLDER
+
+Results are written as they come, and FOLDER/summary.md after every stage. A stage that fails or overruns does not stop
+the rest. Without a GPU the same stages run as a rehearsal, at toy sizes in Triton's interpreter.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(1, str(ROOT))
+
+import summary  # noqa: E402
+import torch  # noqa: E402
+
+from specforce.files import replacing  # noqa: E402
+from specforce.machine import device_name, versions  # noqa: E402
+
+
+class Stage(NamedTuple):
+    name: str
+    seconds: float  # its share of the ten minutes; what it leaves goes to the later stages
+    arguments: str  # to Python; {out} is the results folder
+    environment: dict[str, str] = {}  # noqa: RUF012
+    stdout: str | None = None  # a result file, in place of the log
+
+
+def stages(on_card: bool, scratch: str) -> list[Stage]:
+    workers = min(8, os.cpu_count() or 1)
+    suite = "-m pytest -q -p no:cacheprovider --benchmark-quiet --results={out}/benchmarks.jsonl"
+    bench = "-m specforce bench --json --plot {out}/fps.png --profile {out}/trace.json"
+    if on_card:
+        build, tests, sanitizer, toy = "--inplace", f"-n {workers} -m not(compiles)", "", ""
+    else:
+        build, tests, sanitizer = "--help", "--collect-only -m not(compiles)", "torch"
+        toy = "--heads 1 --head-dim 32 --keys 192 --rows 64"
+        suite, bench = f"{suite} --rehearse", f"{bench} --size 64x64 --layers 1 --frames 57 --repeats 1"
+    return [
+        Stage("build", 35, f"setup.py build_ext {build}", {"SPECFORCE_CUDA": "1"} if on_card else {}),
+        Stage("tests", 140, f"-m pytest -q -p no:cacheprovider --tb=short {tests}", {"SPECFORCE_ATTENTION_TABLE": ""}),
+        Stage("sanitizer", 30, f"benchmarks/sanitize.py {sanitizer}", {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),
+        Stage("tiles", 35, f"benchmarks/sweep.py tiles {{out}}/tiles.json {toy}"),
+        Stage("table", 55, f"benchmarks/sweep.py table {{out}}/attention-table.json {toy}"),
+        Stage("bench", 140, bench, {"TRITON_CACHE_DIR": scratch}, "bench.json"),  # an empty cache: a real cold start
+        Stage("engine", 50, f"{suite} benchmarks/test_engine.py"),
+        Stage("kernels", 90, f"{suite} benchmarks/test_kernels.py"),
+    ]
+
+
+def run_stage(stage: Stage, out: Path, environment: dict[str, str], seconds: float) -> str:
+    command = [sys.executable, *(word.replace("{out}", str(out)) for word in stage.arguments.split())]
+    with contextlib.ExitStack() as files:
+        log = files.enter_context((out / f"{stage.name}.log").open("w"))
+        stdout = files.enter_context((out / stage.stdout).open("w")) if stage.stdout else log
+        options = {"cwd": ROOT, "env": environment | stage.environment, "stdin": subprocess.DEVNULL}
+        process = subprocess.Popen(command, stdout=stdout, stderr=log, start_new_session=True, **options)
+        try:
+            return "passed" if process.wait(seconds) == 0 else f"FAILED (exit status {process.returncode})"
+        except subprocess.TimeoutExpired:
+            return "CUT SHORT (out of time)"
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # its workers too, or they would disturb later timings
+            process.wait()
+
+
+def output_of(*command: str) -> str:
+    try:
+        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True, timeout=20).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return "unknown"
+
+
+def run_stages(todo: list[Stage], out: Path, on_card: bool) -> bool:
+    environment = {**os.environ, "PYTHONUNBUFFERED": "1", "TRITON_INTERPRET": str(int(not on_card))}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    card = "driver_version,clocks.max.sm,clocks.max.mem,clocks.sm,power.limit"
+    run: dict[str, Any] = {
+        "version": 1,
+        "on_card": on_card,
+        "device": device_name(torch.device("cuda" if on_card else "cpu")),
+        "driver_and_clocks": output_of("nvidia-smi", f"--query-gpu={card}", "--format=csv") if on_card else "no card",
+        "versions": versions(),
+        "commit": output_of("git", "describe", "--always", "--dirty"),
+        "stages": [],
+    }
+    deadline = time.monotonic()
+    for stage in todo:
+        began, deadline = time.monotonic(), deadline + stage.seconds
+        outcome = run_stage(stage, out, environment, deadline - began)
+        run["stages"].append({"name": stage.name, "outcome": outcome, "seconds": time.monotonic() - began})
+        print(f"{stage.name}: {outcome} in {time.monotonic() - began:.0f} s", flush=True)
+        if on_card and (out / "attention-table.json").exists():
+            environment["SPECFORCE_ATTENTION_TABLE"] = str(out / "attention-table.json")
+        for name, text in (("run.json", json.dumps(run, indent=1)), ("summary.md", summary.page(run, out))):
+            with replacing(out / name) as temporary:
+                temporary.write_text(text, "utf-8")
+    print("\n" + summary.page(run, out))
+    return all(stage["outcome"] == "passed" for stage in run["stages"])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path, help="a new or empty folder")
+    parser.add_argument(
+        "--only", nargs="+", choices=[stage.name for stage in stages(True, "")], help="they share the time"
+    )
+    args, on_card = parser.parse_args(), torch.cuda.is_available()
+    if args.folder.exists() and (not args.folder.is_dir() or any(args.folder.iterdir())):
+        parser.error(f"{args.folder} is not an empty folder, and results of two runs must not mix")
+    args.folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        every = stages(on_card, scratch)
+        todo = [stage for stage in every if not args.only or stage.name in args.only]
+        stretch = sum(stage.seconds for stage in every) / sum(stage.seconds for stage in todo)
+        todo = [stage._replace(seconds=stage.seconds * stretch) for stage in todo]
+        return 0 if run_stages(todo, args.folder.resolve(), on_card) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,116 @@
+"""The one page that ends `run_all.py`: each H100 target, its figure, and whether it is met."""
+
+import json
+import operator
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from specforce.bench import kernel_cases
+
+ROW_WISE = ("residual_norm", "rms_norm", "qk_rope_kv_write", "kv_write")
+COMPARISONS = {"≥": operator.ge, "≤": operator.le, "<": operator.lt}
+
+
+class Results:
+    """The figures in a results folder. A look-up raises LookupError if its stage left none."""
+
+    def __init__(self, folder: Path, shape: str) -> None:
+        self.shape, self.lines = shape, _read(folder / "benchmarks.jsonl", by_line=True)
+        self.benches = _read(folder / "bench.json", by_line=False)
+
+    @property
+    def bench(self) -> dict[str, Any]:
+        if not all(check["ok"] for check in self.benches[0]["checks"]):
+            raise LookupError("a wrong result has no speed")
+        return self.benches[0]
+
+    def run(self, steps: float) -> dict[str, Any]:
+        return {round(run["mean_steps"] * 20): run for run in self.bench["runs"]}[round(steps * 20)]
+
+    def line(self, kind: str) -> dict[str, Any]:
+        return {line["kind"]: line for line in self.lines}[kind]
+
+    def kernels(self, op: str, percent: int) -> dict[str, dict[str, Any]]:
+        lines = [line for line in self.lines if line.get("case") == f"{op}/{self.shape}/{percent}"]
+        return {line["implementation"].split()[0]: line for line in lines}
+
+    def ours(self, op: str, percent: int) -> dict[str, Any]:
+        return self.kernels(op, percent)["triton"]
+
+    def over_sdpa(self, percent: int) -> float:
+        times = {name: line["device_us"] for name, line in self.kernels("active_attention", percent).items()}
+        return times["auto"] / sorted(time for name, time in times.items() if name.startswith("sdpa"))[0]
+
+
+class Target(NamedTuple):
+    name: str
+    comparison: str
+    bound: float
+    figure: Callable[[Results], float]
+
+
+def targets() -> list[Target]:
+    percents = [int(case.id.rpartition("/")[2]) for case in kernel_cases() if case.op == "active_attention"]
+    return [
+        *(
+            Target(f"FPS at {steps} mean steps", "≥", fps, lambda r, steps=steps: r.run(steps)["fps"]["full_window"])
+            for steps, fps in ((4, 45), (2.55, 62), (1.7, 80))
+        ),
+        Target("realised over ideal, the lower of the two", "≥", 0.95,
+               lambda r: min(r.run(steps)["full_window"]["realised_over_ideal"] for steps in (2.55, 1.7))),
+        Target("a pass with 128 rows, ms", "≤", 3.5, lambda r: r.bench["small_pass"]["ms"]),
+        Target("our attention up to 64 rows, least share of copy bandwidth", "≥", 0.75,
+               lambda r: min(r.ours("active_attention", percent)["of_copy_peak"] for percent in (0, 1))),
+        Target("our attention from 512 rows, least TFLOP/s", "≥", 450,
+               lambda r: min(r.ours("active_attention", percent)["tflops"] for percent in percents if percent >= 11)),
+        Target("`auto` attention, worst time over the best SDPA backend's", "≤", 1.03,
+               lambda r: max(map(r.over_sdpa, percents))),
+        Target("the same on a full chunk, whose waves are uneven", "<", 1, lambda r: r.over_sdpa(100)),
+        Target("row-wise kernels on a full chunk, least share of copy bandwidth", "≥", 0.8,
+               lambda r: min(r.ours(op, 100)["of_copy_peak"] for op in ROW_WISE)),
+        Target("`commit` in one CUDA launch, µs", "≤", 20, lambda r: r.kernels("commit", 100)["cuda"]["device_us"]),
+        Target("peak memory, GB", "≤", 9, lambda r: r.bench["peak_memory_bytes"] / 1e9),
+        Target("peak memory at 837 frames over that at 81", "≤", 1.01,
+               lambda r: r.line("length")["long_peak_gb"] / r.line("length")["short_peak_gb"]),
+        Target("cold start to the first chunk, s", "≤", 60, lambda r: r.bench["cold_start_s"]),
+    ]  # fmt: skip
+
+
+def page(run: dict[str, Any], folder: Path) -> str:
+    results, rows = Results(folder, "wan-1.3b" if run["on_card"] else "small"), []
+    for name, comparison, bound, figure in targets():
+        try:
+            value = figure(results)
+            met = "met" if COMPARISONS[comparison](value, bound) else "**missed**"
+            outcome = f"{value:.3g} | {met}" if run["on_card"] else "not measured | rehearsed"
+        except LookupError:
+            outcome = "not measured |"
+        rows.append(f"| {name} | {comparison} {bound} | {outcome} |")
+    lines = [
+        f"# {run['device']}" + ("" if run["on_card"] else ": a rehearsal, with no GPU figure"),
+        "",
+        f"- commit: {run['commit']}",
+        f"- versions: {', '.join(f'{name} {version}' for name, version in run['versions'].items() if version)}",
+        f"- driver and clocks: {'; '.join(run['driver_and_clocks'].splitlines())}",
+        "",
+        "| target, for one H100 | bound | figure | |",
+        "|---|---|---|---|",
+        *rows,
+        "",
+        "| stage | outcome | seconds |",
+        "|---|---|---|",
+        *(f"| {stage['name']} | {stage['outcome']} | {stage['seconds']:.0f} |" for stage in run["stages"]),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _read(path: Path, by_line: bool) -> list[Any]:
+    """The whole JSON values in a file, which a stage that was cut short may have left unfinished."""
+    text, values = path.read_text() if path.exists() else "", []
+    for part in text.splitlines() if by_line else [text]:
+        try:
+            values.append(json.loads(part))
+        except ValueError:
+            break
+    return values

@@ -1,0 +1,99 @@
+"""The engine at the 1.3B model's width: all of it at 480x832 on a card, two layers on a CPU."""
+
+import statistics
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import pytest
+import torch
+from measure import DEVICE, ON_CARD
+
+from specforce import Window, free_workspaces, generate, warm_up
+from specforce.bench import timing
+from specforce.bench.cases import relative_error
+from specforce.bench.runs import Run, Setup
+from specforce.bench.throughput import TOLERANCES
+from specforce.bench.workload import clustered_depths
+from specforce.models.config import WanConfig
+from specforce.models.names import checkpoint_views
+from specforce.models.wan import Wan, random_model
+from specforce.schedule import FOUR_STEPS
+
+Report = Callable[..., None]
+
+
+@pytest.fixture
+def model(rehearse: bool) -> Wan:
+    config = WanConfig(num_layers=30 if ON_CARD else 2)
+    config = replace(config, dim=64, ffn_dim=64, num_heads=2, num_layers=1) if rehearse else config
+    return random_model(config, device=DEVICE, dtype=torch.bfloat16 if ON_CARD else torch.float32)
+
+
+@torch.inference_mode()
+def test_first_chunk_beside_diffusers(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
+    """Without history, diffusers' Wan transformer is the same network."""
+    diffusers = pytest.importorskip("diffusers")
+    from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
+
+    config, size = model.config, (4, 4) if rehearse else (60, 104) if ON_CARD else (30, 52)
+    sizes = {"num_attention_heads": config.num_heads, "attention_head_dim": config.head_dim, "ffn_dim": config.ffn_dim}
+    with DEVICE:
+        theirs = diffusers.WanTransformer3DModel(**sizes, num_layers=config.num_layers).to(model.dtype).eval()
+    theirs.load_state_dict(convert_wan_transformer_to_diffusers(checkpoint_views(model)))
+    prompt = torch.randn(1, 512, config.text_dim, device=DEVICE)  # all 512 rows, so no padding is saved
+    noise = torch.randn(4, 1, 16, 3, *size, device=DEVICE)
+
+    def with_diffusers() -> torch.Tensor:
+        draft = torch.zeros_like(noise[0])
+        for fresh, sigma in zip(noise, FOUR_STEPS.sigmas, strict=True):
+            x, timestep = (1 - sigma) * draft + sigma * fresh, torch.full((1,), 1000 * sigma, device=DEVICE)
+            draft = x - sigma * theirs(x.to(model.dtype), timestep, prompt.to(model.dtype)).sample
+        return draft
+
+    rounds: list[list[float]] = []
+
+    def in_turns() -> None:
+        calls = (lambda: generate(model, prompt, noise=noise).latents, with_diffusers)
+        (ours, got), (other, want) = (timing.time_next((call() for call in [call]), DEVICE) for call in calls)
+        assert relative_error(got, want.double()) < TOLERANCES[model.dtype]
+        rounds.append([ours, other])
+
+    benchmark.pedantic(in_turns, rounds=1 if rehearse else 5, warmup_rounds=1)
+    ours, other = (statistics.median(column) for column in zip(*rounds[1:], strict=True))
+    report("first chunk", pixels=f"{8 * size[0]}x{8 * size[1]}", ours_s=ours, diffusers_s=other, ratio=ours / other)
+
+
+def test_ten_times_the_length(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
+    """One clip of 837 video frames, whose end takes turns with the full window of 81-frame clips."""
+    size, window = (4, 4) if rehearse else (60, 104) if ON_CARD else (12, 20), Window()
+    depths = clustered_depths(1.7, (1, 210, size[0] // 2, size[1] // 2), 3)
+    short, long = (Run(Setup(model, 1, frames, size, window), depths[:, :frames]) for frames in (21, 210))
+    warm_up(model, size=size)
+
+    def peak_of(run: Run) -> tuple[int | None, list[torch.Tensor]]:
+        timing.reset_peak_memory(DEVICE)
+        first = [latents.cpu() for i, latents in enumerate(run.start()) if i < 7]
+        return timing.peak_memory(DEVICE), first
+
+    (short_peak, start), (long_peak, same_start) = peak_of(short), benchmark.pedantic(peak_of, (long,), rounds=1)
+    assert all(relative_error(a, b.double()) < TOLERANCES[model.dtype] for a, b in zip(start, same_start, strict=True))
+
+    early, late, chunks = [], [], long.start()
+    for _ in range(70 - 9):
+        next(chunks)
+    for _ in range(3):
+        for i, seconds in enumerate(timing.time_next(clip, DEVICE)[0] for clip in [short.start()] * 7):
+            if i >= 4:
+                early.append(seconds)
+                late.append(timing.time_next(chunks, DEVICE)[0])
+    free_workspaces(model)
+    report(
+        "length",
+        pixels=f"{8 * size[0]}x{8 * size[1]}",
+        early_chunk_ms=1e3 * statistics.median(early),
+        late_chunk_ms=1e3 * statistics.median(late),
+        time_ratio=statistics.median(late) / statistics.median(early),
+        short_peak_gb=short_peak and short_peak / 1e9,
+        long_peak_gb=long_peak and long_peak / 1e9,
+    )

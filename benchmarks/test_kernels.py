@@ -1,0 +1,102 @@
+"""Each kernel beside its peers, from one row to 100 % active: the 1.3B shapes on a card, small ones on a CPU."""
+
+import statistics
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import peers
+import pytest
+import torch
+from measure import DEVICE, ON_CARD, peaks, time_call
+
+from specforce import ops
+from specforce.bench import Case, kernel_cases
+from specforce.machine import backend_name
+from specforce.ops.backends import extension_problem, triton_problem
+
+
+class DeviceClock:
+    """pytest-benchmark's timer. It moves only by the device time of the timed calls."""
+
+    seconds = 0.0
+
+    @classmethod
+    def read(cls) -> float:
+        return cls.seconds
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    rehearse = metafunc.config.getoption("rehearse")
+    cases = kernel_cases("wan-1.3b" if ON_CARD and not rehearse else "small")
+    cases = [case for case in cases if not rehearse or case.id.endswith("/100") or case.op == "active_attention"]
+    pairs = [
+        (case, name)
+        for case in cases
+        for name in (*["auto"] * (case.op == "active_attention"), *case.backends, *peers.names(case.op))
+    ]
+    pairs.sort(key=lambda pair: pair[1] in ("compiled", "flex"))  # compiling is slow: a run cut short keeps the rest
+    metafunc.parametrize("case, name", pairs, ids=[f"{case.id}-{name}" for case, name in pairs])
+
+
+@lru_cache(maxsize=1)
+def prepared(case: Case) -> tuple[dict[str, Any], tuple[torch.Tensor, ...]]:
+    inputs = case.inputs(DEVICE)
+    return inputs, case.reference(inputs)
+
+
+@pytest.mark.benchmark(timer=DeviceClock.read)
+@torch.inference_mode()
+def test_kernel(benchmark: Any, report: Callable[..., None], rehearse: bool, case: Case, name: str) -> None:
+    problems = {
+        "triton": triton_problem(DEVICE),
+        "cuda": extension_problem(DEVICE),
+        "cudnn": not ON_CARD and "needs a card",
+    }
+    if problem := problems.get(name):
+        pytest.skip(problem)
+    original, expected = prepared(case)
+    inputs = {key: x.clone() if torch.is_tensor(x) else x for key, x in original.items()}
+    if name in ("auto", *case.backends):
+        op, options = getattr(ops, case.op), {"backend": name} if len(case.backends) > 1 else {}
+
+        def call() -> Any:
+            return op(**inputs, **options)
+    else:
+        try:
+            call = peers.peer(case.op, name, inputs, "eager" if rehearse else "inductor")
+        except peers.UnavailableError as error:
+            pytest.skip(str(error))
+
+    results, times = [call()], []
+
+    def restore() -> None:
+        for key, x in original.items():
+            if torch.is_tensor(x):
+                inputs[key].copy_(x)
+
+    def timed() -> None:
+        results.clear()
+        times.append(time_call(lambda: results.append(call())))
+        DeviceClock.seconds += times[-1][0]
+
+    benchmark.group = case.id
+    benchmark.pedantic(timed, setup=restore, rounds=1 if rehearse else 20 if ON_CARD else 5)
+    error = case.check(case.outputs(inputs, results[0]), expected)
+
+    seconds, host = (statistics.median(column) for column in zip(*times, strict=True))
+    tflops, gbps = case.flops / seconds / 1e12, case.bytes / seconds / 1e9
+    picked = ops.attention_choice(**inputs) if name == "auto" else None
+    report(
+        "kernels",
+        case=case.id,
+        implementation=backend_name(name),
+        picked=picked and picked.backend + (f", {picked.splits} splits" if picked.splits else ""),
+        device_us=1e6 * seconds,
+        host_us=1e6 * host,
+        tflops=tflops or None,
+        of_matmul_peak=tflops / peaks()["tflops"] or None,
+        gbps=gbps,
+        of_copy_peak=gbps / peaks()["gbps"],
+        error=error,
+    )

@@ -1,0 +1,81 @@
+"""The baseline: four dense steps and a clean pass in plain eager PyTorch, on the same weights and noise.
+
+It is how one would write the sampler without this package: SDPA, a cache that is concatenated, 512 text keys. It has
+none of the original code's float64 rotation or host reads, so it is the faster of the two.
+"""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..models.patches import to_latents, to_tokens, token_positions
+from ..models.wan import Wan
+from ..noise import draw_noise
+from ..ops.rope import rope_angles, rotate
+from ..schedule import FOUR_STEPS
+from ..window import Window
+
+
+@torch.inference_mode()
+def plain_chunks(model: Wan, prompt: Tensor, frames: int, size: tuple[int, int], window: Window) -> Iterator[Tensor]:
+    """The latents that `stream` gives with seed 0 and no verifier."""
+    config, dim, grid = model.config, model.config.dim, (size[0] // 2, size[1] // 2)
+    times = torch.tensor([*FOUR_STEPS.timesteps, 0.0], dtype=torch.float64, device=model.device)
+    modulation = model.modulation(times).to(model.dtype)
+
+    def heads(x: Tensor, weight: Tensor | None = None) -> Tensor:
+        x = x if weight is None else F.rms_norm(x, (dim,), weight, config.eps)
+        return x.unflatten(2, (config.num_heads, -1))
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+    def norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+        return F.layer_norm(x, (dim,), weight, bias, config.eps)
+
+    text = model.embed_text(F.pad(prompt, (0, 0, 0, config.text_len - prompt.shape[1])))
+    texts = [
+        (heads(k, block.text_k_norm), heads(v)) for block in model.blocks for k, v in [block.text_kv(text).chunk(2, 2)]
+    ]
+    cache = [(k[:, :0], v[:, :0]) for k, v in texts]
+
+    def forward(x: Tensor, step: int, cos: Tensor, sin: Tensor) -> Tensor:
+        x = model.patch_in(x.to(model.dtype))
+        for i, block in enumerate(model.blocks):
+            shift1, scale1, gate1, shift2, scale2, gate2 = modulation[step, 6 * i : 6 * i + 6]
+            q, k, v = block.qkv(norm(x) * scale1 + shift1).chunk(3, 2)
+            q, k = (
+                rotate(heads(y, w).float(), cos, sin).to(x.dtype) for y, w in ((q, block.q_norm), (k, block.k_norm))
+            )
+            k, v = torch.cat([cache[i][0], k], 1), torch.cat([cache[i][1], heads(v)], 1)
+            if step == -1:
+                cache[i] = evict(k), evict(v)
+            x = x + gate1 * block.out(attend(q, k, v))
+            q = heads(block.text_q(norm(x, block.norm_weight[0], block.norm_bias[0])), block.text_q_norm)
+            x = x + block.text_out(attend(q, *texts[i]))
+            x = x + gate2 * block.ffn_out(F.gelu(block.ffn_in(norm(x) * scale2 + shift2), approximate="tanh"))
+        shift, scale = modulation[step, -2:]
+        return model.patch_out(norm(x) * scale + shift)
+
+    def evict(x: Tensor) -> Tensor:
+        """Make room for the next chunk."""
+        per_frame = grid[0] * grid[1]
+        excess = 0 if window.size is None else x.shape[1] - (window.size - window.chunk) * per_frame
+        sink = window.sink * per_frame
+        return torch.cat([x[:, :sink], x[:, sink + excess :]], 1) if excess > 0 else x
+
+    for start in range(0, frames, window.chunk):
+        own, draft = range(start, start + window.chunk), torch.zeros((), device=model.device)
+        angles = rope_angles(
+            token_positions(torch.arange(own.start, own.stop, device=model.device), grid), config.head_dim
+        )
+        for step, sigma in enumerate(FOUR_STEPS.sigmas):
+            noise = to_tokens(draw_noise(range(len(prompt)), own, step, (config.in_dim, *size), model.device))
+            x = (1 - sigma) * draft + sigma * noise
+            draft = x - sigma * forward(x, step, *angles).float()
+        yield to_latents(draft, grid)
+        if own.stop < frames:
+            forward(draft, -1, *angles)

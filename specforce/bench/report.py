@@ -1,0 +1,104 @@
+"""A throughput report as text and as a plot."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..files import replacing
+
+SPANS = {"whole_clip": "whole clip", "full_window": "full window"}
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    """Aligned columns: the first to the left, the others to the right."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    lines = [[name.ljust(first), *map(str.rjust, rest, widths)] for name, *rest in cells]
+    return "\n".join("  ".join(line).rstrip() for line in lines)
+
+
+def as_text(report: dict[str, Any]) -> str:
+    config, window, small = report["config"], report["window"], report["small_pass"]
+    memory = report["peak_memory_bytes"]
+    parts = [
+        f"{report['device']}; {report['dtype']}, backend {report['backend']}, "
+        f"graphs {'on' if report['graphs'] else 'off'}\n"
+        f"{report['model']}: {config['num_layers']} layers of width {config['dim']}; window {window['chunk']}, "
+        f"{window['sink']}, {window['size'] or 'all'}; median of {report['repeats']}\n"
+        f"{report['batch']} x {report['video_frames']} video frames ({report['latent_frames']} latent) at "
+        f"{report['pixels'][0]}x{report['pixels'][1]}\n"
+        f"counted: {_listed(report['counted'], True)}; not counted: {_listed(report['counted'], False)}",
+        *(_throughput(report, span) for span in SPANS if report["plain"]["fps"][span]),
+        _latencies(report),
+        _ablation(report),
+        table([["time by kernel", "ms", "share"], *(_kernel(kernel) for kernel in report["kernels"][:10])]),
+        f"a pass of {small['rows']} rows on {small['keys']} keys: {small['ms']:.2f} ms\n"
+        f"peak memory: {f'{memory / 1e9:.2f} GB' if memory else 'not measured'}\n"
+        f"cold start to the first chunk: {report['cold_start_s']:.1f} s, of which warm-up {report['warm_up_s']:.1f} s",
+        table(
+            [
+                ["check", "error", ""],
+                *([c["name"], f"{c['error']:.1e}", "ok" if c["ok"] else "WRONG"] for c in report["checks"]),
+            ]
+        ),
+    ]
+    return "\n\n".join(part for part in parts if part)
+
+
+def _listed(counted: dict[str, bool], wanted: bool) -> str:
+    return ", ".join(name.replace("_", " ") for name, value in counted.items() if value == wanted)
+
+
+def _label(run: dict[str, Any]) -> str:
+    return f"{run['mean_steps']:.2f} steps"
+
+
+def _kernel(kernel: dict[str, Any]) -> list[str]:
+    return [kernel["name"][:60], f"{kernel['ms']:.1f}", f"{kernel['share']:.1%}"]
+
+
+def _throughput(report: dict[str, Any], span: str) -> str:
+    rows = [[SPANS[span], "FPS", "engine", "speculation", "ideal", "realised/ideal", "5/(k+1)"]]
+    rows.append(["plain PyTorch", f"{report['plain']['fps'][span]:.2f}", *[""] * 5])
+    for run in report["runs"]:
+        gains = [f"{run[span][name]:.2f}x" for name in ("engine_gain", "speculation_gain", "ideal")]
+        ratios = f"{run[span]['realised_over_ideal']:.3f}", f"{run['ideal_long_video']:.2f}x"
+        rows.append([_label(run), f"{run['fps'][span]:.2f}", *gains, *ratios])
+    return table(rows)
+
+
+def _latencies(report: dict[str, Any]) -> str:
+    runs = [("plain PyTorch", report["plain"]), *((_label(run), run) for run in report["runs"])]
+    rows = [[name, *(f"{ms:.1f}" for ms in run["chunk_ms"].values())] for name, run in runs]
+    return table([["chunk latency, ms", *report["plain"]["chunk_ms"]], *rows])
+
+
+def _ablation(report: dict[str, Any]) -> str:
+    rows, plain = [["ablation, whole clip", "steps", "FPS", "over plain"]], report["plain"]["fps"]["whole_clip"]
+    for stage in report["ablation"]:
+        if "not_run" in stage:
+            rows.append([f"{stage['name']} (not run: {stage['not_run']})", "", "", ""])
+        else:
+            fps = stage["fps"]["whole_clip"]
+            rows.append([stage["name"], f"{stage['mean_steps']:.2f}", f"{fps:.2f}", f"{fps / plain:.2f}x"])
+    return table(rows) if report["ablation"] else ""
+
+
+def save_plot(report: dict[str, Any], path: Path) -> None:
+    """FPS against mean steps, beside what the saved FLOPs would ideally give."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6.4, 4), layout="constrained")
+    axes, runs = figure.subplots(), sorted(report["runs"], key=lambda run: run["mean_steps"])
+    steps = [run["mean_steps"] for run in runs]
+    for (span, label), colour in zip(SPANS.items(), ("tab:blue", "tab:orange"), strict=True):
+        if dense := report["runs"][0]["fps"][span]:
+            axes.plot(steps, [run["fps"][span] for run in runs], "o-", color=colour, label=label)
+            axes.plot(steps, [dense * run[span]["ideal"] for run in runs], "--", color=colour, label=f"{label}, ideal")
+            axes.plot([4], [report["plain"]["fps"][span]], "x", color=colour, label=f"{label}, plain PyTorch")
+    shape = f"{report['config']['num_layers']} layers of width {report['config']['dim']}"
+    axes.set_title(f"{report['device']}\n{shape}, {report['pixels'][0]}x{report['pixels'][1]}", parse_math=False)
+    axes.set(xlabel="mean steps", ylabel="video frames a second, generator only", ylim=(0, None))
+    axes.legend(fontsize="small", ncols=2, loc="lower left")
+    with replacing(path) as temporary:
+        figure.savefig(temporary, dpi=120)

@@ -1,0 +1,94 @@
+"""Whole rollouts, timed chunk by chunk."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import stream
+from ..graphs import graph_problem
+from ..models.wan import Wan
+from ..window import Window
+from . import timing
+from .cases import relative_error
+from .plain_sampler import plain_chunks
+from .workload import PROMPT_ROWS, ReplayedDepths
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: Wan
+    batch: int
+    frames: int
+    size: tuple[int, int]
+    window: Window
+    backend: str = "auto"
+    graphs: bool | None = None
+    merge: bool = True
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("frames", "size", "window", "backend", "graphs")}
+
+    @property
+    def chunks(self) -> int:
+        return self.frames // self.window.chunk
+
+    @property
+    def uses_graphs(self) -> bool:
+        return self.graphs is not False and graph_problem(self.model, self.backend) is None
+
+    def prompt(self) -> Tensor:
+        shape = self.batch, PROMPT_ROWS, self.model.config.text_dim
+        return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(self.model.device)
+
+
+@dataclass
+class Run:
+    """One configuration, and what its repeats measured."""
+
+    setup: Setup
+    depths: Tensor | None = None  # None is four steps without a verifier
+    plain: bool = False
+    repeats: list[list[float]] = field(default_factory=list)  # seconds, by repeat and chunk
+    latents: list[Tensor] = field(default_factory=list)  # of the last repeat
+
+    def start(self) -> Iterator[Tensor]:
+        setup = self.setup
+        if self.plain:
+            return plain_chunks(setup.model, setup.prompt(), setup.frames, setup.size, setup.window)
+        verifier = None if self.depths is None else ReplayedDepths(self.depths)
+        chunks = stream(setup.model, setup.prompt(), verifier=verifier, merge=setup.merge, **setup.shape)
+        return (chunk.latents for chunk in chunks)
+
+    @property
+    def seconds(self) -> list[float]:
+        """Each chunk's median."""
+        return [statistics.median(times) for times in zip(*self.repeats, strict=True)]
+
+    def error(self, other: "Run") -> float:
+        return relative_error(torch.cat(self.latents, 2), torch.cat(other.latents, 2).double())
+
+
+def time_runs(runs: list[Run], repeats: int, tick: Callable[[], object] = lambda: None) -> None:
+    """Time the runs in turns, so that a machine's drift falls on all alike.
+
+    A CPU drifts within seconds, so there a turn is a chunk. On a card it is a clip, and runs share a warm workspace.
+    """
+    device = runs[0].setup.model.device
+    for group in ([runs] if device.type == "cpu" else [[run] for run in runs]) * repeats:
+        streams = [run.start() for run in group]
+        for run in group:
+            run.repeats.append([])
+            run.latents.clear()
+        for _ in range(group[0].setup.chunks):
+            for run, chunks in zip(group, streams, strict=True):
+                seconds, latents = timing.time_next(chunks, device)
+                run.repeats[-1].append(seconds)
+                run.latents.append(latents)
+                tick()
+        for chunks in streams:
+            next(chunks, None)  # ends it, so that its workspace is free for the next

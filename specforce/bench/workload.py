@@ -1,0 +1,59 @@
+"""What a throughput benchmark replays: depth maps, and the FLOPs that they need."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..models.config import WanConfig
+from ..verifiers import FixedDepths, TrainingFree
+from ..verifiers.base import Draft
+from ..window import Window
+
+STEPS = 4
+PROMPT_ROWS = 63  # with the collapsed padding, 64 text keys
+
+
+def clustered_depths(mean: float, shape: tuple[int, int, int, int], chunk: int) -> Tensor:
+    """Seeded depths [B, F, H/2, W/2] in smooth blobs, with the given mean in every chunk.
+
+    The same share p of the active tokens survives each step, so that `mean = 1 + p + p^2 + p^3`. Above a mean of 1,
+    some tokens of every chunk reach step 4: no pass is spared as a whole.
+    """
+    if not 1 <= mean <= STEPS:
+        raise ValueError(f"mean steps must be in [1, {STEPS}]; got {mean}")
+    low, high = 0.0, 1.0
+    for _ in range(50):
+        p = (low + high) / 2
+        low, high = (p, high) if sum(p**k for k in range(STEPS)) < mean else (low, p)
+    B, F, H, W = shape
+    field = torch.randn(B * F // chunk, chunk, H, W, generator=torch.Generator().manual_seed(0))
+    ranks = ops.smooth_scores(ops.smooth_scores(field)).flatten(1).argsort().argsort()
+    survivors = [max(round(low**k * chunk * H * W), int(mean > 1)) for k in range(1, STEPS)]
+    return 1 + torch.stack([ranks < count for count in survivors]).sum(0).view(shape)
+
+
+class ReplayedDepths(FixedDepths):
+    """Commits at given depths, after doing all of the training-free verifier's work, so that its cost is timed."""
+
+    def commit(self, scores: Tensor, draft: Draft) -> ops.Commit:
+        real = TrainingFree()
+        real.commit(real.score(draft), draft)
+        return super().commit(scores, draft)
+
+
+def chunk_flops(config: WanConfig, window: Window, depths: Tensor) -> list[float]:
+    """Each chunk's useful FLOPs: its active rows against live keys, and the clean pass of the chunk before it."""
+    dim, layers, (B, frames), per_frame = config.dim, config.num_layers, depths.shape[:2], math.prod(depths.shape[2:])
+    patch, qkv = 2 * 4 * config.in_dim * dim, 6 * dim * dim
+
+    def layer(end: int) -> int:
+        return 12 * dim * dim + 4 * dim * config.ffn_dim + 4 * dim * (window.live(end) * per_frame + PROMPT_ROWS + 1)
+
+    flops = []
+    for start in range(0, frames, window.chunk):
+        end = start + window.chunk
+        clean = B * window.chunk * per_frame * (patch + (layers - 1) * layer(start) + qkv) if start else 0
+        flops.append(float(int(depths[:, start:end].sum()) * (2 * patch + layers * layer(end)) + clean))
+    return flops

@@ -1,0 +1,150 @@
+"""Measure throughput against mean steps, beside a plain dense PyTorch sampler. Downloads nothing."""
+
+import argparse
+import importlib.util
+import json
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import load_model
+from ..bench.report import as_text, save_plot
+from ..bench.runs import Setup
+from ..bench.throughput import measure
+from ..bench.workload import STEPS, clustered_depths
+from ..files import check_output
+from ..machine import backend_name, device_name, versions
+from ..memory import check_fits
+from ..models.config import WanConfig
+from ..models.wan import Wan, random_model
+from ..ops.backends import pick_backend
+from ..ops.checks import check_int, check_shape
+from ..verifiers import FixedDepths
+from . import options
+
+EXAMPLE = "specforce bench --shape 1.3b --size 480x832 --mean-steps 2.55,1.7 --plot fps.png"
+SHAPES = {
+    "small": WanConfig(dim=256, ffn_dim=1472, num_heads=2, num_layers=2, text_dim=64),
+    "1.3b": WanConfig(),
+    "14b": WanConfig(dim=5120, ffn_dim=13824, num_heads=40, num_layers=40),
+}
+COUNTED = {"verifier": True, "clean_pass": True, "decoding": False, "text_encoder": False, "warm_up": False}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, model, depths = (
+        parser.add_argument,
+        parser.add_mutually_exclusive_group(),
+        parser.add_mutually_exclusive_group(),
+    )
+    model.add_argument("--model", type=options.path, metavar="FOLDER", help="a checkpoint, in place of random weights")
+    model.add_argument(
+        "--shape", type=str.lower, choices=SHAPES, help="random weights (default: 1.3b on a GPU, else small)"
+    )
+    add("--layers", type=int, help="another depth for --shape")
+    add("--size", type=options.latent_size, metavar="HxW", help="pixels (default: 480x832 on a GPU, else 160x256)")
+    add("--frames", type=int, help="video frames (default: 81)")
+    add("--batch", type=int, help="videos (default: 1)")
+    depths.add_argument(
+        "--mean-steps",
+        type=options.numbers,
+        default="2.55,1.7",
+        metavar="LIST",
+        help="of the clustered depth maps to replay (default: %(default)s)",
+    )
+    depths.add_argument(
+        "--depths",
+        type=options.path,
+        metavar="FILE",
+        help="replay depths saved by `specforce generate`; they set size, frames and batch",
+    )
+    add("--repeats", type=int, default=3, help="clips a figure (default: %(default)s)")
+    add("--no-ablation", dest="ablate", action="store_false", help="leave the ablation out")
+    add("--plot", type=options.path, metavar="FILE", help="draw FPS against mean steps: .png, .svg or .pdf")
+    add("--profile", type=options.path, metavar="FILE", help="write a Chrome trace of one clip")
+    options.add_runtime(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    device, dtype = options.runtime(args)
+    _check_outputs(args)
+    check_int("--repeats", args.repeats, 1)
+    maps = [_saved_depths(args)] if args.depths else _made_depths(args, device)
+    batch, frames, rows, columns = maps[0].shape
+    model, name = _model(args, device, dtype)
+    setup = Setup(model, batch, frames, (2 * rows, 2 * columns), args.window, args.backend, args.graphs)
+
+    report: dict[str, Any] = {
+        "format": "specforce-bench",
+        "version": 1,
+        "device": device_name(device),
+        "device_type": device.type,
+        "versions": versions(),
+        "dtype": str(dtype).removeprefix("torch."),
+        "backend": backend_name(pick_backend(args.backend, device)),
+        "graphs": setup.uses_graphs,
+        "model": name,
+        "config": asdict(model.config),
+        "window": asdict(args.window),
+        "batch": batch,
+        "latent_frames": frames,
+        "video_frames": options.video_frames(frames),
+        "pixels": [side * options.PIXELS_PER_LATENT for side in setup.size],
+        "repeats": args.repeats,
+        "counted": COUNTED,
+        **measure(setup, maps, args.repeats, args.ablate, args.profile),
+    }
+    print(json.dumps(report, indent=2) if args.json else as_text(report), flush=True)
+    if args.plot:
+        save_plot(report, args.plot)
+    return 0 if all(check["ok"] for check in report["checks"]) else 1
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    for option, path, suffixes in (
+        ("--plot", args.plot, (".png", ".svg", ".pdf")),
+        ("--profile", args.profile, (".json",)),
+    ):
+        if path is not None:
+            check_output(path)
+            if path.suffix.lower() not in suffixes:
+                raise ValueError(f"{option} must end in {' or '.join(suffixes)}; got {path}")
+    if args.plot and importlib.util.find_spec("matplotlib") is None:
+        raise options.UsageError("--plot needs matplotlib: pip install matplotlib")
+
+
+def _made_depths(args: argparse.Namespace, device: torch.device) -> list[Tensor]:
+    height, width = args.size or ((60, 104) if device.type == "cuda" else (20, 32))
+    batch = check_int("--batch", 1 if args.batch is None else args.batch, 1)
+    frames = options.latent_frames(args.frames, args.window.chunk)
+    kept = (len(args.mean_steps) + 8) * batch * frames * height * width * 64  # every run's latents, for the checks
+    check_fits(kept, torch.device("cpu"), "keeping each run's latents", "lower --size, --frames or --batch")
+    shape = batch, frames, height // 2, width // 2
+    return [clustered_depths(mean, shape, args.window.chunk) for mean in sorted(set(args.mean_steps), reverse=True)]
+
+
+def _saved_depths(args: argparse.Namespace) -> Tensor:
+    depths, sizes = options.read_tensor(args.depths, "depths"), {}
+    if args.batch is not None:
+        sizes["B"] = args.batch
+    if args.frames is not None:
+        sizes["F"] = options.latent_frames(args.frames, args.window.chunk)
+    if args.size is not None:
+        sizes["H/2"], sizes["W/2"] = (side // 2 for side in args.size)
+    check_shape(sizes, "B F H/2 W/2", **{f"the depths in {args.depths}": depths})
+    if sizes["F"] % args.window.chunk:
+        raise ValueError(f"{args.depths} must hold whole chunks of {args.window.chunk} frames; got {sizes['F']}")
+    FixedDepths(depths).check(sizes["B"], sizes["F"], (sizes["H/2"], sizes["W/2"]), STEPS)
+    return depths.long()
+
+
+def _model(args: argparse.Namespace, device: torch.device, dtype: torch.dtype) -> tuple[Wan, str]:
+    if args.model:
+        if args.layers is not None:
+            raise ValueError("--layers changes a random --shape; got --model")
+        return load_model(args.model, device=device, dtype=dtype), args.model.name
+    shape = args.shape or ("1.3b" if device.type == "cuda" else "small")
+    config = SHAPES[shape] if args.layers is None else replace(SHAPES[shape], num_layers=args.layers)
+    return random_model(config, device=device, dtype=dtype), f"random weights, shape {shape}"
