@@ -42,6 +42,12 @@ class Recorder:
                 function()
             torch.cuda.current_stream().wait_stream(self.stream)
 
+            if torch.__version__ < "2.13":
+                # The first graph allocates random state that all later ones update. As inference tensors, it
+                # would break the caller's own captures.
+                with torch.inference_mode(False):
+                    graph.register_generator_state(torch.cuda.default_generators[torch.cuda.current_device()])
+
             collecting = gc.isenabled()
             gc.disable()  # freeing another workspace's graphs would spoil the capture
             try:

@@ -16,7 +16,7 @@ from .video import Active, Video
 
 @dataclass(frozen=True)
 class SpeculativeForcing:
-    """Commit each token once the verifier accepts it, and forward only the rest. No verifier runs every step."""
+    """Commit each token once the verifier accepts it, and forward only the rest. Without one, run every step."""
 
     schedule: Schedule
     verifier: Verifier | None

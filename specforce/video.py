@@ -14,6 +14,7 @@ from .graphs import MAX_ROWS
 from .models.patches import to_tokens, token_positions
 from .models.segments import Pass, Segment
 from .models.wan import Wan
+from .ops.attention import KERNEL_HEADS
 from .ops.attention_cudnn import bucket
 from .ops.attention_table import choose
 from .ops.backends import pick_backend
@@ -46,7 +47,7 @@ class Video:
     def __init__(self, model: Wan, workspace: Workspace, *, merge: bool = True) -> None:
         self.model, self.workspace, self.merge = model, workspace, merge
         self.batch, self.grid, self.window, _, self.backend, _ = workspace.layout
-        self._kernels = pick_backend(self.backend, model.device) == "triton"
+        self._kernels = pick_backend(self.backend, model.device) == "triton" and model.config.head_dim in KERNEL_HEADS
         self.start = 0  # the current chunk's first frame
         self.history: deque[Tensor] = deque(maxlen=self.window.size)  # the last clean frames, each [B, C, 1, H, W]
         self._modulations: dict[float, Tensor] = {}
@@ -94,7 +95,7 @@ class Video:
             return Output(*self._run(x, modulation, [chunk]), active.flat)
 
         rows = min(bucket(active.total), self.everything.total) if graphed else active.total
-        keys = self._host_keys(rows, graphed)
+        keys = self._host_keys(rows)
         run = partial(self._run_rows, rows, keys, graphed)
         inputs = x, active.flat, active.counts, chunk.slots, chunk.cos, chunk.sin, self._lengths, modulation
         if graphs is None or not graphed:
@@ -142,7 +143,7 @@ class Video:
         segment = Segment(slots, cos, sin, lengths if keys is None else keys, counts if self.batch > 1 else None)
         return self._run(x, modulation, [segment])
 
-    def _host_keys(self, rows: int, graphed: bool) -> int | None:
+    def _host_keys(self, rows: int) -> int | None:
         """The live keys of a pass on some rows, or None to leave them on the device, where only our kernel looks.
 
         cuDNN plans for each length and a graph freezes it, so they get one only once the window is full.
@@ -153,11 +154,8 @@ class Video:
             return keys
         if self.backend != "auto" or self.batch > 1 or frames != self.window.size:
             return None
-        return (
-            keys
-            if choose(self.model.device, 1, rows, config.num_heads, config.head_dim, keys).backend == "cudnn"
-            else None
-        )
+        choice = choose(self.model.device, 1, rows, config.num_heads, config.head_dim, keys)
+        return keys if choice.backend == "cudnn" else None
 
     def _write_pending(self) -> None:
         if self._pending is not None:
@@ -178,12 +176,8 @@ class Video:
 
     def _place(self, first: int, end: int) -> Segment:
         """The segment of all tokens of frames `first` to `end`, whose window ends with them."""
-        window, cache, device, head_dim = (
-            self.window,
-            self.workspace.cache,
-            self.model.device,
-            self.model.config.head_dim,
-        )
+        window, cache = self.window, self.workspace.cache
+        device, head_dim = self.model.device, self.model.config.head_dim
         per_frame, frames = self.grid[0] * self.grid[1], torch.arange(first, end, device=device)
         in_sink = frames - self._sink_start < window.sink  # a prompt switch can make later frames the sink
         slots = torch.where(in_sink, frames - self._sink_start, window.slots(frames))

@@ -9,6 +9,7 @@ from torch import Tensor
 from .models.wan import Wan
 from .ops.attention_cudnn import BUCKET, bucket
 from .ops.backends import pick_backend
+from .ops.checks import check_int
 from .request import check_request
 from .rollout import rollout
 from .schedule import FOUR_STEPS
@@ -34,10 +35,11 @@ def warm_up(
     Without it, each cost is paid by the first chunk that meets it. The arguments are those of `stream`; `frames`
     matters only if it is less than the window's size, or the window has none.
     """
+    seeds = range(check_int("batch", batch, 1))
     prompt = torch.ones((1, 1, model.config.text_dim), device=model.device)
     request = check_request(
         model, prompt, frames=frames, default_frames=None, size=size, window=window, verifier=None, schedule=FOUR_STEPS,
-        seed=range(batch), noise=None, initial_latents=None, keep_sink=True, merge=True, backend=backend, graphs=graphs,
+        seed=seeds, noise=None, initial_latents=None, keep_sink=True, merge=True, backend=backend, graphs=graphs,
     )  # fmt: skip
     workspace = lease(model, request.layout)
     if pick_backend(backend, model.device) == "torch":
@@ -45,9 +47,8 @@ def warm_up(
 
     # Until the window is full, and one chunk more. An unbounded window's later chunks meet nothing new.
     chunks = 2 if window.size is None else -(-window.size // window.chunk) + 1
-    for _ in rollout(
-        model, workspace, replace(request, frames=min(chunks * window.chunk, frames or 1 << 62)), _every_pass
-    ):
+    enough = chunks * window.chunk
+    for _ in rollout(model, workspace, replace(request, frames=min(enough, frames or enough)), _every_pass):
         pass
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import assert_near, ints, randn
 
-from specforce import ops
+from specforce import generate, ops
 from specforce.bench import kernel_cases, references
 
 pytestmark = pytest.mark.gpu
@@ -17,7 +17,8 @@ def test_full_size(case):
     case.check(case.run(inputs), expected)
 
 
-def test_a_graph_replays_on_new_values():
+def test_a_callers_graph_replays_on_new_values_beside_the_engines(model):
+    generate(model, randn(1, 3, 10), frames=3, size=(4, 6), graphs=True)
     q, k, v = (randn(1, n, 2, 128, dtype=torch.bfloat16) for n in (70, 5000, 5000))
     kv_len, scores, active = ints([5000]), randn(1, 3, 30, 52), randn(1, 3, 30, 52) > -1
 
