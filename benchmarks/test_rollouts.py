@@ -1,7 +1,8 @@
 """The engine at the 1.3B model's width: all of it at 480x832 on a card, two layers on a CPU."""
 
+import itertools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,12 +10,12 @@ import pytest
 import torch
 from measure import DEVICE, ON_CARD
 
-from specforce import Window, free_workspaces, generate, warm_up
+from specforce import Window, free_workspaces, generate, stream, warm_up
 from specforce.bench import timing
 from specforce.bench.cases import relative_error
 from specforce.bench.runs import Run, Setup
 from specforce.bench.throughput import TOLERANCES
-from specforce.bench.workload import clustered_depths
+from specforce.bench.workload import ReplayedDepths, chunk_flops, clustered_depths
 from specforce.models.config import WanConfig
 from specforce.models.names import checkpoint_views
 from specforce.models.wan import Wan, random_model
@@ -54,8 +55,8 @@ def test_first_chunk_beside_diffusers(benchmark: Any, report: Report, rehearse: 
     rounds: list[list[float]] = []
 
     def in_turns() -> None:
-        calls = (lambda: generate(model, prompt, noise=noise).latents, with_diffusers)
-        (ours, got), (other, want) = (timing.time_next((call() for call in [call]), DEVICE) for call in calls)
+        results = (call() for call in (lambda: generate(model, prompt, noise=noise).latents, with_diffusers))
+        (ours, got), (other, want) = timing.time_next(results, DEVICE), timing.time_next(results, DEVICE)
         assert relative_error(got, want.double()) < TOLERANCES[model.dtype]
         rounds.append([ours, other])
 
@@ -83,10 +84,12 @@ def test_ten_times_the_length(benchmark: Any, report: Report, rehearse: bool, mo
     for _ in range(70 - 9):
         next(chunks)
     for _ in range(3):
-        for i, seconds in enumerate(timing.time_next(clip, DEVICE)[0] for clip in [short.start()] * 7):
-            if i >= 4:
-                early.append(seconds)
-                late.append(timing.time_next(chunks, DEVICE)[0])
+        clip = itertools.islice(short.start(), 3, None)
+        next(clip)
+        for _ in range(3):
+            early.append(timing.time_next(clip, DEVICE)[0])
+            late.append(timing.time_next(chunks, DEVICE)[0])
+        del clip  # frees its workspace for the next
     free_workspaces(model)
     report(
         "length",
@@ -97,3 +100,41 @@ def test_ten_times_the_length(benchmark: Any, report: Report, rehearse: bool, mo
         short_peak_gb=short_peak and short_peak / 1e9,
         long_peak_gb=long_peak and long_peak / 1e9,
     )
+
+
+@pytest.mark.skipif(ON_CARD, reason="`specforce bench` measures it on a card")
+def test_realised_over_ideal(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
+    """Many full-window chunks in turns, as a shared CPU's speed drifts by a tenth within a minute."""
+    (height, width), rounds, window = (8, 8) if rehearse else (40, 70), 2 if rehearse else 10, Window()
+    frames, history = 12 + 3 * (rounds + 1), torch.randn(1, 16, 12, height, width)
+    prompt = Setup(model, 1, frames, (height, width), window).prompt()
+    maps = {mean: clustered_depths(mean, (1, frames, height // 2, width // 2), 3) for mean in (4, 2.55, 1.7)}
+
+    def start(mean: float, merge: bool) -> Iterator[torch.Tensor]:
+        verifier = ReplayedDepths(maps[mean][:, 12:]) if mean < 4 else None
+        chunks = stream(model, prompt, frames=frames, initial_latents=history, verifier=verifier, merge=merge)
+        return (chunk.latents for chunk in chunks if chunk.start >= 12)
+
+    streams, seconds = {mean: start(mean, merge=True) for mean in maps}, {mean: [] for mean in maps}
+    for mean, chunks in streams.items():  # the first chunk fills the window, and is checked in place of being timed
+        assert relative_error(next(chunks), next(start(mean, merge=False)).double()) < TOLERANCES[model.dtype]
+
+    def in_turns() -> None:
+        for mean, chunks in streams.items():
+            took, latents = timing.time_next(chunks, DEVICE)
+            assert latents.isfinite().all()
+            seconds[mean].append(took)
+
+    benchmark.pedantic(in_turns, rounds=rounds)
+    flops = {mean: chunk_flops(model.config, window, depths)[-1] for mean, depths in maps.items()}
+    for mean in (2.55, 1.7):
+        ideal = flops[4] / flops[mean]
+        ratios = [dense / sparse / ideal for dense, sparse in zip(seconds[4], seconds[mean], strict=True)]
+        report(
+            "speculation",
+            pixels=f"{8 * height}x{8 * width}",
+            mean_steps=mean,
+            ideal=ideal,
+            realised_over_ideal=sum(seconds[4]) / sum(seconds[mean]) / ideal,
+            standard_error=statistics.stdev(ratios) / rounds**0.5,
+        )
