@@ -53,7 +53,12 @@ class StandInDriver:
         return {"max_shared_mem": SHARED_BYTES[device], "multiprocessor_count": 132}
 
     def load_binary(self, name, cubin, shared, device):
-        self.variants.append({"label": self.label, "name": name, "shared": shared, **disassemble(cubin, self.arch)})
+        wanted = self.label not in ("warm-up", "later") and (
+            self.arch == 90 or (self.arch < 90 and name == "attention_kernel")
+        )
+        self.variants.append(
+            {"label": self.label, "name": name, "shared": shared, **(disassemble(cubin) if wanted else {})}
+        )
         return object(), cubin, 0, 0, 1024
 
     def launcher_cls(self, source, metadata):
@@ -64,7 +69,8 @@ class StandInDriver:
         return launch
 
 
-def disassemble(cubin, arch):
+def disassemble(cubin):
+    """Registers, spills and counts of some instructions. Slow, so only for launches that a test looks into."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
@@ -72,7 +78,7 @@ def disassemble(cubin, arch):
         def dump(option):
             return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
 
-        usage, code = dump("-res-usage"), dump("-sass") if arch <= 90 else ""
+        usage, code = dump("-res-usage"), dump("-sass")
     counts = {word: code.count(word) for word in ("HGMMA", "HMMA", "UTMALDG", "LDG.E.U16", "WARPGROUP.DEPBAR")}
     return {**{key: int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("REG", "STACK")}, **counts}
 
@@ -158,7 +164,7 @@ def recompiles(driver):
     cache = empty(1, 18720, 12, 128)
     for driver.label, rows in (("warm-up", (1, 200)), ("later", range(201))):
         for N in rows:
-            for kv_len in (18720 - 93 * N, N, empty(1, dtype=torch.int32)):
+            for kv_len in (18720 - 61 * N, N, empty(1, dtype=torch.int32)):
                 ops.active_attention(empty(1, N, 12, 128), cache, cache, kv_len, backend="triton")
 
 
