@@ -43,7 +43,9 @@ def report(request: pytest.FixtureRequest, benchmark: Any) -> Callable[..., None
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
     def cell(value: object) -> object:
-        return "" if value is None else f"{value:.4g}" if isinstance(value, float) else value
+        if isinstance(value, float):
+            return f"{value:.0f}" if value >= 1000 else f"{value:.4g}"
+        return "" if value is None else value
 
     for kind, rows in ROWS.items():
         terminalreporter.section(f"{kind} on {device_name(DEVICE)}")
