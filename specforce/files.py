@@ -1,5 +1,6 @@
 """Reading and writing users' files: errors name the file, and a write happens whole or not at all."""
 
+import hashlib
 import json
 import os
 import uuid
@@ -7,6 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import torch
+from torch import Tensor
 
 MAX_JSON_BYTES = 16 << 20
 
@@ -34,6 +38,32 @@ def open_tensors(path: Path) -> Any:
         return safe_open(path, "pt")
     except SafetensorError as error:
         raise ValueError(f"{path} is not a whole safetensors file: {error}") from None
+
+
+def file_digest(path: Path) -> str:
+    with path.expanduser().open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def check_format(path: Path, entries: dict[str, Any] | None, kind: str, version: int) -> None:
+    """Require that a file's header names this format, in a version that this release reads."""
+    if (found := (entries or {}).get("format")) != kind:
+        raise ValueError(f"{path} must have the format {kind}; got {found or 'none'}")
+    if str(found := (entries or {}).get("version")) not in map(str, range(1, version + 1)):
+        raise ValueError(f"{path} is {kind} version {found}, and this release reads up to {version}: upgrade specforce")
+
+
+def write_json(path: Path, content: Any) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(json.dumps(content, indent=1) + "\n")
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, Any] | None = None) -> None:
+    from safetensors.torch import save
+
+    stored = {name: x.detach().cpu().clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
+    with replacing(path) as temporary:
+        temporary.write_bytes(save(stored, metadata and {name: str(value) for name, value in metadata.items()}))
 
 
 def check_output(path: Path) -> None:

@@ -1,31 +1,63 @@
 """`generate` and `stream`."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
+from .conditioning import Conditioning
+from .hindsight import Hindsight
 from .memory import check_fits
+from .method import Method
 from .models.wan import Wan
-from .request import Prompts, Request, check_request
-from .rollout import Chunk, rollout
+from .request import Prompts, Request, check_request, check_type
+from .rollout import Chunk, rollout, start_video
 from .schedule import FOUR_STEPS, Schedule
 from .speculative import SpeculativeForcing
 from .verifiers.base import Verifier
 from .window import LONGLIVE, Window
-from .workspace import lease
+
+Prompt = TypeVar("Prompt")
 
 
 @dataclass(frozen=True)
 class Result:
     latents: Tensor  # float32 [B, C, F, H, W]
-    depths: Tensor  # int64 [B, F, H/2, W/2], the step that committed each token; 0 in given frames
+    depths: Tensor  # int64 [B, F, H/2, W/2], how often the generator computed each token; 0 in given frames
+    chunk: int = LONGLIVE.chunk
+    given: int = 0  # frames that head the video
+    cheap_passes: float = 0  # of a method's predictor or drafter, a video
+    frames: Tensor | None = None  # from a Pipeline: uint8 [B, T, H, W, 3] on the CPU
 
     @property
     def mean_steps(self) -> float:
         """Denoising evaluations a generated token, without the clean pass."""
-        return int(self.depths.sum()) / int(self.depths.count_nonzero())
+        return int(self.depths.sum()) / self.depths[:, self.given :].numel()
+
+    @property
+    def full_passes(self) -> float:
+        """Denoising passes a video. A partial pass counts its share of a chunk's tokens, and a clean pass nothing."""
+        return int(self.depths.sum()) / self.depths[:, : self.chunk].numel()
+
+
+class Stream(Iterator[Chunk], Generic[Prompt]):
+    """The chunks of a running video."""
+
+    def __init__(self, chunks: Generator[Chunk, None, None], switch: Callable[[Prompt], None]) -> None:
+        self._chunks, self._switch = chunks, switch
+
+    def __next__(self) -> Chunk:
+        return next(self._chunks)
+
+    def switch(self, prompt: Prompt) -> None:
+        """Use another prompt from the next chunk that starts. It may be called from any thread."""
+        self._switch(prompt)
+
+    def close(self) -> None:
+        """End the video, and give its cache back."""
+        self._chunks.close()
 
 
 def generate(
@@ -36,14 +68,18 @@ def generate(
     size: Sequence[int] | None = None,
     window: Window = LONGLIVE,
     verifier: Verifier | None = None,
+    method: Method | None = None,
     schedule: Schedule = FOUR_STEPS,
     seed: int | Sequence[int] = 0,
     noise: Tensor | None = None,
     initial_latents: Tensor | None = None,
+    conditioning: Conditioning | None = None,
     keep_sink: bool = True,
+    clean_pass: bool = True,
     merge: bool = True,
     backend: str = "auto",
     graphs: bool | None = None,
+    group: Any = None,
 ) -> Result:
     """Generate a batch of videos as latents. Frames and sizes are in latent units; tensors are on the model's device.
 
@@ -51,31 +87,25 @@ def generate(
     frames:           a multiple of the chunk, given frames included. By default those of `noise`, or 21 new ones
     size:             even (height, width). By default that of `noise` or `initial_latents`, or (60, 104)
     verifier:         decides which tokens commit early; None runs every step
+    method:           one of `specforce.methods`, in place of a verifier
     seed:             an int (video b gets seed + b), or one a video
     noise:            [steps, B, C, F, H, W] in place of seeds, for the generated frames only
     initial_latents:  [B, C, F, H, W], whole chunks that head the video
+    conditioning:     a world model's image and camera, from `specforce.world`. It sets the size, and the default length
     keep_sink:        at a prompt switch, keep the video's first frames as the sink; else the window's oldest become it
+    clean_pass:       False keeps each token's last step's keys as history, which is faster and changes the result
     merge:            run each clean pass together with the next chunk's first step; the result is the same
     backend:          "auto", "triton" or "torch"
     graphs:           replay small passes as CUDA graphs; by default wherever that works. See `warm_up`
+    group:            a torch.distributed process group whose ranks all make this call, and all get the result
     """
     request = check_request(
-        model, prompt_embeds, frames=frames, default_frames=21, size=size, window=window, verifier=verifier,
-        schedule=schedule, seed=seed, noise=noise, initial_latents=initial_latents, keep_sink=keep_sink, merge=merge,
-        backend=backend, graphs=graphs,
+        model, prompt_embeds, frames=frames, default_frames=21, size=size, window=window, schedule=schedule, seed=seed,
+        noise=noise, initial_latents=initial_latents, conditioning=conditioning, keep_sink=keep_sink,
+        clean_pass=clean_pass, merge=merge, backend=backend, graphs=graphs, group=group,
     )  # fmt: skip
-    batch, (rows, columns), total = request.layout.batch, request.layout.grid, request.frames or 0
-    tokens = batch * total * rows * columns
-    check_fits(tokens * (16 * request.channels + 8), model.device, f"a result of {total} frames", "use stream")
-    chunks = _start(model, request, schedule, verifier)
-    latents = torch.empty(
-        (batch, request.channels, total, 2 * rows, 2 * columns), dtype=torch.float32, device=model.device
-    )
-    depths = torch.empty((batch, total, rows, columns), dtype=torch.int64, device=model.device)
-    for chunk in chunks:
-        place = slice(chunk.start, chunk.start + window.chunk)
-        latents[:, :, place], depths[:, place] = chunk.latents, chunk.depths
-    return Result(latents, depths)
+    check_result_fits(model, request)
+    return collect(start_stream(model, request, as_method(verifier, method)), request)
 
 
 def stream(
@@ -86,26 +116,63 @@ def stream(
     size: Sequence[int] | None = None,
     window: Window = LONGLIVE,
     verifier: Verifier | None = None,
+    method: Method | None = None,
     schedule: Schedule = FOUR_STEPS,
     seed: int | Sequence[int] = 0,
     noise: Tensor | None = None,
     initial_latents: Tensor | None = None,
+    conditioning: Conditioning | None = None,
     keep_sink: bool = True,
+    clean_pass: bool = True,
     merge: bool = True,
     backend: str = "auto",
     graphs: bool | None = None,
-) -> Generator[Chunk, None, None]:
+    group: Any = None,
+) -> Stream[Tensor]:
     """Yield each chunk as soon as its last token commits. Without `frames` or `noise` the stream never ends.
 
     The arguments are those of `generate`, and are checked by this call, not by the first `next`.
     """
     request = check_request(
-        model, prompt_embeds, frames=frames, default_frames=None, size=size, window=window, verifier=verifier,
-        schedule=schedule, seed=seed, noise=noise, initial_latents=initial_latents, keep_sink=keep_sink, merge=merge,
-        backend=backend, graphs=graphs,
+        model, prompt_embeds, frames=frames, default_frames=None, size=size, window=window, schedule=schedule,
+        seed=seed, noise=noise, initial_latents=initial_latents, conditioning=conditioning, keep_sink=keep_sink,
+        clean_pass=clean_pass, merge=merge, backend=backend, graphs=graphs, group=group,
     )  # fmt: skip
-    return _start(model, request, schedule, verifier)
+    return start_stream(model, request, as_method(verifier, method))
 
 
-def _start(model: Wan, request: Request, schedule: Schedule, verifier: Verifier | None) -> Generator[Chunk, None, None]:
-    return rollout(model, lease(model, request.layout), request, SpeculativeForcing(schedule, verifier, request.given))
+def as_method(verifier: Verifier | None, method: Method | None = None) -> Method:
+    check_type("verifier", verifier, Verifier | None, "None or an instance from specforce.verifiers")
+    check_type("method", method, Method | None, "None or an instance from specforce.methods")
+    if method is not None and verifier is not None:
+        raise ValueError(f"a method takes the place of a verifier; got both {method!r} and {verifier!r}")
+    return method or (Hindsight if verifier and verifier.reads_final else SpeculativeForcing)(verifier)
+
+
+def start_stream(model: Wan, request: Request, method: Method) -> Stream[Tensor]:
+    method.check(model, request)
+    chunks = rollout(start_video(model, request), request, method)
+    return Stream(chunks, lambda prompt: request.switch(model, prompt))
+
+
+def check_result_fits(model: Wan, request: Request) -> None:
+    (rows, columns), frames = request.layout.grid, request.frames or 0
+    size = request.layout.batch * frames * rows * columns * (16 * request.channels + 8)
+    check_fits(size, model.device, f"a result of {frames} frames", "use stream")
+
+
+def collect(chunks: Iterable[Chunk], request: Request) -> Result:
+    """The whole of a finite stream."""
+    batch, (rows, columns), total = request.layout.batch, request.layout.grid, request.frames or 0
+    length, like, cheap_passes = request.layout.window.chunk, request.prompts[0], 0.0
+    latents = torch.empty(
+        (batch, request.channels, total, 2 * rows, 2 * columns), dtype=torch.float32, device=like.device
+    )
+    depths = torch.empty((batch, total, rows, columns), dtype=torch.int64, device=like.device)
+    frames = []
+    for chunk in chunks:
+        place = slice(chunk.start, chunk.start + length)
+        latents[:, :, place], depths[:, place] = chunk.latents, chunk.depths
+        cheap_passes += chunk.cheap_passes
+        frames += [] if chunk.frames is None else [chunk.frames]
+    return Result(latents, depths, length, request.given, cheap_passes, torch.cat(frames, 1) if frames else None)

@@ -22,6 +22,7 @@ class Layout(NamedTuple):
     frames: int  # that the cache holds
     backend: str
     graphs: bool
+    ranks: int = 1  # that share the heads
 
 
 class Workspace(Buffers):
@@ -34,7 +35,9 @@ class Workspace(Buffers):
         config, (rows, columns), window = model.config, layout.grid, layout.window
         slots = layout.frames * rows * columns
         sink_copy = window.sink * rows * columns if window.relative else 0
-        size = config.num_layers * layout.batch * (2 * slots + 2 * config.text_len + sink_copy) * config.dim
+        steered = config.camera * window.chunk * rows * columns
+        vectors = (2 * slots + sink_copy) / layout.ranks + 2 * config.text_len + 2 * steered
+        size = int(config.num_layers * layout.batch * vectors * config.dim)
         what = (
             f"the cache for batch {layout.batch}, size {(2 * rows, 2 * columns)} and {layout.frames} frames of {window}"
         )
@@ -42,8 +45,11 @@ class Workspace(Buffers):
 
         self.layout, self.weights = layout, _addresses(model)
         heads, like = (config.num_heads, config.head_dim), model.patch_in.weight
-        cache = RingCache(config.num_layers, (layout.batch, slots, *heads), like)
+        cache = RingCache(config.num_layers, (layout.batch, slots, heads[0] // layout.ranks, heads[1]), like)
         super().__init__(cache, TextCache(config.num_layers, (layout.batch, config.text_len, *heads), like))
+        self.camera = like.new_empty(
+            (config.num_layers, 1, layout.batch * steered, 2 * config.dim)
+        )  # see conditioning.py
         self.graphs = Graphs(model.device) if layout.graphs else None
 
 

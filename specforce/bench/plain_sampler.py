@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..models.patches import to_latents, to_tokens, token_positions
+from ..conditioning import Conditioning
+from ..models.patches import join_channels, to_latents, to_tokens, token_positions
 from ..models.wan import Wan
 from ..noise import draw_noise
 from ..ops.rope import rope_angles, rotate
@@ -19,7 +20,14 @@ from ..window import Window
 
 
 @torch.inference_mode()
-def plain_chunks(model: Wan, prompt: Tensor, frames: int, size: tuple[int, int], window: Window) -> Iterator[Tensor]:
+def plain_chunks(
+    model: Wan,
+    prompt: Tensor,
+    frames: int,
+    size: tuple[int, int],
+    window: Window,
+    conditioning: Conditioning | None = None,
+) -> Iterator[Tensor]:
     """The latents that `stream` gives with seed 0 and no verifier."""
     config, dim, grid = model.config, model.config.dim, (size[0] // 2, size[1] // 2)
     times = torch.tensor([*FOUR_STEPS.timesteps, 0.0], dtype=torch.float64, device=model.device)
@@ -43,6 +51,8 @@ def plain_chunks(model: Wan, prompt: Tensor, frames: int, size: tuple[int, int],
     cache = [(k[:, :0], v[:, :0]) for k, v in texts]
 
     def forward(x: Tensor, step: int, cos: Tensor, sin: Tensor) -> Tensor:
+        if model.camera is not None:  # like the original, in every pass
+            x, embedding = join_channels(x, scene[0]), model.camera.embed(scene[1])
         x = model.patch_in(x.to(model.dtype))
         for i, block in enumerate(model.blocks):
             shift1, scale1, gate1, shift2, scale2, gate2 = modulation[step, 6 * i : 6 * i + 6]
@@ -54,6 +64,9 @@ def plain_chunks(model: Wan, prompt: Tensor, frames: int, size: tuple[int, int],
             if step == -1:
                 cache[i] = evict(k), evict(v)
             x = x + gate1 * block.out(attend(q, k, v))
+            if model.camera is not None:
+                scale, shift = model.camera.blocks[i](embedding).chunk(2, 2)
+                x = (1 + scale) * x + shift
             q = heads(block.text_q(norm(x, block.norm_weight[0], block.norm_bias[0])), block.text_q_norm)
             x = x + block.text_out(attend(q, *texts[i]))
             x = x + gate2 * block.ffn_out(F.gelu(block.ffn_in(norm(x) * scale2 + shift2), approximate="tanh"))
@@ -72,8 +85,10 @@ def plain_chunks(model: Wan, prompt: Tensor, frames: int, size: tuple[int, int],
         angles = rope_angles(
             token_positions(torch.arange(own.start, own.stop, device=model.device), grid), config.head_dim
         )
+        inputs = () if conditioning is None else conditioning.inputs(own.start, own.stop)
+        scene = [to_tokens(x).to(model.dtype).expand(len(prompt), -1, -1) for x in inputs]
         for step, sigma in enumerate(FOUR_STEPS.sigmas):
-            noise = to_tokens(draw_noise(range(len(prompt)), own, step, (config.in_dim, *size), model.device))
+            noise = to_tokens(draw_noise(range(len(prompt)), own, step, (config.out_dim, *size), model.device))
             x = (1 - sigma) * draft + sigma * noise
             draft = x - sigma * forward(x, step, *angles).float()
         yield to_latents(draft, grid)

@@ -22,7 +22,7 @@ def as_text(report: dict[str, Any]) -> str:
     memory = report["peak_memory_bytes"]
     parts = [
         f"{report['device']}; {report['dtype']}, backend {report['backend']}, "
-        f"graphs {'on' if report['graphs'] else 'off'}\n"
+        f"graphs {'on' if report['graphs'] else 'off'}, ranks {report.get('ranks', 1)}\n"
         f"{report['model']}: {config['num_layers']} layers of width {config['dim']}; window {window['chunk']}, "
         f"{window['sink']}, {window['size'] or 'all'}; median of {report['repeats']}\n"
         f"{report['batch']} x {report['video_frames']} video frames ({report['latent_frames']} latent) at "

@@ -3,15 +3,17 @@
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import stream
+from ..generation import stream
 from ..graphs import graph_problem
 from ..models.wan import Wan
 from ..window import Window
+from ..world import Camera, Scene, poses_from_actions, random_actions
 from . import timing
 from .cases import relative_error
 from .plain_sampler import plain_chunks
@@ -28,10 +30,11 @@ class Setup:
     backend: str = "auto"
     graphs: bool | None = None
     merge: bool = True
+    group: Any = None
 
     @property
     def shape(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("frames", "size", "window", "backend", "graphs")}
+        return {name: getattr(self, name) for name in ("frames", "size", "window", "backend", "graphs", "group")}
 
     @property
     def chunks(self) -> int:
@@ -39,7 +42,17 @@ class Setup:
 
     @property
     def uses_graphs(self) -> bool:
-        return self.graphs is not False and graph_problem(self.model, self.backend) is None
+        return self.graphs is not False and self.group is None and graph_problem(self.model, self.backend) is None
+
+    @cached_property
+    def conditioning(self) -> Scene | None:
+        """For a world model: random image channels, and the paper's random camera path."""
+        config = self.model.config
+        if not config.camera:
+            return None
+        shape = 1, config.in_dim - config.out_dim, self.frames, *self.size
+        image = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(self.model.device)
+        return Scene(image, Camera(poses_from_actions(random_actions(0, 4 * self.frames - 4)), chunk=self.window.chunk))
 
     def prompt(self) -> Tensor:
         shape = self.batch, PROMPT_ROWS, self.model.config.text_dim
@@ -59,9 +72,16 @@ class Run:
     def start(self) -> Iterator[Tensor]:
         setup = self.setup
         if self.plain:
-            return plain_chunks(setup.model, setup.prompt(), setup.frames, setup.size, setup.window)
+            return plain_chunks(setup.model, setup.prompt(), setup.frames, setup.size, setup.window, setup.conditioning)
         verifier = None if self.depths is None else ReplayedDepths(self.depths)
-        chunks = stream(setup.model, setup.prompt(), verifier=verifier, merge=setup.merge, **setup.shape)
+        chunks = stream(
+            setup.model,
+            setup.prompt(),
+            verifier=verifier,
+            merge=setup.merge,
+            conditioning=setup.conditioning,
+            **setup.shape,
+        )
         return (chunk.latents for chunk in chunks)
 
     @property

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from .. import free_workspaces, warm_up
 from ..graphs import graph_problem
 from ..models.patches import to_tokens
 from ..ops.backends import pick_backend
-from ..rollout import inference
-from ..video import Video
-from ..workspace import Layout, lease, release
+from ..request import check_request
+from ..rollout import inference, start_video
+from ..warming import warm_up
+from ..workspace import free_workspaces
 from . import timing
 from .runs import Run, Setup, time_runs
 from .workload import STEPS, chunk_flops
@@ -46,7 +46,7 @@ def measure(setup: Setup, maps: list[Tensor], repeats: int, ablate: bool, trace:
             time_runs(group, repeats, progress.update)
         errors = {"four steps against the plain sampler": dense.error(plain)}
         for run in sparse:
-            check = Run(replace(setup, backend="torch", graphs=False, merge=False), run.depths)
+            check = Run(replace(setup, backend="torch", graphs=False, merge=False, group=None), run.depths)
             time_runs([check], 1, progress.update)
             errors[f"{_mean(run):.2f} steps against the unmerged torch backend"] = run.error(check)
     free_workspaces(setup.model)
@@ -73,6 +73,7 @@ def _ablation(setup: Setup, depths: Tensor) -> dict[str, Run | str]:
     fused, merged = replace(bare, backend=setup.backend), replace(setup, graphs=False)
     no_kernels = pick_backend(setup.backend, setup.model.device) == "torch"
     no_graphs = "they are turned off" if setup.graphs is False else graph_problem(setup.model, setup.backend)
+    no_graphs = "ranks share the passes" if setup.group else no_graphs
     return {
         "ring cache and exact savings": Run(bare),
         "+ compaction": Run(bare, depths),
@@ -99,11 +100,10 @@ def _small_pass(setup: Setup) -> dict[str, Any]:
     """One pass on few rows, from the host's call to the device's end, in the fullest window of the clip."""
     model, window, grid = setup.model, setup.window, (setup.size[0] // 2, setup.size[1] // 2)
     frames = window.live(setup.frames)
-    workspace = lease(model, Layout(setup.batch, grid, window, frames, setup.backend, setup.uses_graphs))
+    video = start_video(model, check_request(model, setup.prompt(), conditioning=setup.conditioning, **setup.shape))
     with inference(model):
-        video = Video(model, workspace)
         video.set_prompt(setup.prompt())
-        latents = torch.randn(setup.batch, model.config.in_dim, window.chunk, *setup.size, device=model.device)
+        latents = torch.randn(setup.batch, model.config.out_dim, window.chunk, *setup.size, device=model.device)
         while video.start + window.chunk < frames:
             video.finish(latents)
         x = to_tokens(latents)
@@ -113,7 +113,7 @@ def _small_pass(setup: Setup) -> dict[str, Any]:
             began = timing.now(model.device)
             video.step(x, 625.0, active)
             times.append(timing.now(model.device) - began)
-    release(model, workspace)
+    video.close()
     return {"rows": active.total, "keys": frames * grid[0] * grid[1], "ms": 1e3 * statistics.median(times)}
 
 

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..models.config import WanConfig
+from ..models.config import RAY_CHANNELS, WanConfig
 from ..verifiers import FixedDepths, TrainingFree
 from ..verifiers.base import Draft
+from ..verifiers.fixed_budget import geometric_shares
 from ..window import Window
 
 STEPS = 4
@@ -21,16 +22,10 @@ def clustered_depths(mean: float, shape: tuple[int, int, int, int], chunk: int) 
     The same share p of the active tokens survives each step, so that `mean = 1 + p + p^2 + p^3`. Above a mean of 1,
     some tokens of every chunk reach step 4: no pass is spared as a whole.
     """
-    if not 1 <= mean <= STEPS:
-        raise ValueError(f"mean steps must be in [1, {STEPS}]; got {mean}")
-    low, high = 0.0, 1.0
-    for _ in range(50):
-        p = (low + high) / 2
-        low, high = (p, high) if sum(p**k for k in range(STEPS)) < mean else (low, p)
-    B, F, H, W = shape
+    (B, F, H, W), shares = shape, geometric_shares(mean, STEPS)
     field = torch.randn(B * F // chunk, chunk, H, W, generator=torch.Generator().manual_seed(0))
     ranks = ops.smooth_scores(ops.smooth_scores(field)).flatten(1).argsort().argsort()
-    survivors = [max(round(low**k * chunk * H * W), int(mean > 1)) for k in range(1, STEPS)]
+    survivors = [max(round(share * chunk * H * W), int(mean > 1)) for share in shares]
     return 1 + torch.stack([ranks < count for count in survivors]).sum(0).view(shape)
 
 
@@ -51,9 +46,10 @@ def chunk_flops(config: WanConfig, window: Window, depths: Tensor) -> list[float
     def layer(end: int) -> int:
         return 12 * dim * dim + 4 * dim * config.ffn_dim + 4 * dim * (window.live(end) * per_frame + PROMPT_ROWS + 1)
 
+    camera = config.camera * B * window.chunk * per_frame * (8 * RAY_CHANNELS * dim + (4 + 8 * layers) * dim * dim)
     flops = []
     for start in range(0, frames, window.chunk):
         end = start + window.chunk
         clean = B * window.chunk * per_frame * (patch + (layers - 1) * layer(start) + qkv) if start else 0
-        flops.append(float(int(depths[:, start:end].sum()) * (2 * patch + layers * layer(end)) + clean))
+        flops.append(float(int(depths[:, start:end].sum()) * (2 * patch + layers * layer(end)) + clean + camera))
     return flops

@@ -1,44 +1,71 @@
-"""Loading a Wan folder."""
+"""Loading a generator."""
 
-import os
+import math
+import re
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..files import open_tensors, read_json
-from ..ops.checks import FLOATS
+from ..files import read_json
+from ..ops.checks import FLOATS, check_int
 from .config import WanConfig
-from .names import checkpoint_views
+from .lora import ENTRY, lora_changes
+from .names import CAMERA, checkpoint_views, stored_shape
+from .sources import ADAPTERS, GENERATORS, Source, Weights
 from .wan import Wan, allocate, outline
 
-WEIGHTS = "diffusion_pytorch_model.safetensors"
-TEXT_WEIGHT = "text_embedding.0.weight"
+HEAD_DIM = 128  # of every published model
+SIZES = {  # each size as a tensor's axis
+    "dim": ("patch_embedding.weight", 0),
+    "in_dim": ("patch_embedding.weight", 1),
+    "ffn_dim": ("blocks.0.ffn.0.weight", 0),
+    "freq_dim": ("time_embedding.0.weight", 1),
+    "text_dim": ("text_embedding.0.weight", 1),
+    "out_dim": ("head.head.weight", 0),
+}
+DIFFUSERS = {"num_attention_heads": "num_heads", "in_channels": "in_dim", "out_channels": "out_dim"}
 
 
 def load_model(
-    path: str | os.PathLike[str], *, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
+    path: Source,
+    lora: Source | None = None,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
+    *,
+    entry: str | None = None,
+    num_heads: int | None = None,
+    lora_alpha: float | None = None,
 ) -> Wan:
-    """Load a Wan folder: `config.json` beside `diffusion_pytorch_model.safetensors`, or beside its shards and index.
+    """Load a causal Wan generator. A tensor that is missing, left over or of the wrong shape is refused by name.
 
-    A tensor that is missing, left over or of the wrong shape is refused by name, before any memory is taken.
+    path:        a Wan or diffusers folder, a .safetensors or .pt file, a state dict, or a module that has one
+    lora:        an adapter in any of those forms. It is merged, like one that a state dict holds itself
+    entry:       which of a file's generators, if it has several, such as "generator_ema"
+    num_heads:   needed only without a config, if heads are not 128 wide
+    lora_alpha:  by default the adapter's own, or else its rank
     """
     if dtype not in FLOATS:
         raise ValueError(f"dtype must be one of {', '.join(map(str, FLOATS))}; got {dtype!r}")
-    device, folder = usable_device(device), Path(path).expanduser()
-    if not (folder / "config.json").is_file():
-        raise FileNotFoundError(f"path must be a folder with config.json and {WEIGHTS}; {folder} has no config.json")
-    sources = _open_weights(folder)
-    shapes = {name: source.get_slice(name).get_shape() for name, source in sources.items()}
-    model = outline(_read_config(folder / "config.json", shapes), dtype)
-    _check_tensors(folder, shapes, {name: list(view.shape) for name, view in checkpoint_views(model).items()})
+    if lora_alpha is not None and not math.isfinite(lora_alpha):
+        raise ValueError(f"lora_alpha must be finite; got {lora_alpha}")
+    device, weights = usable_device(device), Weights(path, GENERATORS, entry)
+    own_lora = [name for name in weights.shapes if ENTRY.fullmatch(name)]
+    found = {name: shape for name, shape in weights.shapes.items() if not ENTRY.fullmatch(name)}
+    model = outline(_config(weights, num_heads), dtype)
+    shapes = {name: stored_shape(name, view) for name, view in checkpoint_views(model).items()}
+    check_tensors(weights.origin, found, shapes)
+    changes = lora_changes(weights, own_lora, shapes, lora_alpha) if own_lora else []
+    if lora is not None:
+        adapter = Weights(lora, ADAPTERS)
+        changes += lora_changes(adapter, list(adapter.shapes), shapes, lora_alpha)
 
-    for name, view in checkpoint_views(allocate(model, device)).items():
-        tensor = sources[name].get_tensor(name)
-        if tensor.dtype not in (*FLOATS, torch.float64):
-            raise ValueError(f"{name} in {folder} must be a float of 16 bits or more; got {tensor.dtype}")
-        view.copy_(tensor)
+    with torch.autocast(device.type, enabled=False):
+        for name, view in checkpoint_views(allocate(model, device)).items():
+            tensor = weights.read(name).reshape(view.shape)
+            for change in (change for target, change in changes if target == name):  # in float32, and rounded once
+                tensor = tensor.to(device, torch.float32) + change(device).reshape(view.shape)
+            view.copy_(tensor)
     return model
 
 
@@ -54,37 +81,35 @@ def usable_device(device: torch.device | str) -> torch.device:
     return device
 
 
-def _open_weights(folder: Path) -> dict[str, Any]:
-    """The open file that holds each tensor."""
-    files, index = [WEIGHTS], folder / f"{WEIGHTS}.index.json"
-    if index.is_file():
-        shards = read_json(index).get("weight_map")
-        if not isinstance(shards, dict) or any(Path(str(name)).name != name for name in shards.values()):
-            raise ValueError(f"{index} must have a weight_map from tensors to files in its own folder")
-        files = sorted(set(shards.values()))
-    sources = {}
-    for file in files:
-        source = open_tensors(folder / file)
-        for name in source.keys():  # noqa: SIM118 (not a dict)
-            if name in sources:
-                raise ValueError(f"{name} is in two files of {folder}, one of them {file}")
-            sources[name] = source
-    return sources
-
-
-def _read_config(path: Path, shapes: dict[str, list[int]]) -> WanConfig:
-    entries = read_json(path)
-    if missing := [name for name in ("dim", "ffn_dim", "num_heads", "num_layers") if name not in entries]:
-        raise ValueError(f"{path} is not a Wan config: it lacks {', '.join(missing)}")
-    if shapes.get(TEXT_WEIGHT):
-        entries.setdefault("text_dim", shapes[TEXT_WEIGHT][-1])  # Wan's own config leaves it out
+def _config(weights: Weights, num_heads: int | None) -> WanConfig:
+    """What the config file says, and for the rest what the tensors' shapes do."""
+    shapes, origin = weights.shapes, weights.config or weights.origin
+    if missing := [name for name, _ in SIZES.values() if len(shapes.get(name, ())) < 2]:
+        has = ", ".join(list(shapes)[:3]) or "nothing"
+        raise ValueError(f"{weights.origin} is not a whole Wan generator; missing: {missing[0]}. It has {has}")
+    sizes: dict[str, Any] = {size: shapes[name][axis] for size, (name, axis) in SIZES.items()}
+    sizes["out_dim"] //= 4
+    sizes["num_layers"] = 1 + max(int(match[1]) for name in shapes if (match := re.match(r"blocks\.(\d+)\.", name)))
+    if weights.config:
+        entries = {DIFFUSERS.get(name, name): value for name, value in read_json(weights.config).items()}
+        if "num_heads" not in entries:
+            raise ValueError(f"{origin} is not a Wan config: it lacks num_heads")
+        sizes |= {field.name: entries[field.name] for field in fields(WanConfig) if entries.get(field.name) is not None}
+    if num_heads is not None and sizes.setdefault("num_heads", check_int("num_heads", num_heads, 1)) != num_heads:
+        raise ValueError(f"num_heads must be {sizes['num_heads']}, as {origin} says; got {num_heads}")
+    if "num_heads" not in sizes:
+        sizes["num_heads"], rest = divmod(sizes["dim"], HEAD_DIM)
+        if rest:
+            raise ValueError(
+                f"{origin} has no config, and a width of {sizes['dim']}, no multiple of 128: give num_heads"
+            )
     try:
-        return WanConfig(**{field.name: entries[field.name] for field in fields(WanConfig) if field.name in entries})
+        return WanConfig(**sizes | {"camera": f"{CAMERA}.weight" in shapes})
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise ValueError(f"{origin}: {error}") from None
 
 
-def _check_tensors(origin: object, found: dict[str, list[int]], wanted: dict[str, list[int]]) -> None:
+def check_tensors(origin: object, found: dict[str, list[int]], wanted: dict[str, list[int]]) -> None:
     misshapen = [name for name in wanted if name in found and found[name] != wanted[name]]
     faults = {
         "missing": [name for name in wanted if name not in found],

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from ..ops.checks import MAX_WIDTH, check_int
 
 MAX_LAYERS = 1024
+RAY_CHANNELS = 384  # of a world model: origin and direction, for each of a latent's 8x8 pixels
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class WanConfig:
     text_dim: int = 4096
     text_len: int = 512
     eps: float = 1e-6
+    camera: bool = False  # a world model, whose further input channels hold an image
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -33,8 +35,10 @@ class WanConfig:
             raise ValueError(f"dim must divide into num_heads={self.num_heads} heads of even width; got {self.dim}")
         if self.freq_dim % 2:
             raise ValueError(f"freq_dim must be even; got {self.freq_dim}")
-        if self.in_dim != self.out_dim:
-            raise ValueError(f"in_dim must equal out_dim={self.out_dim}, as in text-to-video models; got {self.in_dim}")
+        if self.in_dim <= self.out_dim if self.camera else self.in_dim != self.out_dim:
+            rule = "exceed" if self.camera else "equal"
+            kind = "world" if self.camera else "text-to-video"
+            raise ValueError(f"in_dim must {rule} out_dim={self.out_dim} in a {kind} model; got {self.in_dim}")
         for name, most in (("dim", MAX_WIDTH), ("num_layers", MAX_LAYERS)):
             if getattr(self, name) > most:
                 raise ValueError(f"{name} must be at most {most}; got {getattr(self, name)}")

@@ -18,6 +18,11 @@ def to_latents(tokens: Tensor, grid: tuple[int, int]) -> Tensor:
     return patches.clone(memory_format=torch.contiguous_format).view(B, values // 4, -1, 2 * rows, 2 * columns)
 
 
+def join_channels(tokens: Tensor, more: Tensor) -> Tensor:
+    """The tokens of two latents that are joined along their channels."""
+    return torch.cat([tokens.to(more.dtype).unflatten(2, (4, -1)), more.unflatten(2, (4, -1))], 3).flatten(2)
+
+
 def token_positions(frames: Tensor, grid: tuple[int, int]) -> Tensor:
     """Frame, row and column [1, N, 3] of every token of `frames`."""
     rows, columns = (torch.arange(n, device=frames.device) for n in grid)

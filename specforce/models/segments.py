@@ -24,6 +24,8 @@ class Segment:
     counts: Tensor | None = None  # int32 [B], each video's rows; None if all have as many
     clean: bool = False  # only its keys and values are wanted. Clean segments come first
     before_layer: Callable[[int], None] | None = None  # runs in each layer before the segment touches the cache
+    image: Tensor | None = None  # a world model's further input channels, as tokens
+    camera: Callable[[int], Tensor] | None = None  # a layer's scale and shift of these rows, [1, N, 2 * width]
 
     @property
     def rows(self) -> int:
@@ -36,6 +38,7 @@ class Pass:
     def __init__(self, config: WanConfig, segments: Sequence[Segment], buffers: Buffers, backend: str) -> None:
         self.config, self.segments, self.buffers, self.backend = config, segments, buffers, backend
         self.segment_of_row: Tensor | None = None
+        self.watch: Callable[[Tensor], object] | None = None  # is shown each branch's output, before its gate
         if len(segments) > 1:
             numbers = [torch.full_like(segment.slots, i) for i, segment in enumerate(segments)]
             self.segment_of_row = torch.cat(numbers, 1)
@@ -44,22 +47,52 @@ class Pass:
         self, x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor
     ) -> tuple[Tensor, Tensor]:
         segments = self.segment_of_row
+        if self.watch and update is not None:
+            self.watch(update)
         if segments is not None and x.shape[1] < segments.shape[1]:  # the clean rows have left
             segments = segments[:, segments.shape[1] - x.shape[1] :]
         return OPS.residual_norm.default(x, update, gate, weight, bias, segments, self.config.eps, self.backend)
 
+    def steer(self, layer: int, x: Tensor, update: Tensor, gate: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The residual stream after a world model's camera has scaled and shifted it; other models' as it came."""
+        if self.segments[0].camera is None:
+            return x, update, gate
+        total, _ = self.norm(x, update, gate, gate, gate)  # for the sum alone, with each segment's gate
+        segments = [segment for segment in self.segments if not self._stops(segment, layer)]
+        for segment, rows in zip(segments, _split(total, segments), strict=True):
+            assert segment.camera is not None
+            scale, shift = segment.camera(layer).chunk(2, 2)
+            rows.addcmul_(rows, scale).add_(shift)
+        return total, None, None
+
     def attend(self, layer: int, qkv: Tensor, q_weight: Tensor, k_weight: Tensor) -> Tensor:
         """Self-attention, and the only way to the cache. Each segment attends before the next overwrites any slot."""
-        config, cache, outputs = self.config, self.buffers.cache, []
+        config, outputs = self.config, []
         for segment, rows in zip(self.segments, _split(qkv, self.segments), strict=True):
-            if segment.before_layer:
-                segment.before_layer(layer)
             q, k, v = rows.view(1, -1, 3, config.num_heads, config.head_dim).unbind(2)
-            place = cache.packed_keys[layer], cache.packed_values[layer], segment.slots, segment.cos, segment.sin
-            q = OPS.qk_rope_kv_write.default(q, k, v, *place, q_weight, k_weight, config.eps, self.backend)
-            if not self._stops(segment, layer):
-                outputs.append(self._attention(segment, q, cache.keys[layer], cache.values[layer], segment.keys))
+            if (attended := self.attend_segment(layer, segment, q, k, v, q_weight, k_weight)) is not None:
+                outputs.append(attended)
         return _join(outputs) if outputs else qkv[:, :0]
+
+    def attend_segment(
+        self,
+        layer: int,
+        segment: Segment,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        q_weight: Tensor | None,
+        k_weight: Tensor | None,
+    ) -> Tensor | None:
+        """Write the segment's keys and attend, unless its rows stop here. Without weights, q and k are not normed."""
+        cache = self.buffers.cache
+        if segment.before_layer:
+            segment.before_layer(layer)
+        place = cache.packed_keys[layer], cache.packed_values[layer], segment.slots, segment.cos, segment.sin
+        q = OPS.qk_rope_kv_write.default(q, k, v, *place, q_weight, k_weight, self.config.eps, self.backend)
+        if self._stops(segment, layer):
+            return None
+        return self._attention(segment, q, cache.keys[layer], cache.values[layer], segment.keys)
 
     def attend_text(self, layer: int, q: Tensor, q_weight: Tensor) -> Tensor:
         text, segments = self.buffers.text, [segment for segment in self.segments if not self._stops(segment, layer)]

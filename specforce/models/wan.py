@@ -1,5 +1,6 @@
 """The causal Wan 2.1 generator, on rows [1, N, width]. It holds weights only: a video's state comes with the pass."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..memory import check_fits
+from .camera import Camera
 from .config import WanConfig
 from .segments import Pass
 
@@ -41,7 +43,7 @@ class Block(nn.Module):
             if x.shape[1] == 0:
                 return Residual(x)
 
-        x, y = run.norm(x, self.out(attended), gate1, self.norm_weight, self.norm_bias)
+        x, y = run.norm(*run.steer(self.layer, x, self.out(attended), gate1), self.norm_weight, self.norm_bias)
         attended = run.attend_text(self.layer, self.text_q(y), self.text_q_norm)
         x, y = run.norm(x, self.text_out(attended), None, scale2, shift2)
         return Residual(x, self.ffn_out(run.linear_gelu(self.ffn_in, y)), gate2)
@@ -57,6 +59,7 @@ class Wan(nn.Module):
         self.time_projection = nn.Linear(dim, 6 * dim)
         self.head_modulation = nn.Parameter(torch.randn(2, dim) / math.sqrt(dim))
         self.blocks: Sequence[Block] = nn.ModuleList(Block(config, i) for i in range(config.num_layers))  # type: ignore[assignment]
+        self.camera = Camera(config) if config.camera else None
 
     @property
     def device(self) -> torch.device:
@@ -65,6 +68,11 @@ class Wan(nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         return self.patch_in.weight.dtype
+
+    def fingerprint(self) -> str:
+        """Tells one model's weights from another's, in any dtype and on any device: it hashes only some signs."""
+        signs = self.blocks[-1].ffn_out.weight.flatten()[: 1 << 22].signbit()
+        return hashlib.blake2b(signs.cpu().numpy().tobytes(), digest_size=8).hexdigest()
 
     def forward(self, tokens: Tensor, modulation: Tensor, run: Pass) -> tuple[Tensor, Tensor]:
         """The flow and the last hidden state of the rows that are not clean. `modulation` has an entry a segment."""

@@ -2,12 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from numbers import Real
 from typing import NamedTuple
 
 from torch import Tensor
 
 from .. import ops
+from ..models.wan import Wan
 
 
 class Draft(NamedTuple):
@@ -20,9 +22,15 @@ class Draft(NamedTuple):
     history: Tensor | None  # [B, C, 1, H, W], the last clean frame
     active: Tensor  # bool [B, F, H/2, W/2], the tokens that this step computed
     backend: str
+    hidden: Tensor | None = None  # [B, F, H/2, W/2, width], each token's last hidden state, if the verifier reads it
+    final: Tensor | None = None  # like latents, the last step's draft, if the verifier reads it
 
 
 class Verifier(ABC):
+    """Subclass it with `score` and `threshold`. It must hold no state of a video."""
+
+    reads_hidden: bool = False
+    reads_final: bool = False  # then every step runs densely, and no time is saved
     smooth: bool = True
     full_first_chunk: bool = True  # a video's first chunk has no history and sets the scene
 
@@ -37,6 +45,9 @@ class Verifier(ABC):
     def check(self, batch: int, frames: int | None, grid: tuple[int, int], steps: int) -> None:  # noqa: B027
         """Raise if this verifier cannot serve a rollout that generates so many frames."""
 
+    def check_model(self, model: Wan) -> None:  # noqa: B027
+        """Raise if this verifier was made for another model."""
+
     def remaining(self, step: int, tokens: int) -> int | None:
         """How many of a video's `tokens` stay active after `step`, if that is known without reading it back."""
         return None
@@ -48,6 +59,43 @@ class Verifier(ABC):
         """The factor that keeps committed tokens' scores in proportion to the threshold, as it changes at `step`."""
         now, before = self.threshold(step), self.threshold(max(step - 1, 1))
         return max(now, 0) / before if 0 < before < math.inf and math.isfinite(now) else 1.0
+
+
+class Wrapper(Verifier):
+    """A verifier that changes one thing about another."""
+
+    def __init__(self, verifier: Verifier) -> None:
+        if not isinstance(verifier, Verifier):
+            raise TypeError(f"verifier must be an instance from specforce.verifiers; got {verifier!r}")
+        self.verifier, self.smooth, self.full_first_chunk = verifier, verifier.smooth, verifier.full_first_chunk
+        self.reads_hidden, self.reads_final = verifier.reads_hidden, verifier.reads_final
+
+    def score(self, draft: Draft) -> Tensor:
+        return self.verifier.score(draft)
+
+    def threshold(self, step: int) -> float:
+        return self.verifier.threshold(step)
+
+    def check(self, batch: int, frames: int | None, grid: tuple[int, int], steps: int) -> None:
+        self.verifier.check(batch, frames, grid, steps)
+
+    def check_model(self, model: Wan) -> None:
+        self.verifier.check_model(model)
+
+
+@dataclass(frozen=True)
+class OneThreshold(Verifier):
+    """A verifier whose threshold is the same at every step."""
+
+    epsilon: float = 0.24
+    smooth: bool = True
+    full_first_chunk: bool = True
+
+    def __post_init__(self) -> None:
+        check_threshold("epsilon", self.epsilon)
+
+    def threshold(self, step: int) -> float:
+        return float(self.epsilon)
 
 
 def check_threshold(name: str, value: float) -> None:

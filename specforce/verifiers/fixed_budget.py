@@ -8,10 +8,22 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from .base import Draft, Verifier, check_threshold
+from .base import Draft, Verifier, Wrapper, check_threshold
 
 
-class FixedBudget(Verifier):
+def geometric_shares(mean: float, steps: int) -> list[float]:
+    """p, p^2, ... for each step but the last, such that `mean = 1 + p + p^2 + ...`."""
+    check_threshold("mean steps", mean)
+    if not 1 <= mean <= steps:
+        raise ValueError(f"mean steps must be in [1, {steps}]; got {mean}")
+    low, high = 0.0, 1.0
+    for _ in range(50):
+        p = (low + high) / 2
+        low, high = (p, high) if sum(p**k for k in range(steps)) < mean else (low, p)
+    return [low**k for k in range(1, steps)]
+
+
+class FixedBudget(Wrapper):
     """Keep the worst-scoring share of a chunk's tokens active, in place of those above a threshold.
 
     verifier:  gives the scores, the smoothing and the rule for a video's first chunk
@@ -21,14 +33,17 @@ class FixedBudget(Verifier):
     """
 
     def __init__(self, verifier: Verifier, keep: Sequence[float] = (0.4, 0.2, 0.1)) -> None:
-        if not isinstance(verifier, Verifier):
-            raise TypeError(f"verifier must be an instance from specforce.verifiers; got {verifier!r}")
-        self.verifier, self.keep = verifier, tuple(keep)
-        self.smooth, self.full_first_chunk = verifier.smooth, verifier.full_first_chunk
+        super().__init__(verifier)
+        self.keep = tuple(keep)
         for share in self.keep:
             check_threshold("each share of keep", share)
         if any(later > earlier for earlier, later in itertools.pairwise((1, *self.keep, 0))):
             raise ValueError(f"keep must be shares in [0, 1] that never rise, such as (0.4, 0.2, 0.1); got {self.keep}")
+
+    @classmethod
+    def for_mean_steps(cls, verifier: Verifier, mean_steps: float, steps: int = 4) -> "FixedBudget":
+        """The budget in which the same share of the active tokens survives each of `steps`."""
+        return cls(verifier, geometric_shares(mean_steps, steps))
 
     def __repr__(self) -> str:
         return f"FixedBudget({self.verifier!r}, keep={self.keep})"
@@ -37,12 +52,6 @@ class FixedBudget(Verifier):
         if len(self.keep) != steps - 1:
             raise ValueError(f"keep must have {steps - 1} shares for a schedule of {steps} steps; got {self.keep}")
         self.verifier.check(batch, frames, grid, steps)
-
-    def score(self, draft: Draft) -> Tensor:
-        return self.verifier.score(draft)
-
-    def threshold(self, step: int) -> float:
-        return self.verifier.threshold(step)  # only to keep committed tokens' scores in proportion
 
     def remaining(self, step: int, tokens: int) -> int:
         return round(self.keep[step - 1] * tokens)

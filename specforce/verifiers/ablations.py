@@ -1,0 +1,41 @@
+"""The signals and rules that the paper compares its verifiers with. It names them; the formulas are ours."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import ops
+from ..ops.draft import LEAST_SCALE
+from .base import Draft, OneThreshold, Verifier, Wrapper
+
+
+class TemporalDifference(OneThreshold):
+    """The distance from the same token a frame earlier: in the draft, or in the last clean frame."""
+
+    def score(self, draft: Draft) -> Tensor:
+        before = draft.latents[:, :, :1] * math.inf if draft.history is None else draft.history  # never commits
+        return ops.draft_scores(draft.latents, torch.cat([before, draft.latents[:, :, :-1]], 2), backend=draft.backend)
+
+
+class ChannelVariance(OneThreshold):
+    """The variance over the channels, averaged over a token's patch, as a share of the whole draft's."""
+
+    def score(self, draft: Draft) -> Tensor:
+        whole = draft.latents.var((1, 2, 3, 4)).clamp_min(LEAST_SCALE**2)
+        return F.avg_pool2d(draft.latents.var(1, correction=0), 2) / whole.view(-1, 1, 1, 1)
+
+
+class ChunkWise(Wrapper):
+    """A video's whole chunk commits at once, when the mean of its scores is at most the threshold."""
+
+    def __init__(self, verifier: Verifier) -> None:
+        super().__init__(verifier)
+        self.smooth = False
+
+    def __repr__(self) -> str:
+        return f"ChunkWise({self.verifier!r})"
+
+    def score(self, draft: Draft) -> Tensor:
+        return self.verifier.score(draft).mean((1, 2, 3), keepdim=True).expand_as(draft.active)

@@ -1,0 +1,71 @@
+"""The verifier that predicts each token's gap from the generator's last hidden state."""
+
+import os
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..models.attached import Attached
+from ..models.wan import Wan
+from .base import Draft, Verifier, check_threshold
+
+FORMAT = "specforce-verifier"
+ARCHITECTURES = ("conv", "mlp")
+
+
+class Head(nn.Module):
+    """From hidden states [B, F, H, W, width] to float32 gaps [B, F, H, W]. The "mlp" sees one token at a time."""
+
+    def __init__(self, width: int, architecture: str = "conv") -> None:
+        super().__init__()
+        if architecture not in ARCHITECTURES:
+            raise ValueError(f"architecture must be {' or '.join(ARCHITECTURES)}; got {architecture!r}")
+        side = 3 if architecture == "conv" else 1
+        self.norm, self.pools = nn.LayerNorm(width), architecture == "conv"
+        self.first = nn.Conv3d(width, 96, side, padding=side // 2)
+        self.second = nn.Conv3d(96, 48, side, padding=side // 2)
+        self.out = nn.Conv3d(48, 1, 1)
+
+    def channels_last(self) -> "Head":
+        """Lay the weights out as the hidden state is, so that no call has to transpose either."""
+        return self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        x = self.norm(hidden).permute(0, 4, 1, 2, 3)
+        gaps = self.out(F.gelu(self.second(F.gelu(self.first(x))))).float()
+        if not self.pools:
+            return gaps[:, 0]
+        frames, rows, columns = gaps.shape[2:]
+        pooled = F.avg_pool3d(gaps, [min(2, n) for n in gaps.shape[2:]], ceil_mode=True)  # an edge block is smaller
+        return F.interpolate(pooled, scale_factor=2)[:, 0, :frames, :rows, :columns]
+
+
+class Learned(Verifier):
+    """Accept a draft whose predicted gap is at most `epsilon`.
+
+    path:  a head from `specforce train-verifier`. It runs on the model's device and in its dtype
+    """
+
+    reads_hidden = True
+
+    def __init__(
+        self, path: str | os.PathLike[str], epsilon: float = 0.24, smooth: bool = True, full_first_chunk: bool = True
+    ) -> None:
+        check_threshold("epsilon", epsilon)
+        self.epsilon, self.smooth, self.full_first_chunk = epsilon, smooth, full_first_chunk
+        self.head = Attached(path, FORMAT, lambda entries: Head(int(entries["width"]), entries["architecture"]))
+        self.head.network.channels_last()
+
+    def __repr__(self) -> str:
+        return f"Learned({self.head.path.name!r}, epsilon={self.epsilon}, smooth={self.smooth})"
+
+    def check_model(self, model: Wan) -> None:
+        self.head.check(model)
+
+    def score(self, draft: Draft) -> Tensor:
+        assert draft.hidden is not None
+        return self.head.like(draft.hidden)(draft.hidden)
+
+    def threshold(self, step: int) -> float:
+        return float(self.epsilon)

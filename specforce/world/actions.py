@@ -1,0 +1,53 @@
+"""Camera paths from a few words."""
+
+import math
+import random
+import re
+
+import numpy as np
+
+# In OpenCV's axes: x is right and z forward. A move's direction, or the sign of a turn about y.
+MOVES = {"forward": (0, 1), "backward": (0, -1), "left": (-1, 0), "right": (1, 0), "stop": (0, 0)}
+TURNS = {"yaw-left": -1, "yaw-right": 1}
+SPEEDS, DEGREES = (0.2, 1.0), (0.6, 2.0)  # a frame; the paper's ranges, whose middles are the defaults
+SEGMENT = 50
+MAX_MOVES = 1_000_000
+
+
+def poses_from_actions(actions: str) -> np.ndarray:
+    """Camera-to-world poses [1 + frames, 4, 4] for text such as "forward 50, yaw-left 50 1.5".
+
+    Each part is an action, its video frames, and optionally its speed: distance or degrees a frame.
+    """
+    steps: list[np.ndarray] = []
+    for part in [part for part in re.split(r"[,;\n]", actions.lower()) if part.strip()] or [""]:
+        match = re.fullmatch(r"\s*(?:strafe[-_ ])?([a-z][-_a-z ]*?)\s+(\d+)(?:\s+(\d+\.?\d*|\.\d+))?\s*", part)
+        name = re.sub(r"[_ ]+", "-", match[1]) if match else ""
+        if not match or name not in (*MOVES, *TURNS):
+            known = ", ".join((*MOVES, *TURNS))
+            raise ValueError(
+                f"an action must be like 'forward 50' or 'yaw-left 50 1.5', from {known}; got {part.strip()!r}"
+            )
+        if len(steps) + int(match[2]) > MAX_MOVES:
+            raise ValueError(f"actions must last at most {MAX_MOVES:,} frames; got more at {part.strip()!r}")
+        speed, step = float(match[3] or sum(SPEEDS if name in MOVES else DEGREES) / 2), np.eye(4)
+        if name in MOVES:
+            step[[0, 2], 3] = speed * np.array(MOVES[name])
+        else:
+            cos, sin = math.cos(math.radians(speed)), TURNS[name] * math.sin(math.radians(speed))
+            step[0, 0], step[0, 2], step[2, 0], step[2, 2] = cos, sin, -sin, cos
+        steps += [step] * int(match[2])
+    poses = [np.eye(4)]
+    for step in steps:
+        poses.append(poses[-1] @ step)
+    return np.stack(poses)
+
+
+def random_actions(seed: int, moves: int = 252) -> str:
+    """The paper's benchmark path: parts of 50 frames, the last taking the rest, and never one action twice running."""
+    rng, parts, name = random.Random(seed), [], None
+    whole = max(moves // SEGMENT, 1)
+    for frames in [SEGMENT] * (whole - 1) + [moves - SEGMENT * (whole - 1)]:
+        name = rng.choice([other for other in (*MOVES, *TURNS) if other != name])
+        parts.append(f"{name} {frames} {rng.uniform(*(SPEEDS if name in MOVES else DEGREES)):.3f}")
+    return ", ".join(parts)

@@ -1,0 +1,115 @@
+"""From poses to the rays that the model reads."""
+
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..extras import VIDEO, need
+from ..ops.checks import check_int
+
+REFERENCE = (480, 832)  # the image in whose pixels intrinsics are given
+INTRINSICS = (415.53, 415.69, 415.78, 239.78)  # those of an example that comes with the model
+
+
+class Camera:
+    """A camera path, as its motion from each latent frame to the next.
+
+    poses:         camera to world in OpenCV's axes, [N, 4, 4] with one a video frame, or a .npy file of that. For an
+                   endless or a live path, a function from a latent frame to its pose, which needs `divisor`
+    intrinsics:    fx, fy, cx, cy for an image of 832x480: [4] or [N, 4], of which the first counts, or a .npy file
+    video_frames:  use at most so many poses
+    chunk:         the latent frames are rounded down to a multiple of it, and the whole path is squeezed into them
+    divisor:       of the translations; by default the longest, so that the path's unit does not matter
+    """
+
+    def __init__(
+        self,
+        poses: Any,
+        intrinsics: Any = INTRINSICS,
+        *,
+        video_frames: int | None = None,
+        chunk: int = 4,
+        divisor: float | None = None,
+    ) -> None:
+        values = _array("intrinsics", intrinsics)
+        if values.shape[-1:] != (4,) or values.ndim > 2 or not values.size or values.flat[:2].min() <= 0:
+            raise ValueError(f"intrinsics must be fx, fy, cx, cy as [4] or [N, 4], with fx, fy > 0; got {values.shape}")
+        if not (divisor is None and not callable(poses)) and not 0 < (divisor or 0) < math.inf:
+            raise ValueError(f"divisor must be a positive number, and a function of poses needs one; got {divisor}")
+        self.intrinsics, self.divisor = values.flat[:4].tolist(), 1.0
+        self.frames: int | None = None
+        self._pose: Callable[[int], Any] = poses
+        if not callable(poses):
+            kept = _checked(_array("poses", poses))[: video_frames and check_int("video_frames", video_frames, 1)]
+            latent_frames = (len(kept) + 3) // 4
+            self.frames = latent_frames - latent_frames % check_int("chunk", chunk, 1)
+            if not self.frames:
+                raise ValueError(f"a chunk of {chunk} latent frames needs {4 * chunk - 3} poses; got {len(kept)}")
+            self._pose = _resample(kept[: 4 * latent_frames - 3], self.frames).__getitem__
+        self.divisor = divisor or float(self.motions(0, self.frames or 0)[:, :3, 3].norm(dim=1).max()) or 1.0
+
+    def motions(self, first: int, end: int) -> Tensor:
+        """Float64 [F, 4, 4]: each latent frame's pose as seen from the one before, with its translation divided."""
+        poses = _checked(_array("poses", [np.asarray(self._pose(max(frame, 0))) for frame in range(first - 1, end)]))
+        before, after = poses[:-1].copy(), poses[1:].copy()
+        # Subtracting first keeps a camera that only turns at exactly zero; rounding would be scaled up to length 1.
+        after[:, :3, 3], before[:, :3, 3] = (after[:, :3, 3] - before[:, :3, 3]) / self.divisor, 0
+        motions = np.linalg.solve(before, after)
+        return torch.from_numpy(motions)
+
+    def rays(self, first: int, end: int, size: tuple[int, int], device: torch.device | str = "cpu") -> Tensor:
+        """Float32 [1, 384, F, H, W] for latents of `size`: each pixel's origin and direction, folded 8x8."""
+        (fx, fy, cx, cy), motions = self.intrinsics, self.motions(first, end).to(device, torch.float32)
+        y, x = (
+            (torch.arange(8 * side, device=device) + 0.5) * (full / (8 * side))
+            for side, full in zip(size, REFERENCE, strict=True)
+        )
+        x, y = torch.meshgrid((x - cx) / fx, (y - cy) / fy, indexing="xy")
+        directions = F.normalize(torch.stack([x, y, torch.ones_like(x)]), dim=0)
+        turned = (motions[:, :3, :3, None, None] * directions).sum(2)
+        rays = torch.cat([motions[:, :3, 3, None, None].expand_as(turned), turned], 1)
+        return F.pixel_unshuffle(rays, 8).transpose(0, 1)[None]
+
+
+def _array(name: str, value: Any) -> np.ndarray:
+    origin = name
+    try:
+        if isinstance(value, str | os.PathLike):
+            origin = f"{name} ({value})"
+            value = np.load(Path(value).expanduser(), mmap_mode="r", allow_pickle=False)
+        array = np.array(value.cpu().numpy() if isinstance(value, Tensor) else value, dtype=np.float64)
+    except (ValueError, TypeError, EOFError):
+        raise ValueError(f"{origin} must be an array of numbers, or a whole .npy file of one") from None
+    if not np.isfinite(array).all():
+        raise ValueError(f"{origin} must be finite; got NaN or infinity")
+    return array
+
+
+def _checked(poses: np.ndarray) -> np.ndarray:
+    if poses.ndim != 3 or poses.shape[1:] != (4, 4):
+        raise ValueError(f"poses must be [N, 4, 4]; got {list(poses.shape)}")
+    turns = poses[:, :3, :3]
+    errors = np.maximum(
+        np.abs(turns @ turns.transpose(0, 2, 1) - np.eye(3)).max((1, 2)), np.abs(poses[:, 3] - (0, 0, 0, 1)).max(1)
+    )
+    if (bad := (errors > 1e-2) | (np.linalg.det(turns) < 0)).any():
+        raise ValueError(f"each pose must be a rotation and a translation above 0, 0, 0, 1; pose {bad.argmax()} is not")
+    return poses
+
+
+def _resample(poses: np.ndarray, frames: int) -> np.ndarray:
+    if len(poses) == 1:
+        return poses
+    transform = need("scipy.spatial.transform", VIDEO)
+    known, wanted = np.arange(len(poses)), np.linspace(0, len(poses) - 1, frames)
+    result = np.tile(np.eye(4), (frames, 1, 1))
+    result[:, :3, :3] = transform.Slerp(known, transform.Rotation.from_matrix(poses[:, :3, :3]))(wanted).as_matrix()
+    result[:, :3, 3] = np.stack([np.interp(wanted, known, poses[:, axis, 3]) for axis in range(3)], 1)
+    return result

@@ -1,0 +1,71 @@
+"""An image and a camera path as a rollout's conditioning."""
+
+import math
+import threading
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..conditioning import Conditioning
+from ..ops.checks import check_shape
+from ..request import check_type
+from .camera import REFERENCE, Camera
+
+MASK_CHANNELS = 4
+
+
+def latent_size(height: int, width: int) -> tuple[int, int]:
+    """The original's size for an image of this shape: about 480x832 pixels, rounded down as its floats are."""
+    area, aspect = math.prod(REFERENCE), height / width
+    return max(int(math.sqrt(area * aspect) // 16), 1) * 2, max(int(math.sqrt(area / aspect) // 16), 1) * 2
+
+
+class EncodedImage:
+    """The mask and the latents of a clip that is one image and then mid-grey, encoded as far as they are asked for.
+
+    The encoder's memory is finite, so the latents settle. From then on the last is repeated, and nothing grows.
+    """
+
+    def __init__(self, pixels: Tensor, size: tuple[int, int], codec: Any) -> None:
+        self.pixels = F.interpolate(pixels[:, :, 0], (8 * size[0], 8 * size[1]), mode="bicubic")[:, :, None]
+        self.codec, self.lock = codec, threading.Lock()
+        latents, self.state = codec.encode(self.pixels, None)
+        self.latents, self.settled = [latents], False
+
+    def __call__(self, first: int, end: int) -> Tensor:
+        with self.lock:
+            while len(self.latents) < end and not self.settled:
+                latents, self.state = self.codec.encode(
+                    torch.zeros_like(self.pixels).expand(-1, -1, 4, -1, -1), self.state
+                )
+                self.latents.append(latents)
+                self.settled = len(self.latents) > 3 and all(torch.equal(latents, x) for x in self.latents[-3:-1])
+        latents = torch.cat([self.latents[min(frame, len(self.latents) - 1)] for frame in range(first, end)], 2)
+        mask = latents.new_zeros((len(latents), MASK_CHANNELS, *latents.shape[2:]))
+        mask[:, :, 0] = first == 0
+        return torch.cat([mask, latents], 1)
+
+
+class Scene(Conditioning):
+    """What LingBot-World sees beside the prompt. A Pipeline makes one from `image=` and `camera=`.
+
+    image:  the mask's 4 channels and the image's latents, [B, 20, F, H, W]. Rays are built on its device
+    """
+
+    def __init__(self, image: Tensor | EncodedImage, camera: Camera) -> None:
+        check_type("camera", camera, Camera, "a specforce.world.Camera")
+        self.image, self.camera, self.frames = image, camera, camera.frames
+        if not isinstance(image, EncodedImage):
+            check_shape({}, "B C F H W", image=image)
+            self.frames = min(image.shape[2], camera.frames or image.shape[2])
+        self.batch, _, _, height, width = self._image(0, 1).shape
+        self.size = height, width
+
+    def inputs(self, first: int, end: int) -> tuple[Tensor, Tensor]:
+        image = self._image(first, end)
+        return image, self.camera.rays(first, end, self.size, image.device).expand(self.batch, -1, -1, -1, -1)
+
+    def _image(self, first: int, end: int) -> Tensor:
+        return self.image(first, end) if isinstance(self.image, EncodedImage) else self.image[:, :, first:end]
