@@ -1,0 +1,65 @@
+"""The rivals that decide nothing: fewer steps, another solver, and plain reuse."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from ..ops.checks import check_int
+from ..video import Video
+from . import parts
+from .lettered import Lettered, State, Step
+
+NAIVE = {1: "F---", 2: "F--F", 3: "F-FF", 4: "FFFF"}
+
+
+@dataclass(frozen=True, eq=False)
+class NaiveSteps(Lettered):
+    """Run steps {1}, {1, 4} or {1, 3, 4} of four, re-noising straight to the next one kept; or those of `schedule`."""
+
+    LETTERS = "F-"
+    steps: int | None = None
+    schedule: str = field(default="", kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.steps is not None:
+            if check_int("steps", self.steps) not in NAIVE or self.schedule not in ("", NAIVE[self.steps]):
+                raise ValueError(f"give steps of 1 to 4, or a schedule such as F--F; got {self.steps} {self.schedule}")
+            object.__setattr__(self, "schedule", NAIVE[self.steps])
+        super().__post_init__()
+
+    def flow(self, video: Video, step: Step, state: State) -> tuple[Tensor, bool]:
+        return video.step(step.x, step.timestep, video.everything).flow.view_as(step.x).float(), True
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Euler(NaiveSteps):
+    """Follow the flow from step to step, with no fresh noise; in the first chunk too."""
+
+    schedule: str = "FFFF"
+
+    def next_input(self, draft: Tensor, flow: Tensor, noise: Tensor, sigma: float) -> Tensor:
+        return draft + sigma * flow
+
+
+@dataclass(frozen=True, eq=False)
+class Reuse(Lettered):
+    """An R adds the last full pass's residual to its own embedding, and runs only the head."""
+
+    LETTERS = "FR-"
+    schedule: str = "FRRF"
+
+    def flow(self, video: Video, step: Step, state: State) -> tuple[Tensor, bool]:
+        if step.letter == "R":
+            return parts.head(video, step, parts.embed(video, step) + state.residual), False
+        flow, g = parts.full_pass(video, step)
+        state.residual = g.float() - parts.embed(video, step)
+        return flow, True
+
+
+class VelocityReuse(Reuse):
+    """An R takes the last full pass's flow, and runs no network."""
+
+    def flow(self, video: Video, step: Step, state: State) -> tuple[Tensor, bool]:
+        if step.letter == "F":
+            state.flow = parts.full_pass(video, step)[0]
+        return state.flow, step.letter == "F"

@@ -1,0 +1,122 @@
+"""DisCa and ATC: a trained fusion and one block stand in for all the blocks."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..models.attached import Attached
+from ..models.config import WanConfig
+from ..models.segments import Pass
+from ..models.wan import Block, Residual, Wan
+from ..request import Request
+from ..video import Video
+from . import parts
+from .lettered import Lettered, State, Step
+
+FORMAT = "specforce-predictor"
+KINDS = ("disca", "atc-chunk", "atc-last-frame")
+
+
+class Predictor(nn.Module):
+    """Predicts the last block's output from the embedding, the step before and, for ATC, the chunk before."""
+
+    def __init__(self, config: WanConfig, kind: str) -> None:
+        super().__init__()
+        if kind not in KINDS:
+            raise ValueError(f"a predictor's kind must be one of {', '.join(KINDS)}; got {kind!r}")
+        self.kind, dim = kind, config.dim
+        self.fuse_in, self.fuse_out = nn.Linear((2 if kind == "disca" else 3) * dim, dim), nn.Linear(dim, dim)
+        self.block = Block(config, 17 * config.num_layers // 30)
+
+    def context(self, before: Tensor, frames: int) -> list[Tensor]:
+        """What it takes from the previous chunk's output [B, N, width] at the same step."""
+        if self.kind == "atc-last-frame":
+            return [before.chunk(frames, 1)[-1].repeat(1, frames, 1)]
+        return [before] if self.kind == "atc-chunk" else []
+
+    def forward(self, inputs: Sequence[Tensor], model: Wan, modulation: Tensor, run: Pass) -> Tensor:
+        """`modulation` is the model's own table, in which this block's entries replace those of its original."""
+        layer = self.block.layer
+        vectors = modulation[:, 6 * layer : 6 * layer + 6] - model.blocks[layer].modulation + self.block.modulation
+        fused = self.fuse_out(F.silu(self.fuse_in(torch.cat(list(inputs), 2))))
+        x, update, gate = self.block(Residual(fused), vectors.unbind(1), run)
+        return torch.addcmul(x, update, gate[:, None]).to(x.dtype)
+
+
+def _outline(entries: dict[str, str]) -> Predictor:
+    sizes = {name: int(entries[name]) for name in ("ffn_dim", "num_heads", "num_layers")}
+    return Predictor(WanConfig(dim=int(entries["width"]), **sizes), entries["kind"])  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Predicting(Lettered):
+    LETTERS = "FP-"
+    SHAREABLE = False
+    schedule: str = "FPPF"
+
+    def network(self, like: Tensor) -> Predictor:
+        raise NotImplementedError
+
+    def letters(self, steps: int) -> str:
+        return "FP-F" if (self.schedule, steps) == ("FPF", 4) else self.schedule
+
+    def is_first(self, video: Video) -> bool:
+        return self not in video.memory
+
+    def inputs(self, video: Video, step: Step, state: State) -> list[Tensor]:
+        context = self.network(state.anchor).context(state.before[step.k], video.window.chunk)
+        return [parts.embed(video, step), state.anchor, *context]
+
+    def flow(self, video: Video, step: Step, state: State) -> tuple[Tensor, bool]:
+        if step.k == 0:
+            state.before, video.memory[self] = video.memory.get(self), {}
+        if step.letter == "F":
+            flow, g = parts.full_pass(video, step)
+        else:
+            rows = [x.flatten(0, 1)[None] for x in self.inputs(video, step, state)]
+            run = Pass(video.model.config, [video.chunk], video.workspace, video.backend)
+            g = self.network(rows[0])(rows, video.model, video.modulation(step.timestep), run).view_as(state.anchor)
+            flow = parts.head(video, step, g)
+        state.anchor = video.memory[self][step.k] = g
+        return flow, step.letter == "F"
+
+
+@dataclass(frozen=True, eq=False)
+class DisCa(Predicting):
+    """A P runs the predictor at `path`, from `specforce train-predictor`. The first generated chunk is always full."""
+
+    OWN_KINDS: ClassVar[tuple[str, ...]] = KINDS[:1]
+    path: str | os.PathLike[str]
+    predictor: Attached[Predictor] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        name = type(self).__name__
+        if not self.full_first_chunk:
+            raise ValueError(f"{name} always gives the first chunk every step; got full_first_chunk=False")
+        object.__setattr__(self, "predictor", Attached(self.path, FORMAT, _outline))
+        if (kind := self.predictor.network.kind) not in self.OWN_KINDS:
+            raise ValueError(f"{name} takes a predictor of kind {' or '.join(self.OWN_KINDS)}; {self.path} is {kind}")
+
+    def check(self, model: Wan, request: Request) -> None:
+        super().check(model, request)
+        self.predictor.check(model)
+        for size in ("num_heads", "num_layers"):
+            if (own := int(self.predictor.metadata[size])) != getattr(model.config, size):
+                raise ValueError(f"{self.path} is for {size}={own}; this model has {getattr(model.config, size)}")
+        if (first := request.schedule.first_chunk) and len(first.timesteps) < len(request.schedule.timesteps):
+            raise ValueError("a predictor needs a first chunk with at least as many steps as the others")
+
+    def network(self, like: Tensor) -> Predictor:
+        return self.predictor.like(like)
+
+
+class ATC(DisCa):
+    """DisCa with a further input from the previous chunk: all of it or its last frame, as the predictor was trained."""
+
+    OWN_KINDS = KINDS[1:]

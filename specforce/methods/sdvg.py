@@ -1,0 +1,117 @@
+"""SDVG: a small model drafts each chunk, and the large one makes it again if a reward rejects the draft."""
+
+import random
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..extras import need
+from ..generation import as_method
+from ..method import Denoised, Method, Noise
+from ..models.wan import Wan
+from ..pixels import to_frames
+from ..request import Request, check_type
+from ..rollout import start_video
+from ..schedule import Schedule
+from ..verifiers.base import Verifier, check_threshold
+from ..video import Video
+from .lettered import State
+
+RULES = {"worst": torch.min, "mean": torch.mean, "random": None}
+SHARED_SIZES = ("in_dim", "out_dim", "text_dim", "text_len", "camera")
+
+
+@dataclass(frozen=True, eq=False)
+class SDVG(Method):
+    """Keep the drafter's chunk if its score is at least `threshold`. The first chunk is always the target's.
+
+    reward:    from one video's frames, uint8 [T, H, W, 3], and its prompt to a score a frame. Outside a Pipeline there
+               are no pixels or words: it gets latents [C, F, H, W] and the prompt's embeddings
+    rule:      the "worst" frame's score, the "mean", or a seeded "random" number in [0, 1) with no reward
+    verifier, drafter_verifier:  Speculative Forcing within the target and the drafter
+
+    Depths count the target's steps. In a batch each video decides alone, but the target runs on all if one needs it.
+    """
+
+    drafter: Wan = field(repr=False)
+    reward: Callable[[Tensor, Any], Any] | None
+    threshold: float
+    _: KW_ONLY
+    rule: str = "worst"
+    verifier: Verifier | None = None
+    drafter_verifier: Verifier | None = None
+
+    def __post_init__(self) -> None:
+        check_type("drafter", self.drafter, Wan, "from specforce.load_model")
+        check_threshold("threshold", self.threshold)
+        if self.rule not in RULES:
+            raise ValueError(f"rule must be one of {', '.join(RULES)}; got {self.rule!r}")
+        if self.rule != "random" and not callable(self.reward):
+            raise TypeError(f"reward must be a function of frames and prompt; got {self.reward!r}")
+
+    def check(self, model: Wan, request: Request) -> None:
+        ours, theirs = (
+            {n: getattr(m.config, n) for n in SHARED_SIZES} | {"device": m.device} for m in (model, self.drafter)
+        )
+        for name in (name for name in ours if ours[name] != theirs[name]):
+            raise ValueError(f"the drafter must have the target's {name}, {ours[name]}; got {theirs[name]}")
+        if request.group is not None or not request.clean_pass:
+            raise ValueError("SDVG needs the clean pass and one rank; got clean_pass=False or a group")
+        as_method(self.verifier).check(model, request)
+        as_method(self.drafter_verifier).check(self.drafter, request)
+
+    def begin(self, video: Video, request: Request) -> None:
+        graphs = request.layout.graphs and self.drafter.config.head_dim == video.model.config.head_dim
+        drafter = start_video(self.drafter, replace(request, layout=request.layout._replace(graphs=graphs)))
+        video.followers.append(drafter)
+        video.memory[self] = State(request=request, drafter=drafter, decoded=0, decoder=None, drafted=None)
+
+    def denoise(self, video: Video, noise: Noise, schedule: Schedule) -> Denoised:
+        target, state = as_method(self.verifier), video.memory[self]
+        if video.start == 0:
+            return target.denoise(video, noise, schedule)
+        draft = as_method(self.drafter_verifier).denoise(state.drafter, noise, schedule)
+        kept, passes = [score >= self.threshold for score in self._scores(video, draft.latents, state)], draft.depths
+        latents, depths = draft.latents, torch.zeros_like(draft.depths)
+        if not all(kept):
+            again, keep = target.denoise(video, noise, schedule), depths.new_tensor(kept).bool().view(-1, 1, 1, 1)
+            latents, depths = torch.where(keep[:, None], latents, again.latents), torch.where(keep, 0, again.depths)
+        return Denoised(latents, depths, int(passes.sum()) / passes.numel())
+
+    def _scores(self, video: Video, latents: Tensor, state: State) -> list[float]:
+        request, reduce = state.request, RULES[self.rule]
+        if reduce is None or self.reward is None:
+            return [random.Random(f"{seed} {video.start}").random() for seed in request.seeds]
+        videos = latents if request.codec is None else self._decode(video, latents, state)
+        prompts = request.texts.get(video.prompt) or video.prompt
+        return [
+            float(reduce(torch.as_tensor(self.reward(*pair)).float())) for pair in zip(videos, prompts, strict=True)
+        ]
+
+    @staticmethod
+    def _decode(video: Video, latents: Tensor, state: State) -> Tensor:
+        """The draft's frames. The decoder's state follows the chunks that were kept."""
+        request, chunk = state.request, video.window.chunk
+        for start in range(state.decoded, video.start, chunk):
+            last = start == video.start - chunk
+            kept = torch.cat(list(video.history)[-chunk:], 2) if last else request.initial[:, :, start : start + chunk]
+            same = state.drafted is not None and torch.equal(kept, state.drafted[0])
+            state.decoder = state.drafted[1] if same else request.codec().decode(kept, state.decoder)[1]
+        pixels, after = request.codec().decode(latents, state.decoder)
+        state.decoded, state.drafted = video.start, (latents, after)
+        return to_frames(pixels).cpu()
+
+
+class ImageReward:
+    """The reward of the SDVG paper. It needs the image-reward package, which downloads the weights."""
+
+    def __init__(self, name: str = "ImageReward-v1.0", device: torch.device | str = "cuda") -> None:
+        self.model = need("ImageReward", "image-reward").load(name, device=device)
+
+    def __call__(self, frames: Tensor, prompt: str) -> list[float]:
+        from PIL import Image
+
+        return [self.model.score(prompt, Image.fromarray(frame.numpy())) for frame in frames]

@@ -1,0 +1,55 @@
+"""Surprise Forcing: spend the middle steps only on chunks that change more than usual."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import ops
+from ..models.patches import to_tokens
+from ..verifiers.base import check_threshold
+from ..video import Video
+from . import parts
+from .lettered import Lettered, State, Step
+
+REMEMBERED = 20  # chunks
+
+
+@dataclass(frozen=True, eq=False)
+class SurpriseForcing(Lettered):
+    """A chunk's surprise is the largest cosine distance between adjacent frames of its first draft.
+
+    It leaves its x steps out if less than the share `rank` of the last 20 chunks were less surprising.
+    """
+
+    rank: float = 0.4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_threshold("rank", self.rank)
+
+    def flow(self, video: Video, step: Step, state: State) -> tuple[Tensor, Tensor | bool]:
+        computed: Tensor | bool = True
+        if step.letter == "F":
+            flow = parts.full_pass(video, step)[0]
+        else:
+            flow, computed = (step.x - state.draft) / step.sigma, state.surprised.mask  # this flow keeps the draft
+            if state.surprised.total:
+                output = video.step(step.x, step.timestep, state.surprised)
+                ops.scatter_rows(output.flow.float(), output.places, flow.flatten(0, 1)[None])
+        state.draft = step.x - step.sigma * flow
+        if step.k == 0:
+            state.surprised = video.select(self._decide(video, state.draft).view(-1, 1, 1, 1) & video.everything.mask)
+        return flow, computed
+
+    def _decide(self, video: Video, draft: Tensor) -> Tensor:
+        frames = draft.view(video.batch, video.window.chunk, -1)
+        if video.window.chunk == 1:  # its only neighbour is in the history
+            frames = torch.cat([to_tokens(video.history[-1]).view_as(frames) if video.history else frames, frames], 1)
+        surprise = (1 - F.cosine_similarity(frames[:, 1:], frames[:, :-1], 2)).amax(1)
+        past = video.memory.setdefault(self, deque(maxlen=REMEMBERED))
+        ranks = (torch.stack(list(past)) < surprise).float().mean(0) if past else torch.full_like(surprise, torch.inf)
+        past.append(surprise)
+        return ranks >= self.rank
