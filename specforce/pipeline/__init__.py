@@ -1,0 +1,5 @@
+"""Presets, text in and pixels out."""
+
+from .pipeline import Pipeline
+
+__all__ = ["Pipeline"]

@@ -1,0 +1,224 @@
+"""A generator with its text encoder, its VAE and its settings."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..generation import Result, Stream, as_method, check_result_fits, collect, start_stream
+from ..memory import check_fits
+from ..method import Method
+from ..models.checkpoint import load_model, usable_device
+from ..models.sources import Source
+from ..models.wan import Wan
+from ..pixels import to_pixels
+from ..request import Request, check_request
+from ..verifiers import Verifier
+from ..world import Camera, Scene, poses_from_actions
+from ..world.scene import EncodedImage, latent_size
+from . import demo
+from .codec import Codec, WanVae
+from .decoding import decoded
+from .hub import fetch_file, fetch_folder
+from .media import read_image, read_video
+from .presets import BASE, PRESETS, Preset
+from .text import TextEncoder
+
+Prompt = str | Sequence[str] | Tensor  # one for all videos, one a video, or embeddings
+PathLike = str | os.PathLike[str]
+
+
+class Pipeline:
+    """From prompts to frames. `window`, `size`, `frames`, `schedule` and `verifier` are each call's defaults.
+
+    The text encoder and the codec are loaded when they are first needed. Assign to either to use your own.
+    """
+
+    def __init__(self, model: Wan, preset: Preset, name: str, base: Path | None, keep_text_encoder: bool) -> None:
+        self.model, self.preset, self.name, self._base, self._keep = model, preset, name, base, keep_text_encoder
+        self.window, self.size, self.frames, self.schedule = preset.window, preset.size, preset.frames, preset.schedule
+        self.verifier: Verifier | None = preset.verifier
+        self.head = preset.folder / "verifier.safetensors" if name == "demo" and preset.folder else None  # for Learned
+        self.prompts: tuple[str, ...] = demo.PROMPTS if preset.folder else ()
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: PathLike,
+        *,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype | None = None,
+        weights: Source | None = None,
+        lora: Source | None = None,
+        base: PathLike | None = None,
+        keep_text_encoder: bool = False,
+        **loading: Any,
+    ) -> "Pipeline":
+        """Load a preset by name, or a checkpoint by path with LongLive's settings (a world model's with LingBot's).
+
+        dtype:              by default bfloat16 on a card and float32 on a CPU
+        weights, lora:      local copies, or live state dicts, in place of the preset's downloads. With `weights`,
+                            the preset's own LoRA is not fetched
+        base:               a diffusers folder with tokenizer/, text_encoder/ and vae/
+        keep_text_encoder:  leave it on the card between prompts, for quick switches
+        loading:            `entry`, `num_heads` and `lora_alpha`, for `load_model`
+        """
+        device = usable_device(device)
+        dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
+        preset = PRESETS.get(name.lower()) if isinstance(name, str) else None
+        if base is not None and not (base := Path(base).expanduser()).is_dir():
+            raise FileNotFoundError(f"base must be a folder with tokenizer/, text_encoder/ and vae/; got {base}")
+        if preset is None:
+            if weights is not None:
+                raise ValueError(f"weights go with a preset, one of {', '.join(PRESETS)}; got {name}")
+            if not (weights := Path(name).expanduser()).exists():
+                raise FileNotFoundError(f"a model must be a file, a folder or one of {', '.join(PRESETS)}; got {name}")
+            base = base or (weights if (weights / "vae").is_dir() else None)
+        elif weights is None:
+            weights, own_lora = _fetch(preset, with_lora=lora is None)
+            lora = own_lora or lora
+        elif preset.lora and lora is None and isinstance(weights, str | os.PathLike):
+            warnings.warn(f"{name} is published with a LoRA, {preset.lora}, and none was given", stacklevel=2)
+
+        loading = {"entry": preset and preset.entry} | {
+            key: value for key, value in loading.items() if value is not None
+        }
+        model = load_model(weights, lora, device, dtype, **loading)
+        label = str(name).lower() if preset else Path(name).resolve().name
+        preset = preset or (PRESETS["lingbot-world"] if model.config.camera else Preset())
+        return cls(model, preset, label, None if base is None else Path(base), keep_text_encoder)
+
+    @cached_property
+    def text_encoder(self) -> Callable[[Sequence[str]], Tensor]:
+        if self.preset.folder:
+            return demo.encode_words
+        model = self.model
+        return TextEncoder(
+            self._parts("tokenizer", "text_encoder"), model.device, model.dtype, model.config.text_len, self._keep
+        )
+
+    @cached_property
+    def codec(self) -> Codec:
+        if self.preset.folder:
+            return demo.FoldedPixels()
+        codec = WanVae(self._parts("vae"), self.model.device, self.model.dtype)
+        if len(codec.mean) != self.model.config.out_dim:
+            raise ValueError(
+                f"the VAE must have the model's {self.model.config.out_dim} channels; got {len(codec.mean)}"
+            )
+        return codec
+
+    def encode_prompt(self, prompt: Prompt) -> Tensor:
+        """[B, L, text_dim] on the model's device."""
+        if isinstance(prompt, Tensor):
+            return prompt
+        texts = [prompt] if isinstance(prompt, str) else prompt
+        if not (isinstance(texts, Sequence) and texts and all(isinstance(text, str) for text in texts)):
+            raise TypeError(f"a prompt must be text, a list with one a video, or embeddings; got {prompt!r}")
+        return self.text_encoder(texts).to(self.model.device)
+
+    def __call__(self, prompt: Prompt | Mapping[int, Prompt], **options: Any) -> Result:
+        """Generate and decode. It takes the keywords of `specforce.generate`, in latent units, and these:
+
+        image:   a file, a PIL image or uint8 [H, W, 3]: a world model's scene, or a still that heads the video
+        video:   a file or uint8 [T, H, W, 3] to continue. `frames` includes it
+        camera:  a world model's `Camera`, or actions such as "forward 50, yaw-left 50"
+        """
+        request, method = self.request(prompt, self.frames, **options)
+        check_result_fits(self.model, request)
+        units, (rows, columns) = self.preset.units, request.layout.grid
+        size = request.layout.batch * units.video_frames(request.frames or 0) * rows * columns * 12 * units.pixels**2
+        check_fits(2 * size, torch.device("cpu"), f"the pixels of {request.frames} latent frames", "use stream")
+        codec = self.codec
+        return collect(decoded(start_stream(self.model, request, method), codec, self.model.device), request)
+
+    def stream(self, prompt: Prompt | Mapping[int, Prompt], **options: Any) -> Stream[Prompt]:
+        """Yield each chunk with its frames, without end unless `frames` is given. The keywords are those of a call."""
+        request, method = self.request(prompt, None, **options)
+        codec = self.codec
+
+        def switch(prompt: Prompt) -> None:
+            request.switch(self.model, self.encode_prompt(prompt), _texts(prompt, request))
+
+        return Stream(decoded(start_stream(self.model, request, method), codec, self.model.device), switch)
+
+    def request(self, prompt: Any, default_frames: int | None, **options: Any) -> tuple[Request, Method]:
+        """A call's arguments, encoded and checked."""
+        method = options.pop("method", None)
+        method = as_method(options.pop("verifier", None if method else self.verifier), method)
+        options = {"window": self.window, "schedule": self.schedule, **options}
+        image, video, camera = (options.pop(name, None) for name in ("image", "video", "camera"))
+        options |= self._pictures(image, video, camera, options)
+        if all(options.get(name) is None for name in ("size", "noise", "initial_latents", "conditioning")):
+            options["size"] = self.size
+        prompts = dict(prompt) if isinstance(prompt, Mapping) else {0: prompt}
+        embeds = {frame: self.encode_prompt(text) for frame, text in prompts.items()}
+        request = check_request(self.model, embeds, default_frames=default_frames, **options)
+        for start, tensor in request.prompts.items():
+            request.texts[tensor] = _texts(prompts[max(frame for frame in prompts if frame <= start)], request)
+        return replace(request, codec=lambda: self.codec), method
+
+    def _pictures(self, image: Any, video: Any, camera: Camera | str | None, options: dict[str, Any]) -> dict[str, Any]:
+        """The keywords of `generate` that these stand for."""
+        units, chunk, frames = self.preset.units, options["window"].chunk, options.get("frames")
+        if self.model.config.camera and options.get("conditioning") is None:
+            if image is None or camera is None or video is not None:
+                raise ValueError("a world model needs an image and a camera path, and takes no video")
+            if isinstance(camera, str):
+                camera = Camera(
+                    poses_from_actions(camera), video_frames=frames and units.video_frames(frames), chunk=chunk
+                )
+            still = read_image(image)
+            size = options.get("size") or latent_size(still.shape[1], still.shape[2])
+            return {
+                "conditioning": Scene(
+                    EncodedImage(to_pixels(still[None]).to(self.model.device), size, self.codec), camera
+                )
+            }
+        if camera is not None:
+            raise ValueError("a camera path is for a world model, and takes the place of conditioning")
+        if image is None and video is None:
+            return {}
+        if sum(x is not None for x in (image, video, options.get("initial_latents"))) > 1:
+            raise ValueError("give only one of image, video and initial_latents")
+        height, width = (units.pixels * side for side in options.get("size") or self.size)
+        least = units.video_frames(chunk)
+        given = (
+            read_video(video, (height, width))
+            if image is None
+            else read_image(image, (height, width)).expand(least, -1, -1, -1)
+        )
+        if len(given) < least:
+            raise ValueError(f"a video to continue must fill a chunk, {least} frames; got {len(given)}")
+        if spare := (len(given) - least) % (units.stride * chunk):
+            warnings.warn(f"the video's first {spare} frames are left out, so that it is whole chunks", stacklevel=2)
+        return {"initial_latents": self.codec.encode(to_pixels(given[None, spare:]), None)[0].to(self.model.device)}
+
+    def _parts(self, *names: str) -> Path:
+        base = self._base or fetch_folder(BASE, [f"{name}/*" for name in names], "base")
+        if missing := [name for name in names if not (base / name).is_dir()]:
+            raise FileNotFoundError(f"base must have a folder {missing[0]}; {base} has none")
+        return base
+
+
+def _fetch(preset: Preset, with_lora: bool) -> tuple[Path, Path | None]:
+    if preset.repo is None:
+        assert preset.folder is not None
+        return preset.folder, None
+    if preset.file is None:
+        return fetch_folder(preset.repo, ["*.safetensors", "*.json"], "weights"), None
+    lora = fetch_file(preset.repo, preset.lora, "weights") if preset.lora and with_lora else None
+    return fetch_file(preset.repo, preset.file, "weights"), lora
+
+
+def _texts(prompt: Prompt, request: Request) -> list[str] | None:
+    if isinstance(prompt, Tensor):
+        return None
+    texts = [prompt] if isinstance(prompt, str) else list(prompt)
+    return texts * (request.layout.batch // len(texts))

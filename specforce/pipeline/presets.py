@@ -1,0 +1,79 @@
+"""The models that have names: where their weights are, and how they sample."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..schedule import FOUR_STEPS, Schedule
+from ..verifiers import TrainingFree
+from ..window import LONGLIVE, Window
+from .units import WAN, Units
+
+BASE = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"  # has the text encoder and the VAE
+SHIPPED = Path(__file__).with_name("weights")
+
+
+@dataclass(frozen=True)
+class Preset:
+    """The defaults are those of a checkpoint that has no name."""
+
+    repo: str | None = None  # on Hugging Face
+    file: str | None = None  # in it; None if the weights are the whole repository
+    entry: str | None = None
+    lora: str | None = None
+    folder: Path | None = None  # inside this package
+    window: Window = LONGLIVE
+    schedule: Schedule = FOUR_STEPS
+    size: tuple[int, int] = (60, 104)
+    frames: int = 21
+    units: Units = WAN
+    verifier: TrainingFree = TrainingFree()  # noqa: RUF009 (it is frozen)
+    epsilon: float = 0.24  # for the learned head and the oracle
+    calibrated: bool = False  # else the thresholds are the paper's
+    polynomial: tuple[float, float] | None = None  # TeaCache's, where the study of the rival methods fitted one
+
+
+# The original cuts its timesteps to integers and looks each sigma up again, in two ways that differ.
+LINGBOT_STEPS = Schedule(
+    (999, 937, 833, 624), (0.99979985, 0.93788952, 0.83361036, 0.62468737), (1, 0.93757778, 0.83305538, 0.62468737)
+)
+CAUSAL_FORCING = Preset(
+    "zhuhz22/Causal-Forcing",
+    "chunkwise/causal_forcing.pt",
+    "generator",
+    window=Window(3, 0, 21),
+    polynomial=(0.807724, -0.413696),
+)
+DEMO = Preset(
+    folder=SHIPPED / "demo",
+    window=Window(3, 3, 9),
+    size=(24, 24),
+    frames=48,
+    units=Units(pixels=2, stride=1, fps=8),
+    verifier=TrainingFree(0.09, 0.135),
+    epsilon=0.1,
+    calibrated=True,
+)
+PRESETS = {
+    "demo": DEMO,
+    "demo-drafter": replace(DEMO, folder=SHIPPED / "demo-drafter", calibrated=False),
+    "longlive": Preset("Efficient-Large-Model/LongLive-1.3B", "models/longlive_base.pt", "generator", "models/lora.pt"),
+    "self-forcing": Preset(
+        "gdhe17/Self-Forcing",
+        "checkpoints/self_forcing_dmd.pt",
+        "generator_ema",
+        window=Window(3, 0, 21),
+        polynomial=(0.611279, -0.168851),
+    ),
+    "causal-forcing": CAUSAL_FORCING,
+    "causal-forcing-framewise": Preset(
+        CAUSAL_FORCING.repo, "framewise/causal_forcing.pt", "generator_ema", window=Window(1, 0, 21)
+    ),
+    "lingbot-world": Preset(
+        "robbyant/lingbot-world-v2-1.3b-causal-fast",
+        window=Window(4, 6, 18),
+        schedule=LINGBOT_STEPS,
+        size=(58, 104),
+        frames=64,
+        verifier=TrainingFree(0.375, 0.300),
+    ),
+}
