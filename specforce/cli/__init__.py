@@ -2,18 +2,28 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
 import torch
 
 from .. import __version__
-from . import bench, doctor, generate
+from . import bench, calibrate, doctor, evaluate, generate, train_predictor, train_verifier
 from .options import UsageError
 
 __all__ = ["main"]
 
-COMMANDS = {"generate": generate, "bench": bench, "doctor": doctor}
+COMMANDS = {
+    "generate": generate,
+    "bench": bench,
+    "doctor": doctor,
+    "calibrate": calibrate,
+    "train-verifier": train_verifier,
+    "train-predictor": train_predictor,
+    "eval": evaluate,
+}
+MISTAKES = (UsageError, ValueError, OSError, ImportError, MemoryError, torch.OutOfMemoryError)
 
 
 class Parser(argparse.ArgumentParser):
@@ -24,7 +34,7 @@ class Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 2 for a user's mistake, 1 for a failed check or a draft gone NaN."""
     parser = Parser(
-        prog="specforce", description="Fast autoregressive video diffusion.", epilog="example: specforce doctor"
+        prog="specforce", description="Fast autoregressive video diffusion.", epilog="example: specforce generate"
     )
     parser.add_argument("--version", action="version", version=f"specforce {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -40,10 +50,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print the result as JSON")
     args = parser.parse_args(argv)
+
+    def tell(message: object, *_: object, **__: object) -> None:
+        print(f"specforce {args.command}: {' '.join(str(message).split())}", file=sys.stderr)
+
     try:
-        return COMMANDS[args.command].run(args)
-    except (UsageError, ValueError, OSError, MemoryError, torch.OutOfMemoryError, FloatingPointError) as error:
-        print(f"specforce {args.command}: {' '.join(str(error).split())}", file=sys.stderr)
+        with warnings.catch_warnings():
+            warnings.showwarning = tell
+            return COMMANDS[args.command].run(args)
+    except (*MISTAKES, FloatingPointError) as error:
+        tell(error)
         return 1 if isinstance(error, FloatingPointError) else 2
     except KeyboardInterrupt:
         return 130

@@ -2,14 +2,12 @@
 
 import argparse
 import importlib.util
-import json
 from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import load_model
 from ..bench.report import as_text, save_plot
 from ..bench.runs import Setup
 from ..bench.throughput import measure
@@ -17,18 +15,25 @@ from ..bench.workload import STEPS, clustered_depths
 from ..files import check_output
 from ..machine import backend_name, device_name, versions
 from ..memory import check_fits
+from ..models import load_model
 from ..models.config import WanConfig
 from ..models.wan import Wan, random_model
 from ..ops.backends import pick_backend
 from ..ops.checks import check_int, check_shape
+from ..parallel.jobs import Ranks, joined
+from ..pipeline.presets import PRESETS
+from ..pipeline.units import WAN
 from ..verifiers import FixedDepths
-from . import options
+from ..window import LONGLIVE
+from . import loading, options
 
 EXAMPLE = "specforce bench --shape 1.3b --size 480x832 --mean-steps 2.55,1.7 --plot fps.png"
 SHAPES = {
     "small": WanConfig(dim=256, ffn_dim=1472, num_heads=2, num_layers=2, text_dim=64),
     "1.3b": WanConfig(),
     "14b": WanConfig(dim=5120, ffn_dim=13824, num_heads=40, num_layers=40),
+    "lingbot": WanConfig(in_dim=36, camera=True),
+    "small-world": WanConfig(dim=256, ffn_dim=1472, num_heads=2, num_layers=2, text_dim=64, in_dim=36, camera=True),
 }
 COUNTED = {"verifier": True, "clean_pass": True, "decoding": False, "text_encoder": False, "warm_up": False}
 
@@ -39,13 +44,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_mutually_exclusive_group(),
         parser.add_mutually_exclusive_group(),
     )
-    model.add_argument("--model", type=options.path, metavar="FOLDER", help="a checkpoint, in place of random weights")
+    model.add_argument("--model", type=options.path, metavar="PATH", help="a checkpoint, in place of random weights")
     model.add_argument(
         "--shape", type=str.lower, choices=SHAPES, help="random weights (default: 1.3b on a GPU, else small)"
     )
     add("--layers", type=int, help="another depth for --shape")
-    add("--size", type=options.latent_size, metavar="HxW", help="pixels (default: 480x832 on a GPU, else 160x256)")
-    add("--frames", type=int, help="video frames (default: 81)")
+    add("--size", type=options.pixels, metavar="HxW", help="pixels (default: 480x832 on a GPU, else 160x256)")
+    add("--frames", metavar="LENGTH", help="video frames or seconds (default: 81, or 93 for a world model)")
     add("--batch", type=int, help="videos (default: 1)")
     depths.add_argument(
         "--mean-steps",
@@ -65,16 +70,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plot", type=options.path, metavar="FILE", help="draw FPS against mean steps: .png, .svg or .pdf")
     add("--profile", type=options.path, metavar="FILE", help="write a Chrome trace of one clip")
     options.add_runtime(parser)
+    options.add_timeout(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     device, dtype = options.runtime(args)
     _check_outputs(args)
     check_int("--repeats", args.repeats, 1)
+    args.size = args.size and WAN.latent_size(args.size)
+    with joined(device, args.timeout) as ranks:
+        return _run(args, device, dtype, ranks)
+
+
+def _run(args: argparse.Namespace, device: torch.device, dtype: torch.dtype, ranks: Ranks) -> int:
+    model, name = _model(args, device, dtype)
+    args.window = args.window or (PRESETS["lingbot-world"].window if model.config.camera else LONGLIVE)
     maps = [_saved_depths(args)] if args.depths else _made_depths(args, device)
     batch, frames, rows, columns = maps[0].shape
-    model, name = _model(args, device, dtype)
-    setup = Setup(model, batch, frames, (2 * rows, 2 * columns), args.window, args.backend, args.graphs)
+    setup = Setup(
+        model, batch, frames, (2 * rows, 2 * columns), args.window, args.backend, args.graphs, group=ranks.group
+    )
 
     report: dict[str, Any] = {
         "format": "specforce-bench",
@@ -84,20 +99,21 @@ def run(args: argparse.Namespace) -> int:
         "versions": versions(),
         "dtype": str(dtype).removeprefix("torch."),
         "backend": backend_name(pick_backend(args.backend, device)),
+        "ranks": ranks.count,
         "graphs": setup.uses_graphs,
         "model": name,
         "config": asdict(model.config),
         "window": asdict(args.window),
         "batch": batch,
         "latent_frames": frames,
-        "video_frames": options.video_frames(frames),
-        "pixels": [side * options.PIXELS_PER_LATENT for side in setup.size],
+        "video_frames": WAN.video_frames(frames),
+        "pixels": [side * WAN.pixels for side in setup.size],
         "repeats": args.repeats,
         "counted": COUNTED,
-        **measure(setup, maps, args.repeats, args.ablate, args.profile),
+        **measure(setup, maps, args.repeats, args.ablate, None if ranks.rank else args.profile),
     }
-    print(json.dumps(report, indent=2) if args.json else as_text(report), flush=True)
-    if args.plot:
+    loading.show(args, report, as_text(report))
+    if args.plot and ranks.rank == 0:
         save_plot(report, args.plot)
     return 0 if all(check["ok"] for check in report["checks"]) else 1
 
@@ -118,7 +134,8 @@ def _check_outputs(args: argparse.Namespace) -> None:
 def _made_depths(args: argparse.Namespace, device: torch.device) -> list[Tensor]:
     height, width = args.size or ((60, 104) if device.type == "cuda" else (20, 32))
     batch = check_int("--batch", 1 if args.batch is None else args.batch, 1)
-    frames = options.latent_frames(args.frames, args.window.chunk)
+    chunk = args.window.chunk
+    frames = WAN.latent_frames(args.frames, chunk) if args.frames else -(-21 // chunk) * chunk
     kept = (len(args.mean_steps) + 8) * batch * frames * height * width * 64  # every run's latents, for the checks
     check_fits(kept, torch.device("cpu"), "keeping each run's latents", "lower --size, --frames or --batch")
     shape = batch, frames, height // 2, width // 2
@@ -130,7 +147,7 @@ def _saved_depths(args: argparse.Namespace) -> Tensor:
     if args.batch is not None:
         sizes["B"] = args.batch
     if args.frames is not None:
-        sizes["F"] = options.latent_frames(args.frames, args.window.chunk)
+        sizes["F"] = WAN.latent_frames(args.frames, args.window.chunk)
     if args.size is not None:
         sizes["H/2"], sizes["W/2"] = (side // 2 for side in args.size)
     check_shape(sizes, "B F H/2 W/2", **{f"the depths in {args.depths}": depths})

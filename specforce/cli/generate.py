@@ -1,128 +1,237 @@
-"""Roll out a checkpoint on prompt embeddings, and save the latents and depths."""
+"""Make a video from a prompt. With no arguments: the demo model, four steps beside Speculative Forcing."""
 
 import argparse
-import json
-import time
+import statistics
+import warnings
+from pathlib import Path
+from typing import Any
 
-import torch
-from tqdm import tqdm
+from torch import Tensor
 
-from .. import Result, load_model, stream
-from ..files import check_output, replacing
-from ..machine import backend_name, device_name
-from ..memory import check_fits
-from ..ops.backends import pick_backend
-from ..verifiers import FixedBudget, TrainingFree
-from . import options
+from ..evaluation.calibration import read_calibration
+from ..evaluation.policies import Policy
+from ..files import check_output
+from ..generation import as_method
+from ..journal import Journal
+from ..method import Method
+from ..parallel.jobs import Ranks, joined
+from ..pipeline import Pipeline
+from ..pipeline.jobs import Job
+from ..pipeline.media import SUFFIXES, check_video_output
+from ..pipeline.presets import PRESETS
+from ..pipeline.prompt_files import digest, file_stem
+from ..verifiers import FixedBudget
+from . import loading, options
+from .rendering import render
 
-EXAMPLE = "specforce generate --model Wan-folder --prompt-embeds prompt.safetensors --frames 81 -o latents.safetensors"
-FORMAT = {"format": "specforce-latents", "version": "1"}
+EXAMPLE = 'specforce generate --model longlive "a fox runs through snow" --frames 5s --mean-steps 2 -o out.mp4'
+FORMATS = (*SUFFIXES, ".safetensors")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--model", type=options.path, required=True, metavar="FOLDER", help="config.json beside the safetensors weights"
-    )
+    add("prompt", nargs="*", help="several follow one another in one video")
     add(
         "--prompt-embeds",
         type=options.path,
-        required=True,
         metavar="FILE",
-        help="safetensors: [B, L, text_dim] or [L, text_dim]",
+        help="in place of text: safetensors, [B, L, text_dim] or [L, text_dim]",
     )
-    add("-o", "--output", type=options.path, default="latents.safetensors", metavar="FILE", help="default: %(default)s")
-    add("--frames", type=int, help="video frames (default: 81)")
-    add("--size", type=options.latent_size, default="480x832", metavar="HxW", help="pixels (default: %(default)s)")
-    add("--seed", type=int, default=0, help="video b of a batch gets SEED + b (default: 0)")
+    add(
+        "-o",
+        "--output",
+        type=options.path,
+        metavar="PATH",
+        help=".mp4, .gif, or .safetensors for latents; with --prompts, a folder",
+    )
+    add("--format", type=str.lower, choices=[suffix[1:] for suffix in FORMATS], help="of the files in that folder")
+    add(
+        "--compare",
+        action=argparse.BooleanOptionalAction,
+        help="show four steps and the depth map too (default: on the demo)",
+    )
+    add = parser.add_argument_group("what saves steps").add_argument
     add(
         "--verifier",
-        type=str.lower,
-        choices=("training-free", "none"),
-        default="training-free",
-        help="none runs every step",
+        "--method",
+        dest="policy",
+        type=loading.policy,
+        metavar="SPEC",
+        help=f"{loading.POLICY_HELP} (default: training-free)",
     )
-    add("--redundancy", type=float, help=f"the threshold of step 1 (default: {TrainingFree.redundancy})")
-    add("--stability", type=float, help=f"the threshold of later steps (default: {TrainingFree.stability})")
+    add("--calibration", type=options.path, metavar="FILE", help="or what `specforce calibrate` saved")
+    add("--mean-steps", type=float, metavar="STEPS", help="a fixed budget with this mean, which needs no calibration")
     add(
         "--budget",
         type=options.numbers,
         metavar="SHARES",
-        help="keep these shares of tokens after steps 1 to 3, such as 0.4,0.2,0.1",
+        help="or the shares kept after steps 1 to 3, such as 0.4,0.2,0.1",
     )
-    options.add_runtime(parser)
+    add("--redundancy", type=float, help="the training-free threshold of step 1 (default: the model's)")
+    add("--stability", type=float, help="and that of later steps")
+    loading.add_arguments(parser)
+    parser.add_argument(
+        "--parallel",
+        type=str.lower,
+        choices=("prompts", "stream"),
+        help="under torchrun, what the ranks share (default: a prompt file's prompts, or else the stream)",
+    )
+    options.add_timeout(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from safetensors.torch import save
+    if sum(map(bool, (args.prompt, args.prompts, args.prompt_embeds))) > 1:
+        raise ValueError("give prompts in one way: as text, with --prompts or with --prompt-embeds")
+    is_demo = (preset := PRESETS.get(args.model.lower())) is not None and preset.folder is not None
+    if not (args.prompt or args.prompts or args.prompt_embeds or is_demo):
+        raise ValueError(f"{args.model} needs a prompt, as in: {EXAMPLE}")
+    suffix, videos, embeds = _check_output(args, is_demo), loading.read_inputs(args), _read_embeds(args)
+    policy, check_model = _policy(args)
 
-    device, dtype = options.runtime(args)
-    frames, verifier = options.latent_frames(args.frames, args.window.chunk), _verifier(args)
-    _check_output(args)
-    prompt = _read_prompt(args).to(device)
-    model = load_model(args.model, device=device, dtype=dtype)
-    values = len(prompt) * model.config.out_dim * frames * args.size[0] * args.size[1]
-    check_fits(3 * 4 * values, torch.device("cpu"), f"saving {frames} latent frames", "ask for fewer --frames")
-    settings = {"size": args.size, "window": args.window, "verifier": verifier, "seed": args.seed}
-    chunks = stream(model, prompt, frames=frames, backend=args.backend, graphs=args.graphs, **settings)
+    with joined(options.runtime(args)[0], args.timeout) as ranks:
+        studio = loading.load_studio(args, may_be_endless=suffix == ".mp4" and not args.prompts)
+        pipe = studio.pipe
+        check_model(pipe.model)
+        method, studio.embeds = _method(args, policy, pipe), None if embeds is None else embeds.to(pipe.model.device)
+        jobs = loading.jobs_of(args, studio, videos or [args.prompt or list(pipe.prompts[:1]) or ["embeddings"]])
+        one_stream = (args.parallel or ("prompts" if args.prompts else "stream")) == "stream"
+        if one_stream:
+            studio.options["group"] = ranks.group
+        elif ranks.count > 1 and not args.prompts:
+            raise ValueError("--parallel prompts needs --prompts")
+        compares = suffix in SUFFIXES and (is_demo and not args.prompts if args.compare is None else args.compare)
+        label = ("Speculative Forcing" if policy.is_verifier else policy.name) if compares else None
 
-    began = time.perf_counter()
-    progress = tqdm(chunks, total=frames // args.window.chunk, unit="chunk", leave=False, disable=None)
-    latents, depths = zip(*((chunk.latents.cpu(), chunk.depths.cpu()) for chunk in progress), strict=True)
-    seconds = time.perf_counter() - began
-    result = Result(torch.cat(latents, 2), torch.cat(depths, 1))
-    with replacing(args.output) as temporary:
-        metadata = {**FORMAT, **{name: repr(value) for name, value in settings.items()}}
-        temporary.write_bytes(save({"latents": result.latents, "depths": result.depths.to(torch.uint8)}, metadata))
+        def make(job: Job, output: Path) -> dict[str, Any]:
+            return render(
+                studio, job, method, policy.clean_pass, label, output, writes=ranks.rank == 0 or not one_stream
+            )
 
-    shares = (result.depths.flatten().bincount(minlength=5)[1:] / result.depths.numel()).tolist()
-    report = {
-        "version": 1,
-        "output": str(args.output),
-        "videos": len(prompt),
-        "latent_frames": frames,
-        "video_frames": options.video_frames(frames),
-        "mean_steps": result.mean_steps,
-        "depth_shares": shares,
-        "seconds": seconds,
-        "fps": len(prompt) * options.video_frames(frames) / seconds,
-        "device": device_name(device),
-        "dtype": str(dtype).removeprefix("torch."),
-        "backend": backend_name(pick_backend(args.backend, device)),
-    }
-    print(json.dumps(report, indent=2) if args.json else SUMMARY.format(**report))
+        report = {"version": 1, **loading.setting(args, studio), "policy": str(policy), "ranks": ranks.count}
+        if args.prompts:
+            _tell_if_uncalibrated(args, policy, pipe)
+            shared = loading.resumable(report) | {"policy": policy.key, "budget": args.budget, "compare": compares}
+            report |= _many(
+                jobs, make, Journal(args.output / ".journal", shared), ranks, one_stream, args.output, suffix
+            )
+        else:
+            report |= make(jobs[0], args.output)
+            _tell_if_uncalibrated(args, policy, pipe)  # after it, so that a mistake stays one line
+    loading.show(args, report, _summary(report))
     return 0
 
 
-SUMMARY = """\
-{videos} x {video_frames} video frames ({latent_frames} latent) on {device}; {dtype}, backend {backend}
-mean steps {mean_steps:.2f} (depth 1 to 4: {depth_shares[0]:.0%}, {depth_shares[1]:.0%}, {depth_shares[2]:.0%}, \
-{depth_shares[3]:.0%})
-{fps:.2f} FPS in {seconds:.1f} s (generator only, first-call costs included)
-saved latents and depths to {output}"""
+def _many(
+    jobs: list[Job], make: Any, journal: Journal, ranks: Ranks, one_stream: bool, folder: Path, suffix: str
+) -> dict[str, Any]:
+    """A video is finished once it is in the journal, and its file is still there."""
+    paths = {
+        job.key: folder / f"{i:05}-{file_stem(job.prompts[0], 60)}-{digest(job.key)[:6]}{suffix}"
+        for i, job in enumerate(jobs)
+    }
+    for key, path in paths.items():
+        if not path.exists():
+            journal.path(key).unlink(missing_ok=True)
+    ranks.gather(None)  # no rank starts before all have looked
+    results = ranks.share(
+        {job.key: job for job in jobs}, lambda job: make(job, paths[job.key]), journal, "videos", together=one_stream
+    )
+    means = {
+        name: statistics.fmean(values)
+        for name in ("mean_steps", "later_mean_steps", "seconds")
+        if None not in (values := [r[name] for r in results])
+    }
+    speeds = {
+        name: statistics.harmonic_mean([r[name] for r in results])
+        for name in ("fps", "end_to_end_fps")
+        if name in results[0]
+    }
+    return {"output": str(folder), "videos": len(jobs), **means, **speeds, "each": results}
 
 
-def _verifier(args: argparse.Namespace) -> FixedBudget | TrainingFree | None:
-    thresholds = {name: value for name in ("redundancy", "stability") if (value := getattr(args, name)) is not None}
-    if args.verifier == "none":
-        if thresholds or args.budget:
+def _summary(report: dict[str, Any]) -> str:
+    lines = [
+        "{videos} x {video_frames} frames of {model} on {device}; {dtype}, backend {backend}",
+        "mean steps {mean_steps:.2f}",
+    ]
+    if report.get("later_mean_steps") not in (None, report["mean_steps"]):
+        lines[1] += ", {later_mean_steps:.2f} after the first chunk"
+    if shares := report.get("depth_shares"):
+        lines[1] += f" (depth 1 to 4: {', '.join(f'{share:.0%}' for share in shares)})"
+    if "speed_up" in report:
+        lines.append(
+            "speed-up {speed_up:.2f}x: {fps:.1f} FPS against {dense_fps:.1f} at four steps (generator only, in turns)"
+        )
+    else:
+        lines.append("generator {fps:.2f} FPS" + ", end to end {end_to_end_fps:.2f} FPS" * ("end_to_end_fps" in report))
+        lines[-1] += " a rank" * ("each" in report and report["ranks"] > 1) + " (first-call costs included)"
+    return "\n".join([*lines, "saved {output}"]).format(**report)
+
+
+def _policy(args: argparse.Namespace) -> tuple[Policy, Any]:
+    if args.calibration and args.policy:
+        raise ValueError("--calibration names its own verifier or method; got both")
+    policy, check = (
+        read_calibration(args.calibration)
+        if args.calibration
+        else (args.policy or Policy("training-free"), lambda model: None)
+    )
+    if thresholds := {
+        name: value for name in ("redundancy", "stability") if (value := getattr(args, name)) is not None
+    }:
+        if policy.name != "training-free":
+            raise ValueError(f"--{next(iter(thresholds))} needs the training-free verifier; got {policy.name}")
+        policy = policy.updated(**thresholds)
+    if budgets := sum(value is not None for value in (args.budget, args.mean_steps)):
+        if not policy.is_verifier or policy.options.get("chunk_wise"):
             raise ValueError(
-                f"--{next(iter(thresholds), 'budget')} needs the training-free verifier; got --verifier none"
+                f"--mean-steps and --budget need a token-wise verifier; for {policy}, use `specforce calibrate`"
             )
+        if budgets + ("budget" in policy.options) > 1:
+            raise ValueError("give one budget: --mean-steps or --budget")
+    return policy if args.mean_steps is None else policy.updated(budget=args.mean_steps), check
+
+
+def _method(args: argparse.Namespace, policy: Policy, pipe: Pipeline) -> Method:
+    method = policy.method(pipe)
+    if args.budget:
+        return as_method(FixedBudget(method.verifier, args.budget))  # type: ignore[attr-defined]
+    return method
+
+
+def _tell_if_uncalibrated(args: argparse.Namespace, policy: Policy, pipe: Pipeline) -> None:
+    tuned = pipe.preset.calibrated and policy.name in ("training-free", "learned")
+    if policy.is_verifier and policy.is_open and not (tuned or args.budget):
+        cure = "use --mean-steps, or `specforce calibrate`"
+        warnings.warn(f"the thresholds are not calibrated for {pipe.name}: {cure}", stacklevel=1)
+
+
+def _check_output(args: argparse.Namespace, is_demo: bool) -> str:
+    """The suffix of the files to write. Sets the default output."""
+    suffix = (
+        f".{args.format}" if args.format else ".safetensors" if args.prompt_embeds else ".gif" if is_demo else ".mp4"
+    )
+    if args.prompts:
+        args.output = args.output or Path("videos")
+        if args.output.is_file() or args.output.suffix.lower() in FORMATS:
+            raise ValueError(
+                f"with --prompts the output is a folder, and --format chooses its files; got {args.output}"
+            )
+    else:
+        args.output = args.output or Path(("latents" if suffix == ".safetensors" else "specforce") + suffix)
+        check_output(args.output)
+        if (suffix := args.output.suffix.lower()) not in FORMATS or args.format not in (None, suffix[1:]):
+            raise ValueError(f"the output must end in {args.format or ', '.join(FORMATS)}; got {args.output}")
+        loading.check_not_an_input(args, args.output)
+    if args.compare and suffix not in SUFFIXES:
+        raise ValueError(f"--compare makes a video, .gif or .mp4; got {suffix}")
+    check_video_output(suffix)
+    return suffix
+
+
+def _read_embeds(args: argparse.Namespace) -> Tensor | None:
+    if args.prompt_embeds is None:
         return None
-    return FixedBudget(TrainingFree(**thresholds), args.budget) if args.budget else TrainingFree(**thresholds)
-
-
-def _check_output(args: argparse.Namespace) -> None:
-    check_output(args.output)
-    if args.output.suffix.lower() != ".safetensors":
-        raise ValueError(f"the output holds latents, so its name must end in .safetensors; got {args.output}")
-    inputs = [args.prompt_embeds, *args.model.glob("diffusion_pytorch_model*")]
-    if args.output.resolve() in [file.resolve() for file in inputs]:
-        raise ValueError(f"the output would overwrite an input; got {args.output}")
-
-
-def _read_prompt(args: argparse.Namespace) -> torch.Tensor:
     prompt = options.read_tensor(args.prompt_embeds, "prompt_embeds")
     if prompt.ndim not in (2, 3):
         raise ValueError(f"{args.prompt_embeds} must hold [B, L, text_dim] or [L, text_dim]; got {list(prompt.shape)}")

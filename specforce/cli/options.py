@@ -1,6 +1,8 @@
 """Options that several commands share. On the command line, lengths are video frames and sizes are pixels."""
 
 import argparse
+import math
+import os
 import re
 from pathlib import Path
 
@@ -10,10 +12,10 @@ from torch import Tensor
 from ..files import open_tensors
 from ..models.checkpoint import usable_device
 from ..ops.backends import BACKENDS, pick_backend
+from ..parallel.jobs import TIMEOUT
 from ..window import Window
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-PIXELS_PER_LATENT = 8
 
 
 class UsageError(Exception):
@@ -35,15 +37,20 @@ def add_runtime(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--window",
         type=window,
-        default=Window(),
         metavar="CHUNK,SINK,SIZE",
-        help="in latent frames; a SIZE of 'all' keeps every frame (default: 3,3,12)",
+        help="in latent frames; a SIZE of 'all' keeps every frame (default: the model's)",
     )
     parser.add_argument("--no-graphs", dest="graphs", action="store_const", const=False, help="capture no CUDA graphs")
 
 
+def add_timeout(parser: argparse.ArgumentParser) -> None:
+    about = "under torchrun, how long a rank waits for the others (default: %(default)s)"
+    parser.add_argument("--timeout", type=positive, default=TIMEOUT, metavar="SECONDS", help=about)
+
+
 def device(args: argparse.Namespace) -> torch.device:
-    return usable_device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    name = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    return usable_device(f"cuda:{os.environ['LOCAL_RANK']}" if name == "cuda" and "LOCAL_RANK" in os.environ else name)
 
 
 def runtime(args: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
@@ -72,32 +79,23 @@ def numbers(text: str) -> list[float]:
         raise argparse.ArgumentTypeError(f"expected numbers with commas between them; got {text!r}") from None
 
 
-def latent_size(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"(\d+)[x*,\u00d7](\d+)", text.lower().replace(" ", ""))):
+def pixels(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d{1,9})[x*,\u00d7](\d{1,9})", text.lower().replace(" ", ""))):
         raise argparse.ArgumentTypeError(f"expected HEIGHTxWIDTH in pixels, such as 480x832; got {text!r}")
-    (height, width), token = map(int, match.groups()), 2 * PIXELS_PER_LATENT
-    nearest = tuple(max(1, round(side / token)) * token for side in (height, width))
-    if nearest != (height, width):
-        message = f"height and width must be multiples of {token}, such as {nearest[0]}x{nearest[1]}; got {text}"
-        raise argparse.ArgumentTypeError(message)
-    return height // PIXELS_PER_LATENT, width // PIXELS_PER_LATENT
+    return int(match[1]), int(match[2])
 
 
-def video_frames(latent_frames: int) -> int:
-    return 4 * latent_frames - 3
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1; got {text!r}")
+    return int(text)
 
 
-def latent_frames(frames: int | None, chunk: int) -> int:
-    """The latent frames of `--frames`; by default, the whole chunks that cover 81 video frames."""
-    if frames is None:
-        return -(-21 // chunk) * chunk
-    chunks = max(1, (frames + 3) // (4 * chunk))
-    if frames != video_frames(chunks * chunk):
-        nearest = f"{video_frames(chunks * chunk)} or {video_frames((chunks + 1) * chunk)}"
-        raise ValueError(
-            f"--frames must be 4n - 3 for n a multiple of the chunk, {chunk}, such as {nearest}; got {frames}"
-        )
-    return chunks * chunk
+def positive(text: str) -> float:
+    values = numbers(text)
+    if len(values) != 1 or not 0 < values[0] < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a positive number; got {text!r}")
+    return values[0]
 
 
 def read_tensor(file: Path, name: str) -> Tensor:

@@ -1,0 +1,66 @@
+"""Small random stand-ins for every published network, in the layout of Hugging Face's cache. They make only noise.
+
+python examples/stand_ins.py hub
+HF_HUB_CACHE=hub HF_HUB_OFFLINE=1 specforce generate --model longlive "a prompt" --size 64x96 -o out.mp4
+"""
+
+import string
+import sys
+from pathlib import Path
+
+import torch
+from diffusers import AutoencoderKLWan
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
+
+from specforce.files import write_tensors
+from specforce.models.config import WanConfig
+from specforce.models.names import checkpoint_views, stored_shape
+from specforce.models.wan import random_model
+from specforce.pipeline.presets import BASE, PRESETS
+
+TEXT_DIM, COMMIT = 32, "0" * 40
+
+
+def snapshot(cache: Path, repo: str) -> Path:
+    folder = cache / f"models--{repo.replace('/', '--')}"
+    (folder / "snapshots" / COMMIT).mkdir(parents=True, exist_ok=True)
+    (folder / "refs").mkdir(exist_ok=True)
+    (folder / "refs" / "main").write_text(COMMIT)
+    return folder / "snapshots" / COMMIT
+
+
+def write_base(folder: Path) -> None:
+    tokenizer = Tokenizer(
+        models.Unigram([(x, 0.0) for x in ("<pad>", "</s>", "<unk>", "\u2581", *string.ascii_letters)], 2)
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 1)])
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>").save_pretrained(folder / "tokenizer")
+    config = UMT5Config(vocab_size=64, d_model=TEXT_DIM, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
+    UMT5EncoderModel(config).save_pretrained(folder / "text_encoder")
+    AutoencoderKLWan(base_dim=4, num_res_blocks=1).save_pretrained(folder / "vae")
+
+
+def write_stand_ins(cache: Path) -> None:
+    if cache.exists() and any(cache.iterdir()):
+        raise SystemExit(f"{cache} must be new or empty, so that no real model is shadowed")
+    torch.manual_seed(0)
+    write_base(snapshot(cache, BASE))
+    for preset in (preset for preset in PRESETS.values() if preset.repo):
+        folder, world = snapshot(cache, preset.repo), {} if preset.file else {"in_dim": 36, "camera": True}
+        model = random_model(WanConfig(dim=128, ffn_dim=64, num_heads=1, num_layers=2, text_dim=TEXT_DIM, **world))
+        weights = {name: x.reshape(stored_shape(name, x)).clone() for name, x in checkpoint_views(model).items()}
+        if not preset.file:
+            write_tensors(folder / "model.safetensors", weights)
+            continue
+        (folder / preset.file).parent.mkdir()
+        torch.save({preset.entry: {f"model.{name}": x for name, x in weights.items()}}, folder / preset.file)
+        if preset.lora:
+            parts = {"lora_A": torch.randn(4, 128) / 8, "lora_B": torch.randn(128, 4) / 8}
+            lora = {f"base_model.model.blocks.0.self_attn.v.{name}.weight": x for name, x in parts.items()}
+            torch.save({"generator_lora": lora}, folder / preset.lora)
+
+
+if __name__ == "__main__":
+    write_stand_ins(Path(sys.argv[1]))

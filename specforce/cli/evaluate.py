@@ -1,0 +1,152 @@
+"""What verifiers and methods gain and lose, beside baselines of equal cost. Run it again to resume."""
+
+import argparse
+import importlib.util
+import warnings
+from pathlib import Path
+
+from ..evaluation import metrics
+from ..evaluation import report as reports
+from ..evaluation.calibration import Calibrator, check_mean_steps
+from ..evaluation.comparison import Comparison, Row
+from ..evaluation.policies import Policy, find_function
+from ..files import write_json
+from ..journal import Journal
+from ..parallel.jobs import joined
+from ..pipeline.demo import sprite_match
+from ..pipeline.media import check_video_output
+from ..warming import warm_up
+from . import loading, options
+
+EXAMPLE = "specforce eval --mean-steps 1.7,2.5 --method training-free --method teacache:schedule=Fxxx -o eval"
+CALIBRATION_SEEDS = 100_000  # after the evaluation's own
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--verifier",
+        "--method",
+        dest="policies",
+        type=loading.policy,
+        action="append",
+        metavar="SPEC",
+        help=f"a row; repeat it for more. {loading.POLICY_HELP}",
+    )
+    add(
+        "--mean-steps",
+        type=options.numbers,
+        default="1.7,2.5",
+        metavar="LIST",
+        help="each row without a threshold is calibrated to each (default: %(default)s)",
+    )
+    add("--videos", type=options.count, metavar="N", help="going round the prompts (default: one a prompt)")
+    add("--calibration-videos", type=options.count, default=8, metavar="N", help="with seeds of their own (default: 8)")
+    add(
+        "--quality",
+        action="append",
+        metavar="MODULE:FUNCTION",
+        help="from frames and prompt to a value a frame, for drift; repeat it for more",
+    )
+    add("--lpips", action="store_true", help="add LPIPS, which needs the lpips package and its download")
+    add(
+        "--format",
+        type=str.lower,
+        choices=("mp4", "gif", "none"),
+        help="of the videos (default: mp4 with PyAV, else gif)",
+    )
+    add(
+        "--side-by-side",
+        type=int,
+        default=2,
+        metavar="N",
+        help="how many videos of each row are shown so too (default: 2)",
+    )
+    add("-o", "--output", type=options.path, default="eval", metavar="FOLDER", help="default: %(default)s")
+    loading.add_arguments(parser)
+    options.add_timeout(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    suffix = args.format or ("mp4" if importlib.util.find_spec("av") else "gif")
+    check_video_output(f".{suffix}")
+    qualities = {name.replace(":", ".").rpartition(".")[2]: find_function(name) for name in args.quality or ()}
+    if taken := {*qualities} & {*reports.COLUMNS, *reports.RATIOS}:
+        raise ValueError(f"a quality function cannot be named {taken.pop()}, which is a column already")
+    videos, policies = loading.read_inputs(args), args.policies or [Policy("training-free")]
+    device = options.runtime(args)[0]
+    fidelities = {"psnr": metrics.psnr, "ssim": metrics.ssim} | (
+        {"lpips": metrics.load_lpips(device)} if args.lpips else {}
+    )
+
+    with joined(device, args.timeout) as ranks:
+        studio = loading.load_studio(args)
+        pipe, jobs = studio.pipe, loading.jobs_of(args, studio, videos, args.videos)
+        loading.check_later_chunks(studio, jobs[0])
+        for wanted in args.mean_steps:
+            check_mean_steps(wanted, pipe.schedule.steps)
+        for policy in policies:
+            studio.chunks(
+                jobs[0], (policy.turned(pipe, 0) if policy.is_open else policy).method(pipe), policy.clean_pass
+            ).close()
+        default = sprite_match if pipe.preset.folder else metrics.sharpness
+        qualities, setting = qualities or {default.__name__: default}, loading.setting(args, studio)
+        journal = Journal(args.output / ".journal", loading.resumable(setting))
+
+        trial_jobs = loading.jobs_of(
+            args, studio, videos, args.calibration_videos, args.seed + len(jobs) + CALIBRATION_SEEDS
+        )
+        rows = _rows(policies, args.mean_steps, Calibrator(studio, trial_jobs, journal, ranks))
+        paired = {job.name for job in jobs[: max(args.side_by_side, 0)]}
+        compare = Comparison(
+            studio, rows, fidelities, qualities, args.output, None if suffix == "none" else f".{suffix}", paired
+        )
+        layout = studio.request(jobs[0]).layout
+        size = [2 * side for side in layout.grid]
+        warm_up(
+            pipe.model,
+            frames=studio.options["frames"],
+            size=size,
+            window=pipe.window,
+            backend=args.backend,
+            graphs=args.graphs,
+        )
+        plan = repr(
+            ([(row.label, row.policy.key) for row in rows], list(fidelities), args.quality, suffix, setting["device"])
+        )
+        results = ranks.share(
+            {f"{plan} {job.key} {job.name in paired}": job for job in jobs}, compare, journal, "evaluating"
+        )
+
+    report = {"format": "specforce-eval", "version": 1, **setting, "qualities": list(qualities)}
+    report |= {"policies": {row.label: str(row.policy) for row in rows}, "rows": reports.summarise(results)}
+    report["videos"] = [
+        {"prompts": job.prompts, "seed": job.seed, "rows": result} for job, result in zip(jobs, results, strict=True)
+    ]
+    if ranks.rank == 0:
+        _save(report, args.output)
+    loading.show(args, report, f"{reports.as_text(report)}\nsaved to {args.output}")
+    return 0
+
+
+def _rows(policies: list[Policy], levels: list[float], calibrator: Calibrator) -> list[Row]:
+    """The first verifier at each cost gets the baselines."""
+    rows: dict[str, Row] = {}
+    for level in [*dict.fromkeys(levels), None]:
+        chosen = [policy for policy in policies if policy.is_open == (level is not None)]
+        lead = next((policy for policy in chosen if policy.is_verifier), None)
+        for policy in chosen:
+            label, cost = policy.text(), "" if level is None else f" @{level:g}"
+            tuned = policy if level is None else calibrator.calibrated(calibrator.fitted(policy)[0], level)[0]
+            baselines = (f"uniform steps{cost}", f"random depths{cost}") if policy is lead else None
+            rows.setdefault(label + cost, Row(label + cost, tuned, tuned.method(calibrator.studio.pipe), baselines))
+    return list(rows.values())
+
+
+def _save(report: reports.Report, folder: Path) -> None:
+    write_json(folder / "report.json", report)
+    reports.save_csv(report, folder / "report.csv")
+    if importlib.util.find_spec("matplotlib"):
+        reports.save_plot(report, folder / "report.png")
+    else:
+        warnings.warn("there is no plot without matplotlib: pip install matplotlib, and run this again", stacklevel=1)

@@ -1,0 +1,58 @@
+"""What the two training commands share."""
+
+import argparse
+from dataclasses import asdict, fields
+from typing import Any
+
+from ..files import check_output
+from ..journal import Journal
+from ..pipeline.prompt_files import digest
+from . import loading, options
+
+HELD_OUT = 6  # one prompt in so many
+
+
+def add_arguments(parser: argparse.ArgumentParser, recipe: Any, output: str) -> None:
+    add = parser.add_argument
+    add("-o", "--output", type=options.path, default=output, metavar="FILE", help="default: %(default)s")
+    add("--videos", type=options.count, default=64, metavar="N", help="rollouts to learn from (default: %(default)s)")
+    add("--updates", type=options.count, default=recipe.updates, metavar="N", help="default: %(default)s")
+    add("--batch", type=options.count, default=recipe.batch, metavar="N", help="default: %(default)s")
+    add("--rate", type=options.positive, default=recipe.rate, help="the learning rate (default: %(default)s)")
+    loading.add_arguments(parser, seed=200_000)
+
+
+def train(args: argparse.Namespace, recipe: Any) -> dict[str, Any]:
+    """Rollouts and checkpoints wait in a folder beside the output, from which a second call resumes."""
+    check_output(args.output)
+    if args.output.suffix.lower() != ".safetensors":
+        raise ValueError(f"the output must end in .safetensors; got {args.output}")
+    loading.check_not_an_input(args, args.output)
+    videos, studio = loading.read_inputs(args), loading.load_studio(args)
+    distinct = [
+        list(texts)
+        for texts in dict.fromkeys(tuple(job.prompts.values()) for job in loading.jobs_of(args, studio, videos))
+    ]
+    if len(distinct) < 2:
+        raise ValueError("--prompts must have at least two different prompts, as some are held out; got one")
+    kept = [video for i, video in enumerate(distinct) if i % (HELD_OUT + 1)]
+    jobs = loading.jobs_of(args, studio, kept, args.videos)
+    held_out = loading.jobs_of(
+        args, studio, distinct[:: HELD_OUT + 1], -(-args.videos // HELD_OUT), args.seed + args.videos
+    )
+    loading.check_later_chunks(studio, jobs[0])
+
+    training = recipe(**{field.name: getattr(args, field.name) for field in fields(recipe)})
+    setting = loading.setting(args, studio) | asdict(training)
+    settings = loading.resumable(setting) | {"prompts": digest(repr(jobs + held_out))}
+    journal = Journal(args.output.with_name(f"{args.output.name}.work"), settings)
+    figures = training.run(studio, jobs, held_out, journal, args.output)
+    journal.remove()
+    return {
+        "version": 1,
+        **setting,
+        "videos": len(jobs),
+        "held_out": len(held_out),
+        **figures,
+        "output": str(args.output),
+    }

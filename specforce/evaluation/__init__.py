@@ -1,0 +1,1 @@
+"""Judging verifiers and methods: their names, their calibration, and what each gains and loses."""

@@ -1,0 +1,148 @@
+"""Finding the thresholds that give a wanted cost, and the file that keeps them."""
+
+import math
+import os
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..files import check_format, read_json, write_json
+from ..generation import Result
+from ..journal import Journal
+from ..methods import TeaCache, parts
+from ..methods.lettered import State, Step
+from ..models.attached import check_identity
+from ..models.wan import Wan
+from ..parallel.jobs import Ranks
+from ..pipeline.jobs import Job
+from ..pipeline.studio import Studio
+from ..video import Video
+from .policies import CACHES, Policy
+
+FORMAT = "specforce-calibration"
+TOLERANCE, MOST_TRIALS, WIDEST = 0.02, 10, 8.0
+
+
+def later_steps(result: Result) -> float:
+    """Mean steps without a video's first chunk, which takes every step: the figure that a long video tends to."""
+    return float(result.depths[:, max(result.given, result.chunk) :].double().mean())
+
+
+def solve(cost: Callable[[float], float], wanted: float, known: dict[float, float]) -> float:
+    """Where a falling function, perhaps in stairs, comes nearest to `wanted`. Trials are added to `known`."""
+    for trial in range(MOST_TRIALS):
+        if any(abs(value - wanted) <= TOLERANCE for value in known.values()):
+            break
+        low = max((x for x, value in known.items() if value > wanted), default=None)
+        high = min((x for x, value in known.items() if value < wanted and (low is None or x > low)), default=None)
+        if low is not None and high is not None:  # interpolate, but keep off the ends, where stairs would stall it
+            margin = 0.1 if trial < 5 else 0.35
+            x = low + (high - low) * min(max((known[low] - wanted) / (known[low] - known[high]), margin), 1 - margin)
+        elif (edge := low if high is None else high) is not None:
+            x = edge + max(0.7, abs(edge)) * (1 if high is None else -1)
+        else:
+            x = 0.0
+        if (x := min(max(x, -WIDEST), WIDEST)) in known:
+            break
+        known[x] = cost(x)
+    return min(known, key=lambda x: abs(known[x] - wanted))
+
+
+@dataclass(frozen=True, eq=False)
+class _Changes(TeaCache):
+    """Full steps that note, from each to the next, the relative change of the indicator and of the residual."""
+
+    pairs: list[list[float]] | None = None
+
+    def flow(self, video: Video, step: Step, state: State) -> tuple[Tensor, bool]:
+        flow, g = parts.full_pass(video, step)
+        h, grid = parts.embed(video, step), video.everything.mask.shape
+        now = parts.indicator(video, step, h), g.float() - h
+        if step.k and self.pairs is not None:
+            self.pairs.append(
+                [float(self.relative_change(*pair, grid)) for pair in zip(now, state.before, strict=True)]
+            )
+        state.before = now
+        return flow, True
+
+
+@dataclass
+class Calibrator:
+    """Every trial is a real rollout of every job. The search is deterministic, so a journal resumes it."""
+
+    studio: Studio
+    jobs: Sequence[Job]
+    journal: Journal
+    ranks: Ranks
+
+    def __post_init__(self) -> None:
+        self._trials: dict[str, dict[float, float]] = {}
+
+    def steps(self, policy: Policy) -> float:
+        method = policy.method(self.studio.pipe)
+        found = self._each(
+            policy.key, policy.text(), lambda job: later_steps(self.studio.run(job, method, policy.clean_pass))
+        )
+        return statistics.fmean(found)
+
+    def fitted(self, policy: Policy) -> tuple[Policy, float | None]:
+        """With its polynomial, if it takes one and was given none; and that fit's R^2."""
+        if policy.name not in CACHES or {"slope", "offset"} & set(policy.options):
+            return policy, None
+
+        def changes(job: Job) -> list[list[float]] | None:
+            method = _Changes(0, pairs=[], schedule="F" * self.studio.pipe.schedule.steps)
+            self.studio.run(job, method)
+            return method.pairs
+
+        x, y = np.concatenate(self._each("polynomial", "fitting the polynomial", changes)).T
+        slope, offset = (float(f"{value:.6g}") for value in np.polyfit(x, y, 1))
+        return policy.updated(slope=slope, offset=offset), float(np.corrcoef(x, y)[0, 1] ** 2)
+
+    def calibrated(self, policy: Policy, wanted: float, ratio: float | None = None) -> tuple[Policy, float]:
+        """The policy whose mean steps after the first chunk come nearest to `wanted`, and those steps.
+
+        `ratio` is stability over redundancy, for the training-free verifier; by default the preset's.
+        """
+
+        def at(amount: float) -> Policy:
+            turned = policy.turned(self.studio.pipe, amount)
+            return turned if ratio is None else turned.updated(stability=ratio * turned.options["redundancy"])
+
+        known = self._trials.setdefault(f"{policy} {ratio}", {})
+        amount = solve(lambda x: self.steps(at(x)), wanted, known)
+        return at(amount), known[amount]
+
+    def _each(self, key: str, label: str, work: Callable[[Job], Any]) -> list[Any]:
+        return self.ranks.share({f"{key} {job.key}": job for job in self.jobs}, work, self.journal, label)
+
+
+def check_mean_steps(wanted: float, steps: int) -> None:
+    if not (math.isfinite(wanted) and 0 < wanted <= steps):
+        raise ValueError(f"mean steps must be above 0 and at most the schedule's {steps}; got {wanted}")
+
+
+def save_calibration(path: Path, policy: Policy, identity: dict[str, str], figures: dict[str, Any]) -> dict[str, Any]:
+    options = dict(policy.options)
+    if "path" in options:  # so that the two files can be moved together
+        options["path"] = os.path.relpath(Path(options["path"]).expanduser(), path.parent)
+    content = {"format": FORMAT, "version": 1, **identity, "name": policy.name, "options": options, **figures}
+    write_json(path, content)
+    return content
+
+
+def read_calibration(path: Path) -> tuple[Policy, Callable[[Wan], None]]:
+    """The policy, and a check that a model is the one it was calibrated for."""
+    content = read_json(path)
+    check_format(path, content, FORMAT, 1)
+    if not isinstance(content.get("name"), str) or not isinstance(content.get("options"), dict):
+        raise ValueError(f"{path} must have a name and options")
+    policy = Policy.checked(content["name"], list(content["options"].items()))
+    if "path" in policy.options:
+        policy = policy.updated(path=str(path.parent / policy.options["path"]))
+    return policy, lambda model: check_identity(path, content, model)

@@ -1,0 +1,107 @@
+"""An evaluation's figures over all its videos: as data, a table, CSV and a plot."""
+
+import csv
+import math
+from pathlib import Path
+from typing import Any
+
+from ..bench.report import table
+from ..files import replacing
+from .comparison import DENSE
+from .metrics import estimate, ratio_estimate
+
+Report = dict[str, Any]
+COLUMNS = {  # each figure's heading and decimals
+    "steps": ("steps", 2),
+    "full_passes": ("full", 1),
+    "cheap_passes": ("cheap", 1),
+    "fps": ("FPS", 1),
+    "speed_up": ("speed-up", 2),
+    "denoising_speed_up": ("w/o clean", 2),
+    "error": ("error", 3),
+    "error_over_uniform": ("/uniform", 2),
+    "psnr": ("PSNR", 1),
+    "ssim": ("SSIM", 3),
+    "lpips": ("LPIPS", 3),
+}
+PLAIN = ("steps", "full_passes", "cheap_passes", "fps")  # shown without a standard error
+RATIOS = ("seconds", "video_frames", "denoising_seconds", "uniform_error")  # enter only through others
+KEY = (
+    "steps: a token's, after the first chunk. full, cheap: a video's passes, and those of a predictor or drafter.\n"
+    "error: from the dense chunk, on the same history; /uniform: over that of uniform steps at the same cost.\n"
+    "The columns after it are of free rollouts. ± is the standard error over videos."
+)
+
+
+def summarise(videos: list[dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]:
+    def column(label: str, name: str) -> list[Any]:
+        return [video[label][name] for video in videos]
+
+    return {
+        label: {name: estimate(column(label, name)) for name in figures if name not in RATIOS}
+        | {
+            "fps": ratio_estimate(column(label, "video_frames"), column(label, "seconds")),
+            "speed_up": ratio_estimate(column(DENSE, "seconds"), column(label, "seconds")),
+            "denoising_speed_up": ratio_estimate(
+                column(DENSE, "denoising_seconds"), column(label, "denoising_seconds")
+            ),
+            "error_over_uniform": ratio_estimate(column(label, "error"), column(label, "uniform_error")),
+        }
+        for label, figures in videos[0].items()
+    }
+
+
+def as_text(report: Report) -> str:
+    rows = report["rows"]
+    names = [name for name in {**COLUMNS, **rows[DENSE]} if name in rows[DENSE] and name != "same_history_steps"]
+    names = [name for name in names if any(row[name]["mean"] for row in rows.values()) or name in report["qualities"]]
+
+    def cell(name: str, figure: dict[str, float | None]) -> str:
+        decimals = COLUMNS.get(name, (name, 3))[1]
+        mean, error = (
+            None if value is None else f"{value:.{decimals}f}" for value in (figure["mean"], figure["error"])
+        )
+        return "" if mean is None else mean if error is None or name in PLAIN else f"{mean}±{error.removeprefix('0')}"
+
+    heads = ["", *(COLUMNS.get(name, (name,))[0] for name in names)]
+    lines = table([heads, *([label, *(cell(name, row[name]) for name in names)] for label, row in rows.items())])
+    setting = (
+        f"{report['model']}, {len(report['videos'])} videos of {report['video_frames']} frames, on {report['device']}"
+    )
+    return f"{setting}; {report['dtype']}, backend {report['backend']}\n\n{lines}\n\n{KEY}"
+
+
+def save_csv(report: Report, path: Path) -> None:
+    def text(value: str) -> str:  # a spreadsheet would run a cell that starts like a formula
+        return f"'{value}" if value.startswith(tuple("=+-@\t\r")) else value
+
+    names = list(report["rows"][DENSE])
+    with replacing(path) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow(["version", "row", *(text(name + part) for name in names for part in ("", " standard error"))])
+        for label, row in report["rows"].items():
+            writer.writerow(
+                [report["version"], text(label), *(row[name][part] for name in names for part in ("mean", "error"))]
+            )
+
+
+def save_plot(report: Report, path: Path) -> None:
+    """Fidelity against time. Rows that differ only in their cost are joined."""
+    from matplotlib.figure import Figure
+
+    families: dict[str, list[dict[str, Any]]] = {}
+    for label, row in report["rows"].items():
+        if label != DENSE:
+            families.setdefault(label.partition(" @")[0], []).append(row)
+    figure = Figure(figsize=(11, 4.2 + 0.2 * math.ceil(len(families) / 3)), layout="constrained")
+    titles = {"error": "error on the same history (lower is better)", "psnr": "PSNR of free rollouts, dB"}
+    for axes, (name, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
+        for i, (family, rows) in enumerate(families.items()):
+            points = sorted((1 / row["speed_up"]["mean"], row[name]["mean"], row[name]["error"] or 0) for row in rows)
+            label = family.replace("$", r"\$") if name == "error" else None
+            axes.errorbar(*zip(*points, strict=True), marker="os^D"[i // 10 % 4], capsize=2, linewidth=1, label=label)
+        axes.set(xlabel="generator time, as a share of the dense sampler's", ylabel=title)
+    figure.suptitle(f"{report['model']} on {report['device']}", parse_math=False)
+    figure.legend(loc="outside lower center", ncols=3, fontsize="small")
+    with replacing(path) as temporary:
+        figure.savefig(temporary, dpi=100)

@@ -1,0 +1,73 @@
+"""Every method on the very same chunks: those of a dense rollout, with its history and its noise."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..bench.timing import now
+from ..hindsight import dense_drafts
+from ..method import Denoised, Method, Noise
+from ..request import Request
+from ..schedule import Schedule
+from ..speculative import SpeculativeForcing
+from ..verifiers import FixedDepths
+from ..video import Video
+from .metrics import chunk_error
+
+
+def shuffled(depths: Tensor, chunk: int, seed: int) -> Tensor:
+    """The depths [1, F, H/2, W/2] of each chunk, dealt to its tokens at random."""
+    rows = depths.cpu().reshape(-1, chunk * depths[0, 0].numel())
+    order = torch.rand(rows.shape, generator=torch.Generator().manual_seed(seed % 2**63)).argsort(1)
+    return rows.gather(1, order).view_as(depths)
+
+
+class SameHistory(Method):
+    """Runs each of `methods` on every chunk of one video, and goes on with the dense result.
+
+    `randoms` maps further rows to the row whose depths they take, shuffled. Times leave the clean passes out.
+    """
+
+    def __init__(self, methods: Mapping[str, Method], randoms: Mapping[str, str], seed: int) -> None:
+        self.methods, self.randoms, self.seed = methods, randoms, seed
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.errors: dict[str, list[float]] = defaultdict(list)
+        self.steps: dict[str, list[float]] = defaultdict(list)
+        self.uniform: list[list[float]] = []  # by chunk, the error of stopping after each step
+
+    def begin(self, video: Video, request: Request) -> None:
+        for method in self.methods.values():
+            method.begin(video, request)
+
+    def denoise(self, video: Video, noise: Noise, schedule: Schedule) -> Denoised:
+        video.write_pending()
+        drafts, made = dense_drafts(video, noise, schedule), dict[str, Denoised]()
+        for name in (*self.methods, *self.randoms):
+            if name in self.methods:
+                method = self.methods[name]
+            else:
+                depths = shuffled(made[self.randoms[name]].depths, video.window.chunk, self.seed + video.start)
+                method = SpeculativeForcing(FixedDepths(depths.repeat(1, video.start // video.window.chunk + 1, 1, 1)))
+            began = now(video.model.device)
+            made[name] = method.denoise(video, noise, schedule)
+            self.seconds[name] += now(video.model.device) - began
+        if video.start:
+            self.uniform.append([chunk_error(draft.latents, drafts[-1].latents) for draft in drafts])
+            for name, result in made.items():
+                self.errors[name].append(chunk_error(result.latents, drafts[-1].latents))
+                self.steps[name].append(float(result.depths.double().mean()))
+        return Denoised(drafts[-1].latents, len(drafts) * video.everything.mask.long())
+
+    def figures(self, name: str) -> dict[str, float]:
+        """A row's means over the chunks after the first. Uniform steps are interpolated to its cost."""
+        steps, uniform = statistics.fmean(self.steps[name]), np.mean(self.uniform, 0)
+        return {
+            "error": statistics.fmean(self.errors[name]),
+            "uniform_error": float(np.interp(steps, range(1, len(uniform) + 1), uniform)),
+            "same_history_steps": steps,
+            "denoising_seconds": self.seconds[name],
+        }

@@ -1,0 +1,145 @@
+"""Training DisCa's and ATC's predictors: on dense rollouts, and then on their own."""
+
+import copy
+import statistics
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..journal import Journal
+from ..methods import parts
+from ..methods.lettered import State, Step
+from ..methods.predictors import FORMAT, Predicting, Predictor
+from ..models.attached import save_attached
+from ..models.differentiable import DifferentiablePass
+from ..models.wan import Wan
+from ..ops.attention_torch import active_attention_torch
+from ..pipeline.jobs import Job
+from ..pipeline.studio import Studio
+from ..video import Video
+from .fitting import fit
+from .samples import Sample, Samples, gather
+
+
+@dataclass(frozen=True, eq=False)
+class _Recording(Predicting):
+    """Notes, at each later step of each later chunk, the predictor's inputs and a full pass's output."""
+
+    predictor: Predictor  # in the model's dtype
+    samples: list[Sample] = field(default_factory=list)
+
+    def network(self, like: Tensor) -> Predictor:
+        return self.predictor
+
+    def flow(self, video: Video, step: Step, state: State) -> tuple[Tensor, bool]:
+        if step.k == 0 or state.before is None:
+            return super().flow(video, step, state)
+        if step.k == 1:
+            state.surroundings = _surroundings(video, self.predictor.block.layer)
+        inputs = {f"input {i}": _stored(x) for i, x in enumerate(self.inputs(video, step, state))}
+        target = parts.full_pass(video, step)[1] if step.letter == "P" else None
+        flow, computed = super().flow(video, step, state)
+        target = _stored(state.anchor if target is None else target)
+        self.samples.append(
+            {**inputs, **state.surroundings, "target": target, "modulation": video.modulation(step.timestep).cpu()}
+        )
+        return flow, computed
+
+
+def _stored(x: Tensor) -> Tensor:
+    return x.to("cpu", torch.bfloat16, copy=True)
+
+
+def _surroundings(video: Video, layer: int) -> Sample:
+    """All else that the block reads: the history's keys, the prompt's, the positions and the camera."""
+    chunk, cache, text = video.chunk, video.workspace.cache, video.workspace.text
+    live = video.window.live(video.start + video.window.chunk) * video.grid[0] * video.grid[1]
+    history = torch.ones(live, dtype=torch.bool, device=chunk.slots.device).index_fill_(0, chunk.slots[0], False)
+    words = int(text.lengths[0])
+    found = {"keys": cache.keys[layer][:, :live][:, history], "values": cache.values[layer][:, :live][:, history]}
+    found |= {"text keys": text.keys[layer][:, :words], "text values": text.values[layer][:, :words]}
+    found |= {} if chunk.camera is None else {"camera": chunk.camera(layer)}
+    exact = {"cos": chunk.cos, "sin": chunk.sin, "text bias": text.last_key_bias}
+    return {name: _stored(x) for name, x in found.items()} | {name: x.to("cpu", copy=True) for name, x in exact.items()}
+
+
+def predict(predictor: Predictor, model: Wan, sample: Sample) -> Tensor:
+    """What the predictor gives in a rollout, by a route that autograd can follow."""
+    x, config = {name: tensor.float() for name, tensor in sample.items()}, model.config
+
+    def attention(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        k, v = torch.cat([x["keys"].to(k), k], 1), torch.cat([x["values"].to(v), v], 1)
+        return active_attention_torch(q, k, v, None, None, None, config.head_dim**-0.5)
+
+    text = [(x["text keys"], x["text values"], None, x["text bias"])] * config.num_layers
+    run = DifferentiablePass(config, x["cos"].shape[1], x["cos"], x["sin"], attention, text)
+    run.camera = x.get("camera")
+    return predictor([x[name] for name in sorted(x) if name.startswith("input")], model, x["modulation"], run)
+
+
+def predictor_loss(predictor: Predictor, model: Wan, sample: Sample) -> Tensor:
+    """The mean squared error of the normed output, plus that of the flow that the frozen head makes of it."""
+    with torch.autocast("cuda", torch.bfloat16, enabled=model.device.type == "cuda"):
+        g = predict(predictor, model, sample)
+    got, want = (F.layer_norm(x.float(), g.shape[-1:], eps=model.config.eps) for x in (g, sample["target"]))
+    flow_error = F.linear((got - want) * sample["modulation"][0, -1], model.patch_out.weight.float())
+    return F.mse_loss(got, want) + flow_error.square().mean()
+
+
+@dataclass
+class PredictorTraining:
+    kind: str = "disca"
+    updates: int = 2000
+    batch: int = 64
+    rate: float = 1e-4  # of the fusion; the block's is a tenth
+    own_rounds: int = 0
+    seed: int = 0
+
+    def run(
+        self, studio: Studio, jobs: list[Job], held_out: list[Job], journal: Journal, output: Path
+    ) -> dict[str, Any]:
+        model, steps = studio.pipe.model, studio.pipe.schedule.steps
+        with torch.random.fork_rng([]):
+            torch.manual_seed(self.seed)
+            predictor = Predictor(model.config, self.kind).to(model.device)
+        predictor.block.load_state_dict(model.blocks[predictor.block.layer].state_dict())
+
+        def labels(name: str, jobs: list[Job], letter: str) -> Samples:
+            frozen = copy.deepcopy(predictor).requires_grad_(False).to(model.dtype)
+
+            def record(job: Job) -> list[Sample]:
+                studio.run(job, method := _Recording(frozen, schedule="F" + letter * (steps - 1)))
+                return method.samples
+
+            return gather(journal, name, jobs, record)
+
+        def train(name: str, samples: Samples, rate: float, updates: int) -> None:
+            fusion = [*predictor.fuse_in.parameters(), *predictor.fuse_out.parameters()]
+            optimiser = torch.optim.AdamW(
+                [{"params": fusion, "lr": rate}, {"params": [*predictor.block.parameters()], "lr": rate / 10}], rate
+            )
+            loss = partial(predictor_loss, predictor, model)
+            fit(predictor, optimiser, loss, samples, updates, self.batch, journal.path(name, ".safetensors"))
+
+        @torch.no_grad()
+        def test(samples: Samples) -> float:
+            each = ({name: x.to(model.device) for name, x in samples[i].items()} for i in range(len(samples)))
+            return statistics.fmean(float(predictor_loss(predictor, model, sample)) for sample in each)
+
+        tests = labels("held-out rollouts", held_out, "F")
+        losses = {"untrained": test(tests)}
+        train("supervised", labels("dense rollouts", jobs, "F"), self.rate, self.updates)
+        losses["supervised"] = test(tests)
+        for number in range(1, self.own_rounds + 1):
+            name = f"own rollouts, round {number}"
+            samples = labels(name, jobs[number - 1 :: self.own_rounds] or jobs, "P")
+            train(name, samples, self.rate / 2, -(-self.updates // self.own_rounds))
+            losses[name] = test(tests)
+        sizes = {name: getattr(model.config, name) for name in ("ffn_dim", "num_heads", "num_layers")}
+        save_attached(output, FORMAT, predictor, {**studio.identity, **sizes, "kind": self.kind})
+        return {"parameters": sum(x.numel() for x in predictor.parameters()), "held_out_loss": losses}
