@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 
-from specforce.ops import attention_torch, draft, kv_cache, norm
+from specforce.ops import attention_torch, draft, kv_cache, norm, verify
 from specforce.ops.commit import compact_torch, smooth_scores_torch
 
 SDPA = {
@@ -95,5 +95,6 @@ DEFINITIONS: dict[str, Callable[..., Any]] = {
     "draft_update": draft.draft_update_torch,
     "draft_scores": draft_scores,
     "smooth_scores": smooth_scores_torch,
+    "spec_verify": lambda logits, draft: verify.spec_verify_torch(logits, draft, 3, 1.0),
     "commit": lambda scores, active, threshold: compact_torch(active, smooth_scores_torch(scores), threshold),
 }

@@ -10,6 +10,7 @@ from .qk_rope_kv_write import qk_rope_kv_write
 from .residual_norm import residual_norm
 from .rms_norm import rms_norm
 from .smooth import smooth
+from .spec_verify import spec_verify
 from .target import INTERPRETED
 
 __all__ = [
@@ -24,4 +25,5 @@ __all__ = [
     "residual_norm",
     "rms_norm",
     "smooth",
+    "spec_verify",
 ]

@@ -29,11 +29,14 @@ class Shape(NamedTuple):
     heads: int
     head_dim: int
     dtype: torch.dtype
+    logits: tuple[int, int, int]  # for spec_verify: sentences, drafted tokens + 1, vocabulary
 
 
 SHAPES = {
-    "wan-1.3b": Shape((3, 30, 52), 18720, 12, 128, torch.bfloat16),  # 480x832 under LongLive's full window
-    "small": Shape((3, 6, 10), 1440, 3, 64, torch.bfloat16),
+    "wan-1.3b": Shape(
+        (3, 30, 52), 18720, 12, 128, torch.bfloat16, (8, 26, 256000)
+    ),  # 480x832 under LongLive's full window
+    "small": Shape((3, 6, 10), 1440, 3, 64, torch.bfloat16, (2, 5, 3000)),
 }
 
 
@@ -133,7 +136,7 @@ Work = tuple[str, int, int, Callable[[Maker], dict[str, Any]]]
 
 
 def _row_work(shape: Shape, N: int) -> Iterator[Work]:
-    chunk, S, H, D, dtype = shape
+    chunk, S, H, D, dtype, _ = shape
     tokens, width, f32 = math.prod(chunk), H * D, torch.float32
     row = width * dtype.itemsize
 
@@ -201,6 +204,15 @@ def _chunk_work(shape: Shape) -> Iterator[Work]:
         frames = torch.arange(1000, 1000 + F, device=make.device)
         return {"positions": token_positions(frames, (H, W)), "head_dim": shape.head_dim}
 
+    def drafted(make: Maker) -> dict[str, Any]:
+        logits = make.normal(*shape.logits)
+        ranks = torch.randint(4, (*shape.logits[:2], 1), generator=make.generator).to(make.device)
+        return {
+            "logits": logits,
+            "draft": logits.argsort(dim=2, descending=True, stable=True).gather(2, ranks)[:, :-1, 0],
+        }
+
+    yield "spec_verify", 0, math.prod(shape.logits) * shape.dtype.itemsize, drafted
     yield "draft_scores", 0, 256 * (tokens + H * W) + 4 * tokens, drafts
     yield "smooth_scores", 0, 8 * tokens, lambda make: {"scores": make.normal(1, F, H, W, dtype=f32)}
     yield "commit", 0, 10 * tokens, commit

@@ -147,3 +147,16 @@ def commit(scores: Tensor, active: Tensor, threshold: float) -> tuple[Tensor, Te
     for places, video in zip(index, kept.flatten(1), strict=True):
         places[: int(video.sum())] = video.nonzero()[:, 0]
     return kept, index, kept.flatten(1).sum(1, dtype=torch.int32)
+
+
+def spec_verify(logits: Tensor, draft: Tensor, beta: int = 3, tau: float = 1.0) -> tuple[Tensor, Tensor]:
+    """By the paper's words: sort, and compare log-probabilities."""
+    results = []
+    for rows, tokens in zip(logits.double(), draft.tolist(), strict=True):
+        for kept, (row, token) in enumerate(zip(rows, [*tokens, None], strict=True)):
+            order, chances = row.argsort(descending=True, stable=True)[:beta].tolist(), row.log_softmax(0)
+            if token not in order or chances[order[0]] - chances[token] > tau + 1e-12:
+                results.append((kept, order[0]))
+                break
+    kept_counts, following = torch.tensor(results, dtype=torch.int64, device=logits.device).view(-1, 2).unbind(1)
+    return kept_counts, following

@@ -12,6 +12,7 @@ from .kv_cache import kv_write, qk_rope_kv_write
 from .norm import residual_norm, rms_norm
 from .rope import rope_angles
 from .rows import gather_rows, scatter_rows
+from .verify import spec_verify
 
 __all__ = [
     "Commit",
@@ -29,4 +30,5 @@ __all__ = [
     "rope_angles",
     "scatter_rows",
     "smooth_scores",
+    "spec_verify",
 ]

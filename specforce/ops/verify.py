@@ -1,0 +1,55 @@
+"""The acceptance rule of speculative text decoding."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .backends import kernels, pick_backend
+from .checks import FLOATS, INDICES, check_dtype, check_int, check_same, check_shape
+from .registry import register
+
+MAX_DRAFT, MAX_VOCABULARY = 255, 1 << 30
+
+
+def spec_verify(
+    logits: Tensor, draft: Tensor, beta: int = 3, tau: float = 1.0, *, backend: str = "auto"
+) -> tuple[Tensor, Tensor]:
+    """How many drafted tokens to keep, and the target's best token after them; both int64 [B].
+
+    logits:  [B, k + 1, V], the target's for each drafted position and for the next
+    draft:   integers [B, k]. One outside [0, V) fails, so -1 pads a shorter draft
+
+    A token passes if it is among the best `beta` and at most `tau` below the best; those before the first failure are
+    kept. Of equal logits the lower token is the better, as in greedy decoding, and NaN counts as infinity.
+    """
+    sizes: dict[str, int] = {}
+    check_shape(sizes, "B k", draft=draft)
+    check_shape(sizes | {"k+1": sizes["k"] + 1}, "B k+1 V", logits=logits)
+    check_dtype(FLOATS, logits=logits)
+    check_dtype(INDICES, draft=draft)
+    check_same("device", logits=logits, draft=draft)
+    if sizes["k"] > MAX_DRAFT or not 1 <= logits.shape[2] <= MAX_VOCABULARY:
+        raise ValueError(f"logits must have k <= {MAX_DRAFT} and V in 1..{MAX_VOCABULARY}; got {list(logits.shape)}")
+    if not tau >= 0:
+        raise ValueError(f"tau must be at least 0; got {tau}")
+    return torch.ops.specforce.spec_verify(logits, draft, check_int("beta", beta, 1), tau, backend)
+
+
+def spec_verify_torch(logits: Tensor, draft: Tensor, beta: int, tau: float) -> tuple[Tensor, Tensor]:
+    """The definition of `spec_verify`. A gap of log-probabilities is the gap of their logits."""
+    logits, drafted = logits.float().nan_to_num(math.inf, math.inf, -math.inf), draft.long()[..., None]
+    (best, tokens), rows, V = logits.max(2), logits[:, :-1], logits.shape[2]
+    own = rows.gather(2, drafted.clamp(0, V - 1))
+    rank = torch.where(torch.arange(V, device=logits.device) < drafted, rows >= own, rows > own).sum(2)
+    near = (own[..., 0] == best[:, :-1]) | (own[..., 0] >= best[:, :-1] - tau)
+    passes = (draft >= 0) & (draft < V) & (rank < min(beta, V)) & near
+    kept = F.pad(passes, (0, 1)).byte().argmin(1)
+    return kept, tokens.gather(1, kept[:, None])[:, 0]
+
+
+@register(lambda logits, *_: tuple(logits.new_empty(logits.shape[:1], dtype=torch.int64) for _ in range(2)))
+def _spec_verify(logits: Tensor, draft: Tensor, beta: int, tau: float, backend: str) -> tuple[Tensor, Tensor]:
+    run = kernels().spec_verify if pick_backend(backend, logits.device) == "triton" else spec_verify_torch
+    return run(logits, draft, beta, tau)

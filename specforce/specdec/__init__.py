@@ -1,0 +1,7 @@
+"""Draft-then-verify decoding for the encoder-decoders of transformers. See docs/specdec.md."""
+
+from .decoding import Decoded, generate
+from .drafter import Drafter
+from .training import train_drafter
+
+__all__ = ["Decoded", "Drafter", "generate", "train_drafter"]
