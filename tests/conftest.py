@@ -13,7 +13,7 @@ import tape
 from hypothesis import HealthCheck, settings
 from support import DEVICE, TINY
 
-from specforce import graphs, request
+from specforce import Pipeline, graphs, request
 from specforce.models.wan import random_model
 from specforce.ops import attention_cudnn, attention_table, backends
 from specforce.triton_kernels import target
@@ -114,3 +114,27 @@ def as_a_card(monkeypatch):
 @pytest.fixture(scope="session")
 def model():
     return random_model(TINY, device=DEVICE)
+
+
+@pytest.fixture(scope="session")
+def demo():
+    return Pipeline.from_pretrained("demo", device=DEVICE, dtype=torch.float32)
+
+
+@pytest.fixture(scope="session")
+def stand_in_cache(tmp_path_factory):
+    for module in ("av", "diffusers", "ftfy", "transformers"):
+        pytest.importorskip(module)
+    from stand_ins import write_stand_ins
+
+    write_stand_ins(cache := tmp_path_factory.mktemp("hub"))
+    return cache
+
+
+@pytest.fixture
+def hub(stand_in_cache, monkeypatch, tmp_path):
+    """The presets' downloads come from a cache of small stand-ins, and the test runs in an empty folder."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(stand_in_cache))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(tmp_path)
+    return stand_in_cache

@@ -132,6 +132,8 @@ def engine(driver):
     ops.kv_write(q, q, cache, cache, video.everything.flat, backend="triton")
     attention_cudnn.cudnn_attention(q, cache, cache, 0.1, splits=2)
 
+    ops.spec_verify(empty(8, 26, 256000), empty(8, 25, dtype=torch.int64), backend="triton")
+
     driver.label = "masked"
     ops.masked_attention(q, cache, cache, mask.view(1, -1), empty(1, dtype=torch.int32), backend="triton")
     driver.label = "float32"
@@ -158,6 +160,7 @@ def corners(driver):
     ops.commit(empty(1, 1, 1, 1), empty(1, 1, 1, 1, dtype=torch.bool), 0.5, backend="triton")
     ops.draft_scores(empty(1, 1, 1, 2, 2), empty(1, 1, 1, 2, 2), backend="triton")
     ops.residual_norm(empty(1, 1, 1), None, None, empty(1), empty(1), backend="triton")
+    ops.spec_verify(empty(1, 1, 1), empty(1, 0, dtype=torch.int32), backend="triton")
 
 
 def recompiles(driver):
@@ -171,7 +174,7 @@ def recompiles(driver):
 def warm(driver):
     """`warm_up`, and then whole rollouts as an H100 would run them. The host's reads get made-up answers."""
     counts = itertools.cycle([4680, 3000, 2049, 2048, 1100, 700, 129, 64, 1, 0])
-    speculative._read_back = lambda video, step, draft, *asked: [next(counts) for _ in asked]
+    speculative.read_back = lambda video, step, draft, *asked: [next(counts) for _ in asked]
     TextCache.collapse = lambda self, prompt: prompt
     backends.has_kernels = lambda device: True
     attention_table.describe_card = lambda device: ("stand-in", 132)

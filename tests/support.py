@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +13,15 @@ from safetensors.torch import save_file
 from scipy import ndimage
 
 from specforce.bench.cases import TOLERANCES, relative_error
+from specforce.cli import main
 from specforce.models.config import WanConfig
-from specforce.models.names import checkpoint_views
+from specforce.models.names import checkpoint_views, stored_shape
 
 ROOT = Path(__file__).resolve().parents[1]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 TINY = WanConfig(dim=96, ffn_dim=80, num_heads=3, num_layers=2, in_dim=3, out_dim=3, freq_dim=16, text_dim=10)
+WORLD = replace(TINY, in_dim=8, camera=True)
 
 
 def randn(*shape, dtype=torch.float32):
@@ -54,7 +56,10 @@ def scipy_smooth(scores):
 
 
 def checkpoint_of(model):
-    return {name: view.cpu().clone().contiguous() for name, view in checkpoint_views(model).items()}
+    return {
+        name: view.cpu().reshape(stored_shape(name, view)).clone().contiguous()
+        for name, view in checkpoint_views(model).items()
+    }
 
 
 def save_folder(model, folder, tensors=None):
@@ -63,6 +68,14 @@ def save_folder(model, folder, tensors=None):
     (folder / "config.json").write_text(json.dumps(config, indent=1))
     save_file(checkpoint_of(model) if tensors is None else tensors, folder / "diffusion_pytorch_model.safetensors")
     return folder
+
+
+def status(command, *more):
+    """Run the command line in this process."""
+    try:
+        return main([*command.split(), *map(str, more)])
+    except SystemExit as stop:
+        return stop.code
 
 
 def python(*args, interpret=False, cwd=None, **environment):

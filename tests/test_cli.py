@@ -4,10 +4,10 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from support import DEVICE, python, save_folder
+from support import DEVICE, python, save_folder, status
 
 from specforce import generate
-from specforce.cli import COMMANDS, main
+from specforce.cli import COMMANDS
 from specforce.ops import norm
 from specforce.verifiers import TrainingFree
 
@@ -20,13 +20,6 @@ def prompt(model, tmp_path, monkeypatch):
     save_folder(model, tmp_path / "wan")
     save_file({"anything": torch.randn(5, 10)}, "prompt.safetensors")
     return load_file("prompt.safetensors")["anything"][None].to(DEVICE)
-
-
-def status(command):
-    try:
-        return main(command.split())
-    except SystemExit as stop:
-        return stop.code
 
 
 def test_generate_saves_what_the_api_gives(model, prompt, backend, capsys):
@@ -54,11 +47,11 @@ def test_generate_prints_steps_and_speed(prompt, capsys):
         ("--size 60x100", "multiples of 16, such as 64x96"),
         ("--size 160000x160000", "GB free"),
         ("--window 3,3,3", "room for a chunk"),
-        ("--model nowhere", "nowhere has no config.json"),
+        ("--model nowhere", "a file, a folder or one of demo"),
         ("--prompt-embeds wan/config.json", "not a whole safetensors file"),
         ("--prompt-embeds wan/diffusion_pytorch_model.safetensors", "a tensor named prompt_embeds"),
         ("-o nowhere/out.safetensors", "a folder that exists"),
-        ("-o out.mp4", "must end in .safetensors"),
+        ("-o out.avi", "must end in .gif, .mp4, .safetensors"),
         ("-o prompt.safetensors", "overwrite an input"),
         ("--device tpu", "device must be like"),
         ("--verifier none --stability 1", "needs the training-free verifier"),
@@ -88,7 +81,7 @@ def test_doctor_checks_the_triton_kernels_without_the_tests_patches():
     result = python("-m", "specforce", "doctor", "--json", interpret=DEVICE == "cpu")
     report = json.loads(result.stdout)
     assert result.returncode == 0 and report["backends"]["triton"]["runs"]
-    assert sum(check["backend"] == "triton" and check["ok"] for check in report["checks"]) == 10
+    assert sum(check["backend"] == "triton" and check["ok"] for check in report["checks"]) == 11
 
 
 def test_doctor_finds_a_wrong_kernel(monkeypatch, capsys):

@@ -10,19 +10,22 @@ from support import DEVICE, ROOT, assert_near, checkpoint_of, randn
 
 from specforce import Schedule, Window, generate, load_model
 from specforce.bench.cases import relative_error
+from specforce.pipeline.presets import PRESETS
 from specforce.verifiers import FixedDepths
+from specforce.world import Camera, Scene
 
 GOLDEN = ROOT.parent / "shared" / "golden" / "wan-tiny"
+LINGBOT = GOLDEN.with_name("lingbot-tiny")
 needs_golden = pytest.mark.skipif(not GOLDEN.is_dir(), reason="needs the golden outputs in ../shared/golden/wan-tiny")
 SAMPLERS = ["self-forcing", "framewise", "longlive", "longlive-depths"]
-LONG_VIDEO = ["self-forcing-extend", "longlive-switch", "longlive-switch-new-sink", "longlive-endless"]
+LONG_VIDEO = ["self-forcing-extend", "longlive-switch", "longlive-switch-new-sink", "longlive-endless", "longlive-lora"]
 
 
 def golden_error(name, dtype=torch.float32, **options):
     path = GOLDEN / "cases" / f"{name}.safetensors"
     case, settings = load_file(path, DEVICE), json.loads(safe_open(path, "pt").metadata()["settings"])
     result = generate(
-        load_model(GOLDEN, device=DEVICE, dtype=dtype),
+        load_model(GOLDEN, GOLDEN / "lora.safetensors" if "lora" in settings else None, device=DEVICE, dtype=dtype),
         {0: case["prompt_embeds"]} | {frame: case[f"prompt_embeds_{frame}"] for frame in settings.get("switch", [])},
         noise=case["noise"],
         window=Window(settings["chunk"], settings["sink"], settings["size"], settings.get("relative", False)),
@@ -37,16 +40,44 @@ def golden_error(name, dtype=torch.float32, **options):
 
 @needs_golden
 @pytest.mark.parametrize("merge", [True, False])
-@pytest.mark.parametrize("name", SAMPLERS)
+@pytest.mark.parametrize("name", SAMPLERS + LONG_VIDEO)
 def test_float32(backend, name, merge):
     assert golden_error(name, backend=backend, merge=merge) < 1e-4
 
 
 @needs_golden
 @pytest.mark.parametrize("merge", [True, False])
-@pytest.mark.parametrize("name", LONG_VIDEO)
-def test_switches_continuation_and_relative_positions(name, merge):
-    assert golden_error(name, merge=merge) < 1e-4
+def test_lingbot(backend, merge):
+    case, preset = load_file(LINGBOT / "case.safetensors", DEVICE), PRESETS["lingbot-world"]
+    scene = Scene(case["image_cond"], Camera(case["poses"], case["intrinsics"]))
+    options = {"window": preset.window, "schedule": preset.schedule, "backend": backend, "merge": merge}
+    result = generate(
+        load_model(LINGBOT, device=DEVICE), case["prompt_embeds"], noise=case["noise"], conditioning=scene, **options
+    )
+    assert relative_error(result.latents, case["latents"].double()) < 1e-4
+
+
+@needs_golden
+def test_lingbots_camera():
+    case = load_file(LINGBOT / "case.safetensors")
+    camera = Camera(case["poses"], case["intrinsics"])
+    assert camera.frames == 28 and (camera.motions(0, 28) - case["relative_poses"]).abs().max() < 1e-5
+    assert (camera.rays(5, 28, (8, 12)) - case["plucker"][:, :, 5:]).abs().max() < 1e-5
+
+
+@needs_golden
+def test_the_example_inside_diffusers():
+    diffusers = pytest.importorskip("diffusers")
+    from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
+    from inside_diffusers import sample
+
+    config, case = load_model(GOLDEN).config, load_file(GOLDEN / "cases" / "longlive-depths.safetensors", DEVICE)
+    theirs = diffusers.WanTransformer3DModel(num_attention_heads=2, text_dim=64, ffn_dim=config.ffn_dim, num_layers=2)
+    theirs.load_state_dict(
+        convert_wan_transformer_to_diffusers(load_file(GOLDEN / "diffusion_pytorch_model.safetensors"))
+    )
+    latents = sample(theirs.to(DEVICE), case["prompt_embeds"].float(), case["noise"].float(), case["depths"])
+    assert relative_error(latents, case["latents"].double()) < 1e-4
 
 
 @needs_golden

@@ -1,0 +1,51 @@
+"""Imports point one way, and the core needs little."""
+
+import ast
+import importlib.util
+
+from support import ROOT, python
+
+# A module may import from its own folder and from earlier lines.
+LAYERS = """
+triton_kernels _cuda extras files memory pixels progress ranges schedule
+ops journal
+window cache noise machine specdec
+models
+verifiers conditioning graphs
+workspace
+request video
+method parallel world
+speculative rollout
+hindsight stepping warming
+generation
+methods
+pipeline bench
+evaluation learning
+cli
+__main__
+"""
+LEVEL = {name: level for level, line in enumerate(LAYERS.split("\n")) for name in line.split()}
+
+
+def imports():
+    for path in (ROOT / "specforce").rglob("*.py"):
+        parts = path.relative_to(ROOT).with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and parts[1] != "__init__":
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), ".".join(parts[:-1]))
+                for name in (f"{base}.{alias.name}".split(".") for alias in node.names):
+                    if name[0] == "specforce" and name[1] not in (parts[1], "__version__"):
+                        yield parts[1], name[1]
+
+
+def test_imports_point_one_way():
+    edges = set(imports())
+    assert len(edges) > 50 and not {(a, b) for a, b in edges if LEVEL.get(b, 99) >= LEVEL[a] or b == "specdec"}
+
+
+def test_importing_loads_no_extra():
+    extras = "av PIL diffusers transformers scipy matplotlib huggingface_hub safetensors specforce.specdec"
+    result = python(
+        "-c", f"import sys, specforce.cli; print([name for name in {extras.split()} if name in sys.modules])"
+    )
+    assert result.stdout.strip() == "[]", result.stderr
