@@ -3,14 +3,18 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pytest
-from measure import DEVICE
+import torch
+from measure import DEVICE, ON_CARD
 
 from specforce.bench.report import table
 from specforce.machine import device_name
+from specforce.models.config import WanConfig
+from specforce.models.wan import Wan, random_model
 
 ROWS: dict[str, list[dict[str, Any]]] = defaultdict(list)
 
@@ -25,6 +29,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.fixture
 def rehearse(request: pytest.FixtureRequest) -> bool:
     return request.config.getoption("rehearse")
+
+
+@pytest.fixture
+def model(rehearse: bool) -> Wan:
+    config = WanConfig(num_layers=30 if ON_CARD else 2)
+    config = replace(config, dim=64, ffn_dim=64, num_heads=2, num_layers=1) if rehearse else config
+    return random_model(config, device=DEVICE, dtype=torch.bfloat16 if ON_CARD else torch.float32)
 
 
 @pytest.fixture

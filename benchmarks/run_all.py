@@ -53,7 +53,7 @@ def stages(on_card: bool, scratch: str) -> list[Stage]:
         Stage("tiles", 35, f"benchmarks/sweep.py tiles {{out}}/tiles.json {toy}"),
         Stage("table", 55, f"benchmarks/sweep.py table {{out}}/attention-table.json {toy}"),
         Stage("bench", 140, bench, {"TRITON_CACHE_DIR": scratch}, "bench.json"),  # an empty cache: a real cold start
-        Stage("engine", 50, f"{suite} benchmarks/test_rollouts.py"),
+        Stage("engine", 50, f"{suite} benchmarks/test_rollouts.py benchmarks/test_parts.py"),
         Stage("kernels", 90, f"{suite} benchmarks/test_kernels.py"),
     ]
 

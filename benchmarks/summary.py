@@ -70,6 +70,7 @@ def targets() -> list[Target]:
         Target("row-wise kernels on a full chunk, least share of copy bandwidth", "≥", 0.8,
                lambda r: min(r.ours(op, 100)["of_copy_peak"] for op in ROW_WISE)),
         Target("`commit` in one CUDA launch, µs", "≤", 20, lambda r: r.kernels("commit", 100)["cuda"]["device_us"]),
+        Target("the learned head, share of a full pass", "≤", 0.03, lambda r: r.line("head")["of_a_pass"]),
         Target("peak memory, GB", "≤", 9, lambda r: r.bench["peak_memory_bytes"] / 1e9),
         Target("peak memory at 837 frames over that at 81", "≤", 1.01,
                lambda r: r.line("length")["long_peak_gb"] / r.line("length")["short_peak_gb"]),

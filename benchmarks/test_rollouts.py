@@ -3,7 +3,6 @@
 import itertools
 import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import pytest
@@ -16,19 +15,11 @@ from specforce.bench.cases import relative_error
 from specforce.bench.runs import Run, Setup
 from specforce.bench.throughput import TOLERANCES
 from specforce.bench.workload import ReplayedDepths, chunk_flops, clustered_depths
-from specforce.models.config import WanConfig
 from specforce.models.names import checkpoint_views
-from specforce.models.wan import Wan, random_model
+from specforce.models.wan import Wan
 from specforce.schedule import FOUR_STEPS
 
 Report = Callable[..., None]
-
-
-@pytest.fixture
-def model(rehearse: bool) -> Wan:
-    config = WanConfig(num_layers=30 if ON_CARD else 2)
-    config = replace(config, dim=64, ffn_dim=64, num_heads=2, num_layers=1) if rehearse else config
-    return random_model(config, device=DEVICE, dtype=torch.bfloat16 if ON_CARD else torch.float32)
 
 
 @torch.inference_mode()

@@ -63,7 +63,7 @@ KINDS = {
     "training-free": Kind(
         verifiers.TrainingFree, {"redundancy": float, "stability": float, **VERIFIER}, ("redundancy", "stability")
     ),
-    "learned": Kind(verifiers.Learned, {"path": str, **SIGNAL}, ("epsilon",)),
+    "learned": Kind(verifiers.Learned, {"path": str, "ratio": float, **SIGNAL}, ("epsilon",)),
     "oracle": Kind(verifiers.Oracle, SIGNAL, ("epsilon",)),
     "temporal-difference": Kind(verifiers.TemporalDifference, SIGNAL, ("epsilon",)),
     "channel-variance": Kind(verifiers.ChannelVariance, SIGNAL, ("epsilon",)),
@@ -191,6 +191,7 @@ class Policy:
         defaults = {"redundancy": preset.verifier.redundancy, "stability": preset.verifier.stability}
         defaults |= {
             "epsilon": preset.epsilon,
+            "ratio": preset.head_ratio,
             "rank": 0.4,
             **dict(zip(("slope", "offset"), preset.polynomial or (), strict=False)),
         }

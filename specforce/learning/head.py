@@ -26,6 +26,7 @@ from .fitting import fit
 from .samples import Sample, Samples, gather
 
 TOLERANCES = (0.20, 0.24, 0.28)
+KNEE = 0.1  # of the smooth L1 loss. At torch's 1 the few large gaps drown the small ones, among which thresholds lie
 
 
 def _sample(draft: Draft) -> Sample:
@@ -114,7 +115,7 @@ class HeadTraining:
         def loss(sample: Sample) -> Tensor:
             with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
                 gaps = head(sample["hidden"].float())
-            return (F.smooth_l1_loss(gaps, sample["gap"], reduction="none") * sample["active"]).mean()
+            return (F.smooth_l1_loss(gaps, sample["gap"], reduction="none", beta=KNEE) * sample["active"]).mean()
 
         def train(name: str, samples: Samples) -> None:
             optimiser = torch.optim.Adam(head.parameters(), self.rate)

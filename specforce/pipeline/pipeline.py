@@ -19,7 +19,7 @@ from ..models.sources import Source
 from ..models.wan import Wan
 from ..pixels import to_pixels
 from ..request import Request, check_request
-from ..verifiers import Verifier
+from ..verifiers import Learned, Verifier
 from ..world import Camera, Scene, poses_from_actions
 from ..world.scene import EncodedImage, latent_size
 from . import demo
@@ -113,6 +113,12 @@ class Pipeline:
                 f"the VAE must have the model's {self.model.config.out_dim} channels; got {len(codec.mean)}"
             )
         return codec
+
+    def learned_verifier(self, path: PathLike | None = None) -> Learned:
+        """The head at `path`, or the demo's own, with this model's thresholds."""
+        if (path := path or self.head) is None:
+            raise ValueError(f"{self.name} ships no head: give the path of one from `specforce train-verifier`")
+        return Learned(path, self.preset.epsilon, ratio=self.preset.head_ratio)
 
     def encode_prompt(self, prompt: Prompt) -> Tensor:
         """[B, L, text_dim] on the model's device."""

@@ -28,6 +28,7 @@ class Preset:
     units: Units = WAN
     verifier: TrainingFree = TrainingFree()  # noqa: RUF009 (it is frozen)
     epsilon: float = 0.24  # for the learned head and the oracle
+    head_ratio: float = 1  # the head's later thresholds over its first
     calibrated: bool = False  # else the thresholds are the paper's
     polynomial: tuple[float, float] | None = None  # TeaCache's, where the study of the rival methods fitted one
 
@@ -49,8 +50,9 @@ DEMO = Preset(
     size=(24, 24),
     frames=48,
     units=Units(pixels=2, stride=1, fps=8),
-    verifier=TrainingFree(0.09, 0.135),
-    epsilon=0.1,
+    verifier=TrainingFree(0.062, 0.093),
+    epsilon=0.048,
+    head_ratio=1.7,
     calibrated=True,
 )
 PRESETS = {

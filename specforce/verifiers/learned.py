@@ -44,21 +44,29 @@ class Head(nn.Module):
 class Learned(Verifier):
     """Accept a draft whose predicted gap is at most `epsilon`.
 
-    path:  a head from `specforce train-verifier`. It runs on the model's device and in its dtype
+    ratio:  later steps' threshold over the first's. The paper has one for all
+    path:   a head from `specforce train-verifier`. It runs on the model's device and in its dtype
     """
 
     reads_hidden = True
 
     def __init__(
-        self, path: str | os.PathLike[str], epsilon: float = 0.24, smooth: bool = True, full_first_chunk: bool = True
+        self,
+        path: str | os.PathLike[str],
+        epsilon: float = 0.24,
+        smooth: bool = True,
+        full_first_chunk: bool = True,
+        ratio: float = 1,
     ) -> None:
         check_threshold("epsilon", epsilon)
+        check_threshold("ratio", ratio)
+        self.ratio = ratio
         self.epsilon, self.smooth, self.full_first_chunk = epsilon, smooth, full_first_chunk
         self.head = Attached(path, FORMAT, lambda entries: Head(int(entries["width"]), entries["architecture"]))
         self.head.network.channels_last()
 
     def __repr__(self) -> str:
-        return f"Learned({self.head.path.name!r}, epsilon={self.epsilon}, smooth={self.smooth})"
+        return f"Learned({self.head.path.name!r}, epsilon={self.epsilon}, ratio={self.ratio}, smooth={self.smooth})"
 
     def check_model(self, model: Wan) -> None:
         self.head.check(model)
@@ -68,4 +76,4 @@ class Learned(Verifier):
         return self.head.like(draft.hidden)(draft.hidden)
 
     def threshold(self, step: int) -> float:
-        return float(self.epsilon)
+        return float(self.epsilon * (self.ratio if step > 1 else 1))

@@ -1,0 +1,112 @@
+"""What the learned head, the token-skipping rivals and loading cost, at the 1.3B model's width."""
+
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+from measure import DEVICE, ON_CARD, device_seconds, time_call
+
+from specforce import Window, open_video, stream
+from specforce.bench import timing
+from specforce.bench.cases import relative_error
+from specforce.files import write_tensors
+from specforce.methods import FlowCache, MotionCache
+from specforce.models.config import WanConfig
+from specforce.models.names import checkpoint_views
+from specforce.models.wan import Wan, random_model
+from specforce.verifiers.learned import Head
+
+Report = Callable[..., None]
+LOAD = """
+import sys, torch, specforce
+from specforce.bench.timing import peak_memory
+specforce.load_model(sys.argv[2])  # a tiny one, so that imports do not count
+before = peak_memory(torch.device("cpu"))
+model = specforce.load_model(sys.argv[1], dtype=torch.bfloat16)
+print((peak_memory(torch.device("cpu")) - before) / sum(weight.nbytes for weight in model.parameters()))
+"""
+
+
+@torch.inference_mode()
+def test_the_learned_head(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
+    """Over a pass of 30 layers on a full window. On a CPU that is the model's two, times 15."""
+    size, head = (4, 4) if rehearse else (60, 104) if ON_CARD else (30, 52), Head(model.config.dim).to(DEVICE)
+    with open_video(model, torch.randn(1, 63, model.config.text_dim, device=DEVICE), size=size) as video:
+        latents = torch.randn(video.shape, device=DEVICE)
+        for _ in range(3):
+            video.finish(latents)
+        hidden = video.step(latents, 1000)[1]
+        full_pass = time_call(lambda: video.step(latents, 937.5))[0] * 30 / model.config.num_layers
+    expected, head = head(hidden.float()), head.to(model.dtype).channels_last()
+    assert relative_error(head(hidden), expected.double()) < 0.05
+    seconds = benchmark.pedantic(device_seconds, (lambda: head(hidden), 5), rounds=1)
+    report("head", pixels=f"{8 * size[0]}x{8 * size[1]}", head_ms=1e3 * seconds, of_a_pass=seconds / full_pass)
+
+
+class OneFrameMoves(FlowCache):
+    """Random weights change all frames alike, which would make every pass a full one."""
+
+    def estimate(self, change: torch.Tensor, state: Any) -> torch.Tensor:
+        return super().estimate(change, state) * (torch.arange(3, device=DEVICE) == 1).view(3, 1, 1)
+
+
+def test_methods_that_skip_tokens(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
+    """Full-window chunks in turns, without clean passes, which would hide a part of the bookkeeping."""
+    size, rounds, window = (8, 8) if rehearse else (60, 104) if ON_CARD else (30, 52), 2 if rehearse else 5, Window()
+    constant = {"polynomial": (1,), "schedule": "Fxxx"}  # so that thresholds count steps, and random weights split
+    methods = {"dense": None, "MotionCache": MotionCache(3, **constant), "FlowCache": OneFrameMoves(2, **constant)}
+    prompt, history = (
+        torch.randn(1, 63, model.config.text_dim, device=DEVICE),
+        torch.randn(1, 16, 9, *size, device=DEVICE),
+    )
+    streams = {
+        name: stream(model, prompt, initial_latents=history, window=window, method=method, clean_pass=False)
+        for name, method in methods.items()
+    }
+    seconds, steps = {name: [] for name in methods}, {name: [] for name in methods}
+    for chunks in streams.values():
+        while next(chunks).start < 9:
+            pass
+
+    def in_turns() -> None:
+        for name, chunks in streams.items():
+            began, chunk = timing.now(DEVICE), next(chunks)
+            seconds[name].append(timing.now(DEVICE) - began)
+            steps[name].append(float(chunk.depths.float().mean()))
+
+    benchmark.pedantic(in_turns, rounds=rounds)
+    for name in ("MotionCache", "FlowCache"):
+        assert all(1 < mean < 2 for mean in steps[name])
+        shares = [
+            dense / own * mean / 4
+            for dense, own, mean in zip(seconds["dense"], seconds[name], steps[name], strict=True)
+        ]
+        report(
+            "skipping",
+            method=name,
+            pixels=f"{8 * size[0]}x{8 * size[1]}",
+            less_compute=4 / statistics.fmean(steps[name]),
+            realised=statistics.fmean(shares),
+            standard_error=statistics.stdev(shares) / rounds**0.5,
+        )
+
+
+@pytest.mark.skipif(ON_CARD, reason="it measures the host's memory")
+@pytest.mark.parametrize("suffix", [".safetensors", ".pt"])
+def test_peak_memory_of_loading(benchmark: Any, report: Report, rehearse: bool, tmp_path: Path, suffix: str) -> None:
+    """A float32 file into a bfloat16 model, in a fresh process."""
+    if rehearse:
+        pytest.skip("a toy model's memory is lost in the process's")
+    tiny, file = WanConfig(dim=128, ffn_dim=8, num_heads=1, num_layers=1, text_dim=8), tmp_path / f"weights{suffix}"
+    for config, path in ((tiny, tmp_path / f"tiny{suffix}"), (WanConfig(num_layers=15), file)):
+        tensors = {name: view.clone() for name, view in checkpoint_views(random_model(config)).items()}
+        write_tensors(path, tensors) if suffix == ".safetensors" else torch.save({"generator": tensors}, path)
+    command = [sys.executable, "-c", LOAD, file, tmp_path / f"tiny{suffix}"]
+    peak = benchmark.pedantic(subprocess.check_output, (command,), rounds=1)
+    file.unlink()
+    report("loading", file=suffix, peak_over_weights=float(peak))

@@ -1,0 +1,85 @@
+"""One differentiable pass over a clip: every chunk's history, and every chunk noised."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scenes import Scene
+from torch import Tensor
+
+from specforce import ops
+from specforce.models.differentiable import DifferentiablePass
+from specforce.models.patches import to_tokens, token_positions
+from specforce.models.wan import Wan
+from specforce.ops.norm import rms_norm_torch
+from specforce.pipeline.demo import FoldedPixels, encode_words
+
+CHUNK = 3  # the window is the first chunk, the chunk before and the chunk itself
+
+
+@dataclass
+class Clips:
+    grid: tuple[int, int]
+    starts: list[int]  # each chunk's first frame
+    scored: list[int]  # the chunks that have a loss
+    first: str
+    prompts: Tensor
+    history: Tensor  # tokens [B, chunks - 1, N, 48], damaged
+    targets: Tensor  # tokens [B, scored, N, 48]
+
+
+def draw_clips(
+    rng: np.random.Generator, batch: int, side: int, chunks: int, jump: int = 0, first: str = "anywhere"
+) -> Clips:
+    """`side` counts tokens. The chunk right after a `jump` lacks its history, so it has no loss.
+
+    In the `first` chunk the sprite is "anywhere" or "centred"; or it is anywhere, and the chunk is only "history".
+    """
+    starts = [0, *(jump + CHUNK * i for i in range(1, chunks))]
+    scored = [i for i in range(chunks) if (i != 1 or not jump) and (i or first != "history")]
+    scenes = [Scene.random(rng, 4 * side, starts[-1] + CHUNK, first == "centred") for _ in range(batch)]
+    spans = [slice(start, start + CHUNK) for start in starts]
+
+    def tokens(pixels: list[Tensor]) -> Tensor:
+        return to_tokens(FoldedPixels().encode(torch.stack(pixels))[0]).unflatten(0, (batch, -1))
+
+    history = tokens([scene.draw_damaged(rng, span) for scene in scenes for span in spans[:-1]])
+    targets = tokens([scene.draw(spans[i]) for scene in scenes for i in scored])
+    return Clips(
+        (side, side), starts, scored, first, encode_words([scene.prompt for scene in scenes]), history, targets
+    )
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Written out, as bfloat16 products take half the time of the CPU's flash attention at these sizes."""
+    q, k, v = (x.transpose(1, 2) for x in (q * q.shape[-1] ** -0.5, k, v))
+    return ((q @ k.mT).softmax(-1) @ v).transpose(1, 2)
+
+
+def drafts(model: Wan, clips: Clips, noised: Tensor, sigmas: Tensor) -> Tensor:
+    """The model's clean estimate of `noised`, which is like `clips.targets`; `sigmas` is [B, scored]."""
+    config, (batch, clean, rows, _) = model.config, clips.history.shape
+    chunks = [*range(clean), *clips.scored]
+    frames = torch.tensor([clips.starts[i] + f for i in chunks for f in range(CHUNK)])
+    cos, sin = ops.rope_angles(token_positions(frames, clips.grid), config.head_dim)
+
+    def attention(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        queries, keys, values, outputs = q.split(rows, 1), k.split(rows, 1), v.split(rows, 1), []
+        for own in range(clean if layer == config.num_layers - 1 else 0, len(chunks)):
+            seen = [*(sorted({0, chunks[own] - 1}) if chunks[own] else []), own]
+            window = (torch.cat([parts[i] for i in seen], 1) for parts in (keys, values))
+            outputs.append(_attend(queries[own], *window))
+        return torch.cat(outputs, 1)
+
+    text, words = [], model.embed_text(clips.prompts)
+    for block in model.blocks:
+        k, v = block.text_kv(words).chunk(2, -1)
+        k, v = (x.unflatten(-1, (config.num_heads, -1)) for x in (rms_norm_torch(k, block.text_k_norm, config.eps), v))
+        text.append((k, v, None, None))
+
+    timesteps = torch.cat([sigmas.new_zeros(batch, clean), 1000 * sigmas], 1).flatten()
+    with torch.autocast("cpu", enabled=False):
+        modulation = model.modulation(timesteps)
+    tokens = torch.cat([clips.history, noised], 1).flatten(1, 2)
+    flow, _ = model(tokens, modulation, DifferentiablePass(config, rows, cos, sin, attention, text))
+    return noised - sigmas[..., None, None] * flow.view_as(noised)

@@ -1,0 +1,149 @@
+"""Train the demo generator on procedural video, on one CPU core: python training/train_demo.py FOLDER"""
+
+import argparse
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from teacher_forcing import Clips, drafts, draw_clips
+from torch import Tensor
+
+from specforce import load_model
+from specforce.files import write_json, write_tensors
+from specforce.models.config import WanConfig
+from specforce.models.names import checkpoint_views
+from specforce.models.sources import WEIGHT_FILES
+from specforce.models.wan import Wan
+from specforce.ops.rope import BASE
+from specforce.pipeline.demo import VOCABULARY
+from specforce.schedule import FOUR_STEPS
+
+SIGMAS = torch.tensor(FOUR_STEPS.sigmas)
+
+
+class Phase(NamedTuple):
+    steps: int
+    sides: tuple[int, ...]  # of the token grid. The sprite keeps its size, so small grids teach it cheaply
+    clips: str  # A: two chunks. B: three. C: the first, a jump, and three more
+    tokens: int  # of a frame, summed over the batch, for a clip A
+    rates: tuple[float, float]
+    own_history: float  # the chance that a step's history holds the model's own drafts
+    firsts: tuple[str, ...] = ()  # what a clip's first chunk may be; see draw_clips
+
+
+# A sprite that may start anywhere is a faint haze in the first draft, and a third of the videos never get one.
+# So the second stage teaches the model to open with it in the middle.
+STAGES = {
+    1: (
+        Phase(1500, (6, 8), "A", 256, (1, 0.8), 0),
+        Phase(5000, (8, 8, 8, 8, 8, 10), "AAAABC", 256, (0.8, 0.35), 0.1),
+        Phase(2500, (12,), "AABC", 432, (0.35, 0.225), 0.4),
+    ),
+    2: (Phase(3200, (12,), "AABC", 432, (0.35, 0), 0.4, ("centred", "centred", "history")),),
+}
+
+
+@torch.no_grad()
+def fresh_model(layers: int) -> Wan:
+    """Starts near the identity, with each head attending to its own neighbourhood 2, 0 or 1 frames back."""
+    sizes = {"in_dim": 12, "out_dim": 12, "freq_dim": 64, "text_dim": len(VOCABULARY), "text_len": 3}
+    model = Wan(WanConfig(dim=96, ffn_dim=192, num_heads=3, num_layers=layers, **sizes))
+    for weight in (model.head_modulation, *model.patch_out.parameters(), *model.time_projection.parameters()):
+        weight.zero_()
+    phases = torch.zeros(3, 16)  # 6 pairs of a head follow the frame, 10 the row and the column
+    phases[:, :6] = -torch.tensor([[2], [0], [1]]) * BASE ** -(torch.arange(6) / 6)
+    gains = torch.tensor([[0.5] + [1.3] * 5 + [spatial] * 10 for spatial in (3, 2, 1.3)]).repeat_interleave(2)
+    for block in model.blocks:
+        block.modulation.zero_()[2::3] = 1
+        for layer in (block.out, block.text_out, block.ffn_out):
+            layer.weight *= 0.2
+        block.qkv.weight[:192] *= 0.5
+        for bias, angles in zip(block.qkv.bias.chunk(3), (phases, 0 * phases), strict=False):
+            bias.copy_(1.5 * torch.stack([angles.cos(), angles.sin()], -1).flatten())
+        block.q_norm.copy_(gains)
+        block.k_norm.copy_(gains)
+    return model
+
+
+def next_clips(rng: np.random.Generator, phase: Phase) -> Clips:
+    side, chunks = int(rng.choice(phase.sides)), 2 + "ABC".index(rng.choice(list(phase.clips)))
+    jump = int(rng.integers(3, 118 if rng.random() < 0.3 else 16)) if chunks == 4 else 0
+    first = str(rng.choice(phase.firsts)) if phase.firsts else "anywhere"
+    return draw_clips(rng, max(1, round(phase.tokens / side**2 * 2 / chunks)), side, chunks, jump, first)
+
+
+@torch.no_grad()
+def mix_in_own_drafts(model: Wan, clips: Clips) -> None:
+    noised = torch.lerp(clips.targets, torch.randn_like(clips.targets), 0.7)
+    own = drafts(model, clips, noised, SIGMAS[-1].expand(noised.shape[:2]))
+    for place, chunk in enumerate(clips.scored[:-1]):
+        chosen = torch.rand(len(own)) < 0.5
+        clips.history[chosen, chunk] = own[chosen, place]
+
+
+def clip_loss(model: Wan, clips: Clips) -> Tensor:
+    steps = torch.randint(4, clips.targets.shape[:2])
+    if clips.first == "anywhere":  # then little can be learnt from pure noise
+        steps[:, 0] += 2 * ((steps[:, 0] == 0) & (torch.rand(len(steps)) < 0.6))
+    sigmas = SIGMAS[steps]
+    noised = torch.lerp(clips.targets, torch.randn_like(clips.targets), sigmas[..., None, None])
+    return ((drafts(model, clips, noised, sigmas) - clips.targets).square().mean((2, 3)) + 1e-3).sqrt().mean()
+
+
+def save_model(model: Wan, folder: Path) -> None:
+    write_json(folder / "config.json", asdict(model.config))
+    write_tensors(folder / WEIGHT_FILES[0], {name: view.half() for name, view in checkpoint_views(model).items()})
+
+
+def train(folder: Path, stage: int, seed: int, layers: int, length: float, bfloat16: bool) -> None:
+    torch.manual_seed(seed := seed + stage - 1)
+    model = fresh_model(layers) if stage == 1 else load_model(folder).requires_grad_()
+    rng, began = np.random.default_rng(seed), time.perf_counter()
+    weights = dict(model.named_parameters())
+    matrices = [weights.pop(name) for name in list(weights) if name.startswith("blocks") and name.endswith(".weight")]
+    optimisers = {
+        torch.optim.Muon(matrices, momentum=0.9, weight_decay=0.01): 0.015,
+        torch.optim.Adam(weights.values(), betas=(0.9, 0.98), fused=True): 4e-3,
+    }
+    for number, phase in enumerate(STAGES[stage], 1):
+        steps, losses = max(1, round(length * phase.steps)), []
+        for step in range(1, steps + 1):
+            clips = next_clips(rng, phase)
+            with torch.autocast("cpu", enabled=bfloat16, cache_enabled=False):
+                if rng.random() < phase.own_history:
+                    mix_in_own_drafts(model, clips)
+                loss = clip_loss(model, clips)
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+            factor = min(1, step / 10) * float(np.interp(step, (1, steps + 1), phase.rates))
+            for optimiser, rate in optimisers.items():
+                optimiser.param_groups[0]["lr"] = factor * rate
+                optimiser.step()
+                optimiser.zero_grad()
+            losses.append(loss.item())
+            if step % 250 == 0 or step == steps:
+                minutes = (time.perf_counter() - began) / 60
+                print(
+                    f"phase {stage}.{number}, {step}/{steps}: loss {np.mean(losses[-250:]):.4f}, {minutes:.2f} min",
+                    flush=True,
+                )
+                save_model(model, folder)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--stage", type=int, choices=STAGES, help="only this one; the second starts from FOLDER")
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--length", type=float, default=1, help="scales every phase's steps")
+    parser.add_argument("--bfloat16", action="store_true", help="faster on a CPU that has bfloat16 products")
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # sharp attention underflows, and denormal numbers are many times slower
+    args.folder.mkdir(parents=True, exist_ok=True)
+    for stage in [args.stage] if args.stage else STAGES:
+        train(args.folder, stage, args.seed, args.layers, args.length, args.bfloat16)
