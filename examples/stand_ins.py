@@ -47,7 +47,7 @@ def write_stand_ins(cache: Path) -> None:
         raise SystemExit(f"{cache} must be new or empty, so that no real model is shadowed")
     torch.manual_seed(0)
     write_base(snapshot(cache, BASE))
-    for preset in (preset for preset in PRESETS.values() if preset.repo):
+    for preset in {(p.repo, p.file): p for p in PRESETS.values() if p.repo}.values():
         folder, world = snapshot(cache, preset.repo), {} if preset.file else {"in_dim": 36, "camera": True}
         model = random_model(WanConfig(dim=128, ffn_dim=64, num_heads=1, num_layers=2, text_dim=TEXT_DIM, **world))
         weights = {name: x.reshape(stored_shape(name, x)).clone() for name, x in checkpoint_views(model).items()}

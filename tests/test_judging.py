@@ -15,7 +15,7 @@ from support import DEVICE, WORLD, assert_near, randn, status
 
 from specforce import Window, generate
 from specforce.evaluation import metrics
-from specforce.evaluation.calibration import solve
+from specforce.evaluation.calibration import save_calibration, solve
 from specforce.evaluation.comparison import even_depths
 from specforce.evaluation.policies import Policy
 from specforce.generation import Result
@@ -23,6 +23,7 @@ from specforce.learning import fitting
 from specforce.learning.head import auroc
 from specforce.learning.predictor import _Recording, predict
 from specforce.methods.predictors import Predictor
+from specforce.models.attached import model_identity
 from specforce.models.wan import random_model
 from specforce.pipeline.studio import Studio
 from specforce.verifiers import FixedDepths
@@ -35,6 +36,8 @@ SMALL = "--size 24x24 --frames 9 --dtype float32 --json"
 def command(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+
+    monkeypatch.delitem(sys.modules, "judge", raising=False)
 
     def run(line, *more):
         code, printed = status(f"{line} {SMALL}", *more), capsys.readouterr()
@@ -94,6 +97,15 @@ def test_generate_takes_what_calibrate_finds_after_a_kill(command, monkeypatch, 
     Path("calibration.json").write_text(Path("calibration.json").read_text(), "utf-8-sig", newline="\r\n")
     made = command("generate --calibration calibration.json --seed 7 -o out.safetensors")
     assert made["later_mean_steps"] == pytest.approx(found["steps"]) == pytest.approx(2.2, abs=0.05)
+
+
+def test_a_calibration_file_runs_no_code(command, demo, capsys):
+    Path("judge.py").write_text("open('imported', 'w')\ndef keep(frames, prompt):\n    return [1]\n")
+    policy = Policy.parse("sdvg:0.5,reward=judge:keep")
+    save_calibration(Path("c.json"), policy, model_identity(demo.model, "demo"), {})
+    assert status("generate --calibration c.json") == 2 and not Path("imported").exists()
+    assert "may not run code" in capsys.readouterr().err
+    assert command("generate --calibration c.json --method sdvg:reward=judge:keep")["full_passes"] == 4
 
 
 def test_a_mean_needs_no_calibration(command):

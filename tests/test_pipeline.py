@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from safetensors.torch import load_file
 from support import DEVICE, assert_near, status
 
 from specforce import Pipeline, Window, generate, stream
@@ -121,6 +122,25 @@ def test_each_preset_makes_an_mp4(hub, capsys, name):
     assert sorted(os.listdir()) == ["Out.MP4", "scene.png"]
 
 
+def test_continuing_and_switching_on_the_command_line(demo, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Image.new("RGB", (30, 20), "teal").save("still.png")
+    assert status("generate --size 16x16 --frames 6 --image still.png --no-compare -o first.gif") == 0
+    assert (
+        status(
+            "generate red white --switch-at 9 --new-sink --size 16x16 --frames 12 --dtype float32",
+            "--video=first.gif",
+            "-o",
+            "more.safetensors",
+        )
+        == 0
+    )
+    given = read_video("first.gif", (16, 16))
+    expected = demo({0: "red", 9: "white"}, video=given, frames=12, size=(8, 8), keep_sink=False)
+    assert given[:3].flatten(0, 2).unique(dim=0).tolist() == [[0, 128, 128]] and len(given) == 6
+    assert torch.equal(load_file("more.safetensors", DEVICE)["latents"], expected.latents)
+
+
 def test_local_paths_and_what_is_missing(hub, monkeypatch, tmp_path):
     fetched = load()
     (models,), (base,) = hub.glob("*LongLive*/snapshots/*/models"), hub.glob("*Wan-AI*/snapshots/*")
@@ -128,7 +148,8 @@ def test_local_paths_and_what_is_missing(hub, monkeypatch, tmp_path):
     local = load(weights=models / "longlive_base.pt", lora=models / "lora.pt", base=base)
     with pytest.warns(UserWarning, match="published with a LoRA"):
         bare = load(weights=models / "longlive_base.pt")
-    assert local("a", frames=3, **SMALL).frames.shape[1] == 9
+    with pytest.warns(UserWarning, match="not calibrated for longlive"):
+        assert local("a", frames=3, size=(2, 2)).frames.shape[1] == 9
     own = [pipe.model.blocks[0].qkv.weight for pipe in (fetched, local, bare)]
     assert torch.equal(own[0], own[1]) and not torch.equal(own[0], own[2])
     for call, message in ((load, "--weights"), (lambda: bare.codec, "--base")):

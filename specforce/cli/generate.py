@@ -169,13 +169,9 @@ def _summary(report: dict[str, Any]) -> str:
 
 
 def _policy(args: argparse.Namespace) -> tuple[Policy, Any]:
-    if args.calibration and args.policy:
-        raise ValueError("--calibration names its own verifier or method; got both")
-    policy, check = (
-        read_calibration(args.calibration)
-        if args.calibration
-        else (args.policy or Policy("training-free"), lambda model: None)
-    )
+    policy, check = args.policy or Policy("training-free"), lambda model: None
+    if args.calibration:
+        policy, check = read_calibration(args.calibration, args.policy)
     if thresholds := {
         name: value for name in ("redundancy", "stability") if (value := getattr(args, name)) is not None
     }:

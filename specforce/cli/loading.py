@@ -125,7 +125,8 @@ def load_studio(args: argparse.Namespace, may_be_endless: bool = False) -> Studi
     if frames is None and not is_endless(args):
         frames = -(-pipe.frames // chunk) * chunk
         if args.video:  # as many new frames as without it
-            frames += pipe.request(torch.zeros(1, 1, pipe.model.config.text_dim, device=device), None, **call)[0].given
+            blank = torch.zeros(1, 1, pipe.model.config.text_dim, device=device)
+            frames += pipe.request(blank, None, verifier=None, **call)[0].given
     return Studio(pipe, call | {"frames": frames})
 
 

@@ -89,16 +89,14 @@ def render(
     turns = tracked(zip(*streams, strict=True), total, "generating", "chunk")
     if codec is not None:
         _write_video(turns, label, output, units.fps)
+    elif not writes:
+        for _ in turns:
+            pass
     else:
         result = collect((chunks[0] for chunks in turns), request)
-        if writes:
-            settings = {"size": (2 * rows, 2 * columns), "window": pipe.window, "seed": job.seed}
-            settings["verifier"] = (
-                getattr(method, "verifier", None) if isinstance(method, SpeculativeForcing) else method
-            )
-            write_tensors(
-                output, {"latents": result.latents, "depths": result.depths.to(torch.uint8)}, LATENTS | settings
-            )
+        settings = {"size": (2 * rows, 2 * columns), "window": pipe.window, "seed": job.seed}
+        settings["verifier"] = getattr(method, "verifier", None) if isinstance(method, SpeculativeForcing) else method
+        write_tensors(output, {"latents": result.latents, "depths": result.depths.to(torch.uint8)}, LATENTS | settings)
 
     frames = batch * (units.video_frames(request.frames or 0) - (request.given and units.video_frames(request.given)))
     figures = {"output": str(output), "videos": batch, **tally.figures(), "fps": frames / tally.seconds}

@@ -136,8 +136,8 @@ def save_calibration(path: Path, policy: Policy, identity: dict[str, str], figur
     return content
 
 
-def read_calibration(path: Path) -> tuple[Policy, Callable[[Wan], None]]:
-    """The policy, and a check that a model is the one it was calibrated for."""
+def read_calibration(path: Path, given: Policy | None = None) -> tuple[Policy, Callable[[Wan], None]]:
+    """The policy, with the options of `given`; and a check that a model is the one it was calibrated for."""
     content = read_json(path)
     check_format(path, content, FORMAT, 1)
     if not isinstance(content.get("name"), str) or not isinstance(content.get("options"), dict):
@@ -145,4 +145,8 @@ def read_calibration(path: Path) -> tuple[Policy, Callable[[Wan], None]]:
     policy = Policy.checked(content["name"], list(content["options"].items()))
     if "path" in policy.options:
         policy = policy.updated(path=str(path.parent / policy.options["path"]))
-    return policy, lambda model: check_identity(path, content, model)
+    if given is not None and given.name != policy.name:
+        raise ValueError(f"{path} is a calibration of {policy.name}; got {given.name}")
+    if "reward" in policy.options and "reward" not in (given.options if given else ()):
+        raise ValueError(f"{path} names a reward, and a file may not run code: give --method sdvg:reward=... too")
+    return policy.updated(**given.options if given else {}), lambda model: check_identity(path, content, model)

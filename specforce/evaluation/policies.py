@@ -19,9 +19,7 @@ from ..verifiers import Verifier
 
 
 def boolean(text: str) -> bool:
-    return {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}[
-        text.lower()
-    ]
+    return bool(("no", "yes", "false", "true", "off", "on", "0", "1").index(text.lower()) % 2)
 
 
 def find_function(name: str) -> Callable[..., Any]:
@@ -80,6 +78,7 @@ KINDS = {
     "atc": Kind(methods.ATC, {"path": str, "schedule": str}),
     "sdvg": Kind(methods.SDVG, SDVG, ("threshold",)),
 }
+FORMS: dict[object, str] = {float: "NUMBER", int: "INTEGER", boolean: "yes|no"}
 CACHES = ("teacache", "flowcache", "motioncache")
 
 
@@ -106,10 +105,7 @@ class Policy:
                     raise KeyError(option)
                 options[option] = types[option](str(value).strip())
             except (KeyError, ValueError):
-                forms = ", ".join(
-                    f"{key}={ {float: 'NUMBER', int: 'INTEGER', boolean: 'yes|no'}.get(kind, 'TEXT') }"
-                    for key, kind in types.items()
-                )
+                forms = ", ".join(f"{key}={FORMS.get(kind, 'TEXT')}" for key, kind in types.items())
                 raise ValueError(f"{name} takes, once each: {forms}. Got {option}={value}") from None
         return cls(name, options)
 
@@ -118,17 +114,12 @@ class Policy:
 
     def text(self, numbers: str = ".4g") -> str:
         def shown(value: Any) -> str:
-            return (
-                format(value, numbers)
-                if isinstance(value, float)
-                else {"True": "yes", "False": "no"}.get(str(value), str(value))
-            )
+            if isinstance(value, bool):
+                return "yes" if value else "no"
+            return format(value, numbers if isinstance(value, float) else "")
 
-        return (
-            self.name
-            + ":" * bool(self.options)
-            + ",".join(f"{key}={shown(value)}" for key, value in self.options.items())
-        )
+        options = ",".join(f"{key}={shown(value)}" for key, value in self.options.items())
+        return f"{self.name}:{options}" if options else self.name
 
     @property
     def key(self) -> str:
@@ -154,7 +145,7 @@ class Policy:
 
     def turned(self, pipe: Pipeline, amount: float) -> "Policy":
         """With its knobs set. A larger `amount` saves more steps; 0 is the preset's, or a first guess."""
-        start = {"threshold": 0.5, "interval": 1.0, "rank": 0.4} | self._defaults(pipe)
+        start = {"threshold": 0.5, "interval": 1.0} | self._defaults(pipe)
         knobs = {knob: start[knob] * math.exp(amount) for knob in KINDS[self.name].knobs}
         linear = {"sdvg": {"threshold": 0.5 - amount / 2}, "taylorseer": {"interval": 1 + math.exp(amount)}}
         return self.updated(**{knob: float(f"{value:.5g}") for knob, value in linear.get(self.name, knobs).items()})
@@ -169,14 +160,7 @@ class Policy:
             cure = "; `specforce calibrate` finds it" * (missing[0] in kind.knobs)
             raise ValueError(f"{self.name} needs {missing[0]}, as in {self.name}:{missing[0]}=...{cure}")
         if self.name == "sdvg":
-            own, drafted = (
-                _budgeted(pipe, pipe.preset.verifier, options.pop(key)) if key in options else None
-                for key in ("budget", "drafter_budget")
-            )
-            drafter, reward = _drafter(options.pop("drafter"), pipe), options.pop("reward", None)
-            return methods.SDVG(
-                drafter, reward and _reward(reward, pipe), verifier=own, drafter_verifier=drafted, **options
-            )
+            return _sdvg(pipe, **options)
         chunk_wise, budget = options.pop("chunk_wise", False), options.pop("budget", None)
         built = kind.build(**options)
         if not isinstance(built, Verifier):
@@ -188,20 +172,22 @@ class Policy:
 
     def _defaults(self, pipe: Pipeline) -> dict[str, Any]:
         preset = pipe.preset
-        defaults = {"redundancy": preset.verifier.redundancy, "stability": preset.verifier.stability}
-        defaults |= {
-            "epsilon": preset.epsilon,
-            "ratio": preset.head_ratio,
-            "rank": 0.4,
-            **dict(zip(("slope", "offset"), preset.polynomial or (), strict=False)),
-        }
-        if pipe.head is not None and self.name == "learned":
-            return defaults | {"path": pipe.head}
-        return (
-            defaults | {"drafter": "demo-drafter", "reward": f"{demo.__name__}:sprite_match"}
-            if preset.folder
-            else defaults
-        )
+        defaults: dict[str, Any] = {"epsilon": preset.epsilon, "ratio": preset.head_ratio, "rank": 0.4}
+        defaults |= {"redundancy": preset.verifier.redundancy, "stability": preset.verifier.stability}
+        if preset.polynomial:
+            defaults["slope"], defaults["offset"] = preset.polynomial
+        if pipe.head and self.name == "learned":
+            defaults["path"] = pipe.head
+        if preset.folder:
+            defaults |= {"drafter": "demo-drafter", "reward": f"{demo.__name__}:sprite_match"}
+        return defaults
+
+
+def _sdvg(pipe: Pipeline, drafter: str, reward: str | None = None, **options: Any) -> Method:
+    for budget, role in (("budget", "verifier"), ("drafter_budget", "drafter_verifier")):
+        if budget in options:
+            options[role] = _budgeted(pipe, pipe.preset.verifier, options.pop(budget))
+    return methods.SDVG(_drafter(drafter, pipe), _reward(reward, pipe) if reward else None, **options)
 
 
 def _budgeted(pipe: Pipeline, verifier: Verifier, mean_steps: float) -> Verifier:

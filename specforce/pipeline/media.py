@@ -2,6 +2,7 @@
 
 import os
 import signal
+import statistics
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -59,8 +60,10 @@ def _file_frames(path: Path) -> Iterator[Any]:
     if path.suffix.lower() == ".gif":
         from PIL import Image, ImageSequence
 
-        with Image.open(path) as gif:
-            yield from ImageSequence.Iterator(gif)
+        with Image.open(path) as gif:  # it stores equal frames as one that lasts longer
+            lengths = [frame.info.get("duration") or 1 for frame in ImageSequence.Iterator(gif)]
+            for frame, length in zip(ImageSequence.Iterator(gif), lengths, strict=True):
+                yield from [frame] * max(1, round(length / statistics.median_low(lengths)))
         return
     av = need("av", VIDEO)
     try:

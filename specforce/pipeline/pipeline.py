@@ -157,6 +157,9 @@ class Pipeline:
     def request(self, prompt: Any, default_frames: int | None, **options: Any) -> tuple[Request, Method]:
         """A call's arguments, encoded and checked."""
         method = options.pop("method", None)
+        if not (method or "verifier" in options or self.preset.calibrated) and self.verifier is self.preset.verifier:
+            cure = "pass a FixedBudget, or those of `specforce calibrate`"
+            warnings.warn(f"the thresholds are not calibrated for {self.name}: {cure}", stacklevel=3)
         method = as_method(options.pop("verifier", None if method else self.verifier), method)
         options = {"window": self.window, "schedule": self.schedule, **options}
         image, video, camera = (options.pop(name, None) for name in ("image", "video", "camera"))

@@ -37,6 +37,7 @@ class Preset:
 LINGBOT_STEPS = Schedule(
     (999, 937, 833, 624), (0.99979985, 0.93788952, 0.83361036, 0.62468737), (1, 0.93757778, 0.83305538, 0.62468737)
 )
+LONG_LIVE = Preset("Efficient-Large-Model/LongLive-1.3B", "models/longlive_base.pt", "generator", "models/lora.pt")
 CAUSAL_FORCING = Preset(
     "zhuhz22/Causal-Forcing",
     "chunkwise/causal_forcing.pt",
@@ -58,7 +59,8 @@ DEMO = Preset(
 PRESETS = {
     "demo": DEMO,
     "demo-drafter": replace(DEMO, folder=SHIPPED / "demo-drafter", calibrated=False),
-    "longlive": Preset("Efficient-Large-Model/LongLive-1.3B", "models/longlive_base.pt", "generator", "models/lora.pt"),
+    "longlive": LONG_LIVE,
+    "longlive-30s": replace(LONG_LIVE, frames=120, verifier=TrainingFree(0.357, 0.235)),
     "self-forcing": Preset(
         "gdhe17/Self-Forcing",
         "checkpoints/self_forcing_dmd.pt",
