@@ -29,8 +29,14 @@ if target.INTERPRETED:
     interpreter_checks.install()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="without a GPU, also run the slow variants of tests")
+
+
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        if item.get_closest_marker("thorough") and not (config.getoption("thorough") or torch.cuda.is_available()):
+            item.add_marker(pytest.mark.skip(reason="slow without a GPU: pass --thorough"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 

@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import save_file
 from scipy import ndimage
@@ -68,6 +69,10 @@ def save_folder(model, folder, tensors=None):
     (folder / "config.json").write_text(json.dumps(config, indent=1))
     save_file(checkpoint_of(model) if tensors is None else tensors, folder / "diffusion_pytorch_model.safetensors")
     return folder
+
+
+def thorough(*values, unless=False):
+    return pytest.param(*values, marks=() if unless else pytest.mark.thorough)
 
 
 def status(command, *more):

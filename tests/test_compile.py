@@ -19,7 +19,8 @@ def dry_run(job, arch=90):
 
 def assert_fast_on_hopper(variants):
     for variant in variants:
-        assert variant["STACK"] == 0 and variant["LDG.E.U16"] == 0, variant
+        scalars = variant["name"] == "scan_logits_kernel"  # the drafted token's logit
+        assert variant["STACK"] == 0 and variant["LDG.E.U16"] == scalars, variant
         if variant["name"] == "attention_kernel":
             assert 0 < variant["WARPGROUP.DEPBAR"] < variant["HGMMA"] / 2 and variant["UTMALDG"], variant
 

@@ -1,12 +1,13 @@
 """Against outputs of the original Self-Forcing and LongLive code, and against diffusers."""
 
+import itertools
 import json
 
 import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
-from support import DEVICE, ROOT, assert_near, checkpoint_of, randn
+from support import DEVICE, ROOT, assert_near, checkpoint_of, randn, thorough
 
 from specforce import Schedule, Window, generate, load_model
 from specforce.bench.cases import relative_error
@@ -19,6 +20,11 @@ LINGBOT = GOLDEN.with_name("lingbot-tiny")
 needs_golden = pytest.mark.skipif(not GOLDEN.is_dir(), reason="needs the golden outputs in ../shared/golden/wan-tiny")
 SAMPLERS = ["self-forcing", "framewise", "longlive", "longlive-depths"]
 LONG_VIDEO = ["self-forcing-extend", "longlive-switch", "longlive-switch-new-sink", "longlive-endless", "longlive-lora"]
+
+
+def routes(names, always_on_triton):
+    every = itertools.product(("torch", "triton"), names, (True, False))
+    return [thorough(*route, unless=route[0] == "torch" or route[1:] == (always_on_triton, True)) for route in every]
 
 
 def golden_error(name, dtype=torch.float32, **options):
@@ -39,16 +45,15 @@ def golden_error(name, dtype=torch.float32, **options):
 
 
 @needs_golden
-@pytest.mark.parametrize("merge", [True, False])
-@pytest.mark.parametrize("name", SAMPLERS + LONG_VIDEO)
+@pytest.mark.parametrize("backend, name, merge", routes(SAMPLERS + LONG_VIDEO, "longlive-depths"))
 def test_float32(backend, name, merge):
     assert golden_error(name, backend=backend, merge=merge) < 1e-4
 
 
 @needs_golden
-@pytest.mark.parametrize("merge", [True, False])
-def test_lingbot(backend, merge):
-    case, preset = load_file(LINGBOT / "case.safetensors", DEVICE), PRESETS["lingbot-world"]
+@pytest.mark.parametrize("backend, name, merge", routes(["case"], "case"))
+def test_lingbot(backend, name, merge):
+    case, preset = load_file(LINGBOT / f"{name}.safetensors", DEVICE), PRESETS["lingbot-world"]
     scene = Scene(case["image_cond"], Camera(case["poses"], case["intrinsics"]))
     options = {"window": preset.window, "schedule": preset.schedule, "backend": backend, "merge": merge}
     result = generate(

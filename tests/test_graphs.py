@@ -97,7 +97,7 @@ def test_warm_up_leaves_nothing_to_capture_and_changes_no_result(model, taped, m
 
 def test_graphs_that_cannot_run_are_refused(model):
     assert (graph_problem(model, "auto") is None) == (DEVICE == "cuda")
-    with pytest.raises(ValueError, match="graphs=True needs the Triton kernels on a CUDA device, but the"):
+    with pytest.raises(ValueError, match="graphs=True needs the Triton kernels on one CUDA device, but the"):
         generate(model, randn(1, 3, 10), backend="torch", graphs=True)
 
 

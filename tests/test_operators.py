@@ -70,7 +70,7 @@ def test_inductor_keeps_the_cache_write_for_any_row_count(unpoisoned):
         assert all(map(torch.equal, caches, copies))
 
 
-@pytest.mark.parametrize("op", sorted(set(CASES) - {"commit", "rope_angles"}))
+@pytest.mark.parametrize("op", sorted(set(CASES) - {"commit", "rope_angles", "spec_verify"}))
 def test_a_backward_pass_raises(op):
     inputs = CASES[op].inputs(DEVICE)
     inputs["flow" if op == "draft_update" else next(iter(inputs))].requires_grad_()

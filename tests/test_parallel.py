@@ -13,7 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from support import ROOT, python, status
+from support import ROOT, python, status, thorough
 from test_golden import needs_golden
 
 from specforce.parallel.exchange import deal
@@ -49,7 +49,9 @@ def test_rows_are_dealt_evenly(segments, ranks):
     assert all(rows.max() - rows.min() <= 1 for rows in (*shares, shares.sum(0)))
 
 
-@pytest.mark.parametrize("job, count", [("same", 2), ("same", 4), pytest.param("golden", 2, marks=needs_golden)])
+@pytest.mark.parametrize(
+    "job, count", [thorough("same", 2), ("same", 4), pytest.param("golden", 2, marks=needs_golden)]
+)
 def test_one_stream(job, count):
     outcomes = [
         (process.communicate()[1][-2000:], process.returncode)
@@ -58,7 +60,7 @@ def test_one_stream(job, count):
     assert not any(code for _, code in outcomes), "\n".join(error for error, _ in outcomes)
 
 
-@pytest.mark.parametrize("pause", ["0", "600"])
+@pytest.mark.parametrize("pause", ["0", thorough("600")])
 def test_a_rank_that_dies_or_hangs_ends_the_others(pause):
     first, second = launch(2, ROOT / "tests" / "ranks.py", "stall", pause)
     try:

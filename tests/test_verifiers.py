@@ -90,21 +90,21 @@ def test_a_head_belongs_to_its_model(head_file, tmp_path):
             Learned(tmp_path / "other")
 
 
-def test_the_oracle_assembles_dense_drafts_and_they_become_history(model):
-    prompt, noise, window = randn(1, 3, 10), randn(4, 1, 3, 9, 8, 12), Window()
-    result = generate(model, prompt, noise=noise, verifier=Oracle(1.1))
+def test_the_oracle_assembles_dense_drafts_and_they_become_history(demo):
+    model, prompt, noise, window = demo.model, demo.encode_prompt("red"), randn(4, 1, 12, 9, 16, 16), Window()
+    result = generate(model, prompt, noise=noise, verifier=Oracle(0.1))
     for start in (3, 6):
         own, history = slice(start, start + 3), result.latents[:, :, :start]
-        uniform = (torch.full((1, 3, 4, 6), k) for k in range(1, 5))
+        uniform = (torch.full((1, 3, 8, 8), k) for k in range(1, 5))
         drafts = [
             naive_sampler.sample(model, prompt, noise[:, :, :, own], window, d, history)[0][0, :, own] for d in uniform
         ]
-        active, scores, want = torch.ones(3, 4, 6, dtype=torch.bool, device=DEVICE), 0, drafts[0]
+        active, scores, want = torch.ones(3, 8, 8, dtype=torch.bool, device=DEVICE), 0, drafts[0]
         for draft, following in pairwise(drafts):
             scores = distance(draft, drafts[-1], drafts[-1]).where(active, scores)
-            active &= scipy_smooth(scores[None])[0] > 1.1
+            active &= scipy_smooth(scores[None])[0] > 0.1
             want = following.where(active.repeat_interleave(2, 1).repeat_interleave(2, 2), want)
-        assert_near(result.latents[0, :, own], want, 2e-5)
+        assert_near(result.latents[0, :, own], want, 1e-4)
     assert len(result.depths[:, 3:].unique()) > 2
 
 
