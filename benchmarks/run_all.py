@@ -83,7 +83,12 @@ def output_of(*command: str) -> str:
 
 
 def run_stages(todo: list[Stage], out: Path, on_card: bool) -> bool:
-    environment = {**os.environ, "PYTHONUNBUFFERED": "1", "TRITON_INTERPRET": str(int(not on_card))}
+    environment = {
+        **os.environ,
+        "PYTHONUNBUFFERED": "1",
+        "HF_HUB_OFFLINE": "1",
+        "TRITON_INTERPRET": str(int(not on_card)),
+    }
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     card = "driver_version,clocks.max.sm,clocks.max.mem,clocks.sm,power.limit"
     run: dict[str, Any] = {

@@ -1,15 +1,21 @@
 """Speculative Forcing: kernels, and a minimal loop, that turn saved denoising steps into throughput."""
 
-from . import methods, ops, verifiers, world
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from . import methods, ops, verifiers
 from .generation import Result, Stream, generate, stream
 from .models import load_model
-from .pipeline import Pipeline
 from .rollout import Chunk
 from .schedule import Schedule
 from .stepping import open_video
 from .warming import warm_up
 from .window import Window
 from .workspace import free_workspaces
+
+if TYPE_CHECKING:
+    from . import world
+    from .pipeline import Pipeline
 
 __version__ = "0.1.0"
 
@@ -31,3 +37,12 @@ __all__ = [
     "warm_up",
     "world",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """These two load on first use, so that `specforce.ops` needs nothing but torch and Triton."""
+    if name == "Pipeline":
+        return importlib.import_module(".pipeline", __name__).Pipeline
+    if name == "world":
+        return importlib.import_module(".world", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -16,7 +16,7 @@ class Journal:
 
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
         self.folder, header, settings = folder, folder / "settings.json", json.loads(json.dumps(settings, default=str))
-        if header.exists():
+        if header.exists() and any(path != header and not path.name.startswith(".") for path in folder.iterdir()):
             stored = read_json(header)
             check_format(header, stored, FORMAT, 1)
             for name, value in settings.items():

@@ -49,3 +49,9 @@ def test_importing_loads_no_extra():
         "-c", f"import sys, specforce.cli; print([name for name in {extras.split()} if name in sys.modules])"
     )
     assert result.stdout.strip() == "[]", result.stderr
+
+
+def test_the_kernels_need_only_torch_and_triton():
+    hidden = "import sys; sys.modules.update(dict.fromkeys(['numpy', 'tqdm', 'safetensors', 'PIL']))"
+    result = python("-c", f"{hidden}; import specforce.ops")
+    assert result.returncode == 0, result.stderr

@@ -108,6 +108,12 @@ def test_a_calibration_file_runs_no_code(command, demo, capsys):
     assert command("generate --calibration c.json --method sdvg:reward=judge:keep")["full_passes"] == 4
 
 
+def test_a_failed_job_does_not_block_its_correction(command):
+    Path("prompts.txt").write_text("red")
+    assert status(f"generate --prompts prompts.txt --budget 0.5 {SMALL}") == 2
+    assert command("generate --prompts prompts.txt --budget 0.5,0,0")["later_mean_steps"] == 1.5
+
+
 def test_a_mean_needs_no_calibration(command):
     assert command("generate --mean-steps 2 --verifier learned")["later_mean_steps"] == pytest.approx(2, abs=0.02)
 

@@ -18,7 +18,7 @@ from test_golden import needs_golden
 
 from specforce.parallel.exchange import deal
 
-SMALL = "--size 16x16 --frames 6 --dtype float32 --json"
+SMALL = "--size 16x16 --frames 6 --dtype float32 --json" + " --device cpu" * (torch.cuda.device_count() < 2)
 
 
 def devices(count):

@@ -2,26 +2,20 @@
 
 import argparse
 import statistics
-import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from ..evaluation.calibration import read_calibration
-from ..evaluation.policies import Policy
 from ..files import check_output
-from ..generation import as_method
 from ..journal import Journal
-from ..method import Method
 from ..parallel.jobs import Ranks, joined
-from ..pipeline import Pipeline
 from ..pipeline.jobs import Job
 from ..pipeline.media import SUFFIXES, check_video_output
 from ..pipeline.presets import PRESETS
 from ..pipeline.prompt_files import digest, file_stem
-from ..verifiers import FixedBudget
-from . import loading, options
+from . import choosing, loading, options
 from .rendering import render
 
 EXAMPLE = 'specforce generate --model longlive "a fox runs through snow" --frames 5s --mean-steps 2 -o out.mp4'
@@ -50,25 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="show four steps and the depth map too (default: on the demo)",
     )
-    add = parser.add_argument_group("what saves steps").add_argument
-    add(
-        "--verifier",
-        "--method",
-        dest="policy",
-        type=loading.policy,
-        metavar="SPEC",
-        help=f"{loading.POLICY_HELP} (default: training-free)",
-    )
-    add("--calibration", type=options.path, metavar="FILE", help="or what `specforce calibrate` saved")
-    add("--mean-steps", type=float, metavar="STEPS", help="a fixed budget with this mean, which needs no calibration")
-    add(
-        "--budget",
-        type=options.numbers,
-        metavar="SHARES",
-        help="or the shares kept after steps 1 to 3, such as 0.4,0.2,0.1",
-    )
-    add("--redundancy", type=float, help="the training-free threshold of step 1 (default: the model's)")
-    add("--stability", type=float, help="and that of later steps")
+    choosing.add_arguments(parser)
     loading.add_arguments(parser)
     parser.add_argument(
         "--parallel",
@@ -86,13 +62,16 @@ def run(args: argparse.Namespace) -> int:
     if not (args.prompt or args.prompts or args.prompt_embeds or is_demo):
         raise ValueError(f"{args.model} needs a prompt, as in: {EXAMPLE}")
     suffix, videos, embeds = _check_output(args, is_demo), loading.read_inputs(args), _read_embeds(args)
-    policy, check_model = _policy(args)
+    policy, check_model = choosing.chosen_policy(args)
 
     with joined(options.runtime(args)[0], args.timeout) as ranks:
         studio = loading.load_studio(args, may_be_endless=suffix == ".mp4" and not args.prompts)
         pipe = studio.pipe
         check_model(pipe.model)
-        method, studio.embeds = _method(args, policy, pipe), None if embeds is None else embeds.to(pipe.model.device)
+        method, studio.embeds = (
+            choosing.chosen_method(args, policy, pipe),
+            None if embeds is None else embeds.to(pipe.model.device),
+        )
         jobs = loading.jobs_of(args, studio, videos or [args.prompt or list(pipe.prompts[:1]) or ["embeddings"]])
         one_stream = (args.parallel or ("prompts" if args.prompts else "stream")) == "stream"
         if one_stream:
@@ -109,20 +88,26 @@ def run(args: argparse.Namespace) -> int:
 
         report = {"version": 1, **loading.setting(args, studio), "policy": str(policy), "ranks": ranks.count}
         if args.prompts:
-            _tell_if_uncalibrated(args, policy, pipe)
+            choosing.tell_if_uncalibrated(args, policy, pipe)
             shared = loading.resumable(report) | {"policy": policy.key, "budget": args.budget, "compare": compares}
             report |= _many(
                 jobs, make, Journal(args.output / ".journal", shared), ranks, one_stream, args.output, suffix
             )
         else:
             report |= make(jobs[0], args.output)
-            _tell_if_uncalibrated(args, policy, pipe)  # after it, so that a mistake stays one line
+            choosing.tell_if_uncalibrated(args, policy, pipe)  # after it, so that a mistake stays one line
     loading.show(args, report, _summary(report))
     return 0
 
 
 def _many(
-    jobs: list[Job], make: Any, journal: Journal, ranks: Ranks, one_stream: bool, folder: Path, suffix: str
+    jobs: list[Job],
+    make: Callable[[Job, Path], Any],
+    journal: Journal,
+    ranks: Ranks,
+    one_stream: bool,
+    folder: Path,
+    suffix: str,
 ) -> dict[str, Any]:
     """A video is finished once it is in the journal, and its file is still there."""
     paths = {
@@ -166,40 +151,6 @@ def _summary(report: dict[str, Any]) -> str:
         lines.append("generator {fps:.2f} FPS" + ", end to end {end_to_end_fps:.2f} FPS" * ("end_to_end_fps" in report))
         lines[-1] += " a rank" * ("each" in report and report["ranks"] > 1) + " (first-call costs included)"
     return "\n".join([*lines, "saved {output}"]).format(**report)
-
-
-def _policy(args: argparse.Namespace) -> tuple[Policy, Any]:
-    policy, check = args.policy or Policy("training-free"), lambda model: None
-    if args.calibration:
-        policy, check = read_calibration(args.calibration, args.policy)
-    if thresholds := {
-        name: value for name in ("redundancy", "stability") if (value := getattr(args, name)) is not None
-    }:
-        if policy.name != "training-free":
-            raise ValueError(f"--{next(iter(thresholds))} needs the training-free verifier; got {policy.name}")
-        policy = policy.updated(**thresholds)
-    if budgets := sum(value is not None for value in (args.budget, args.mean_steps)):
-        if not policy.is_verifier or policy.options.get("chunk_wise"):
-            raise ValueError(
-                f"--mean-steps and --budget need a token-wise verifier; for {policy}, use `specforce calibrate`"
-            )
-        if budgets + ("budget" in policy.options) > 1:
-            raise ValueError("give one budget: --mean-steps or --budget")
-    return policy if args.mean_steps is None else policy.updated(budget=args.mean_steps), check
-
-
-def _method(args: argparse.Namespace, policy: Policy, pipe: Pipeline) -> Method:
-    method = policy.method(pipe)
-    if args.budget:
-        return as_method(FixedBudget(method.verifier, args.budget))  # type: ignore[attr-defined]
-    return method
-
-
-def _tell_if_uncalibrated(args: argparse.Namespace, policy: Policy, pipe: Pipeline) -> None:
-    tuned = pipe.preset.calibrated and policy.name in ("training-free", "learned")
-    if policy.is_verifier and policy.is_open and not (tuned or args.budget):
-        cure = "use --mean-steps, or `specforce calibrate`"
-        warnings.warn(f"the thresholds are not calibrated for {pipe.name}: {cure}", stacklevel=1)
 
 
 def _check_output(args: argparse.Namespace, is_demo: bool) -> str:

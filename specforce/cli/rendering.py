@@ -78,10 +78,7 @@ def render(
 
     streams = [tally.watch(studio.chunks(job, method, clean_pass), request.given)]
     if label:
-        for _ in itertools.islice(
-            studio.chunks(job, method, clean_pass), 2
-        ):  # first calls would count against one side
-            pass
+        list(itertools.islice(studio.chunks(job, method, clean_pass), 2))  # first calls would count against one side
         streams.append(dense.watch(studio.chunks(job, SpeculativeForcing(None)), request.given))
     if codec is not None:
         streams = [decoded(chunks, codec, pipe.model.device) for chunks in streams]

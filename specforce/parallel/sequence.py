@@ -70,7 +70,7 @@ class SharedVideo(Video):
 
     def agree(self, decision: Tensor) -> Tensor:
         """The first rank's. Another card may round a score to the other side of the threshold."""
-        decision = decision.contiguous()
+        decision = decision.clone(memory_format=torch.contiguous_format)
         dist.broadcast(decision, group=self.group, group_src=0)
         return decision
 

@@ -51,8 +51,8 @@ DEMO = Preset(
     size=(24, 24),
     frames=48,
     units=Units(pixels=2, stride=1, fps=8),
-    verifier=TrainingFree(0.062, 0.093),
-    epsilon=0.048,
+    verifier=TrainingFree(0.067, 0.1),  # these give 1.7 mean steps after the first chunk
+    epsilon=0.055,
     head_ratio=1.7,
     calibrated=True,
 )
