@@ -168,6 +168,7 @@ def test_eval(command, demo, monkeypatch):
     report = command(line)
     rows = report["rows"]
     assert len(calls) == 4 and len(rows) == 7 and report == json.loads(Path("eval/report.json").read_text())
+    assert rows["none:clean_pass=no"]["error"]["mean"] is None and rows["none:clean_pass=no"]["psnr"]["mean"] < 60
     assert rows["random depths @2"]["steps"] == rows["training-free @2"]["steps"]
     assert [rows["every step"][name]["mean"] for name in ("psnr", "ssim", "lpips", "speed_up")] == [120, 1, 0, 1]
 

@@ -119,7 +119,8 @@ def run(args: argparse.Namespace) -> int:
         )
 
     report = {"format": "specforce-eval", "version": 1, **setting, "qualities": list(qualities)}
-    report |= {"policies": {row.label: str(row.policy) for row in rows}, "rows": reports.summarise(results)}
+    unclean = [label for row in rows if not row.policy.clean_pass for label in (row.label, *(row.baselines or ()))]
+    report |= {"policies": {row.label: str(row.policy) for row in rows}, "rows": reports.summarise(results, unclean)}
     report["videos"] = [
         {"prompts": job.prompts, "seed": job.seed, "rows": result} for job, result in zip(jobs, results, strict=True)
     ]

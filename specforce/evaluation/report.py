@@ -33,11 +33,13 @@ KEY = (
 )
 
 
-def summarise(videos: list[dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]:
+def summarise(videos: list[dict[str, dict[str, Any]]], no_clean_pass: list[str]) -> dict[str, dict[str, Any]]:
+    """Rows without a clean pass get no error: the dense history hides what they lose."""
+
     def column(label: str, name: str) -> list[Any]:
         return [video[label][name] for video in videos]
 
-    return {
+    rows = {
         label: {name: estimate(column(label, name)) for name in figures if name not in RATIOS}
         | {
             "fps": ratio_estimate(column(label, "video_frames"), column(label, "seconds")),
@@ -49,6 +51,9 @@ def summarise(videos: list[dict[str, dict[str, Any]]]) -> dict[str, dict[str, An
         }
         for label, figures in videos[0].items()
     }
+    for label in no_clean_pass:
+        rows[label] |= {"error": estimate([]), "error_over_uniform": estimate([])}
+    return rows
 
 
 def as_text(report: Report) -> str:
@@ -97,9 +102,12 @@ def save_plot(report: Report, path: Path) -> None:
     titles = {"error": "error on the same history (lower is better)", "psnr": "PSNR of free rollouts, dB"}
     for axes, (name, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
         for i, (family, rows) in enumerate(families.items()):
+            rows = [row for row in rows if row[name]["mean"] is not None]
             points = sorted((1 / row["speed_up"]["mean"], row[name]["mean"], row[name]["error"] or 0) for row in rows)
-            label = family.replace("$", r"\$") if name == "error" else None
-            axes.errorbar(*zip(*points, strict=True), marker="os^D"[i // 10 % 4], capsize=2, linewidth=1, label=label)
+            label = family.replace("$", r"\$") if name == "psnr" else None
+            style = {"color": f"C{i}", "marker": "os^D"[i // 10 % 4], "capsize": 2, "linewidth": 1, "label": label}
+            if points:
+                axes.errorbar(*zip(*points, strict=True), **style)
         axes.set(xlabel="generator time, as a share of the dense sampler's", ylabel=title)
     figure.suptitle(f"{report['model']} on {report['device']}", parse_math=False)
     figure.legend(loc="outside lower center", ncols=3, fontsize="small")

@@ -32,7 +32,7 @@ class Studio:
     def request(self, job: Job) -> Request:
         """The last job's is kept, so that its text and pictures are encoded once for all the methods that run it."""
         if self._last is None or self._last[0] != job.key:
-            options = self.options | {"verifier": None}
+            options: dict[str, Any] = {**self.options, "verifier": None}
             if options.get("camera") == "random":
                 options["camera"] = random_actions(job.seed, self.pipe.preset.units.video_frames(options["frames"]) - 1)
             self._last = (
