@@ -39,6 +39,7 @@ def test_every_kernel_at_full_size(arch):
         assert_fast_on_hopper(variant for variant in variants if variant["label"] != "float32")
 
 
+@pytest.mark.thorough
 def test_batches_14b_other_heads_and_tiny_inputs():
     variants = dry_run("corners")["variants"]
     assert {variant["label"] for variant in variants} == {"batch", "14B", "D=32", "D=64", "pointers", "tiny"}

@@ -51,7 +51,7 @@ def test_float32(backend, name, merge):
 
 
 @needs_golden
-@pytest.mark.parametrize("backend, name, merge", routes(["case"], "case"))
+@pytest.mark.parametrize("backend, name, merge", routes(["case"], None))
 def test_lingbot(backend, name, merge):
     case, preset = load_file(LINGBOT / f"{name}.safetensors", DEVICE), PRESETS["lingbot-world"]
     scene = Scene(case["image_cond"], Camera(case["poses"], case["intrinsics"]))
@@ -86,7 +86,7 @@ def test_the_example_inside_diffusers():
 
 
 @needs_golden
-@pytest.mark.parametrize("name, backend", [*((name, "torch") for name in SAMPLERS), ("self-forcing", "triton")])
+@pytest.mark.parametrize("name, backend", [*((name, "torch") for name in SAMPLERS), thorough("self-forcing", "triton")])
 def test_bfloat16(name, backend):
     assert golden_error(name, torch.bfloat16, backend=backend) < 1.2e-2
 

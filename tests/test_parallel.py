@@ -98,6 +98,7 @@ def test_a_killed_prompt_job_resumes_on_other_ranks(demo, tmp_path, monkeypatch,
         assert torch.allclose(load_file(f"alone/{name}")["latents"], load_file(f"videos/{name}")["latents"], atol=1e-4)
 
 
+@pytest.mark.thorough
 def test_eval_and_bench_under_torchrun(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     line = f"eval --videos 3 --calibration-videos 1 --mean-steps 2 --format none {SMALL}"
