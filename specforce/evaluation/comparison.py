@@ -1,5 +1,6 @@
 """One video under every policy, beside the dense sampler and two baselines of equal cost."""
 
+import itertools
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -58,6 +59,10 @@ class Comparison:
     def __call__(self, job: Job) -> dict[str, dict[str, Any]]:
         """Each row's figures."""
         methods: dict[str, Method] = {DENSE: SpeculativeForcing(None)}
+        request = self.studio.request(job)  # one-time costs would count against the dense row, which runs first
+        if request.conditioning is not None and request.frames:
+            request.conditioning.inputs(request.frames - 1, request.frames)
+        list(itertools.islice(self.studio.chunks(job, methods[DENSE]), 1))
         dense, seconds = self._roll(job, methods[DENSE], True)
         figures, randoms = {DENSE: self._judge(job, DENSE, dense, dense, seconds)}, {}
         for row in self.rows:
