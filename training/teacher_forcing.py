@@ -75,7 +75,7 @@ def drafts(model: Wan, clips: Clips, noised: Tensor, sigmas: Tensor) -> Tensor:
     for block in model.blocks:
         k, v = block.text_kv(words).chunk(2, -1)
         k, v = (x.unflatten(-1, (config.num_heads, -1)) for x in (rms_norm_torch(k, block.text_k_norm, config.eps), v))
-        text.append((k, v, None, None))
+        text.append((k, v, None))
 
     timesteps = torch.cat([sigmas.new_zeros(batch, clean), 1000 * sigmas], 1).flatten()
     with torch.autocast("cpu", enabled=False):

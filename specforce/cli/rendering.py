@@ -92,10 +92,10 @@ def render(
     else:
         result = collect((chunks[0] for chunks in turns), request)
         settings = {"size": (2 * rows, 2 * columns), "window": pipe.window, "seed": job.seed}
-        settings["verifier"] = getattr(method, "verifier", None) if isinstance(method, SpeculativeForcing) else method
+        settings["verifier"] = method.verifier if isinstance(method, SpeculativeForcing) else method
         write_tensors(output, {"latents": result.latents, "depths": result.depths.to(torch.uint8)}, LATENTS | settings)
 
-    frames = batch * (units.video_frames(request.frames or 0) - (request.given and units.video_frames(request.given)))
+    frames = batch * (units.video_frames(request.frames or 0) - units.video_frames(request.given))
     figures = {"output": str(output), "videos": batch, **tally.figures(), "fps": frames / tally.seconds}
     if label:
         return figures | {"dense_fps": frames / dense.seconds, "speed_up": dense.seconds / tally.seconds}

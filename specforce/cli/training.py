@@ -9,7 +9,7 @@ from ..journal import Journal
 from ..pipeline.prompt_files import digest
 from . import loading, options
 
-HELD_OUT = 6  # one prompt in so many
+HELD_OUT = 6  # prompts to learn from, for each one that is held out
 
 
 def add_arguments(parser: argparse.ArgumentParser, recipe: Any, output: str) -> None:

@@ -110,7 +110,7 @@ class Comparison:
             "full_passes": result.full_passes,
             "cheap_passes": result.cheap_passes,
             "seconds": seconds,
-            "video_frames": len(frames) - (result.given and units.video_frames(result.given)),
+            "video_frames": len(frames) - units.video_frames(result.given),
         }
         ends = [units.video_frames(end) for end in range(result.chunk, result.depths.shape[1] + 1, result.chunk)]
         spans = [slice(*pair) for pair in zip([0, *ends], ends, strict=False)]

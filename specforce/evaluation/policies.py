@@ -145,10 +145,14 @@ class Policy:
 
     def turned(self, pipe: Pipeline, amount: float) -> "Policy":
         """With its knobs set. A larger `amount` saves more steps; 0 is the preset's, or a first guess."""
-        start = {"threshold": 0.5, "interval": 1.0} | self._defaults(pipe)
-        knobs = {knob: start[knob] * math.exp(amount) for knob in KINDS[self.name].knobs}
-        linear = {"sdvg": {"threshold": 0.5 - amount / 2}, "taylorseer": {"interval": 1 + math.exp(amount)}}
-        return self.updated(**{knob: float(f"{value:.5g}") for knob, value in linear.get(self.name, knobs).items()})
+        if self.name == "sdvg":
+            knobs = {"threshold": 0.5 - amount / 2}
+        elif self.name == "taylorseer":
+            knobs = {"interval": 1 + math.exp(amount)}
+        else:
+            start = {"threshold": 0.5} | self._defaults(pipe)
+            knobs = {knob: start[knob] * math.exp(amount) for knob in KINDS[self.name].knobs}
+        return self.updated(**{knob: float(f"{value:.5g}") for knob, value in knobs.items()})
 
     def method(self, pipe: Pipeline) -> Method:
         kind = KINDS[self.name]

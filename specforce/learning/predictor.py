@@ -76,7 +76,7 @@ def predict(predictor: Predictor, model: Wan, sample: Sample) -> Tensor:
         k, v = torch.cat([x["keys"].to(k), k], 1), torch.cat([x["values"].to(v), v], 1)
         return active_attention_torch(q, k, v, None, None, None, config.head_dim**-0.5)
 
-    text = [(x["text keys"], x["text values"], None, x["text bias"])] * config.num_layers
+    text = [(x["text keys"], x["text values"], x["text bias"])] * config.num_layers
     run = DifferentiablePass(config, x["cos"].shape[1], x["cos"], x["sin"], attention, text)
     run.camera = x.get("camera")
     return predictor([x[name] for name in sorted(x) if name.startswith("input")], model, x["modulation"], run)

@@ -13,7 +13,7 @@ from .segments import Pass
 
 # From a layer and its rotated q, k and v [B, N, H, D], the attention of the rows that go on: the last ones.
 Attention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-Text = tuple[Tensor, Tensor, Tensor | None, Tensor | None]  # keys, values, their lengths and the last key's bias
+Text = tuple[Tensor, Tensor, Tensor | None]  # keys, values and the last key's bias
 
 
 class DifferentiablePass(Pass):
@@ -54,9 +54,9 @@ class DifferentiablePass(Pass):
         return self.attention(layer, q, k, self._heads(v)).flatten(2)
 
     def attend_text(self, layer: int, q: Tensor, q_weight: Tensor) -> Tensor:
-        k, v, lengths, bias = self.text[layer]
+        k, v, bias = self.text[layer]
         q = self._heads(rms_norm_torch(q, q_weight, self.config.eps))
-        return active_attention_torch(q, k, v, lengths, None, bias, self.config.head_dim**-0.5).flatten(2)
+        return active_attention_torch(q, k, v, None, None, bias, self.config.head_dim**-0.5).flatten(2)
 
     def linear(self, layer: nn.Linear, x: Tensor) -> Tensor:
         return layer(x)

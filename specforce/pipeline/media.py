@@ -62,8 +62,9 @@ def _file_frames(path: Path) -> Iterator[Any]:
 
         with Image.open(path) as gif:  # it stores equal frames as one that lasts longer
             lengths = [frame.info.get("duration") or 1 for frame in ImageSequence.Iterator(gif)]
+            usual = statistics.median_low(lengths)
             for frame, length in zip(ImageSequence.Iterator(gif), lengths, strict=True):
-                yield from [frame] * max(1, round(length / statistics.median_low(lengths)))
+                yield from [frame] * max(1, round(length / usual))
         return
     av = need("av", VIDEO)
     try:

@@ -12,7 +12,7 @@ class Units(NamedTuple):
     fps: int
 
     def video_frames(self, latent_frames: int) -> int:
-        return self.stride * (latent_frames - 1) + 1
+        return max(0, self.stride * (latent_frames - 1) + 1)
 
     def latent_frames(self, length: str, chunk: int) -> int:
         """Video frames ("81") must make whole chunks; seconds ("5s") are rounded to them, with a notice."""
