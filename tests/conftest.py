@@ -1,6 +1,7 @@
 """The same tests run the Triton kernels on a GPU where there is one, and in the interpreter elsewhere."""
 
 import os
+import sys
 import tempfile
 
 import pytest
@@ -33,12 +34,16 @@ if target.INTERPRETED:
 
 
 def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run only the tests marked quick, in about a minute")
     parser.addoption("--thorough", action="store_true", help="without a GPU, also run the slow variants of tests")
 
 
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        items[:] = [x for x in items if x.get_closest_marker("quick") and not x.get_closest_marker("thorough")]
+    has_real_card = torch.cuda.is_available() and "fake_cuda" not in sys.modules
     for item in items:
-        if item.get_closest_marker("thorough") and not (config.getoption("thorough") or torch.cuda.is_available()):
+        if item.get_closest_marker("thorough") and not (config.getoption("thorough") or has_real_card):
             item.add_marker(pytest.mark.skip(reason="slow without a GPU: pass --thorough"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
