@@ -17,7 +17,7 @@ from specforce.bench.workload import ReplayedDepths, clustered_depths
 from specforce.engine.video import Video
 
 SMALL = "bench --model wan --dtype float32 --size 32x48 --frames 21 --mean-steps 2 --no-ablation"
-RELEASED = ROOT / "tests" / "release" / "files" / "bench-480x832.json"
+RELEASED = ROOT / "tests" / "release" / "first" / "bench-480x832.json"
 
 
 @pytest.fixture(autouse=True)

@@ -1,25 +1,15 @@
-"""Writes a small file of every stored format, and what the release made of each. The tests share its commands.
+"""The commands and calls with which the releases wrote their files: `first/` at 55e4a36, and `second/` at a17be05.
 
-Run it on a checkout of a release, with a folder that does not exist yet:
-
-    PYTHONPATH=CHECKOUT:CHECKOUT/tests python tests/release/stored.py tests/release/files
-
-The attention table is from `benchmarks/sweep.py table FILE --heads 1 --head-dim 32 --keys 128 --rows 130`, run in
-Triton's interpreter. The timings in these files are no results.
+The timings in those files are no results.
 """
 
 import contextlib
 import io
 import json
 import shlex
-import shutil
-import sys
-import tempfile
 from pathlib import Path
-from unittest import mock
 
 import torch
-from safetensors.torch import load_file, save_file
 
 import specforce
 from specforce import methods, specdec
@@ -39,7 +29,8 @@ JOURNALS = {
     "calibrate": "calibration.json.work",
     "train": "verifier.safetensors.work",
 }
-BENCH = "bench --device cpu --model model --size 32x32 --frames 57 --repeats 1"
+FIRST = Path(__file__).with_name("first")
+SECOND = Path(__file__).with_name("second")
 
 
 def run(command):
@@ -105,90 +96,3 @@ def drafter_logits(folder):
 
 
 OUTPUTS = {output.__name__: output for output in (demo_head_scores, verifier_scores, predictor_latents, drafter_logits)}
-
-
-def interrupt(name, owner, method, calls):
-    """Run a command, and press Ctrl-C once it has called a method that often."""
-    original = getattr(owner, method)
-    made = []
-
-    def counted(*args, **kwargs):
-        if len(made) == calls:
-            raise KeyboardInterrupt
-        made.append(args)
-        return original(*args, **kwargs)
-
-    with mock.patch.object(owner, method, counted):
-        assert main(shlex.split(COMMANDS[name])) == 130
-
-
-def write_journals(folder):
-    """Each command is cut short in `unfinished`, and also runs to its end elsewhere for the results to expect."""
-    from specforce.journal import Journal
-
-    from specforce.learning import fitting
-
-    unfinished = folder / "unfinished"
-    unfinished.mkdir()
-    (unfinished / "prompts.txt").write_text("a red ball at noon\na white box at night\n")
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), mock.patch.object(Journal, "remove"):
-        shutil.copy(unfinished / "prompts.txt", scratch)
-        reports = {name: run(command) for name, command in COMMANDS.items()}
-        entries = {name: sorted(file.name for file in Path(path).iterdir()) for name, path in JOURNALS.items()}
-        shutil.copy(reports["generate"]["each"][1]["output"], folder / "latents.safetensors")
-        shutil.copy("eval/report.json", folder / "eval.json")
-        shutil.copy("calibration.json", folder)
-        shutil.copy("verifier.safetensors", folder)
-
-    with contextlib.chdir(unfinished), mock.patch.object(fitting, "SAVE_EVERY", -1):
-        interrupt("generate", Journal, "put", 1)
-        Path(reports["generate"]["each"][1]["output"]).unlink()
-        interrupt("eval", Journal, "put", len(entries["eval"]) - 2)
-        interrupt("calibrate", Journal, "put", len(entries["calibrate"]) // 2)
-        interrupt("train", torch.optim.Adam, "step", 2)
-    return {"journal_entries": entries, "videos": [video["output"] for video in reports["generate"]["each"]]}
-
-
-def write_networks(folder):
-    from specforce.models.attached import model_identity, save_attached
-    from specforce.models.config import WanConfig
-    from support import save_folder
-
-    from specforce.methods.predictors import FORMAT, Predictor
-    from specforce.models.wan import random_model
-
-    sizes = {"ffn_dim": 16, "num_heads": 1, "num_layers": 2}
-    model = random_model(WanConfig(dim=16, in_dim=2, out_dim=2, freq_dim=8, text_dim=4, **sizes), device="cpu")
-    save_folder(model, folder / "model")
-    predictor = Predictor(model.config, "atc-chunk")
-    for weight in predictor.parameters():
-        torch.nn.init.normal_(weight, std=0.3)
-    metadata = {**model_identity(model, "model"), **sizes, "kind": "atc-chunk"}
-    save_attached(folder / "predictor.safetensors", FORMAT, predictor, metadata)
-    specdec.Drafter(text_model(), k=2, layers=1, width=64).save(folder / "drafter.safetensors")
-
-
-def write_reports(folder):
-    from specforce.bench.report import as_text as bench_text
-    from specforce.evaluation.report import as_text as eval_text
-
-    with contextlib.chdir(folder):
-        bench = run(BENCH)
-    (folder / "bench.json").write_text(json.dumps(bench) + "\n")
-    (folder / "bench.txt").write_text(bench_text(bench) + "\n")
-    (folder / "eval.txt").write_text(eval_text(json.loads((folder / "eval.json").read_text())) + "\n", "utf-8")
-
-
-def write(folder):
-    folder.mkdir()
-    torch.manual_seed(0)
-    expected = write_journals(folder)
-    (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
-    write_networks(folder)
-    write_reports(folder)
-    save_file({name: output(folder).contiguous() for name, output in OUTPUTS.items()}, folder / "outputs.safetensors")
-    assert all(x.isfinite().all() and x.std() > 0 for x in load_file(folder / "outputs.safetensors").values())
-
-
-if __name__ == "__main__":
-    write(Path(sys.argv[1]).resolve())

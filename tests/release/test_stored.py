@@ -1,4 +1,4 @@
-"""The files that the release wrote still open and resume, with the values it got. `stored.py` wrote them."""
+"""The files that the releases wrote still open and resume, with the values that they got."""
 
 import hashlib
 import json
@@ -11,14 +11,14 @@ import stored
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
-from specforce.journal import Journal
-from specforce.machine import device_name
+from stored import FIRST, SECOND
 
 from specforce.bench import report as bench_report
+from specforce.bench.machine import device_name
 from specforce.evaluation import report as eval_report
+from specforce.jobs.journal import Journal
 from specforce.ops.attention_table import load_table
 
-FILES = Path(__file__).with_name("files")
 CPU = torch.device("cpu")
 
 pytestmark = pytest.mark.filterwarnings("error:.*whose weights differ")  # the model's fingerprint is a format too
@@ -33,10 +33,15 @@ def assert_same_tensors(path, released):
     assert safe_open(released, "pt").metadata().items() <= safe_open(path, "pt").metadata().items()
 
 
+@pytest.fixture(params=[FIRST, SECOND], ids=["first", "second"])
+def files(request):
+    return request.param
+
+
 @pytest.fixture
-def unfinished(tmp_path, monkeypatch):
+def unfinished(files, tmp_path, monkeypatch):
     """The test runs among the release's interrupted work, and journals stay after a command ends."""
-    shutil.copytree(FILES / "unfinished", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(files / "unfinished", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Journal, "remove", lambda journal: None)
 
@@ -51,31 +56,31 @@ def resume(name):
     return report, rewritten, after.keys() - before.keys()
 
 
-def left_to_do(name):
-    done = {file.name for file in (FILES / "unfinished" / stored.JOURNALS[name]).iterdir()}
-    return set(read(FILES / "expected.json")["journal_entries"][name]) - done
+def left_to_do(files, name):
+    done = {file.name for file in (files / "unfinished" / stored.JOURNALS[name]).iterdir()}
+    return set(read(files / "expected.json")["journal_entries"][name]) - done
 
 
-def test_generate_resumes_a_prompt_file(unfinished):
-    first, second = read(FILES / "expected.json")["videos"]
+def test_generate_resumes_a_prompt_file(files, unfinished):
+    first, second = read(files / "expected.json")["videos"]
     written = Path(first).stat().st_mtime_ns
     report, rewritten, added = resume("generate")
-    assert not rewritten and added == left_to_do("generate")
+    assert not rewritten and added == left_to_do(files, "generate")
     assert [video["output"] for video in report["each"]] == [first, second]
     assert Path(first).stat().st_mtime_ns == written
-    assert_same_tensors(second, FILES / "latents.safetensors")
+    assert_same_tensors(second, files / "latents.safetensors")
 
 
-def test_calibrate_resumes(unfinished):
+def test_calibrate_resumes(files, unfinished):
     report, rewritten, added = resume("calibrate")
-    released = read(FILES / "calibration.json")
-    assert not rewritten and added == left_to_do("calibrate")
+    released = read(files / "calibration.json")
+    assert not rewritten and added == left_to_do(files, "calibrate")
     for name in ("options", "steps", "held_out_steps", "fingerprint"):
         assert report[name] == pytest.approx(released[name])
 
 
-def test_eval_resumes(unfinished):
-    released = read(FILES / "eval.json")
+def test_eval_resumes(files, unfinished):
+    released = read(files / "eval.json")
     for file in list(Path("eval/.journal").glob("*.json")):  # a video's key names the device that timed it
         if released["device"] in (key := read(file).get("key", "")):
             key = key.replace(released["device"], device_name(CPU))
@@ -83,24 +88,25 @@ def test_eval_resumes(unfinished):
 
     report, rewritten, added = resume("eval")
     keys = [read(Path("eval/.journal") / name)["key"] for name in added]
-    assert not rewritten and sum("training-free @2.5" in key for key in keys) == 1  # the rest are for newer rows
+    assert not rewritten and keys
+    assert sum("training-free @2.5" in key for key in keys) == (files == FIRST)  # the rest are for other rows
     assert released["policies"].items() <= report["policies"].items()
     for label, row in released["rows"].items():
         for name in ("steps", "error", "ssim"):
             assert report["rows"][label][name] == pytest.approx(row[name], abs=1e-3), (label, name)
 
 
-def test_training_resumes_from_its_rollouts_and_checkpoint(unfinished):
+def test_training_resumes_from_its_rollouts_and_checkpoint(files, unfinished):
     with mock.patch.object(torch.optim.Adam, "step", autospec=True, side_effect=torch.optim.Adam.step) as step:
         _, rewritten, added = resume("train")
     assert step.call_count == 2  # of four
     assert len(rewritten) == 1 and not added  # only the checkpoint
-    assert_same_tensors("verifier.safetensors", FILES / "verifier.safetensors")
+    assert_same_tensors("verifier.safetensors", files / "verifier.safetensors")
 
 
-def test_a_calibration_sets_the_thresholds(tmp_path, monkeypatch):
+def test_a_calibration_sets_the_thresholds(files, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shutil.copy(FILES / "calibration.json", tmp_path)
+    shutil.copy(files / "calibration.json", tmp_path)
     released = read("calibration.json")
     generate = f"generate {stored.SMALL} -o out.safetensors"
     by_hand = stored.run(generate + " --redundancy {redundancy} --stability {stability}".format(**released["options"]))
@@ -113,12 +119,12 @@ def test_a_calibration_sets_the_thresholds(tmp_path, monkeypatch):
 def test_weights_give_what_they_gave(name):
     if name == "drafter_logits":
         pytest.importorskip("transformers")
-    released = load_file(FILES / "outputs.safetensors")[name]
-    torch.testing.assert_close(stored.OUTPUTS[name](FILES), released, atol=1e-4, rtol=1e-3)
+    released = load_file(FIRST / "outputs.safetensors")[name]
+    torch.testing.assert_close(stored.OUTPUTS[name](FIRST), released, atol=1e-4, rtol=1e-3)
 
 
 def test_bench_replays_saved_depths(monkeypatch):
-    monkeypatch.chdir(FILES)
+    monkeypatch.chdir(FIRST)
     report = stored.run("bench --device cpu --model model --depths latents.safetensors --repeats 1 --no-ablation")
     depths = load_file("latents.safetensors")["depths"]
     assert report["latent_frames"] == 6
@@ -127,16 +133,16 @@ def test_bench_replays_saved_depths(monkeypatch):
 
 @pytest.mark.parametrize("name, module", [("bench", bench_report), ("eval", eval_report)])
 def test_reports_render(name, module, tmp_path):
-    report = read(FILES / f"{name}.json")
-    assert module.as_text(report) + "\n" == (FILES / f"{name}.txt").read_text("utf-8")
+    report = read(FIRST / f"{name}.json")
+    assert module.as_text(report) + "\n" == (FIRST / f"{name}.txt").read_text("utf-8")
     pytest.importorskip("matplotlib")
     module.save_plot(report, tmp_path / "plot.svg")
     assert report["device"] in (tmp_path / "plot.svg").read_text("utf-8")
 
 
 def test_an_attention_table_is_read(monkeypatch):
-    table = read(FILES / "attention-table.json")
-    monkeypatch.setenv("SPECFORCE_ATTENTION_TABLE", str(FILES / "attention-table.json"))
+    table = read(FIRST / "attention-table.json")
+    monkeypatch.setenv("SPECFORCE_ATTENTION_TABLE", str(FIRST / "attention-table.json"))
     choices = load_table(table["card"])
     assert {shape: choice.backend for shape, choice in choices.items()} == {
         (rows, 1, 32, 128): "triton" for rows in (64, 128, 256)
