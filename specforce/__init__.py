@@ -3,23 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import methods, ops, verifiers
-from ._moved import forwarding
-from .custom_sampler import open_video
-from .engine.schedule import Schedule
-from .engine.window import Window
-from .engine.workspace import free_workspaces
-from .generation import Result, Stream, generate, stream
-from .integrations.accelerate import accelerate
-from .models import load_model
-from .refresh.kv_refresh import KVRefresh
-from .rollout import Chunk
-from .serving import Engine
-from .warmup import warm_up
-
 if TYPE_CHECKING:
-    from . import world
+    from . import methods, ops, verifiers, world
+    from .custom_sampler import open_video
+    from .engine.schedule import Schedule
+    from .engine.window import Window
+    from .engine.workspace import free_workspaces
+    from .generation import Result, Stream, generate, stream
+    from .integrations.accelerate import accelerate
+    from .models import load_model
     from .pipeline import Pipeline
+    from .refresh.kv_refresh import KVRefresh
+    from .rollout import Chunk
+    from .serving import Engine
+    from .warmup import warm_up
 
 __version__ = "0.1.0"
 
@@ -45,11 +42,34 @@ __all__ = [
     "world",
 ]
 
+# Each name loads at its first use, so that `specforce.ops` brings nothing else with it.
+_HOMES = {
+    "Chunk": "rollout",
+    "Engine": "serving",
+    "KVRefresh": "refresh.kv_refresh",
+    "Pipeline": "pipeline",
+    "Result": "generation",
+    "Schedule": "engine.schedule",
+    "Stream": "generation",
+    "Window": "engine.window",
+    "accelerate": "integrations.accelerate",
+    "free_workspaces": "engine.workspace",
+    "generate": "generation",
+    "load_model": "models",
+    "open_video": "custom_sampler",
+    "stream": "generation",
+    "warm_up": "warmup",
+}
+_PACKAGES = ("bench", "integrations", "methods", "models", "ops", "pipeline", "specdec", "verifiers", "world")
+
 
 def __getattr__(name: str) -> Any:
-    """These two load on first use, so that `specforce.ops` needs nothing but torch and Triton."""
-    if name == "Pipeline":
-        return importlib.import_module(".pipeline", __name__).Pipeline
-    if name == "world":
-        return importlib.import_module(".world", __name__)
-    return forwarding(__name__)(name)
+    if name in _PACKAGES:
+        return importlib.import_module(f".{name}", __name__)
+    if name in _HOMES:
+        return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -5,14 +5,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ._moved import forwarding
 from .engine.draft import Noise
 from .engine.request import Request
 from .engine.schedule import Schedule
 from .engine.video import Video
 from .models.base import Generator
-
-__getattr__ = forwarding(__name__)
 
 
 class Denoised(NamedTuple):

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from ._moved import forwarding
 from .engine.draft import ChunkDraft, Noise
 from .engine.request import Request
 from .engine.schedule import Schedule
@@ -13,8 +12,6 @@ from .refresh.kv_refresh import ChunkRefresh, KVRefresh
 from .utils.nvtx import named_range
 from .verifiers.base import Verifier
 from .verifiers.verification import Verification
-
-__getattr__ = forwarding(__name__)
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,7 +25,7 @@ world verifiers refresh specdec
 engine
 models
 ops
-utils triton_kernels _cuda _moved
+utils triton_kernels _cuda
 """
 LEVEL = {name: level for level, line in enumerate(reversed(LAYERS.split("\n"))) for name in line.split()}
 
@@ -44,15 +44,6 @@ def imports():
 def test_imports_point_one_way():
     edges = set(imports())
     assert len(edges) > 50 and not {(a, b) for a, b in edges if LEVEL.get(b, 99) >= LEVEL[a] or b == "specdec"}
-
-
-def test_the_package_uses_no_moved_path():
-    for path in (ROOT / "specforce").rglob("*.py"):
-        package = ".".join(path.relative_to(ROOT).parts[:-1])
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                assert importlib.util.find_spec(module).origin is not None, f"{path} imports {module}"
 
 
 def test_importing_loads_no_extra():

@@ -4,7 +4,6 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from .._moved import forwarding
 from ..jobs.runner import JobRunner
 from ..pipeline import Pipeline
 from ..pipeline.decoder_choice import DECODERS
@@ -13,7 +12,6 @@ from . import model_settings, options, videos
 
 # The options that are keywords of `Pipeline.from_pretrained`. Only some commands have a decoder.
 MODEL_OPTIONS = ("weights", "lora", "base", "entry", "num_heads", "lora_alpha", "precision", "decoder")
-__getattr__ = forwarding(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser, seed: int = 0) -> None:

@@ -6,10 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._moved import with_old_members
 
-
-@with_old_members
 class ActiveTokens(NamedTuple):
     """The tokens of a chunk that a step computes."""
 
@@ -23,7 +20,6 @@ class ActiveTokens(NamedTuple):
         return sum(self.host_counts)
 
 
-@with_old_members
 class StepOutput(NamedTuple):
     """A step's result for its rows, valid until the next step. Padding rows may follow, whose index is -1."""
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._moved import with_old_members
 from .conditioning import Conditioning
 from .history import History
 from .passes import Pass
@@ -20,7 +19,6 @@ from .track import Track, last_frames, new_track
 from .workspace import release
 
 
-@with_old_members
 class Video:
     """A batch of videos in progress. A method calls `step` on any rows of the current chunk, and `finish` closes it.
 

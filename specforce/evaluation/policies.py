@@ -8,7 +8,6 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from .._moved import forwarding
 from ..generation import as_method
 from ..method import Method
 from ..methods.catalogue import CATALOGUE, Entry, Target, Values, boolean, find_entry
@@ -23,7 +22,6 @@ from .user_classes import class_entry
 FIRST_LAYER = "first-layer"
 BEST_REFRESH = "yes"  # the maps that ship with the model, or else the first layer
 FORMS: dict[object, str] = {float: "NUMBER", int: "INTEGER", boolean: "yes|no"}
-__getattr__ = forwarding(__name__)
 
 
 @dataclass(frozen=True)

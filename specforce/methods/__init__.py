@@ -1,6 +1,5 @@
 """Other ways to speed up the sampler, on the same engine and noise. Pass one as `method=`; see docs/methods.md."""
 
-from .._moved import forwarding
 from . import verifier_entries as verifier_entries  # importing a module adds its entries to the catalogue
 from .baselines import Euler, NaiveSteps, Reuse, VelocityReuse
 from .flowcache import FlowCache
@@ -26,5 +25,3 @@ __all__ = [
     "TeaCache",
     "VelocityReuse",
 ]
-
-__getattr__ = forwarding(__name__)

@@ -1,9 +1,7 @@
 """What the engine asks of a model, the models that meet it, and their checkpoints."""
 
-from .._moved import forwarding
 from .base import Generator, PassOps
 from .loading.checkpoint import load_model
 from .traits import Traits
 
 __all__ = ["Generator", "PassOps", "Traits", "load_model"]
-__getattr__ = forwarding(__name__)

@@ -4,7 +4,6 @@ Shapes use one alphabet: B videos, N rows, S cache slots, H heads, D head width.
 frames, height and width. docs/kernels.md has every op's contract and limits.
 """
 
-from .._moved import forwarding
 from . import flops  # noqa: F401 (registers them)
 from .attention import (
     active_attention,
@@ -48,4 +47,3 @@ __all__ = [
     "spec_verify",
     "varlen_attention",
 ]
-__getattr__ = forwarding(__name__)

@@ -4,15 +4,12 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._moved import forwarding
 from ..utils.files import read_json
 
 FORMAT = {"format": "specforce-attention-table", "version": 1}
 SHIPPED = Path(__file__).with_name("attention_tables")
 BUCKET = 128  # rows: one tile of the attention kernels
 FEW_ROWS = 64  # a bucket of its own: our kernel has a smaller tile for it
-
-__getattr__ = forwarding(__name__)
 
 
 class AttentionChoice(NamedTuple):

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._moved import forwarding
 from ..engine.cache import Buffers
 from ..engine.options import Kernels
 from ..engine.passes import Pass
@@ -19,8 +18,6 @@ from ..models.base import Config, Generator
 from ..utils.description import weights_digest
 from .agreement import check_same
 from .exchange import all_rows, deal, heads_to_rows, rows_to_heads
-
-__getattr__ = forwarding(__name__)
 
 
 class SharedPass(Pass):

@@ -1,6 +1,5 @@
 """Attention: the public ops, the registry of kernels that can run them, and the choice among those."""
 
-from ..._moved import forwarding
 from .api import active_attention, attention_choice, masked_attention, varlen_attention
 from .custom import register_attention
 from .merge import merge_attention
@@ -13,4 +12,3 @@ __all__ = [
     "register_attention",
     "varlen_attention",
 ]
-__getattr__ = forwarding(__name__)
