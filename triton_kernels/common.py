@@ -86,6 +86,16 @@ def narrow(x, dtype: tl.constexpr):
 
 
 @triton.jit
+def dot(a, b, acc):
+    if IN_INTERPRETER:  # its bfloat16 product is silently wrong
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), acc)
+    elif a.dtype == tl.float32:  # three TF32 products keep float32's accuracy on tensor cores
+        return tl.dot(a, b, acc, input_precision="tf32x3")
+    else:
+        return tl.dot(a, b, acc)
+
+
+@triton.jit
 def store(pointers, x, mask):
     """Store float32 values in the pointers' dtype."""
     tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)

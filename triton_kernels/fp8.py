@@ -6,7 +6,7 @@ import triton.language as tl
 from . import target
 
 E4M3_MAX = tl.constexpr(448.0)
-LEAST_PEAK = tl.constexpr(1e-12)  # of a row, so that one of zeros has a scale too
+MIN_AMAX = tl.constexpr(1e-12)  # of a row, so that one of zeros has a scale too
 
 
 def has_e4m3_cast() -> bool:
@@ -31,6 +31,6 @@ def e4m3_bytes(x, NATIVE: tl.constexpr):
 @triton.jit
 def store_quantised(pointers, scale_pointers, x, inside, row_exists, NATIVE: tl.constexpr):
     """Store whole float32 rows as e4m3, each with the scale that takes its largest value to 448."""
-    peak = tl.maximum(tl.max(tl.where(inside, tl.abs(x), 0.0), 1, keep_dims=True), LEAST_PEAK)
-    tl.store(pointers, e4m3_bytes(x * (E4M3_MAX / peak), NATIVE), inside)
-    tl.store(scale_pointers, peak / E4M3_MAX, row_exists)
+    amax = tl.maximum(tl.max(tl.where(inside, tl.abs(x), 0.0), 1, keep_dims=True), MIN_AMAX)
+    tl.store(pointers, e4m3_bytes(x * (E4M3_MAX / amax), NATIVE), inside)
+    tl.store(scale_pointers, amax / E4M3_MAX, row_exists)

@@ -5,8 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import target
-from .attention import product
-from .common import at, at_heads, cdiv, loop, narrow, power_of_two, store, strides
+from .common import at, at_heads, cdiv, dot, loop, narrow, power_of_two, store, strides
 from .qk_rope_kv_write import rotate
 
 
@@ -52,7 +51,7 @@ def kv_refresh_kernel(
         new = exists & is_new & (columns < WIDTH)
         old = exists & ~is_new & (columns < WIDTH)
         cos, sin = load_angles(cos_ptr, sin_ptr, tokens, exists, start, D, BK)
-        k = tl.load(at_heads(k_ptr, k_stride, layer, slots, columns, D), new, 0.0).to(tl.float32)
+        k = tl.load(at_heads(k_ptr, k_stride, layer, slots, columns, D), new, 0.0).to(tl.float32)  # [BM, BK]
         k = narrow(rotate(k, cos, -sin, BM, BK), dtype)
         v = tl.load(at_heads(v_ptr, v_stride, layer, slots, columns, D), new, 0.0)
         k = tl.where(is_new, k, load_tile(saved_ptr, saved_stride, layer, tokens, columns, old))
@@ -61,15 +60,15 @@ def kv_refresh_kernel(
         tl.store(at(saved_ptr, saved_stride, layer, tokens, WIDTH + columns), v, new)
         inputs = start + lanes[:, None]
         inside = (inputs < WIDTH) & (ranks[None, :] < RANK)
-        low = product(k, load_tile(down_ptr, down_stride, layer, inputs, ranks[None, :], inside), low)
-        low = product(v, load_tile(down_ptr, down_stride, layer, WIDTH + inputs, ranks[None, :], inside), low)
+        low = dot(k, load_tile(down_ptr, down_stride, layer, inputs, ranks[None, :], inside), low)
+        low = dot(v, load_tile(down_ptr, down_stride, layer, WIDTH + inputs, ranks[None, :], inside), low)
     for start in loop(0, FEATURES, BK):
         columns = start + lanes[None, :]
         features = load_tile(features_ptr, features_stride, 0, tokens, columns, exists & (columns < FEATURES))
         inputs = start + lanes[:, None]
         inside = (inputs < FEATURES) & (ranks[None, :] < RANK)
         weights = load_tile(down_ptr, down_stride, layer, 2 * WIDTH + inputs, ranks[None, :], inside)
-        low = product(features, weights, low)
+        low = dot(features, weights, low)
     low = narrow(low, dtype)
     tl.debug_barrier()  # other threads wrote the parts of `saved` that this one reads below
 
@@ -79,8 +78,8 @@ def kv_refresh_kernel(
         inside = (ranks[:, None] < RANK) & (columns < WIDTH)
         k = load_tile(saved_ptr, saved_stride, layer, tokens, columns, live).to(tl.float32)
         v = load_tile(saved_ptr, saved_stride, layer, tokens, WIDTH + columns, live).to(tl.float32)
-        k = product(low, load_tile(up_ptr, up_stride, layer, ranks[:, None], columns, inside), k)
-        v = product(low, load_tile(up_ptr, up_stride, layer, ranks[:, None], WIDTH + columns, inside), v)
+        k = dot(low, load_tile(up_ptr, up_stride, layer, ranks[:, None], columns, inside), k)
+        v = dot(low, load_tile(up_ptr, up_stride, layer, ranks[:, None], WIDTH + columns, inside), v)
         cos, sin = load_angles(cos_ptr, sin_ptr, tokens, exists, start, D, BK)
         store(at_heads(k_ptr, k_stride, layer, slots, columns, D), rotate(k, cos, sin, BM, BK), live)
         store(at_heads(v_ptr, v_stride, layer, slots, columns, D), v, live)
@@ -105,4 +104,5 @@ def kv_refresh(
         len(index), len(slots), S,
         D=D, WIDTH=H * D, FEATURES=features.shape[1], RANK=rank,
         BM=rows, BK=columns, BR=max(16, power_of_two(rank)), num_warps=8, num_stages=2,
+        maxnreg=255,  # left to itself, ptxas stops at 128 registers and spills
     )

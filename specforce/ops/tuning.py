@@ -12,7 +12,7 @@ from .attention_table import FEW_ROWS, AttentionChoice, load_table
 from .tuning_record import read_record, record_path, tuning_fields
 
 if TYPE_CHECKING:
-    from ..triton_kernels.attention_tiles import HopperTiles, Tiles
+    from ..triton_kernels.attention.tiles import HopperTiles, Tiles
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ def read_record(card: str, sms: int) -> dict[str, Any] | None:
 
 def tuning_fields(record: dict[str, Any], path: Path) -> dict[str, Any]:
     """The record's choices, as fields of `Tuning`."""
-    from ..triton_kernels.attention_tiles import HopperTiles, Tiles
+    from ..triton_kernels.attention.tiles import HopperTiles, Tiles
 
     choices = record["choices"]
     kinds = {"few_row_tiles": Tiles, "many_row_tiles": Tiles, "hopper_tiles": HopperTiles, "int8_tiles": HopperTiles}

@@ -80,7 +80,7 @@ def triton_calls(shape: Shape, tiles: Any, row_counts: Sequence[int], device: to
 
     def launch(q: Tensor, **options: Any) -> None:
         try:
-            kernels().attention(q, data.k, data.v, scale=data.scale, tiles=tiles, **options)
+            kernels().plain_attention(q, data.k, data.v, scale=data.scale, tiles=tiles, **options)
         except OutOfResources as error:
             raise UnavailableError(f"these tiles need more {error.name} than the card has") from None
 

@@ -8,7 +8,7 @@ import torch
 from ..ops.attention.select import MAX_SPLITS, rank_splits
 from ..ops.attention_table import BUCKET, FEW_ROWS, bucket
 from ..triton_kernels import target
-from ..triton_kernels.attention_tiles import HopperTiles, Tiles, pick_tiles
+from ..triton_kernels.attention.tiles import HopperTiles, Tiles, pick_tiles
 from . import calls
 from .calls import Shape
 from .trial import Candidate

@@ -6,7 +6,7 @@ from support import DEVICE, DTYPES, assert_near, ints, randn, strided
 
 from specforce import ops
 from specforce.bench import references
-from specforce.triton_kernels.attention_plan import best_splits
+from specforce.triton_kernels.attention.plan import best_splits
 
 
 def inputs(B, N, S, H=2, D=32, dtype=torch.float32):

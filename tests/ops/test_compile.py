@@ -10,7 +10,7 @@ from support import ROOT, python, sass, thorough
 
 pytestmark = pytest.mark.compiles
 SHARED_BYTES = {80: 166912, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
-KERNELS = re.findall(r"def (\w+_kernel)\(", "".join(path.read_text() for path in ROOT.glob("triton_kernels/*.py")))
+KERNELS = re.findall(r"def (\w+_kernel)\(", "".join(path.read_text() for path in ROOT.glob("triton_kernels/**/*.py")))
 SCALAR_LOADS = {
     "scan_logits_kernel": 1,  # the drafted token's logit
     "kv_refresh_kernel": 4,  # a tile of the features, whose rows of 129 are not aligned

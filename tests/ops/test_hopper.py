@@ -11,7 +11,7 @@ from specforce.bench import references
 from specforce.models.wan.network import random_model
 from specforce.ops import tuning
 from specforce.ops.attention import hopper
-from specforce.triton_kernels.attention_tiles import HopperTiles
+from specforce.triton_kernels.attention.tiles import HopperTiles
 from specforce.verifiers import FixedDepths
 
 emulated = pytest.mark.skipif(DEVICE != "cpu", reason="looks into the emulator, which runs where there is no GPU")

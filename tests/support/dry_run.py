@@ -33,7 +33,7 @@ from specforce.ops import backends, tuning
 from specforce.ops.attention import cudnn
 from specforce.ops.attention.hopper import launcher
 from specforce.ops.registry import IMPLEMENTATIONS
-from specforce.triton_kernels.attention_tiles import HopperTiles
+from specforce.triton_kernels.attention.tiles import HopperTiles
 from specforce.verifiers import FixedBudget, FixedDepths, TrainingFree, verification
 
 SHARED_BYTES = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from specforce.ops.attention import hopper
 
-MODULES = [f"specforce.triton_kernels.hopper_{name}" for name in ("plan", "rings", "loop", "attention")]
+MODULES = [f"specforce.triton_kernels.attention.{name}" for name in ("hopper_rings", "hopper_loop", "hopper")]
 
 # Each order of priority lets one partition run as far ahead as its barriers allow.
 SCHEDULES = {

@@ -14,7 +14,7 @@ from specforce import ops
 from specforce.ops import tuning, tuning_record
 from specforce.ops.attention import hopper, select
 from specforce.triton_kernels import target
-from specforce.triton_kernels.attention_tiles import HopperTiles, Tiles
+from specforce.triton_kernels.attention.tiles import HopperTiles, Tiles
 from specforce.tuner import calls, candidates, session, trial
 from specforce.tuner.calls import Shape
 from specforce.tuner.trial import Candidate, Verdict

@@ -19,7 +19,7 @@ def _run_triton(call: AttentionCall, out: Tensor | None) -> Tensor:
     tiles = tuning_for(call.q.device).tiles(call.q.shape[1], call.q.element_size())
     if call.q.shape[3] > WIDEST_TUNED_HEAD:
         tiles = None
-    return _launch(backends.kernels().attention, call, out, tiles, cache_index=call.cache_index, lse=call.lse)
+    return _launch(backends.kernels().plain_attention, call, out, tiles, cache_index=call.cache_index, lse=call.lse)
 
 
 def _run_hopper(call: AttentionCall, out: Tensor | None) -> Tensor:

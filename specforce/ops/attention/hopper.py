@@ -13,7 +13,7 @@ HEAD_DIMS = (32, 64, 128)
 
 
 def launcher() -> Any:
-    return importlib.import_module("specforce.triton_kernels.hopper_attention").hopper_attention
+    return importlib.import_module("specforce.triton_kernels.attention.hopper").hopper_attention
 
 
 @cache

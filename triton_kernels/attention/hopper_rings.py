@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from .attention_tiles import HOPPER_KEYS
+from .tiles import HOPPER_KEYS
 
 KEYS = gl.constexpr(HOPPER_KEYS)
 load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # its name in Triton 3.6

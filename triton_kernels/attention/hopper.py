@@ -1,21 +1,67 @@
 """Warp-specialised attention for sm_90, in Gluon. The package imports this only when it is asked for.
 
-A program does one job of `attention_plan.py`. One warp copies keys and values, and two warpgroups take turns on them.
+A program does one job of `plan.py`. One warp copies keys and values, and two warpgroups take turns on them.
 """
 
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .attention_jobs import Jobs
-from .attention_tiles import HOPPER_ROWS, HopperTiles
-from .common import LOG2_E, strides
+from ..common import LOG2_E, strides
 from .hopper_loop import ROWS, consume, store_nothing
-from .hopper_plan import find_tile, plan, read_length
 from .hopper_rings import KEYS, new_barriers, open_ring, produce
+from .jobs import Jobs
+from .plan import MAX_SPLITS
+from .tiles import HOPPER_KEYS, HOPPER_ROWS, HopperTiles, Tiles
+
+
+@gluon.jit
+def read_length(lengths_ptr, video, limit):
+    """A video's length, cut to [0, limit]; `limit` itself if there is no tensor."""
+    if lengths_ptr is None:
+        return limit
+    else:
+        return gl.minimum(gl.maximum(gl.load(lengths_ptr + video), 0), limit).to(gl.int32)
 
 
 # fmt: off
+@gluon.jit
+def plan(
+    q_len_ptr, kv_len_ptr, B, N, S, H, lanes, capacity, BM: gl.constexpr, BN: gl.constexpr, OVERHEAD: gl.constexpr,
+):
+    """`plan.plan` again, as Gluon's tensors need layouts. The merge uses that one, so the two must agree."""
+    tiles = gl.to_tensor(0)
+    keys = gl.to_tensor(0)
+    for video in range(B):
+        tiles += gl.cdiv(read_length(q_len_ptr, video, N), BM)
+        keys = gl.maximum(keys, read_length(kv_len_ptr, video, S))
+    splits = 1 + gl.arange(0, MAX_SPLITS, gl.BlockedLayout([1], [32], [4], [0]))
+    jobs = tiles * H * splits
+    job = gl.cdiv(keys, BN * splits) * BN + OVERHEAD
+    time = gl.cdiv(jobs, lanes).to(gl.int64) * job + (splits > 1).to(gl.int64) * OVERHEAD
+    ranked = gl.where((jobs <= capacity) | (splits == 1), time * MAX_SPLITS + splits - 1, 1 << 62)
+    return tiles, (gl.min(ranked, 0) % MAX_SPLITS).to(gl.int32) + 1
+
+
+@gluon.jit
+def find_tile(tile, q_len_ptr, N, PACKED: gl.constexpr, BM: gl.constexpr):
+    """The video of a tile, the tile's first row, and how many rows exist from that one on."""
+    video = gl.to_tensor(0)
+    earlier_rows = gl.to_tensor(0)
+    rows = read_length(q_len_ptr, video, N)
+    while tile * BM >= rows:
+        tile -= gl.cdiv(rows, BM)
+        earlier_rows += rows
+        video += 1
+        rows = read_length(q_len_ptr, video, N)
+    first = tile * BM
+    count = rows - first
+    if PACKED:
+        first += earlier_rows
+        count = gl.minimum(count, N - first)
+    return video.to(gl.int64), first, count
+
+
 @gluon.jit(do_not_specialize=["B", "N", "S", "H", "lanes", "capacity"])
 def hopper_attention_kernel(
     q_ptr, q_stride, k_ptr, k_stride, v_ptr, v_stride, out_ptr, out_stride,
@@ -60,7 +106,7 @@ def hopper_attention_kernel(
 
     q_layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, D], k_ptr.dtype.element_ty)
     q_tiles = gl.allocate_shared_memory(k_ptr.dtype.element_ty, [2, ROWS, D], q_layout)
-    turns = new_barriers(2, 1)
+    turns = new_barriers(2, 1) if TURNS else 0  # unused barriers would share bytes with the partitions' arguments
     source = (q_ptr + video * q_stride[0] + head * q_stride[2], q_stride[1], q_stride[3], scale)
     bias = 0.0
     if bias_ptr is not None:
@@ -84,14 +130,14 @@ def hopper_attention(
     last_key_bias: Tensor | None = None, packed: bool = False, tiles: HopperTiles | None = None,
     k_scale: Tensor | None = None, v_scale: Tensor | None = None,
 ) -> None:
-    """`attention` for caches in half precision that suit TMA, or with the two scales, for an 8-bit cache.
+    """`plain_attention` for caches in half precision that suit TMA, or with the two scales, for an 8-bit cache.
 
     k_scale, v_scale:  contiguous float32 [B, H] and [B, H, D]. `specforce.ops.int8_cache` describes that cache
     """
     if q.numel() == 0:
         return
     tiles = tiles or HopperTiles()
-    jobs = Jobs(q, k_cache, q_len, kv_len, packed, HOPPER_ROWS, KEYS.value, 1, tiles.job_cost)
+    jobs = Jobs(q, k_cache, q_len, kv_len, packed, Tiles(HOPPER_ROWS, HOPPER_KEYS, 4, tiles.stages, 1, tiles.job_cost))
     bias = None if last_key_bias is None else last_key_bias.contiguous()
     jobs.launch(
         hopper_attention_kernel,

@@ -5,8 +5,8 @@ They are a table, because autotuning would cost the first call many seconds.
 
 from typing import NamedTuple
 
-from . import target
-from .common import power_of_two
+from .. import target
+from ..common import power_of_two
 
 JOB_COST = 384  # an estimate
 
@@ -45,6 +45,11 @@ FLOAT32 = Tiles(32, 16, 4, 2, 1)
 WIDE_HOPPER = (Tiles(64, 64, 4, 2, 1), Tiles(128, 64, 8, 2, 1))
 WIDE_PORTABLE = Tiles(64, 32, 8, 2, 1)
 WIDE_FLOAT32 = Tiles(16, 16, 4, 1, 1)
+
+# What `specforce tune` tries on heads of 128, and all that a tuning record may name beside the defaults.
+FOR_FEW = [Tiles(64, 64, 4, 3, 2), Tiles(64, 64, 4, 5, 1), Tiles(64, 128, 4, 3, 1), Tiles(64, 32, 4, 4, 2)]
+FOR_MANY = [Tiles(128, 128, 8, 3, 1), Tiles(128, 128, 8, 2, 1), Tiles(128, 64, 8, 3, 1), Tiles(64, 64, 4, 3, 2)]
+FOR_HOPPER = [HopperTiles(), HopperTiles(turns=False), HopperTiles(stages=3)]
 
 
 def pick_tiles(card: target.Target, rows: int, element_size: int, head_dim: int = 128) -> Tiles:

@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import target
-from .attention_jobs import Jobs
-from .attention_merge import EMPTY_PEAK, in_head, store_lse
-from .attention_plan import find_rows, pick, plan, read_lengths
-from .attention_tiles import Tiles, pick_tiles
-from .common import IN_INTERPRETER, LOG2_E, at, loop, narrow, store, strides
+from .. import target
+from ..common import IN_INTERPRETER, LOG2_E, at, dot, loop, narrow, store, strides
+from .jobs import Jobs
+from .merge import EMPTY_MAX, in_head, store_lse
+from .plan import find_rows, pick, plan, read_lengths
+from .tiles import Tiles, pick_tiles
 
 
 @triton.jit
@@ -19,16 +19,6 @@ def uniform(x):
         return x
     else:
         return tl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x], tl.int32, False, 1)
-
-
-@triton.jit
-def product(a, b, accumulator):
-    if IN_INTERPRETER:  # its bfloat16 product is silently wrong
-        return tl.dot(a.to(tl.float32), b.to(tl.float32), accumulator)
-    elif a.dtype == tl.float32:  # three TF32 products keep float32's accuracy on tensor cores
-        return tl.dot(a, b, accumulator, input_precision="tf32x3")
-    else:
-        return tl.dot(a, b, accumulator)
 
 
 @triton.jit
@@ -83,10 +73,10 @@ def load_keys(
 
 
 @triton.jit
-def accumulate(weights, new_peak, v, peak, total, out):
+def accumulate(p, new_max, v, row_max, row_sum, acc):
     """One step of the online softmax, in base 2."""
-    decay = tl.exp2(peak - new_peak)
-    return total * decay + tl.sum(weights, 1), product(narrow(weights, v.dtype), v, out * decay[:, None])
+    rescale = tl.exp2(row_max - new_max)  # [BM]
+    return row_sum * rescale + tl.sum(p, 1), dot(narrow(p, v.dtype), v, acc * rescale[:, None])
 
 
 # fmt: off
@@ -122,8 +112,8 @@ def attention_kernel(
     kv_len = uniform(kv_len)
     columns = tl.arange(0, BD).to(tl.int64)[None, :]
     inside = in_head(exists[:, None], D, BD)
-    q = tl.load(at(q_ptr, q_stride, video, rows[:, None], head) + columns * q_stride[3], inside, 0.0)
-    if NEGATE:  # the running peak needs a positive scale
+    q = tl.load(at(q_ptr, q_stride, video, rows[:, None], head) + columns * q_stride[3], inside, 0.0)  # [BM, BD]
+    if NEGATE:  # the running maximum needs a positive scale
         q = narrow(-q.to(tl.float32), q.dtype)
     k_cache = open_cache(k_ptr, k_stride, cache_row, head // GROUP, kv_len, TMA, BN, D, BD)
     v_cache = open_cache(v_ptr, v_stride, cache_row, head // GROUP, kv_len, TMA, BN, D, BD)
@@ -131,41 +121,41 @@ def attention_kernel(
     share = tl.cdiv(kv_len, BN * splits) * BN
     begin = split * share
     last = (tl.cdiv(kv_len, BN) - 1) * BN  # the only block that needs a mask or the bias, so it stays out of the loop
-    peak = tl.full((BM,), EMPTY_PEAK, tl.float32)
-    total = tl.zeros((BM,), tl.float32)
-    out = tl.zeros((BM, BD), tl.float32)
+    row_max = tl.full((BM,), EMPTY_MAX, tl.float32)
+    row_sum = tl.zeros((BM,), tl.float32)
+    acc = tl.zeros((BM, BD), tl.float32)
     for start in loop(begin, tl.minimum(begin + share, last), BN):
-        logits = product(q, load_keys(k_cache, k_stride, start, kv_len, TMA, False, BN, D, BD).T, None)
-        new_peak = tl.maximum(peak, tl.max(logits, 1) * scale)
-        weights = tl.exp2(logits * scale - new_peak[:, None])
-        v = load_keys(v_cache, v_stride, start, kv_len, TMA, False, BN, D, BD)
-        total, out = accumulate(weights, new_peak, v, peak, total, out)
-        peak = new_peak
+        qk = dot(q, load_keys(k_cache, k_stride, start, kv_len, TMA, False, BN, D, BD).T, None)  # [BM, BN]
+        new_max = tl.maximum(row_max, tl.max(qk, 1) * scale)
+        p = tl.exp2(qk * scale - new_max[:, None])  # [BM, BN]
+        v = load_keys(v_cache, v_stride, start, kv_len, TMA, False, BN, D, BD)  # [BN, BD]
+        row_sum, acc = accumulate(p, new_max, v, row_max, row_sum, acc)
+        row_max = new_max
 
     if (begin <= last) & (last < begin + share):
-        logits = product(q, load_keys(k_cache, k_stride, last, kv_len, TMA, True, BN, D, BD).T, None) * scale
+        logits = dot(q, load_keys(k_cache, k_stride, last, kv_len, TMA, True, BN, D, BD).T, None) * scale  # [BM, BN]
         keys = last + tl.arange(0, BN)[None, :]
         if bias_ptr is not None:
             logits += tl.where(keys == kv_len - 1, tl.load(bias_ptr + video) * LOG2_E, 0.0)
         logits = tl.where(keys < kv_len, logits, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(logits, 1))
+        new_max = tl.maximum(row_max, tl.max(logits, 1))
         v = load_keys(v_cache, v_stride, last, kv_len, TMA, True, BN, D, BD)
-        total, out = accumulate(tl.exp2(logits - new_peak[:, None]), new_peak, v, peak, total, out)
-        peak = new_peak
+        row_sum, acc = accumulate(tl.exp2(logits - new_max[:, None]), new_max, v, row_max, row_sum, acc)
+        row_max = new_max
 
-    total = tl.where(total == 0, 1.0, total)
-    out *= (1.0 / total)[:, None]
+    row_sum = tl.where(row_sum == 0, 1.0, row_sum)
+    acc *= (1.0 / row_sum)[:, None]
     if splits == 1:
-        store(at(out_ptr, out_stride, video, rows[:, None], head) + columns * out_stride[3], out, inside)
+        store(at(out_ptr, out_stride, video, rows[:, None], head) + columns * out_stride[3], acc, inside)
         if out_lse_ptr is not None:
-            store_lse(out_lse_ptr, out_lse_stride, video, head, rows, peak + tl.log2(total), exists)
+            store_lse(out_lse_ptr, out_lse_stride, video, head, rows, row_max + tl.log2(row_sum), exists)
     else:
         mine = job * BM + tl.arange(0, BM)
-        tl.store(partial_ptr + mine[:, None] * D + tl.arange(0, BD)[None, :], out, inside)
-        tl.store(lse_ptr + mine, peak + tl.log2(total), exists)
+        tl.store(partial_ptr + mine[:, None] * D + tl.arange(0, BD)[None, :], acc, inside)
+        tl.store(lse_ptr + mine, row_max + tl.log2(row_sum), exists)
 
 
-def attention(
+def plain_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor, scale: float, *,
     kv_len: Tensor | None = None, q_len: Tensor | None = None, index: Tensor | None = None,
     last_key_bias: Tensor | None = None, packed: bool = False, tiles: Tiles | None = None,
@@ -183,7 +173,7 @@ def attention(
         return
     card = target.current()
     tiles = tiles or pick_tiles(card, q.shape[1], q.element_size(), q.shape[3])
-    jobs = Jobs(q, k_cache, q_len, kv_len, packed, tiles.rows, tiles.keys, tiles.resident, tiles.job_cost)
+    jobs = Jobs(q, k_cache, q_len, kv_len, packed, tiles)
     bias = None if last_key_bias is None else last_key_bias.contiguous()
     cache_index = None if cache_index is None else cache_index.contiguous()
     eights = q.shape[3] % 16 == 8 and all(step % 8 == 0 for x in (q, k_cache, v_cache, out) for step in x.stride()[:3])

@@ -9,8 +9,8 @@ from functools import lru_cache
 import triton
 import triton.language as tl
 
-from .attention_tiles import JOB_COST
-from .common import cdiv
+from ..common import cdiv
+from .tiles import JOB_COST
 
 MAX_SPLITS = tl.constexpr(32)
 MAX_WAVES = 8  # bounds the float32 partial results: 69 MB on an H100

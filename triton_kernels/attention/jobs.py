@@ -7,27 +7,18 @@ import torch
 import triton
 from torch import Tensor
 
-from . import target
-from .attention_merge import MERGE_ROWS, attention_merge_kernel
-from .attention_plan import split_capacity
-from .common import cdiv, power_of_two, strides
+from .. import target
+from ..common import cdiv, power_of_two, strides
+from .merge import MERGE_ROWS, attention_merge_kernel
+from .plan import split_capacity
+from .tiles import Tiles
 
 
 class Jobs:
-    """For a kernel whose programs take `rows` rows and `keys` keys at a time, `resident` of them on an SM."""
-
     def __init__(
-        self,
-        q: Tensor,
-        k_cache: Tensor,
-        q_len: Tensor | None,
-        kv_len: Tensor | None,
-        packed: bool,
-        rows: int,
-        keys: int,
-        resident: int,
-        job_cost: int,
+        self, q: Tensor, k_cache: Tensor, q_len: Tensor | None, kv_len: Tensor | None, packed: bool, tiles: Tiles
     ) -> None:
+        rows, keys, _, _, resident, job_cost = tiles
         _, N, H, D = q.shape
         B = q.shape[0] if q_len is None else q_len.shape[0]
         S = k_cache.shape[1]
