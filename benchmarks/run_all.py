@@ -39,7 +39,7 @@ class Stage(NamedTuple):
     name: str
     seconds: float  # its share of the ten minutes; what it leaves goes to the later stages
     arguments: str  # to Python; {out} is the results folder
-    environment: dict[str, str] = {}  # noqa: RUF012
+    environment: dict[str, str] = {}
 
 
 def stages(on_card: bool, scratch: str) -> list[Stage]:

@@ -14,11 +14,11 @@ from stand_ins_worldplay import write_hunyuan_base, write_worldplay
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 
-from specforce.models.loading.names import checkpoint_views, stored_shape
+from specforce.models import family_of
+from specforce.models.families import PRESETS, random_model
 from specforce.models.wan.config import WanConfig
-from specforce.models.wan.network import random_model
-from specforce.pipeline.presets import BASE, PRESETS, TINY_DECODER
-from specforce.pipeline.tiny_decoder import random_weights
+from specforce.models.wan.family import BASE, TINY_DECODER
+from specforce.models.wan.tiny_decoder import random_weights
 from specforce.utils.files import write_tensors
 
 TEXT_DIM = 32
@@ -58,7 +58,9 @@ def write_stand_ins(cache: Path) -> None:
         folder = snapshot(cache, preset.repo)
         world = {} if preset.file else {"in_dim": 36, "camera": True}
         model = random_model(WanConfig(dim=128, ffn_dim=64, num_heads=1, num_layers=2, text_dim=TEXT_DIM, **world))
-        weights = {name: x.reshape(stored_shape(name, x)).clone() for name, x in checkpoint_views(model).items()}
+        family = family_of(model)
+        with family.checkpoint_views(model) as views:
+            weights = {name: x.reshape(family.stored_shape(name, x)).clone() for name, x in views.items()}
         if not preset.file:
             write_tensors(folder / "model.safetensors", weights)
             continue

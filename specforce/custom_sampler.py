@@ -1,22 +1,24 @@
 """The model and its cache, step by step, for a sampler of one's own."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from . import ops
 from .engine.arguments import check_batch_size, check_request
-from .engine.conditioning import Conditioning
+from .engine.config import VideoOptions
+from .engine.generator import Generator
+from .engine.patches import to_latents, to_tokens
 from .engine.request import Request
 from .engine.video import Video
-from .engine.window import LONGLIVE, Window
-from .models.base import Generator
-from .models.patches import to_latents, to_tokens
 from .ops.checks import FLOATS, check_dtype, check_int, check_same, check_shape
 from .rollout import Rollout, inference, start_video
+from .utils.keywords import check_keywords
+
+SAMPLERS_OWN = {"schedule", "seed", "noise", "initial_latents"}  # keywords of `stream` that only its sampler reads
 
 
 class OpenVideo:
@@ -80,36 +82,13 @@ class OpenVideo:
 
 @contextmanager
 def open_video(
-    model: Generator,
-    prompt_embeds: Tensor,
-    *,
-    batch: int | None = None,
-    frames: int | None = None,
-    size: Sequence[int] | None = None,
-    window: Window = LONGLIVE,
-    conditioning: Conditioning | None = None,
-    keep_sink: bool = True,
-    backend: str = "auto",
-    attention: str = "auto",
-    graphs: bool | None = None,
-    group: Any = None,
+    model: Generator, prompt_embeds: Tensor, *, batch: int | None = None, **options: Unpack[VideoOptions]
 ) -> Iterator[OpenVideo]:
-    """Lease a cache for a `with` block. The arguments are those of `stream`; `batch` defaults to the prompt's."""
-    seed = 0 if batch is None else range(check_batch_size(check_int("batch", batch, 1)))
-    request = check_request(
-        model,
-        prompt_embeds,
-        frames=frames,
-        size=size,
-        window=window,
-        seed=seed,
-        conditioning=conditioning,
-        keep_sink=keep_sink,
-        backend=backend,
-        attention=attention,
-        graphs=graphs,
-        group=group,
-    )
+    """Lease a cache for a `with` block. The keywords are those of `stream`; `batch` defaults to the prompt's."""
+    check_keywords("open_video", options, VideoOptions.__annotations__.keys() - SAMPLERS_OWN)
+    if batch is not None:
+        options["seed"] = range(check_batch_size(check_int("batch", batch, 1)))
+    request = check_request(model, prompt_embeds, **options)
     opened = OpenVideo(start_video(model, request), request)
     try:
         yield opened

@@ -1,56 +1,64 @@
-"""Verifying with the final draft in hand: the oracle, and the labels that a learned verifier is trained on."""
+"""Samplers that run every token and save no time: for the oracle, for labels, and for judging what stale keys cost."""
 
-import itertools
-
-import torch
-from torch import Tensor
-
-from .engine.draft import ChunkDraft, Noise
-from .engine.schedule import Schedule
+from .engine.draft import Noise
+from .engine.schedule import Schedule, Step
+from .engine.tokens import ActiveTokens, StepOutput
 from .engine.video import Video
-from .method import Denoised
-from .speculative import SpeculativeForcing
-from .verifiers.base import Draft
-from .verifiers.verification import Verification, describe
+from .method import Sampler
+from .speculative import SpeculativeForcing, SpeculativeSampler, draft_of
+from .verifiers.base import Draft, Verifier
 
 
-def dense_drafts(video: Video, noise: Noise, schedule: Schedule) -> list[Draft]:
-    """Run every step on every token. Each step's draft comes with its hidden state and with the last draft."""
-    chunk = ChunkDraft(video, noise)
-    active = video.all_tokens
-    drafts: list[Draft] = []
-    for step in schedule:
-        output = video.step(chunk.noisy, step.timestep, active)
-        chunk.update(output, active, step)
-        previous = drafts[-1].latents if drafts else None
-        drafts.append(describe(video, step.number, chunk.latents(), previous, active.mask, output.hidden.clone()))
-    chunk.check_finite(step)
-    return [draft._replace(final=drafts[-1].latents) for draft in drafts]
+class DenseRun(Sampler):
+    """Every step on every token, run at once. Each of its `drafts` has its hidden state, and the last draft."""
+
+    def __init__(self, video: Video, noise: Noise, schedule: Schedule) -> None:
+        super().__init__(video, noise, schedule)
+        self.schedule = schedule
+        self.outputs: list[StepOutput] = []
+        self.drafts: list[Draft] = []
+        self.result = self.run()
+        self.select(list(schedule)[-1], self.outputs[-1])
+        self.drafts = [draft._replace(final=self.result.latents) for draft in self.drafts]
+
+    def forward(self, step: Step) -> StepOutput:
+        self.outputs.append(StepOutput(*(x.clone() for x in super().forward(step))))
+        return self.outputs[-1]
+
+    def select(self, step: Step, output: StepOutput) -> ActiveTokens:
+        previous = self.drafts[-1].latents if self.drafts else None
+        self.drafts.append(draft_of(self, step, previous, output.hidden))
+        return self.active
+
+
+class Replay(SpeculativeSampler):
+    """A verifier's choices among the drafts of a dense run, whose outputs stand in for the generator."""
+
+    def __init__(self, dense: DenseRun, verifier: Verifier) -> None:
+        super().__init__(dense.video, dense.chunk.noise, dense.schedule, verifier)
+        self.dense = dense
+
+    def forward(self, step: Step) -> StepOutput:
+        return self.dense.outputs[step.number - 1].only(self.active)
+
+    def view(self, step: Step, output: StepOutput) -> Draft:
+        return self.dense.drafts[step.number - 1]._replace(active=self.active.mask)
+
+
+class FreshKeys(SpeculativeSampler):
+    """Speculative Forcing with nothing stale: committed tokens run too, noised from their drafts, and are ignored."""
+
+    def forward(self, step: Step) -> StepOutput:
+        x = self.chunk.noisy if step.number == 1 else self.chunk.renoised()
+        return self.video.step(x, step.timestep, self.video.all_tokens).only(self.active)
 
 
 class DenseOracle(SpeculativeForcing):
-    """Run every step densely, then assemble the chunk from the drafts that the verifier accepts. It saves no time."""
+    """For a verifier that reads the last step's draft."""
 
-    def denoise(self, video: Video, noise: Noise, schedule: Schedule) -> Denoised:
-        if self.verification_for(video, schedule) is None:
-            return super().denoise(video, noise, schedule)
-        return self.assemble(video, dense_drafts(video, noise, schedule))
+    def sampler(self, video: Video, noise: Noise, schedule: Schedule, verifier: Verifier) -> Sampler:
+        return Replay(DenseRun(video, noise, schedule), verifier)
 
-    def assemble(self, video: Video, drafts: list[Draft]) -> Denoised:
-        assert self.verifier is not None
-        verifier = self.verifier.for_steps(len(drafts))
-        verification = Verification(verifier, video)
-        active = video.all_tokens.mask
-        latents = drafts[0].latents
-        depths = active.long()
-        for dense, following in itertools.pairwise(drafts):
-            draft = dense._replace(active=active)
-            scores = verification.score(draft)
-            active = video.runner.agree(verifier.commit(scores, draft).active)
-            depths += active
-            latents = torch.where(_per_latent(active, draft.patch), following.latents, latents)
-        return Denoised(latents, depths)
-
-
-def _per_latent(mask: Tensor, patch: int) -> Tensor:
-    return mask.repeat_interleave(patch, 2).repeat_interleave(patch, 3)[:, None]
+    @property
+    def has_fixed_passes(self) -> bool:
+        return True

@@ -2,27 +2,28 @@
 
 import threading
 from collections import abc
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypedDict, TypeVar
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from .dense_oracle import DenseOracle
 from .engine.arguments import check_request
-from .engine.conditioning import Conditioning
+from .engine.config import VideoOptions
+from .engine.generator import Generator
 from .engine.prompts import Prompts
 from .engine.request import Request
-from .engine.schedule import FOUR_STEPS, Schedule
-from .engine.window import LONGLIVE, Window
+from .engine.window import LONGLIVE
 from .method import Method
-from .models.base import Generator
 from .ops.checks import check_type
 from .parallel.agreement import check_same
 from .refresh.kv_refresh import KVRefresh
 from .rollout import Chunk, rollout, start_video
 from .speculative import SpeculativeForcing
+from .utils.keywords import check_keywords
 from .utils.memory import check_fits
 from .verifiers.base import Verifier
 
@@ -83,29 +84,17 @@ class Stream(Iterator[Chunk], Generic[Prompt]):
                 self._running.release()
 
 
-def generate(
-    model: Generator,
-    prompt_embeds: Prompts,
-    *,
-    frames: int | None = None,
-    size: Sequence[int] | None = None,
-    window: Window = LONGLIVE,
-    verifier: Verifier | None = None,
-    method: Method | None = None,
-    refresh: KVRefresh | None = None,
-    schedule: Schedule = FOUR_STEPS,
-    seed: int | Sequence[int] = 0,
-    noise: Tensor | None = None,
-    initial_latents: Tensor | None = None,
-    conditioning: Conditioning | None = None,
-    keep_sink: bool = True,
-    clean_pass: bool = True,
-    merge: bool = True,
-    backend: str = "auto",
-    attention: str = "auto",
-    graphs: bool | None = None,
-    group: Any = None,
-) -> Result:
+class MethodOptions(TypedDict, total=False):
+    verifier: Verifier | None
+    method: Method | None
+    refresh: KVRefresh | None
+
+
+class Options(MethodOptions, VideoOptions, total=False):
+    """The keywords of `generate`."""
+
+
+def generate(model: Generator, prompt_embeds: Prompts, **options: Unpack[Options]) -> Result:
     """Generate a batch of videos as latents. Frames and sizes are in latent units; tensors are on the model's device.
 
     prompt_embeds:    [B, L, text_dim], or {first frame: embeds} to switch prompts. One prompt serves a whole batch
@@ -115,90 +104,35 @@ def generate(
     method:           one of `specforce.methods`, in place of a verifier
     refresh:          a `KVRefresh`, which keeps committed tokens' keys and values fresh; it needs a verifier
     seed:             an int (video b gets seed + b), or one a video
-    noise:            [steps, B, C, F, H, W] in place of seeds, for the generated frames only. HY-WorldPlay
-                      draws noise once, so its `steps` is 1
+    noise:            [steps, B, C, F, H, W] in place of seeds, for the generated frames only. For a model that
+                      draws noise once, `steps` is 1
     initial_latents:  [B, C, F, H, W], that head the video: whole chunks, or one frame and then whole chunks
     conditioning:     a world model's image and camera, from `specforce.world`. It sets the size, and the default length
-    keep_sink:        at a prompt switch, keep the video's first frames as the sink; else the window's oldest become it
-    clean_pass:       False keeps each token's last step's keys as history, which is faster and changes the result
-    merge:            run each clean pass together with the next chunk's first step; the result is the same
-    backend:          "auto", "triton" or "torch"
-    attention:        of self-attention: "auto", "triton", "hopper", "int8", "cudnn", "torch", or a registered name
-    graphs:           replay passes as CUDA graphs; by default wherever that is safe. See `warm_up`
-    group:            a torch.distributed process group whose ranks all make this call, and all get the result
+
+    The other keywords are the fields of `EngineConfig`, such as `window`, `schedule` and `attention`.
     """
-    request = check_request(
-        model,
-        prompt_embeds,
-        frames=frames,
-        default_frames=21,
-        size=size,
-        window=window,
-        schedule=schedule,
-        seed=seed,
-        noise=noise,
-        initial_latents=initial_latents,
-        conditioning=conditioning,
-        keep_sink=keep_sink,
-        clean_pass=clean_pass,
-        merge=merge,
-        backend=backend,
-        attention=attention,
-        graphs=graphs,
-        group=group,
-    )
+    request, method = prepare(model, prompt_embeds, 21, options)
     check_result_fits(model, request)
-    return collect(start_stream(model, request, as_method(verifier, method, refresh)), request)
+    return collect(start_stream(model, request, method), request)
 
 
-def stream(
-    model: Generator,
-    prompt_embeds: Prompts,
-    *,
-    frames: int | None = None,
-    size: Sequence[int] | None = None,
-    window: Window = LONGLIVE,
-    verifier: Verifier | None = None,
-    method: Method | None = None,
-    refresh: KVRefresh | None = None,
-    schedule: Schedule = FOUR_STEPS,
-    seed: int | Sequence[int] = 0,
-    noise: Tensor | None = None,
-    initial_latents: Tensor | None = None,
-    conditioning: Conditioning | None = None,
-    keep_sink: bool = True,
-    clean_pass: bool = True,
-    merge: bool = True,
-    backend: str = "auto",
-    attention: str = "auto",
-    graphs: bool | None = None,
-    group: Any = None,
-) -> Stream[Tensor]:
+def stream(model: Generator, prompt_embeds: Prompts, **options: Unpack[Options]) -> Stream[Tensor]:
     """Yield each chunk as soon as its last token commits. Without `frames` or `noise` the stream never ends.
 
     The arguments are those of `generate`, and are checked by this call, not by the first `next`.
     """
-    request = check_request(
-        model,
-        prompt_embeds,
-        frames=frames,
-        default_frames=None,
-        size=size,
-        window=window,
-        schedule=schedule,
-        seed=seed,
-        noise=noise,
-        initial_latents=initial_latents,
-        conditioning=conditioning,
-        keep_sink=keep_sink,
-        clean_pass=clean_pass,
-        merge=merge,
-        backend=backend,
-        attention=attention,
-        graphs=graphs,
-        group=group,
-    )
-    return start_stream(model, request, as_method(verifier, method, refresh))
+    return start_stream(model, *prepare(model, prompt_embeds, None, options))
+
+
+def prepare(model: Generator, prompts: Prompts, default_frames: int | None, options: Any) -> tuple[Request, Method]:
+    check_keywords("generate", options, Options.__annotations__)
+    method = pop_method(options)
+    return check_request(model, prompts, default_frames, **options), method
+
+
+def pop_method(options: Any) -> Method:
+    """Take the `MethodOptions` out of a call's keywords."""
+    return as_method(**{name: options.pop(name, None) for name in MethodOptions.__annotations__})
 
 
 def as_method(verifier: Verifier | None, method: Method | None = None, refresh: KVRefresh | None = None) -> Method:
@@ -215,8 +149,8 @@ def as_method(verifier: Verifier | None, method: Method | None = None, refresh: 
 
 
 def start_stream(model: Generator, request: Request, method: Method) -> Stream[Tensor]:
-    if request.group is not None:
-        check_same({"the method": method}, request.group, model.device)
+    if request.config.ranks > 1:
+        check_same({"the method": method}, request.config.group, model.device)
     method.check(model, request)
     chunks = rollout(start_video(model, request), request, method)
     return Stream(chunks, lambda prompt: request.switch(model, prompt))

@@ -1,21 +1,59 @@
-"""What the loop over chunks asks of a way to denoise one."""
+"""A way to denoise a chunk, and the one loop over a chunk's steps that every such way steers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from torch import Tensor
 
-from .engine.draft import Noise
+from .engine.draft import ChunkDraft
+from .engine.draft import Noise as Noise
+from .engine.generator import Generator
 from .engine.request import Request
-from .engine.schedule import Schedule
+from .engine.schedule import Schedule, Step
+from .engine.tokens import ActiveTokens, StepOutput
 from .engine.video import Video
-from .models.base import Generator
+from .utils.nvtx import named_range
 
 
 class Denoised(NamedTuple):
     latents: Tensor  # float32 [B, C, F, H, W]
     depths: Tensor  # int64 [B, F, H/2, W/2]: how often the generator computed each token
     cheap_passes: float = 0  # of a predictor or a drafter, a video
+
+
+class Sampler:
+    """The steps of one chunk. As it stands, the generator computes every token in each of them.
+
+    A subclass says which tokens run (`select`), and what stands in for the generator (`forward`).
+    """
+
+    def __init__(self, video: Video, noise: Noise, steps: Iterable[Step]) -> None:
+        self.video = video
+        self.steps = steps
+        self.chunk = ChunkDraft(video, noise)
+        self.active = video.all_tokens
+
+    def run(self) -> Denoised:
+        for step in self.steps:
+            with named_range(f"step {step.number}", self.video.model.device):
+                output = self.forward(step)
+                self.chunk.update(output, self.active, step)
+                if step.is_last:
+                    self.chunk.check_finite(step)
+                else:
+                    self.active = self.select(step, output)
+            if self.active.total == 0:
+                break
+        return Denoised(self.chunk.latents(), self.chunk.depths)
+
+    def forward(self, step: Step) -> StepOutput:
+        """The active tokens' flow."""
+        return self.video.step(self.chunk.noisy, step.timestep, self.active)
+
+    def select(self, step: Step, output: StepOutput) -> ActiveTokens:
+        """The tokens of the next step. The others keep their drafts."""
+        return self.active
 
 
 class Method(ABC):
@@ -29,6 +67,11 @@ class Method(ABC):
     @property
     def needs_one_position(self) -> bool:
         """Whether only those of an engine's streams that are at the same frame may share its passes."""
+        return False
+
+    @property
+    def has_fixed_passes(self) -> bool:
+        """Whether its passes have the same sizes in every video. A warm-up then captures only those."""
         return False
 
     def check(self, model: Generator, request: Request) -> None:  # noqa: B027

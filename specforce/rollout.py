@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .engine.generator import Generator
+from .engine.history import Track
 from .engine.request import Request
 from .engine.runner import Runner
-from .engine.track import Track
 from .engine.video import Video
 from .engine.workspace import lease
 from .method import Denoised, Method
-from .models.base import Generator
 from .parallel.sequence import SharedRunner, check_ranks_agree
 from .utils.nvtx import named_range
 
@@ -52,7 +52,7 @@ class Rollout:
         if (prompt := request.prompt_at(self.start)) is not None:
             first = video.tracks.index(self.tracks[0])
             switching = [first + b for b in request.switching_videos(self.prompt, prompt)]
-            video.set_prompt(prompt, request.keep_sink, only=switching)
+            video.set_prompt(prompt, request.config.keep_sink, only=switching)
             self.prompt = prompt
 
 
@@ -66,19 +66,12 @@ def inference(model: Generator) -> abc.Iterator[None]:
 def start_video(model: Generator, request: Request) -> Video:
     """An empty video on a leased workspace, which its `close` gives back."""
     with inference(model):
-        if request.group is None:
+        if request.config.ranks == 1:
             runner = Runner(model, lease(model, request.layout))
         else:
             check_ranks_agree(request, model)
-            runner = SharedRunner(model, lease(model, request.layout), request.group)
-        return Video(
-            runner,
-            merge=request.merge,
-            clean_pass=request.clean_pass,
-            given=request.given,
-            context_timestep=request.schedule.context_timestep,
-            conditioning=request.conditioning,
-        )
+            runner = SharedRunner(model, lease(model, request.layout), request.config.group)
+        return Video(runner, request.config, given=request.given, conditioning=request.conditioning)
 
 
 def rollout(video: Video, request: Request, method: Method) -> abc.Generator[Chunk, None, None]:
@@ -123,4 +116,4 @@ def _denoise(video: Video, rollouts: abc.Sequence[Rollout], method: Method) -> D
         return torch.cat([each.request.noise_tokens(each.start, step) for each in rollouts])
 
     first = rollouts[0]
-    return method.denoise(video, noise, first.request.schedule.for_chunk(first.start, video.given))
+    return method.denoise(video, noise, first.request.config.schedule.for_chunk(first.start, video.given))

@@ -2,16 +2,80 @@
 
 from dataclasses import dataclass
 
-from .engine.draft import ChunkDraft, Noise
+import torch
+from torch import Tensor
+
+from . import ops
+from .engine.draft import Noise, read_back
+from .engine.generator import Generator
 from .engine.request import Request
-from .engine.schedule import Schedule
+from .engine.schedule import Schedule, Step
+from .engine.tokens import ActiveTokens, StepOutput
 from .engine.video import Video
-from .method import Denoised, Method
-from .models.base import Generator
+from .method import Denoised, Method, Sampler
 from .refresh.kv_refresh import ChunkRefresh, KVRefresh
-from .utils.nvtx import named_range
-from .verifiers.base import Verifier
-from .verifiers.verification import Verification
+from .verifiers.base import Draft, Verifier, checked_scores
+
+
+class SpeculativeSampler(Sampler):
+    """It holds what a verifier needs from step to step, so that the verifier itself has no state."""
+
+    def __init__(
+        self, video: Video, noise: Noise, schedule: Schedule, verifier: Verifier, refresh: KVRefresh | None = None
+    ) -> None:
+        super().__init__(video, noise, schedule)
+        self.verifier = verifier.for_steps(len(schedule.timesteps))
+        self.refresh = refresh and ChunkRefresh(refresh, video)
+        self.scores = torch.zeros_like(self.active.mask, dtype=torch.float32)
+        self._previous: Tensor | None = None
+        self._hidden: Tensor | None = None
+
+    def forward(self, step: Step) -> StepOutput:
+        if self.refresh:
+            self.refresh.apply(self.chunk, self.active, step)  # committed tokens' keys follow the noise level
+        return super().forward(step)  # only the active tokens run
+
+    def select(self, step: Step, output: StepOutput) -> ActiveTokens:
+        """Tokens that have converged leave. Each keeps its score, in proportion to the threshold, for the smoothing."""
+        draft = self.view(step, output)
+        committed = self.scores * self.verifier.rescale(step.number)
+        self.scores = torch.where(draft.active, checked_scores(self.verifier, draft), committed)
+        return self._packed(self.verifier.commit(self.scores, draft), draft)
+
+    def view(self, step: Step, output: StepOutput) -> Draft:
+        """What the verifier sees of this step."""
+        if self.verifier.reads_hidden and self._hidden is None:
+            self._hidden = output.hidden.clone()
+        elif self._hidden is not None:  # a committed token keeps its last hidden state
+            ops.scatter_rows(output.hidden, output.index, self._hidden)
+        draft = draft_of(self, step, self._previous, self._hidden)
+        self._previous = draft.latents
+        return draft
+
+    def _packed(self, left: ops.Commit, draft: Draft) -> ActiveTokens:
+        video = self.video
+        mask, index, counts = map(video.runner.agree, left)
+        known = self.verifier.remaining(draft.step, index.shape[1])
+        if video.batch > 1:
+            _, index, _ = torch.ops.specforce.compact(mask.view(1, -1), video.kernels.backend)
+        if known:  # if it is 0, the chunk ends here and its one read is due
+            return ActiveTokens(mask, index, counts, [known] * video.batch)
+        return ActiveTokens(mask, index, counts, read_back(video, draft.step, draft.latents, counts))
+
+
+def draft_of(sampler: Sampler, step: Step, previous: Tensor | None, hidden: Tensor | None) -> Draft:
+    video = sampler.video
+    active = sampler.active.mask
+    return Draft(
+        step=step.number,
+        frame=video.start - video.given if video.is_aligned else None,
+        latents=sampler.chunk.latents(),
+        previous=previous,
+        history=video.last_frame,
+        active=active,
+        backend=video.config.backend,
+        hidden=None if hidden is None else hidden.view(*active.shape, -1),
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,31 +86,12 @@ class SpeculativeForcing(Method):
     refresh: KVRefresh | None = None
 
     def denoise(self, video: Video, noise: Noise, schedule: Schedule) -> Denoised:
-        chunk = ChunkDraft(video, noise)
-        verification = self.verification_for(video, schedule)
-        refresh = self.refresh and ChunkRefresh(self.refresh, video)
-        active = video.all_tokens
-        for step in schedule:
-            with named_range(f"step {step.number}", video.model.device):
-                if refresh:
-                    refresh.apply(chunk, active, step)  # committed tokens' keys follow the noise level
-                output = video.step(chunk.noisy, step.timestep, active)  # only the active tokens run
-                chunk.update(output, active, step)
-                if step.is_last:
-                    chunk.check_finite(step)
-                elif verification is not None:
-                    draft = verification.view(chunk.latents(), output, active, step)
-                    scores = verification.score(draft)
-                    active = verification.commit(scores, draft)  # converged tokens leave
-            if active.total == 0:
-                break
-        return Denoised(chunk.latents(), chunk.depths)
-
-    def verification_for(self, video: Video, schedule: Schedule) -> Verification | None:
-        """None if the current chunk takes every step."""
         if self.verifier is None or (video.is_first_chunk and self.verifier.full_first_chunk):
-            return None
-        return Verification(self.verifier.for_steps(len(schedule.timesteps)), video)
+            return Sampler(video, noise, schedule).run()
+        return self.sampler(video, noise, schedule, self.verifier).run()
+
+    def sampler(self, video: Video, noise: Noise, schedule: Schedule, verifier: Verifier) -> Sampler:
+        return SpeculativeSampler(video, noise, schedule, verifier, self.refresh)
 
     @property
     def serves_streams(self) -> bool:
@@ -56,13 +101,18 @@ class SpeculativeForcing(Method):
     def needs_one_position(self) -> bool:
         return self.verifier is not None and self.verifier.reads_frame
 
+    @property
+    def has_fixed_passes(self) -> bool:
+        return self.verifier is None or self.verifier.has_budget
+
     def check(self, model: Generator, request: Request) -> None:
         if self.verifier is not None:
             layout = request.layout
-            self.verifier.check(layout.batch, request.new_frames, layout.grid, request.schedule.steps)
+            schedule = request.config.schedule
+            self.verifier.check(layout.batch, request.new_frames, layout.grid, schedule.steps)
             self.verifier.check_model(model)
-            self.verifier.for_steps(len(request.schedule.timesteps))  # it raises if a budget is too large
+            self.verifier.for_steps(len(schedule.timesteps))  # it raises if a budget is too large
             if self.refresh is not None:
                 is_first_verified = request.given or not self.verifier.full_first_chunk
-                first = request.schedule.for_chunk(request.given, request.given)
-                self.refresh.check(model, request, [request.schedule, *([first] if is_first_verified else [])])
+                first = schedule.for_chunk(request.given, request.given)
+                self.refresh.check(model, request, [schedule, *([first] if is_first_verified else [])])

@@ -1,85 +1,98 @@
 """Paying a shape's one-time costs before its first video."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from .engine.arguments import check_batch_size, check_request, check_size, default_size
-from .engine.conditioning import Blank, Conditioning
+from .engine.arguments import blank_request, check_model, check_size
 from .engine.draft import ChunkDraft
-from .engine.posed import StillCamera
+from .engine.generator import Generator, traits_of
+from .engine.layout import Layout
+from .engine.patches import to_latents
 from .engine.request import Request
+from .engine.ring import Ring
 from .engine.runner import Runner
-from .engine.track import new_track
+from .engine.schedule import FOUR_STEPS
 from .engine.video import Video
-from .engine.window import LONGLIVE, Window
-from .models.base import Generator, PosedModel
-from .models.patches import to_latents
-from .models.traits import traits_of
-from .ops.checks import check_int
+from .generation import Options, pop_method, start_stream
+from .method import Method
 from .refresh.kv_refresh import ChunkRefresh, KVRefresh
 from .rollout import inference, start_video
 from .speculative import SpeculativeForcing
+from .utils.keywords import check_keywords
 from .utils.progress import tracked
 from .verifiers import FixedBudget, TrainingFree
 
 Task = Callable[[], object]
+CONTENT = {"seed", "noise", "initial_latents", "conditioning"}  # keywords of `stream` that a warm-up has no use for
 
 
 def warm_up(
-    model: Generator,
-    *,
-    batch: int = 1,
-    frames: int | None = None,
-    size: Sequence[int] | None = None,
-    window: Window = LONGLIVE,
-    leading_frame: bool = False,
-    refresh: KVRefresh | None = None,
-    backend: str = "auto",
-    attention: str = "auto",
-    graphs: bool | None = None,
-    group: Any = None,
+    model: Generator, *, batch: int = 1, leading_frame: bool = False, tune: bool = False, **options: Unpack[Options]
 ) -> None:
     """Allocate the cache, compile the kernels, plan cuDNN and capture the graphs for videos of this shape.
 
-    Without it, each cost is paid by the first chunk that meets it. The arguments are those of `stream`; `frames`
-    matters only if the videos end before the window has been full for two chunks, or the window has no size.
-    `leading_frame` is for videos whose `initial_latents` are one frame and then whole chunks.
+    Without it, each cost is paid by the first chunk that meets it. The keywords are those of `stream`; `frames`
+    matters only if the videos end before the window has been full for two chunks, or the window has no size. With a
+    `verifier` or a `method` it prepares what that needs, and otherwise all that any could.
+
+    leading_frame:  for videos whose `initial_latents` are one frame and then whole chunks
+    tune:           on a Hopper card without a tuning record, first try the attention kernels, for at most 30 s
     """
-    patch = traits_of(model).patch
-    size = check_size("size", default_size(patch) if size is None else size, patch)
-    lead = torch.zeros((1, model.config.out_dim, 1, *size), device=model.device) if leading_frame else None
-    request = check_request(
-        model,
-        torch.ones((1, 1, model.config.text_dim), device=model.device),
-        frames=frames,
-        size=size,
-        window=window,
-        seed=range(check_batch_size(check_int("batch", batch, 1))),
-        initial_latents=lead,
-        conditioning=_blank(model, size),
-        backend=backend,
-        attention=attention,
-        graphs=graphs,
-        group=group,
-    )
-    if refresh is not None:
-        refresh.check(model, request, [])
-    video = start_video(model, request)
-    try:
-        _run(video.runner, _Rehearsal(video.runner, request, refresh, batch).tasks())
-    finally:
-        video.close()
+    check_keywords("warm_up", options, Options.__annotations__.keys() - CONTENT)
+    check_model(model)
+    if not {"verifier", "method"} & options.keys():
+        options["verifier"] = TrainingFree()  # its passes may have any size
+    method = pop_method(options)
+    if leading_frame:
+        size = check_size("size", options.get("size"), traits_of(model).patch)
+        options["initial_latents"] = torch.zeros((1, model.config.out_dim, 1, *size), device=model.device)
+    warm_up_for(model, blank_request(model, batch, **options), method, tune)  # type: ignore[misc]
 
 
-def _blank(model: Generator, size: tuple[int, int]) -> Conditioning | None:
-    if traits_of(model).memory is not None:
-        return StillCamera(cast(PosedModel, model), size)
-    return Blank(model, size) if model.config.camera else None
+def warm_up_for(model: Generator, request: Request, method: Method, tune: bool = False) -> None:
+    """The same for a request that has been checked."""
+    method.check(model, request)
+    layout = request.layout
+    if tune and layout.kernels.alternatives:
+        from .tuner import tune_once
+
+        sizes = layout.heads, model.config.head_dim, layout.chunk_tokens // layout.batch
+        tune_once(model.device, model.dtype, *sizes, layout.frames * layout.frame_tokens)
+    request = replace(request, noise=None, conditioning=layout.history.blank(model, layout.size))
+    if method.has_fixed_passes and _has_one_time_costs(layout):
+        short = _shortened(request)
+        with closing(start_stream(model, short, method)) as chunks:
+            for _ in tracked(chunks, len(layout.chunk_starts(short.frames or 0)), "warming up", "chunk"):
+                pass
+    else:
+        with closing(start_video(model, request)) as video:
+            refresh = getattr(method, "refresh", None)
+            _run(video.runner, _Rehearsal(video.runner, request, refresh, layout.batch).tasks())
+
+
+def _has_one_time_costs(layout: Layout) -> bool:
+    return layout.pads_rows or layout.kernels.backend == "triton"
+
+
+def _enough_frames(layout: Layout) -> int:
+    """Until the window is full, and then twice more: a relative window's first rotation is not merged."""
+    if not issubclass(layout.history, Ring):  # nothing is rotated, and its clean passes are costly
+        return layout.window_lengths * layout.window.chunk
+    return (2 if layout.window.size is None else layout.window_lengths + 2) * layout.window.chunk
+
+
+def _shortened(request: Request) -> Request:
+    """It meets every pass that the whole request would. One switch on a full window stands for all the later ones."""
+    end = request.given + _enough_frames(request.layout)
+    prompts = {min(start, end): prompt for start, prompt in request.prompts.items()}
+    frames = end + request.layout.window.chunk * (end in prompts)
+    return replace(request, frames=min(frames, request.frames or frames), prompts=prompts)
 
 
 def rehearse_mixes(runner: Runner, request: Request, refresh: KVRefresh | None) -> None:
@@ -98,7 +111,7 @@ def rehearse_mixes(runner: Runner, request: Request, refresh: KVRefresh | None) 
 
 
 def _run(runner: Runner, tasks: Iterable[Task]) -> None:
-    if runner.layout.pads_rows or runner.layout.kernels.backend == "triton":
+    if _has_one_time_costs(runner.layout):
         with inference(runner.model):
             todo = list(tasks)
             for task in tracked(todo, len(todo), "warming up", "pass"):
@@ -118,20 +131,14 @@ class _Rehearsal:
         self.tokens = self.request.noise_tokens(0, 0)
         self.rows = videos * self.tokens.shape[1]
         self.latents = to_latents(self.tokens, self.layout.grid, self.layout.traits.patch)
-
-        # Until the window is full, and then twice: a relative window's first rotation is not merged.
-        window = self.layout.window
-        chunks = 2 if window.size is None else self.layout.window_lengths + 2
-        if self.layout.traits.memory is not None:  # nothing is rotated, and a memory pass is costly
-            chunks = self.layout.window_lengths
-        enough = chunks * window.chunk
+        enough = _enough_frames(self.layout)
         self.starts = self.layout.chunk_starts(min(enough, request.frames or enough))
 
     def tasks(self) -> Iterator[Task]:
         # Graphs share one memory pool, and smaller passes fit in what larger ones have left: merged passes go first.
         yield from self._stepped(merge=True)
         yield from self._stepped(merge=False)
-        if self.layout.traits.memory is None:  # else given frames and a switch have no passes of their own
+        if issubclass(self.layout.history, Ring):  # else given frames and a switch have no passes of their own
             yield from self._given_and_switched()
 
     def staggered(self) -> Iterator[Task]:
@@ -188,11 +195,12 @@ class _Rehearsal:
                 yield partial(filling.set_prompt, prompt)
 
     def _video(self, merge: bool) -> Video:
-        tracks = [new_track(row, self.layout, self.request.conditioning) for row in range(self.videos)]
-        return Video(self.runner, tracks, merge=merge)
+        layout = self.layout
+        tracks = [layout.history.new_track(row, layout, self.request.conditioning) for row in range(self.videos)]
+        return Video(self.runner, replace(self.request.config, merge=merge), tracks)
 
     def _step(self, video: Video, rows: int) -> Tensor:
-        return video.step(self.tokens, self.request.schedule.timesteps[0], video.first_rows(rows)).flow
+        return video.step(self.tokens, FOUR_STEPS.timesteps[0], video.first_rows(rows)).flow
 
     def _finish(self, video: Video) -> None:
         video.finish(self.latents[:, :, : len(self.layout.chunk_frames(video.tracks[0].start))])
@@ -200,11 +208,11 @@ class _Rehearsal:
     def _refresh(self, video: Video, refresh: KVRefresh) -> None:
         chunk = ChunkDraft(video, lambda step: self.tokens)
         chunk.draft.copy_(self.tokens)
-        second_step = list(self.request.schedule)[1]
+        second_step = list(FOUR_STEPS)[1]
         ChunkRefresh(refresh, video).apply(chunk, video.first_rows(0), second_step)
 
     def _verify(self, video: Video) -> None:
         """Compile the kernels of the sampler and the verifiers. These thresholds and budgets commit nothing."""
         never = TrainingFree(-1, -1, full_first_chunk=False)
         method = SpeculativeForcing(FixedBudget(never, (1, 1, 1)) if video.start else never)
-        method.denoise(video, partial(self.request.noise_tokens, video.start), self.request.schedule)
+        method.denoise(video, partial(self.request.noise_tokens, video.start), FOUR_STEPS)

@@ -14,8 +14,8 @@ from hypothesis import HealthCheck, settings
 from support import DEVICE, TINY, emulator, interpreter_checks, tape
 
 from specforce import Pipeline
-from specforce.engine import graphs, layout, options
-from specforce.models.wan.network import random_model
+from specforce.engine import attention, graphs, layout
+from specforce.models.families import random_model
 from specforce.ops import backends, tuning
 from specforce.ops.attention import cudnn, hopper, select
 from specforce.triton_kernels import target
@@ -103,9 +103,10 @@ def taped(monkeypatch):
     """Without a GPU, graphs are tapes of operators, which freeze what a CUDA graph would. Yields those recorded."""
     if DEVICE == "cpu":
         monkeypatch.setattr(graphs, "Recorder", tape.Recorder)
-        monkeypatch.setattr(layout, "graph_problem", lambda model, backend: None)
+        monkeypatch.setattr(layout, "graph_problem", lambda layout: None)
         # The interpreter is slow. So the definition is planned for as our kernel is, with its lengths on the device.
-        monkeypatch.setattr(options, "TORCH", options.TORCH._replace(host_lengths=False))
+        monkeypatch.setattr(attention, "TORCH", on_device := attention.TORCH._replace(host_lengths=False))
+        monkeypatch.setitem(attention.KERNELS, "torch", on_device)
     recorded, record = [], graphs.Recorder.record
     monkeypatch.setattr(graphs.Recorder, "record", lambda *args: recorded.append(record(*args)) or recorded[-1])
     return recorded

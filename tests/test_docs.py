@@ -11,8 +11,8 @@ from support import DEVICE, ROOT
 
 import specforce
 from specforce.methods.catalogue import CATALOGUE
+from specforce.models.families import PRESETS
 from specforce.ops.attention.registry import KERNELS
-from specforce.pipeline.presets import PRESETS
 
 FENCED = re.compile(r"^( *)```(?:python|py)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

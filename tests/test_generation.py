@@ -12,8 +12,8 @@ from support import DEVICE, TINY, assert_near, randn
 
 from specforce import Schedule, Window, free_workspaces, generate, stream
 from specforce.engine import workspace
-from specforce.engine.noise import draw_noise
-from specforce.models.wan.network import random_model
+from specforce.engine.request import draw_noise
+from specforce.models.families import random_model
 from specforce.utils import memory
 from specforce.verifiers import FixedBudget, FixedDepths, TrainingFree
 

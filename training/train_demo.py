@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from specforce import load_model
 from specforce.engine.schedule import FOUR_STEPS
-from specforce.models.loading.names import checkpoint_views
 from specforce.models.loading.sources import WEIGHT_FILES
 from specforce.models.wan.config import WanConfig
+from specforce.models.wan.names import checkpoint_views
 from specforce.models.wan.network import Residual, Wan
 from specforce.ops.rope import BASE
-from specforce.pipeline.demo import VOCABULARY
+from specforce.pipeline.demo import HILL_WORDS
 from specforce.utils.files import write_json, write_tensors
 
 SIGMAS = torch.tensor(FOUR_STEPS.sigmas)
@@ -91,7 +91,7 @@ class PlaceProbe(nn.Module):
 @torch.no_grad()
 def fresh_model(layers: int) -> Wan:
     """Starts near the identity, with each head attending to its own neighbourhood 2, 0 or 1 frames back."""
-    sizes = {"in_dim": 12, "out_dim": 12, "freq_dim": 64, "text_dim": len(VOCABULARY), "text_len": 3}
+    sizes = {"in_dim": 12, "out_dim": 12, "freq_dim": 64, "text_dim": len(HILL_WORDS.vocabulary), "text_len": 3}
     model = Wan(WanConfig(dim=96, ffn_dim=192, num_heads=3, num_layers=layers, **sizes))
     for weight in (model.head_modulation, *model.patch_out.parameters(), *model.time_projection.parameters()):
         weight.zero_()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..models.patches import token_positions
+from ..engine.patches import token_positions
 from . import attention_cases, references
 from .work import Maker, Shape, Work
 

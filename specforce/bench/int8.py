@@ -19,9 +19,11 @@ def filled_cache(k_cache: Tensor, v_cache: Tensor, backend: str) -> tuple[Int8Ca
     slots = torch.arange(B * S, device=k_cache.device)[None]
     cos = k_cache.new_ones((1, B * S, D // 2), dtype=torch.float32)
     plan = AttentionPlan("int8", slots.new_full((B,), S, dtype=torch.int32))
-    segment = Segment(slots, cos, torch.zeros_like(cos), plan, sets_scales=torch.arange(B, device=slots.device))
+    segment = Segment(
+        slots, cos, torch.zeros_like(cos), attention=plan, sets_scales=torch.arange(B, device=slots.device)
+    )
     k, v = (x.reshape(1, B * S, H, D) for x in (k_cache, v_cache))
-    cache.write(0, segment, k, k, v, None, None, 0.0, backend)
+    cache.write(0, segment, (k, k, v), (None, None, 0.0), backend)
     return cache, segment
 
 

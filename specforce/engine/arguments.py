@@ -1,75 +1,58 @@
-"""Checking the arguments of `generate`, `stream`, `open_video` and `warm_up`, and making a `Request` of them."""
+"""Checking the arguments of the entry points, once, and making a `Request` of them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from ..models.base import Generator, PosedModel
-from ..models.traits import traits_of
 from ..ops.checks import FLOATS, check_int, check_type
-from .conditioning import Conditioning
+from .attention import resolve_kernels
+from .config import EngineConfig, EngineOptions, VideoOptions
+from .generator import Generator, traits_of
+from .history import Conditioning
 from .layout import Layout, with_graphs
-from .options import resolve_kernels
-from .posed import PosedConditioning
-from .posed_arguments import check_posed_request, memory_window
 from .prompts import Prompts, by_chunk, check_batch, check_prompts, check_tensor
 from .request import Request
-from .schedule import FOUR_STEPS, Schedule
-from .window import LONGLIVE, Window
+from .ring import Ring
+from .window import Window
 
-DEFAULT_SIZE = (60, 104)
+DEFAULT_GRID = (30, 52)  # the tokens of 480x832
 MAX_SIDE = 1 << 16  # latents
 MAX_BATCH = 1 << 16
 
 
 def check_request(
-    model: Generator,
-    prompt_embeds: Prompts,
-    *,
-    frames: int | None = None,
-    default_frames: int | None = None,
-    size: Sequence[int] | None = None,
-    window: Window = LONGLIVE,
-    schedule: Schedule = FOUR_STEPS,
-    seed: int | Sequence[int] = 0,
-    noise: Tensor | None = None,
-    initial_latents: Tensor | None = None,
-    conditioning: Conditioning | None = None,
-    keep_sink: bool = True,
-    clean_pass: bool = True,
-    merge: bool = True,
-    backend: str = "auto",
-    attention: str = "auto",
-    graphs: bool | None = None,
-    group: Any = None,
+    model: Generator, prompt_embeds: Prompts, default_frames: int | None = None, **options: Unpack[VideoOptions]
 ) -> Request:
-    check_type("model", model, Generator, "from specforce.load_model, or a specforce.models.Generator")
-    check_type("window", window, Window, "a specforce.Window")
-    check_type("schedule", schedule, Schedule, "a specforce.Schedule")
-    check_type("graphs", graphs, bool | None, "True, False or None")
-    if model.dtype not in FLOATS:
-        raise ValueError(f"model must be {' or '.join(map(str, FLOATS))}; got {model.dtype}")
-    kernels = resolve_kernels(model, backend, attention)
-    ranks = _check_group(model, group)
+    check_model(model)
     traits = traits_of(model)
-    patch = traits.patch
-    if traits.memory is not None:
-        window = memory_window(model, traits.memory, window)
+    history = traits.history or Ring
+    settings = {name: value for name, value in options.items() if name in EngineOptions.__annotations__}
+    config = EngineConfig(**cast(EngineOptions, settings))
+    config = replace(config, window=history.window(model, config.window))
+    window = config.window
+    kernels = resolve_kernels(model, config.backend, config.attention)
+    heads = _own_heads(model, config.ranks)
 
     # Each argument's shape is checked against the sizes that the earlier ones have set.
-    sizes = {"C": model.config.out_dim, "steps": 1 if traits.euler else schedule.steps}
-    if size is not None:
-        sizes["H"], sizes["W"] = check_size("size", size, patch)
-    covered = _check_conditioning(model, conditioning, sizes)
+    noise = options.get("noise")
+    initial = options.get("initial_latents")
+    conditioning = options.get("conditioning")
+    sizes = {"C": model.config.out_dim, "steps": 1 if traits.euler else config.schedule.steps}
+    if (size := options.get("size")) is not None:
+        sizes["H"], sizes["W"] = check_size("size", size, traits.patch)
+    covered = _check_conditioning(conditioning, sizes, traits.patch)
     check_tensor(model, sizes, "steps B C F H W", "noise", noise)
-    check_tensor(model, sizes, "videos C given H W", "initial_latents", initial_latents)
+    check_tensor(model, sizes, "videos C given H W", "initial_latents", initial)
     origin = "the size of noise" if noise is not None else "the size of initial_latents"
-    height, width = check_size(origin, (sizes["H"], sizes["W"]), patch) if "H" in sizes else default_size(patch)
+    height, width = check_size(origin, (sizes["H"], sizes["W"]) if "H" in sizes else None, traits.patch)
 
     given = sizes.get("given", 0)
     lead = _check_given(given, window.chunk)
+    frames = options.get("frames")
     if covered is not None and frames is None and noise is None:
         frames = lead + max((covered - lead) // window.chunk, 1) * window.chunk
     frames = _check_frames(frames, default_frames, given, sizes.get("F"), window)
@@ -82,33 +65,42 @@ def check_request(
     prompts, shared_batches = check_prompts(model, prompt_embeds)
     shared_batches["initial_latents"] = sizes.get("videos", 1)
     shared_batches["conditioning"] = 1 if conditioning is None else conditioning.batch
-    seeds = _check_seeds(seed, sizes.get("B"), shared_batches)
-    batch = len(seeds)
+    seeds = _check_seeds(options.get("seed", 0), sizes.get("B"), shared_batches)
 
     def own_copy(x: Tensor) -> Tensor:
-        return x.detach().clone().expand(batch, *x.shape[1:])
+        return x.detach().clone().expand(len(seeds), *x.shape[1:])
 
-    grid = height // patch, width // patch
-    layout = Layout(batch, grid, window, cached_frames, kernels, model.device, ranks=ranks, lead=lead, traits=traits)
-    prompts = by_chunk(prompts, frames, window.chunk, lead)
+    grid = height // traits.patch, width // traits.patch
+    layout = Layout(len(seeds), grid, window, cached_frames, heads, kernels, model.device, traits, history, lead)
     request = Request(
-        layout=with_graphs(model, layout, graphs),
+        config=config,
+        layout=with_graphs(model, layout, config.graphs),
         frames=frames,
-        prompts={start: own_copy(prompt) for start, prompt in prompts.items()},
-        initial=None if initial_latents is None else own_copy(initial_latents.float()),
+        prompts={start: own_copy(prompt) for start, prompt in by_chunk(prompts, frames, window.chunk, lead).items()},
+        initial=None if initial is None else own_copy(initial.float()),
         noise=noise,
         seeds=seeds,
         channels=model.config.out_dim,
-        schedule=schedule,
         conditioning=conditioning,
-        keep_sink=keep_sink,
-        clean_pass=clean_pass,
-        merge=merge,
-        group=group if ranks > 1 else None,
     )
-    if traits.memory is not None:
-        check_posed_request(cast(PosedModel, model), request)
+    history.check(model, request)
     return request
+
+
+def blank_request(model: Generator, batch: int, **options: Unpack[VideoOptions]) -> Request:
+    """For so many videos of no content: to allocate a workspace, and to warm it up."""
+    check_model(model)
+    traits = traits_of(model)
+    options["size"] = size = check_size("size", options.get("size"), traits.patch)
+    options["seed"] = range(check_batch_size(check_int("batch", batch, 1)))
+    options["conditioning"] = (traits.history or Ring).blank(model, size)
+    return check_request(model, torch.ones((1, 1, model.config.text_dim), device=model.device), **options)
+
+
+def check_model(model: Generator) -> None:
+    check_type("model", model, Generator, "from specforce.load_model, or a specforce.models.Generator")
+    if model.dtype not in FLOATS:
+        raise ValueError(f"model must be {' or '.join(map(str, FLOATS))}; got {model.dtype}")
 
 
 def _check_seeds(seed: Any, noise_batch: int | None, shared_batches: dict[str, int]) -> list[int]:
@@ -129,41 +121,27 @@ def check_batch_size(batch: int) -> int:
     return batch
 
 
-def _check_group(model: Generator, group: Any) -> int:
-    if group is None:
-        return 1
-    check_type("group", group, torch.distributed.ProcessGroup, "a torch.distributed process group with this rank in it")
-    if (heads := model.config.num_heads) % group.size():
+def _own_heads(model: Generator, ranks: int) -> int:
+    if (heads := model.config.num_heads) % ranks:
         fitting = ", ".join(str(n) for n in range(1, heads + 1) if heads % n == 0)
-        raise ValueError(f"the ranks must divide the model's {heads} heads, as {fitting} do; got {group.size()}")
-    return group.size()
+        raise ValueError(f"the ranks must divide the model's {heads} heads, as {fitting} do; got {ranks}")
+    return heads // ranks
 
 
-def _check_conditioning(model: Generator, conditioning: Conditioning | None, sizes: dict[str, int]) -> int | None:
+def _check_conditioning(conditioning: Conditioning | None, sizes: dict[str, int], patch: int) -> int | None:
     """The frames that it covers. Its size goes into `sizes`."""
-    check_type("conditioning", conditioning, Conditioning | None, "None, or a Scene or PosedScene from specforce.world")
     if conditioning is None:
-        if model.config.camera:
-            raise ValueError("a world model needs an image and a camera path as conditioning; got None")
         return None
-    if not model.config.camera:
-        raise ValueError("conditioning is for a world model; this one has no camera")
-    is_posed = traits_of(model).memory is not None
-    if isinstance(conditioning, PosedConditioning) != is_posed:
-        kind = "PosedScene" if is_posed else "Scene"
-        raise TypeError(f"conditioning must be a {kind} for this model; got {type(conditioning).__name__}")
-    size = check_size("the size of conditioning", conditioning.size, traits_of(model).patch)
+    check_type("conditioning", conditioning, Conditioning, "None, or a scene from specforce.world")
+    size = check_size("the size of conditioning", conditioning.size, patch)
     if (sizes.setdefault("H", size[0]), sizes.setdefault("W", size[1])) != size:
         raise ValueError(f"size must be that of conditioning, {size}; got {(sizes['H'], sizes['W'])}")
     return conditioning.frames
 
 
-def default_size(patch: int) -> tuple[int, int]:
-    """As many tokens as Wan has at 480x832."""
-    return DEFAULT_SIZE[0] // 2 * patch, DEFAULT_SIZE[1] // 2 * patch
-
-
-def check_size(name: str, size: Sequence[int], patch: int = 2) -> tuple[int, int]:
+def check_size(name: str, size: Sequence[int] | None, patch: int) -> tuple[int, int]:
+    if size is None:
+        return DEFAULT_GRID[0] * patch, DEFAULT_GRID[1] * patch
     if not isinstance(size, Sequence) or len(size) != 2:
         raise ValueError(f"{name} must be (height, width) in latent units; got {size!r}")
     height, width = (check_int(name, side) for side in size)

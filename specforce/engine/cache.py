@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops.rope import rotate
-from .segments import OPS, Segment, SinkRotation, attend_rows
+from .attention import attend_rows
+from .segments import OPS, Segment, SinkRotation
 
 Shape = tuple[int, int, int, int]  # B, S, H, D
+Norm = tuple[Tensor | None, Tensor | None, float]  # the weights of q and of k, and epsilon
 
 
 def _allocate(layers: int, shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -33,27 +35,11 @@ class AttentionCache(ABC):
     _sink: Tensor  # [layers, B, sink_slots, H, D], a view of the keys
     _saved_sink: Tensor
 
-    @staticmethod
-    def itemsize(dtype: torch.dtype) -> int:
-        """The bytes of a stored number."""
-        return dtype.itemsize
-
     def begin_video(self, row: int | None = None) -> None:  # noqa: B027
         """Forget whatever the last video has left that could reach the next: in one row, or in all."""
 
     @abstractmethod
-    def write(
-        self,
-        layer: int,
-        segment: Segment,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        q_weight: Tensor | None,
-        k_weight: Tensor | None,
-        eps: float,
-        backend: str,
-    ) -> Tensor:
+    def write(self, layer: int, segment: Segment, qkv: Sequence[Tensor], norm: Norm, backend: str) -> Tensor:
         """Norm and rotate the segment's q and k [1, N, H, D], store k and v, and return q."""
 
     @abstractmethod
@@ -104,23 +90,11 @@ class KVCache(AttentionCache):
         self._sink = keys[:, :, :sink_slots]
         self._saved_sink = keys.new_empty(self._sink.shape)
 
-    def write(
-        self,
-        layer: int,
-        segment: Segment,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        q_weight: Tensor | None,
-        k_weight: Tensor | None,
-        eps: float,
-        backend: str,
-    ) -> Tensor:
+    def write(self, layer: int, segment: Segment, qkv: Sequence[Tensor], norm: Norm, backend: str) -> Tensor:
         copies = max(segment.attention.splits, 1)
-        return OPS.qk_rope_kv_write.default(
-            q, k, v, self.packed_keys[layer], self.packed_values[layer], segment.slots, segment.cos, segment.sin,
-            q_weight, k_weight, eps, copies, backend,
-        )  # fmt: skip
+        caches = self.packed_keys[layer], self.packed_values[layer]
+        rotation = segment.slots, segment.cos, segment.sin
+        return OPS.qk_rope_kv_write.default(*qkv, *caches, *rotation, *norm, copies, backend)
 
     def attend(self, layer: int, segment: Segment, q: Tensor, out: Tensor | None, backend: str) -> Tensor:
         plan = segment.attention
@@ -193,27 +167,3 @@ def _write_rows(target: Tensor, rows: Sequence[int] | None, values: Tensor) -> N
     else:
         for row, own in zip(rows, values, strict=True):
             target[row] = own
-
-
-class Buffers:
-    """All the memory that a pass uses beyond the weights and its own short-lived tensors."""
-
-    def __init__(self, cache: AttentionCache, text: TextCache) -> None:
-        self.cache = cache
-        self.text = text
-        self._scratch = text.keys[0].new_empty(0)
-
-    def scratch(self, rows: int, width: int) -> Tensor:
-        """A dense [rows, width] in the model's dtype, valid until the next call.
-
-        A card's allocator keeps freed memory. A CPU's hands large blocks back to the system, and faulting them in
-        again in every layer can cost a fifth of a pass.
-        """
-        if not self._scratch.is_cpu:
-            return self._scratch.new_empty((rows, width))
-        if len(self._scratch) < rows * width:
-            self._scratch = self._scratch.new_empty(rows * width)
-        return self._scratch[: rows * width].view(rows, width)
-
-    def is_scratch(self, x: Tensor) -> bool:
-        return x.is_cpu and x.data_ptr() == self._scratch.data_ptr()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..models.patches import to_latents
+from .patches import to_latents
 from .schedule import Step
 from .tokens import ActiveTokens, StepOutput, packed
 from .video import Video
@@ -19,6 +19,7 @@ class ChunkDraft:
 
     def __init__(self, video: Video, noise: Noise) -> None:
         self.video = video
+        self.euler = video.layout.traits.euler  # follow the flow to the next noise level, with no fresh noise
         self.noise = noise
         self.noisy = noise(0)
         self.latest_noise = self.noisy  # from which the next step's input is made
@@ -29,10 +30,9 @@ class ChunkDraft:
     def update(self, output: StepOutput, active: ActiveTokens, step: Step) -> None:
         """Form the active tokens' drafts from their flow. Unless the step is the last, form their next input."""
         self.depths += active.mask
-        euler = self.video.layout.traits.euler
         noise = None
-        if step.next_sigma is not None and not euler:
-            self.latest_noise = self.noise(step.number)
+        if step.next_number and step.next_sigma is not None and not self.euler:
+            self.latest_noise = self.noise(step.next_number - 1)
             self._noise_sigma = step.next_sigma
             noise = packed(self.latest_noise)
         ops.draft_update(
@@ -43,7 +43,7 @@ class ChunkDraft:
             step.sigma,
             noise=noise,
             next_sigma=step.next_sigma,
-            euler=euler,
+            euler=self.euler,
             backend=self.video.kernels.backend,
         )
 

@@ -1,5 +1,7 @@
 """The 8-bit KV cache of `attention="int8"`, and how it gets its scales. `ops/int8_cache.py` describes its tensors."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from ..ops.fp8 import E4M3, E4M3_MAX
 from ..ops.int8_cache import INT8_MAX, VALUE_GROUP, live_values, saturate
 from ..ops.kv_cache import qk_rope_torch
 from ..ops.rope import frame_channels
-from .cache import AttentionCache, Shape, rotated_sink
+from .cache import AttentionCache, Norm, Shape, rotated_sink
 from .segments import OPS, Segment, SinkRotation
 
 # How far later numbers may exceed those that set the scales. It costs int8 precision, and e4m3 next to nothing.
@@ -43,10 +45,6 @@ class Int8Cache(AttentionCache):
         self._key_high = torch.empty_like(self.key_mean)
         self._value_peak = torch.empty_like(self.key_mean)
 
-    @staticmethod
-    def itemsize(dtype: torch.dtype) -> int:
-        return 1
-
     def begin_video(self, row: int | None = None) -> None:
         rows = slice(None) if row is None else row
         self._value_bytes[:, rows].zero_()  # the kernel gives up to 15 slots past the live ones a weight of 0
@@ -56,18 +54,9 @@ class Int8Cache(AttentionCache):
         if row is None:
             self.counts.zero_()
 
-    def write(
-        self,
-        layer: int,
-        segment: Segment,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        q_weight: Tensor | None,
-        k_weight: Tensor | None,
-        eps: float,
-        backend: str,
-    ) -> Tensor:
+    def write(self, layer: int, segment: Segment, qkv: Sequence[Tensor], norm: Norm, backend: str) -> Tensor:
+        q, k, v = qkv
+        q_weight, k_weight, eps = norm
         if segment.sets_scales is not None:
             rotated = qk_rope_torch(k.float(), segment.cos, segment.sin, k_weight, eps)
             self.set_scales(layer, rotated, v, segment.sets_scales)

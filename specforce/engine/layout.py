@@ -1,17 +1,23 @@
-"""The shapes of a rollout, and the limited set of passes that follows from them."""
+"""The shapes of a rollout, the limited set of passes that follows from them, and whether those can be graphs."""
 
 import bisect
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import torch
+from torch import nn
 
-from ..models.base import Generator
-from ..models.traits import WAN_TRAITS, Traits
 from ..ops.attention_table import BUCKET, bucket
+from ..ops.backends import kernels
+from ..ops.linear import has_hooks, is_plain
 from ..ops.tuning import tuning_for
-from .options import Kernels, custom_code, graph_problem, resolve_kernels
+from .attention import Kernels
+from .generator import Generator, Traits
 from .window import Window
+
+if TYPE_CHECKING:
+    from .history import History
 
 MAX_WINDOW_LENGTHS = 21  # of a window as it fills, beyond which they get no cuDNN plans and graphs of their own
 MAX_GRAPHS = 400  # in one workspace
@@ -25,12 +31,13 @@ class Layout:
     grid: tuple[int, int]  # a frame's rows and columns of tokens
     window: Window
     frames: int  # that the cache holds
+    heads: int  # of the model's, that this rank attends with
     kernels: Kernels
     device: torch.device
-    graphs: bool = False
-    ranks: int = 1  # that share the heads
+    traits: Traits  # the model's
+    history: type["History"]
     lead: int = 0  # 1 if a given frame heads the video as a chunk of its own, as in Self-Forcing's image-to-video
-    traits: Traits = WAN_TRAITS  # the model's
+    graphs: bool = False
 
     def chunk_frames(self, start: int) -> range:
         return range(start, self.lead if start < self.lead else start + self.window.chunk)
@@ -65,10 +72,21 @@ class Layout:
     def has_few_window_lengths(self) -> bool:
         return self.window.size is not None and self.window_lengths <= MAX_WINDOW_LENGTHS
 
+    def is_worth_a_plan(self, keys: int, is_dense: bool) -> bool:
+        """Each key count on the host costs a plan and a graph. So while the window fills, only dense passes get one."""
+        is_full = keys == (self.window.size or 0) * self.frame_tokens
+        return self.history.has_fixed_lengths and (is_full or (is_dense and self.has_few_window_lengths))
+
+    @property
+    def plans_by_shape(self) -> bool:
+        """Whether a kernel that may run is slow on each new shape."""
+        alternatives = self.kernels.alternatives if self.history.has_fixed_lengths else ()
+        return any(kernel.plans_by_shape for kernel in (self.kernels.attention, *alternatives))
+
     @property
     def pads_rows(self) -> bool:
         """Whether passes are rounded up to a row bucket, since each new row count costs a capture or a plan."""
-        return self.graphs or self.kernels.cudnn_where_faster or self.kernels.attention.plans_by_shape
+        return self.graphs or self.plans_by_shape
 
     @cached_property
     def row_buckets(self) -> list[int]:
@@ -91,36 +109,16 @@ class Layout:
         """
         if self.kernels.attention.host_lengths:
             dense_lengths = sparse_lengths = self.window_lengths
-        elif self.kernels.cudnn_where_faster:
+        elif self.plans_by_shape:
             dense_lengths = self.window_lengths if self.has_few_window_lengths else 2
             sparse_lengths = 2  # on the device, or that of the full window
-        elif self.traits.memory is not None:  # each length has a memory pass of its own size
+        elif not self.history.has_fixed_lengths:  # each length may have a clean pass of its own size
             dense_lengths = self.window_lengths
             sparse_lengths = 1
         else:
             sparse_lengths = 1
             dense_lengths = 1 if self.kernels.attention.cache == "float" else 2  # the first chunk sets the scales
         return 5 * (dense_lengths + 1) + 3 + sparse_lengths * len(self.row_buckets)
-
-
-def no_graphs_reason(model: Generator, layout: Layout, insisted: bool = False) -> str | None:
-    """Why the passes must run eagerly; None if they can be graphs. A user's code is captured only if `insisted`."""
-    attention = layout.kernels.attention
-    if layout.ranks > 1:
-        return "ranks share the passes"
-    if problem := graph_problem(model, layout.kernels.asked_backend):
-        return problem
-    if not attention.capturable:
-        return f"the attention {attention.name!r} runs on its PyTorch definition here, which reads back to the host"
-    if attention.host_lengths and layout.batch > 1:
-        return f"the attention {attention.name!r} needs each video's rows on the host"
-    if attention.host_lengths and layout.traits.prefix_len:
-        return f"the attention {attention.name!r} needs the count of keys on the host, and that changes with the prompt"
-    if layout.most_graphs > MAX_GRAPHS:
-        return f"the attention {attention.name!r} needs a graph for each length of the window, over {MAX_GRAPHS} in all"
-    if not insisted and (code := custom_code(model, attention)):
-        return f"a replay would not call {code}"
-    return None
 
 
 def with_graphs(model: Generator, layout: Layout, graphs: bool | None) -> Layout:
@@ -133,7 +131,40 @@ def with_graphs(model: Generator, layout: Layout, graphs: bool | None) -> Layout
     return replace(layout, graphs=reason is None)
 
 
-def for_model(model: Generator, layout: Layout) -> Layout:
-    """The layout of the same videos on another model, such as a drafter."""
-    kernels = resolve_kernels(model, layout.kernels.asked_backend, layout.kernels.asked_attention)
-    return with_graphs(model, replace(layout, kernels=kernels, graphs=False), None if layout.graphs else False)
+def no_graphs_reason(model: Generator, layout: Layout, insisted: bool = False) -> str | None:
+    """Why the passes must run eagerly; None if they can be graphs. A user's code is captured only if `insisted`."""
+    attention = layout.kernels.attention
+    name = f"the attention {attention.name!r}"
+    if layout.heads < model.config.num_heads:
+        return "ranks share the passes"
+    if problem := graph_problem(layout):
+        return problem
+    if not attention.capturable:
+        return f"{name} runs on its PyTorch definition here, which reads back to the host"
+    if attention.host_lengths and layout.batch > 1:
+        return f"{name} needs each video's rows on the host"
+    if attention.host_lengths and not layout.history.has_fixed_lengths:
+        return f"{name} needs the count of keys on the host, and that changes with the prompt"
+    if layout.most_graphs > MAX_GRAPHS:
+        return f"{name} needs a graph for each length of the window, over {MAX_GRAPHS} in all"
+    if not insisted and (code := name if attention.custom else _foreign_module(model)):
+        return f"a replay would not call {code}"
+    return None
+
+
+def graph_problem(layout: Layout) -> str | None:
+    """Why no pass can be captured; None if they can."""
+    if layout.device.type != "cuda":
+        return f"the model is on {layout.device}"
+    if layout.kernels.text_attention.host_lengths:
+        return "the torch backend reads back to the host"
+    return "Triton's interpreter runs on the host" if kernels().INTERPRETED else None
+
+
+def _foreign_module(model: Generator) -> str | None:
+    """A user's Python that a pass runs, if there is any. A graph would run it at its capture and never again."""
+    for module in model.modules():
+        is_ours = type(module).__module__.startswith("specforce.") or type(module) is nn.ModuleList
+        if has_hooks(module) or not (is_ours or is_plain(module)):
+            return f"a hooked, swapped or quantised {type(module).__name__}"
+    return None

@@ -5,21 +5,22 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from ..models.base import Config
 from ..ops.fp8 import Fp8Rows
 from ..ops.linear import LinearInput, is_plain, linear, linear_gelu, takes_fp8
-from .cache import Buffers
-from .options import Kernels
-from .segments import OPS, Segment, attend_rows, split_rows
+from .attention import attend_rows
+from .generator import Config
+from .segments import OPS, Segment, split_rows
+from .workspace import Workspace
 
 
 class Pass:
     """The engine's `PassOps`: the kernels, the caches, and which rows belong to which segment."""
 
-    def __init__(self, config: Config, segments: Sequence[Segment], buffers: Buffers, kernels: Kernels) -> None:
+    def __init__(self, config: Config, segments: Sequence[Segment], workspace: Workspace) -> None:
+        kernels = workspace.layout.kernels
         self.config = config
         self.segments = segments
-        self.buffers = buffers
+        self.workspace = workspace
         self.backend = kernels.backend
         self.cache_backend = kernels.cache_backend
         self.text_kernel = kernels.text_attention.name
@@ -48,50 +49,43 @@ class Pass:
         return total, Fp8Rows(values, scales)
 
     def steer(self, layer: int, x: Tensor, update: Tensor, gate: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        if self.segments[0].camera is None:
+        if self.segments[0].steering is None:
             return x, update, gate
         total, _ = self.norm(x, update, gate, gate, gate)  # for the sum alone, with each segment's gate
         segments = self._continuing(layer)
         for segment, rows in zip(segments, split_rows(total, segments), strict=True):
-            assert segment.camera is not None
-            scale, shift = segment.camera(layer).chunk(2, 2)
+            assert segment.steering is not None
+            scale, shift = segment.steering(layer).chunk(2, 2)
             rows.addcmul_(rows, scale).add_(shift)
         return total, None, None
 
     def attend(self, layer: int, qkv: Tensor, q_weight: Tensor, k_weight: Tensor) -> Tensor:
         """Each segment attends before the next overwrites any slot."""
         continuing = self._continuing(layer)
-        cache = self.buffers.cache
+        cache = self.workspace.cache
         shared, outs = self._output_buffer(qkv, continuing, cache.dtype, cache.attentions)
         attended = qkv[:, :0]
         for segment, rows in zip(self.segments, split_rows(qkv, self.segments), strict=True):
-            q, k, v = rows.view(1, -1, 3, self.config.num_heads, self.config.head_dim).unbind(2)
-            q = self.write_cache(layer, segment, q, k, v, q_weight, k_weight)
+            q = self.write_cache(layer, segment, rows, q_weight, k_weight)
             if not self.stops(segment, layer):
                 attended = self.attend_cache(layer, segment, q, outs.pop(0))
         return (attended if shared is None else shared).to(qkv.dtype)
 
     def write_cache(
-        self,
-        layer: int,
-        segment: Segment,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        q_weight: Tensor | None = None,
-        k_weight: Tensor | None = None,
+        self, layer: int, segment: Segment, qkv: Tensor, q_weight: Tensor | None = None, k_weight: Tensor | None = None
     ) -> Tensor:
         """Write the segment's keys and values, and return its rotated q. Without weights, q and k are not normed."""
-        cache = self.buffers.cache
+        heads = qkv.view(1, -1, 3, self.workspace.layout.heads, self.config.head_dim).unbind(2)
+        cache = self.workspace.cache
         if segment.sink_rotation is not None:
             cache.rotate_sink(layer, segment.sink_rotation)
-        return cache.write(layer, segment, q, k, v, q_weight, k_weight, self.config.eps, self.cache_backend)
+        return cache.write(layer, segment, heads, (q_weight, k_weight, self.config.eps), self.cache_backend)
 
     def attend_cache(self, layer: int, segment: Segment, q: Tensor, out: Tensor | None = None) -> Tensor:
-        return self.buffers.cache.attend(layer, segment, q, out, self.cache_backend)
+        return self.workspace.cache.attend(layer, segment, q, out, self.cache_backend)
 
     def attend_text(self, layer: int, q: Tensor, q_weight: Tensor) -> Tensor:
-        text = self.buffers.text
+        text = self.workspace.text
         q = OPS.rms_norm.default(q, q_weight, self.config.eps, self.backend)
         segments = self._continuing(layer)
         shared, outs = self._output_buffer(q, segments, q.dtype)
@@ -109,12 +103,12 @@ class Pass:
         return attended if shared is None else shared
 
     def linear(self, layer: nn.Module, x: LinearInput, *, transient: bool = False) -> Tensor:
-        if isinstance(x, Tensor) and self.buffers.is_scratch(x) and not is_plain(layer):
+        if isinstance(x, Tensor) and self.workspace.is_scratch(x) and not is_plain(layer):
             x = x.clone()  # a hook may keep its input
-        return linear(layer, x, self.backend, self.buffers.scratch if transient else None)
+        return linear(layer, x, self.backend, self.workspace.scratch if transient else None)
 
     def linear_gelu(self, layer: nn.Module, x: LinearInput, *, feeds: nn.Module | None = None) -> LinearInput:
-        return linear_gelu(layer, x, self.backend, self.buffers.scratch, feeds)
+        return linear_gelu(layer, x, self.backend, self.workspace.scratch, feeds)
 
     def stops(self, segment: Segment, layer: int) -> bool:
         """Whether the segment's rows are done once this layer has written their keys."""
@@ -144,5 +138,5 @@ def _entry_of_row(segments: Sequence[Segment]) -> Tensor | None:
         rows.fill_(first)
         if segment.entry_of_row is not None:
             rows += segment.entry_of_row
-        first += segment.entries
+        first += 1 if segment.modulation is None else len(segment.modulation)
     return numbers

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..models.base import Generator
 from ..ops.checks import FLOATS, check_dtype, check_int, check_shape, check_type
+from .generator import Generator
 
 Prompts = Tensor | Mapping[int, Tensor]
 

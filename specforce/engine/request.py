@@ -1,24 +1,26 @@
 """What a caller asked for. `check_request` makes one, before any work."""
 
+import hashlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..models.base import Generator
-from ..models.patches import to_tokens
-from .conditioning import Conditioning
+from .config import EngineConfig
+from .generator import Generator
+from .history import Conditioning
 from .layout import Layout
-from .noise import draw_noise
+from .patches import to_tokens
 from .prompts import check_batch, check_prompt, is_same_prompt
-from .schedule import Schedule
 
 
 @dataclass(frozen=True)
 class Request:
+    config: EngineConfig
     layout: Layout
     frames: int | None  # the given ones included; None never ends
     prompts: dict[int, Tensor]  # [B, L, text_dim], by the first frame of the chunk where each takes effect
@@ -26,20 +28,11 @@ class Request:
     noise: Tensor | None  # [steps, B, C, frames - given, H, W]
     seeds: list[int]
     channels: int
-    schedule: Schedule
     conditioning: Conditioning | None
-    keep_sink: bool
-    clean_pass: bool
-    merge: bool
-    group: Any  # a torch.distributed process group, or None
     codec: Callable[[], Any] | None = None  # loads a Pipeline's, for a method that judges pixels
     texts: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)  # a Pipeline's words for each prompt tensor
     switches: deque[Tensor] = field(default_factory=lambda: deque(maxlen=1))  # the last one made while running
     switches_all: bool = False  # a switch also rewrites the videos whose prompt it leaves as it is, as LongLive does
-
-    def __post_init__(self) -> None:
-        if self.layout.traits.memory is not None and not self.clean_pass:  # commands set it after `check_request`
-            raise ValueError("a model that encodes its memory afresh for each chunk takes no clean_pass=False")
 
     @property
     def given(self) -> int:
@@ -77,7 +70,6 @@ class Request:
         return {
             "the batch": layout.batch,
             "the size": str(layout.grid),
-            "the window": repr(layout.window),
             "frames": self.frames,
             "the prompt's text": {start: self.texts.get(prompt) for start, prompt in self.prompts.items()},
             "the prompt": self.prompts,
@@ -85,12 +77,7 @@ class Request:
             "noise": self.noise,
             "initial_latents": self.initial,
             "conditioning": self.conditioning,
-            "the schedule": repr(self.schedule),
-            "keep_sink": self.keep_sink,
-            "clean_pass": self.clean_pass,
-            "merge": self.merge,
-            "the backend": layout.kernels.asked_backend,
-            "attention": layout.kernels.asked_attention,
+            **{name: repr(value) for name, value in vars(self.config).items() if name != "group"},
         }
 
     def noise_tokens(self, start: int, step: int) -> Tensor:
@@ -103,3 +90,16 @@ class Request:
             shape = (self.channels, *layout.size)
             noise = draw_noise(self.seeds, range(start, start + chunk), step, shape, layout.device)
         return to_tokens(noise, layout.traits.patch)
+
+
+def draw_noise(
+    seeds: Sequence[int], frames: range, step: int, shape: tuple[int, int, int], device: torch.device
+) -> Tensor:
+    """Float32 [B, C, F, H, W] for `shape` (C, H, W). It depends only on a video's seed, the frame and the step."""
+    noise = torch.empty((len(seeds), len(frames), *shape), dtype=torch.float32, device=device)
+    generator = torch.Generator(device)
+    for video, seed in zip(noise, seeds, strict=True):
+        for out, frame in zip(video, frames, strict=True):
+            digest = hashlib.blake2b(f"{seed} {frame} {step}".encode(), digest_size=8).digest()
+            out.normal_(generator=generator.manual_seed(int.from_bytes(digest, "little")))
+    return noise.transpose(1, 2)

@@ -2,54 +2,97 @@
 
 from collections.abc import Sequence
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..models.patches import to_tokens
-from .conditioning import with_conditioning
-from .history import History
-from .placement import Placement, Span, place
-from .runner import Runner, Work
-from .tokens import packed
-from .track import Track, last_frames
+from .cache import AttentionCache, KVCache, TextCache
+from .generator import Generator
+from .history import History, Track, last_frames
+from .int8_cache import Int8Cache
+from .layout import Layout
+from .patches import to_tokens, token_positions
+from .segments import Segment, SinkRotation
+from .tokens import on_device, packed
+
+CACHES: dict[str, type[KVCache | Int8Cache]] = {"float": KVCache, "int8": Int8Cache}  # by `AttentionKernel.cache`
+Spans = dict[Track, range]  # equally many frames of each track. Its window ends with them
 
 
 class Ring(History):
-    """The arguments are `Video`'s."""
-
-    def __init__(
-        self, runner: Runner, tracks: Sequence[Track], clean_pass: bool, given: int, context_timestep: float
-    ) -> None:
-        super().__init__(runner, tracks)
-        self.clean_pass = clean_pass
-        self.given = given
-        self.context_timestep = context_timestep
+    @classmethod
+    def caches(cls, model: Generator, layout: Layout, device: torch.device) -> tuple[AttentionCache, TextCache]:
+        config = model.config
+        window = layout.window
+        shape = layout.batch, layout.frames * layout.frame_tokens, layout.heads, config.head_dim
+        rotated_slots = window.sink * layout.frame_tokens if window.relative else 0
+        kind = CACHES[layout.kernels.attention.cache]
+        cache = kind(config.num_layers, shape, layout.kernels.cache_dtype, device, rotated_slots)
+        text_shape = layout.batch, config.text_len, config.num_heads, config.head_dim
+        return cache, TextCache(config.num_layers, text_shape, model.dtype, device)
 
     def set_prompt(self, tracks: Sequence[Track], prompt: Tensor, keep_sink: bool) -> None:
         """The window is written again under it, in one pass."""
-        if len(tracks) < len(self.tracks) or self.runner.sets_scales(self.pending):
+        if len(tracks) < len(self.tracks) or (self.pending and self.runner.sets_scales(self.pending)):
             self.write_pending()
         self.pending = None  # the rewrite covers the last chunk
         self.runner.write_prompt(prompt, [track.row for track in tracks])
         if tracks[0].history:
             self._rewrite(tracks, keep_sink)
 
-    def open_chunk(self) -> Placement:
-        return self._place(self._chunks())
+    def open_chunk(self) -> Segment:
+        return self.place(self._chunks())
 
     def kv_lens(self) -> tuple[int, ...]:
         return self._kv_lens(self._chunks())
 
-    def close_chunk(self, latents: Tensor, placement: Placement | None) -> None:
+    def close_chunk(self, latents: Tensor, segment: Segment | None) -> None:
         """Its clean pass waits, as the last chunk needs none."""
         self.write_pending()
-        if self.clean_pass or placement is None:
-            timestep = 0.0 if self.tracks[0].start < self.given else self.context_timestep
-            self.pending = self._clean_work(latents, self._chunks(), placement or self.open_chunk(), timestep)
+        if self.config.clean_pass or segment is None:
+            timestep = 0 if self.tracks[0].start < self.given else self.config.schedule.context_timestep
+            self.pending = self._clean(segment or self.open_chunk(), latents, self._chunks(), timestep)
 
-    def can_merge(self, pending: Work) -> bool:
+    def can_merge(self, pending: Segment) -> bool:
         """Given frames that are no whole chunk, or have work of their own, would add kinds of graph."""
-        is_whole = pending.tokens.shape[1] == len(self.tracks) * self.layout.window.chunk * self.layout.frame_tokens
-        return is_whole and not pending.placement.has_first_work
+        is_whole = pending.rows == len(self.tracks) * self.layout.window.chunk * self.layout.frame_tokens
+        return is_whole and pending.sink_rotation is None and pending.camera is None
+
+    def place(self, spans: Spans) -> Segment:
+        """The cache slots and RoPE angles of all tokens of these frames."""
+        layout = self.layout
+        rows, starts, sink_starts = (
+            on_device(values, layout.device)[:, None]
+            for values in zip(*((track.row, own.start, track.sink_start) for track, own in spans.items()), strict=True)
+        )
+        frames = starts + torch.arange(len(next(iter(spans.values()))), device=layout.device)
+        in_sink = frames - sink_starts < layout.window.sink
+        frame_slots = torch.where(in_sink, frames - sink_starts, layout.window.slots(frames))
+        first_slots = (rows * layout.frames + frame_slots) * layout.frame_tokens
+        slots = first_slots[..., None] + torch.arange(layout.frame_tokens, device=layout.device)
+        angles = self.runner.angles(token_positions(frames.flatten(), layout.grid))
+        return Segment(slots.view(1, -1), *angles, sink_rotation=self._sink_rotation(spans))
+
+    def _sink_rotation(self, spans: Spans) -> SinkRotation | None:
+        """In a relative window the sink appears to sit just before the oldest frame.
+
+        Positions stay absolute, so its keys are rotated forward by the frames that have left the window.
+        """
+        layout = self.layout
+        window = layout.window
+        if not (window.relative and window.sink):
+            return None
+        by_row = {track.row: own.stop - window.live(own.stop) - track.sink_start for track, own in spans.items()}
+        if not any(by_row.values()):
+            return None
+        for track in spans:
+            if by_row[track.row] and not track.is_sink_saved:
+                self.write_pending()  # it may hold the sink's last frames
+                self.runner.workspace.cache.save_sink(track.row)
+                track.is_sink_saved = True
+        shifts = on_device([by_row.get(row, 0) for row in range(layout.batch)], layout.device)
+        cos, sin = self.runner.angles(F.pad(shifts.view(-1, 1, 1), (0, 2)))
+        return SinkRotation(cos, sin, moves=None if layout.batch == 1 else shifts.view(-1, 1, 1, 1) != 0)
 
     def _rewrite(self, tracks: Sequence[Track], keep_sink: bool) -> None:
         end = tracks[0].start
@@ -60,29 +103,22 @@ class Ring(History):
             for track in tracks:
                 track.sink_start = first
                 track.is_sink_saved = False
-        frames = dict.fromkeys(tracks, range(first, end))
-        work = self._clean_work(last_frames(tracks, end - first), frames, self._place(frames), self.context_timestep)
-        self.runner.run(work, recurs=False)
+        spans = dict.fromkeys(tracks, range(first, end))
+        latents = last_frames(tracks, end - first)
+        segment = self._clean(self.place(spans), latents, spans, self.config.schedule.context_timestep)
+        self.runner.run(segment, recurs=False)
 
-    def _clean_work(self, latents: Tensor, frames: dict[Track, range], placement: Placement, timestep: float) -> Work:
-        tokens = packed(to_tokens(latents, self.layout.traits.patch))
-        return Work(tokens, placement, self._kv_lens(frames), timestep, clean=True)
+    def _clean(self, segment: Segment, latents: Tensor, spans: Spans, timestep: float) -> Segment:
+        return segment._replace(
+            tokens=packed(to_tokens(latents, self.layout.traits.patch)),
+            modulation=self.modulation(timestep),
+            kv_lens=self._kv_lens(spans),
+            clean=True,
+        )
 
-    def _chunks(self) -> dict[Track, range]:
+    def _chunks(self) -> Spans:
         return {track: self.layout.chunk_frames(track.start) for track in self.tracks}
 
-    def _kv_lens(self, frames: dict[Track, range]) -> tuple[int, ...]:
-        by_row = {track.row: self.layout.live_slots(own.stop) for track, own in frames.items()}
+    def _kv_lens(self, spans: Spans) -> tuple[int, ...]:
+        by_row = {track.row: self.layout.live_slots(own.stop) for track, own in spans.items()}
         return tuple(by_row.get(row, 0) for row in range(self.layout.batch))
-
-    def _place(self, frames: dict[Track, range]) -> Placement:
-        model = self.runner.model
-        spans = [Span(track.row, own, track.sink_start) for track, own in frames.items()]
-        for track, span in zip(frames, spans, strict=True):
-            if span.sink_shift(self.layout.window) and not track.is_sink_saved:
-                self.write_pending()  # it may hold the sink's last frames
-                self.runner.workspace.cache.save_sink(track.row)
-                track.is_sink_saved = True
-        placement = place(self.layout, spans, model.config.head_dim)
-        sources = [track.conditioning for track in frames if track.conditioning is not None]
-        return with_conditioning(placement, model, sources, spans) if sources else placement

@@ -1,7 +1,8 @@
 """Denoising schedules, as data."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,11 +11,12 @@ class Step(NamedTuple):
     number: int  # from 1
     timestep: float
     sigma: float
-    next_sigma: float | None  # that noises the next step's input
+    next_number: int | None  # of the next step that runs
+    next_sigma: float | None  # that noises its input
 
     @property
     def is_last(self) -> bool:
-        return self.next_sigma is None
+        return self.next_number is None
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,17 @@ class Schedule:
         return self.first_chunk if is_first and self.first_chunk else self
 
     def __iter__(self) -> Iterator[Step]:
-        next_sigmas = (*self.noise_sigmas[1:], None)
-        for number, entries in enumerate(zip(self.timesteps, self.sigmas, next_sigmas, strict=True), 1):
-            yield Step(number, *entries)
+        return iter(self.only(range(1, len(self.timesteps) + 1)))
+
+    def only(self, numbers: Iterable[int]) -> list[Step]:
+        """These steps, counted from 1. Each one's draft is noised straight to the level of the next."""
+        steps = []
+        for number, following in itertools.pairwise([*numbers, 0]):
+            next_sigma = self.noise_sigmas[following - 1] if following else None
+            steps.append(
+                Step(number, self.timesteps[number - 1], self.sigmas[number - 1], following or None, next_sigma)
+            )
+        return steps
 
     @classmethod
     def shifted(

@@ -1,13 +1,12 @@
-"""A segment: the rows of a pass that attend together."""
+"""A pass is a list of segments. This is their one description, from a video's history to the kernels."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..ops.attention.registry import KERNELS
+from .tokens import ActiveTokens
 
 # The engine builds its own arguments, so it calls the registered operators and skips the public checks.
 OPS = torch.ops.specforce
@@ -16,8 +15,8 @@ OPS = torch.ops.specforce
 class AttentionPlan(NamedTuple):
     """How a segment attends, in every layer."""
 
-    kernel: str
-    kv_len: int | tuple[int, ...] | Tensor  # the live slots: one count for all videos, one for each, or int32 [B]
+    kernel: str = ""
+    kv_len: int | tuple[int, ...] | Tensor = 0  # the live slots: one count for all videos, one for each, or int32 [B]
     splits: int = 0  # of the keys, for cuDNN; 0 leaves them to the kernel
     video_rows: tuple[int, ...] | None = None  # `Segment.counts` on the host, for a kernel that needs them there
 
@@ -30,51 +29,59 @@ class SinkRotation(NamedTuple):
     moves: Tensor | None = None  # bool [B, 1, 1, 1]; the other rows keep their keys. None for all
 
 
-@dataclass(frozen=True)
-class Segment:
-    """Rows that share a timestep and a window, packed video after video."""
+class Segment(NamedTuple):
+    """Rows that share a timestep and a window, packed video after video. Its `TABLES` have an entry for each."""
 
+    # Where the rows lie. A history gives this much when it opens a chunk.
     slots: Tensor  # [1, N], in the packed cache; -1 for padding
     cos: Tensor  # [1, N, D/2]
     sin: Tensor
-    attention: AttentionPlan
-    counts: Tensor | None = None  # int32 [B], the rows for each row of the cache; None if all have as many
-    clean: bool = False  # only its keys and values are wanted. A clean segment comes first
-    sets_scales: Tensor | None = None  # the rows of an 8-bit cache whose live keys it replaces, all of them
+    image: Tensor | None = None  # further input channels, as tokens
+    camera: Tensor | None = None  # [1, N, ...], which only the family's own history and cache read
+    entry_of_row: Tensor | None = None  # [1, N], if the modulation has several entries
     sink_rotation: SinkRotation | None = None  # applied before it attends
-    camera: Callable[[int], Tensor] | None = None  # a layer's scale and shift of these rows, [1, N, 2 * width]
-    cameras: Tensor | None = None  # [1, N, 2, 4, 4], for a camera attention
-    entries: int = 1  # of the pass's modulation
-    entry_of_row: Tensor | None = None  # [1, N], among those, if it has one for each frame
+
+    # What is computed on them.
+    tokens: Tensor | None = None  # [1, N, 4C]
+    modulation: Tensor | None = None  # the model's, for the timestep
+    kv_lens: tuple[int, ...] = ()  # for each row of the cache; 0 where its video takes no part
+    active: ActiveTokens | None = None  # None runs every row
+    clean: bool = False  # only its keys and values are wanted. A clean segment comes first
+
+    # The runner puts these in place of `kv_lens` and `active`, whose Python values a graph would freeze.
+    attention: AttentionPlan = AttentionPlan()
+    chosen: Tensor | None = None  # [1, rows]: the active rows' places in the tables, then -1 for padding
+    counts: Tensor | None = None  # int32 [B], the rows for each row of the cache; None if all have as many
+    sets_scales: Tensor | None = None  # the rows of an 8-bit cache whose live keys it replaces, all of them
+    steering: Callable[[int], Tensor] | None = None  # a layer's scale and shift of the residual stream
 
     @property
     def rows(self) -> int:
-        return self.slots.shape[1]
+        return (self.slots if self.chosen is None else self.chosen).shape[1]
+
+    @property
+    def cache_rows(self) -> list[int]:
+        return [row for row, kv_len in enumerate(self.kv_lens) if kv_len]
+
+    def video_rows(self) -> tuple[int, ...]:
+        """How the rows divide among the rows of the cache. Padding attends with the last video."""
+        taking_part = self.cache_rows
+        counts = list(self.active.host_counts) if self.active else [self.rows // len(taking_part)] * len(taking_part)
+        counts[-1] += self.rows - sum(counts)
+        by_row = dict(zip(taking_part, counts, strict=True))
+        return tuple(by_row.get(row, 0) for row in range(len(self.kv_lens)))
+
+    def pick(self, table: Tensor) -> Tensor:
+        """The chosen rows of a table [1, N, ...]. A padding row repeats the first token."""
+        return table[:, : self.rows] if self.chosen is None else table.index_select(1, self.chosen[0].clamp_min(0))
+
+    def map_tables(self, function: Callable[[Tensor], Tensor]) -> "Segment":
+        tables = {name: function(table) for name in TABLES if (table := getattr(self, name)) is not None}
+        return self._replace(**tables)  # type: ignore[arg-type]
+
+
+TABLES = ("slots", "cos", "sin", "image", "camera", "entry_of_row", "tokens")
 
 
 def split_rows(rows: Tensor, segments: Sequence[Segment]) -> Sequence[Tensor]:
     return [rows] if len(segments) == 1 else rows.split([segment.rows for segment in segments], 1)
-
-
-def attend_rows(
-    kernel: str,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor | None,
-    *,
-    kv_len: Tensor | None = None,
-    counts: Tensor | None = None,
-    bias: Tensor | None = None,
-    splits: int = 0,
-) -> Tensor:
-    """From packed rows to packed rows [1, N, width], which are `out` if that is given."""
-    B, _, H, D = k.shape
-    videos = B if counts is None else 1
-    if q.numel() == 0 and KERNELS[kernel].host_lengths:  # other libraries refuse an empty q
-        return q.new_empty((1, 0, H * D))
-    q = q.view(videos * max(splits, 1), -1, H, D)
-    if out is None:
-        return OPS.segment_attention.default(q, k, v, kv_len, counts, bias, splits, kernel).view(1, -1, H * D)
-    OPS.segment_attention_into.default(q, k, v, kv_len, counts, bias, splits, kernel, out.view(videos, -1, H, D))
-    return out

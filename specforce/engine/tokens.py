@@ -27,6 +27,10 @@ class StepOutput(NamedTuple):
     hidden: Tensor  # [1, rows, width]
     index: Tensor  # type: ignore[assignment]  # [1, rows], a prefix of ActiveTokens.index
 
+    def only(self, active: ActiveTokens) -> "StepOutput":
+        """Of a step on every token: the same, with the rows that are not active as padding."""
+        return self._replace(index=torch.where(active.mask.view(1, -1), self.index, -1))
+
 
 def first_tokens(shape: Sequence[int], total: int, device: torch.device) -> ActiveTokens:
     """The first `total` tokens of a chunk of this shape, [B, F, H/2, W/2]."""

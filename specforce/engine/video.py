@@ -7,77 +7,64 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .conditioning import Conditioning
-from .history import History
+from .config import EngineConfig
+from .history import Conditioning, Track, last_frames
 from .passes import Pass
-from .placement import Placement
-from .retrieved_memory import RetrievedMemory
-from .ring import Ring
-from .runner import Runner, Work
+from .runner import Runner
+from .segments import Segment
 from .tokens import ActiveTokens, StepOutput, first_tokens, packed
-from .track import Track, last_frames, new_track
 from .workspace import release
 
 
 class Video:
     """A batch of videos in progress. A method calls `step` on any rows of the current chunk, and `finish` closes it.
 
-    tracks:      the videos, by ascending row of the cache. By default a new one starts in every row
-    merge:       run a chunk's clean pass together with the next chunk's first step
-    clean_pass:  False keeps the keys of each token's last step as history
-    given:       how many frames head the video
-    context_timestep:  that of the clean passes, except for given frames' own, which is 0. For a
-                       retrieved memory, 0 stands for the model's own
-    drops_failed:      a draft that is not finite marks its track, and raises nothing
+    tracks:        the videos, by ascending row of the cache. By default a new one starts in every row
+    given:         how many frames head the video
+    drops_failed:  a draft that is not finite marks its track, and raises nothing
     """
 
     def __init__(
         self,
         runner: Runner,
+        config: EngineConfig,
         tracks: Sequence[Track] | None = None,
         *,
-        merge: bool = True,
-        clean_pass: bool = True,
         given: int = 0,
-        context_timestep: float = 0,
         conditioning: Conditioning | None = None,
         drops_failed: bool = False,
     ) -> None:
         self.runner = runner
+        self.config = config
         self.model = runner.model
-        self.layout = runner.layout
-        self.grid = self.layout.grid
-        self.window = self.layout.window
-        self.kernels = self.layout.kernels
-        self.merge = merge
+        self.layout = layout = runner.layout
+        self.grid = layout.grid
+        self.window = layout.window
+        self.kernels = layout.kernels
         self.given = given
         self.drops_failed = drops_failed
         if tracks is None:
-            tracks = [new_track(row, self.layout, conditioning) for row in range(self.layout.batch)]
+            tracks = [layout.history.new_track(row, layout, conditioning) for row in range(layout.batch)]
             runner.workspace.cache.begin_video()
         self.tracks = list(tracks)
         self.batch = len(self.tracks)
-        self.all_tokens = self.first_rows(self.batch * self.window.chunk * self.layout.frame_tokens)
+        self.all_tokens = self.first_rows(self.batch * self.window.chunk * layout.frame_tokens)
 
         self.memory: dict[object, Any] = {}  # what a method keeps from chunk to chunk, under itself
         self.followers: list[Video] = []  # other models' views of this video: they get its prompts and chunks
-        self._placement: Placement | None = None  # of the current chunk, once it has had a step
-        self._history: History
-        if (memory := self.layout.traits.memory) is None:
-            self._history = Ring(runner, self.tracks, clean_pass, given, float(context_timestep))
-        else:
-            memory = memory._replace(timestep=float(context_timestep or memory.timestep))
-            self._history = RetrievedMemory(runner, self.tracks, memory)
+        self._segment: Segment | None = None
+        self._history = layout.history(runner, self.tracks, config, given)
 
     @property
     def begun(self) -> bool:
         """Whether the current chunk has had a step."""
-        return self._placement is not None
+        return self._segment is not None
 
     @property
-    def placement(self) -> Placement:
-        assert self._placement is not None, "the chunk has had no step"
-        return self._placement
+    def segment(self) -> Segment:
+        """Where the current chunk's tokens lie."""
+        assert self._segment is not None, "the chunk has had no step"
+        return self._segment
 
     @property
     def is_first_chunk(self) -> bool:
@@ -136,10 +123,10 @@ class Video:
             raise ValueError(f"a chunk's first step must run all {total} tokens; got {active.total}")
 
         history = self._history
-        placement = self._placement or history.open_chunk()
-        work = self._work(x, placement, timestep, None if is_dense else active)
-        self._placement = placement.revisited()
-        if history.pending and not (self.merge and history.can_merge(history.pending)):
+        segment = self._segment or history.open_chunk()
+        self._segment = history.revisited(segment)
+        work = self._work(segment, x, timestep, None if is_dense else active)
+        if history.pending and not (self.config.merge and history.can_merge(history.pending)):
             history.write_pending()
         segments = [work] if history.pending is None else [history.pending, work]
         history.pending = None
@@ -151,14 +138,14 @@ class Video:
         """Close the chunk with its latents [B, C, F, H, W]."""
         for follower in self.followers:
             follower.finish(latents)
-        self._history.close_chunk(latents, self._placement)
+        self._history.close_chunk(latents, self._segment)
         for track, own in zip(self.tracks, latents.split(1), strict=True):
             track.history.extend(own.split(1, 2))
             track.start = self.layout.chunk_frames(track.start).stop
-        self._placement = None
+        self._segment = None
 
     def write_pending(self) -> None:
-        """Run the clean pass or the memory pass that the current chunk still needs, as a pass of its own."""
+        """Run the clean pass that the current chunk still needs, as a pass of its own."""
         self._history.write_pending()
 
     def saturation(self) -> Tensor | None:
@@ -185,11 +172,12 @@ class Video:
 
     def open_pass(self, x: Tensor, timestep: float) -> Pass:
         """A pass on all tokens x of the current chunk, for a method that runs blocks of its own."""
-        return self.runner.open_pass(self._work(x, self.placement, timestep))
+        return self.runner.open_pass(self._work(self.segment, x, timestep, None))
 
-    def step_modulation(self, timestep: float) -> Tensor:
-        """That of a step on the current chunk: one entry, or those that `placement.frame_of_row` picks from."""
-        return self.runner.segment_modulation(timestep, self._history.actions)
+    def modulation(self, timestep: float) -> Tensor:
+        """That of a step on the current chunk: one entry, or those that `segment.entry_of_row` picks from."""
+        return self._history.modulation(timestep)
 
-    def _work(self, x: Tensor, placement: Placement, timestep: float, active: ActiveTokens | None = None) -> Work:
-        return Work(packed(x), placement, self._history.kv_lens(), timestep, active, actions=self._history.actions)
+    def _work(self, segment: Segment, x: Tensor, timestep: float, active: ActiveTokens | None) -> Segment:
+        kv_lens = self._history.kv_lens()
+        return segment._replace(tokens=packed(x), modulation=self.modulation(timestep), kv_lens=kv_lens, active=active)

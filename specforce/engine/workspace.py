@@ -1,85 +1,69 @@
 """The memory that a rollout leases, kept from one video to the next."""
 
+import math
 import threading
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 
-from ..models.base import Generator
-from ..utils.memory import check_fits
-from .cache import Buffers, KVCache, TextCache
+from ..utils.memory import check_fits, storage_bytes
+from .generator import Generator
 from .graphs import Graphs
-from .int8_cache import Int8Cache
 from .layout import Layout
-from .prope_cache import PropeCache
 
-CACHES: dict[str, type[KVCache | Int8Cache]] = {"float": KVCache, "int8": Int8Cache}  # by `AttentionKernel.cache`
 MAX_IDLE = 2  # workspaces a model keeps; one is gigabytes at full size
 
 
-class Workspace(Buffers):
-    """A graph freezes addresses, so caches and graphs stay together.
+def cache_bytes(model: Generator, layout: Layout) -> int:
+    caches = layout.history.caches(model, layout, torch.device("meta"))
+    return storage_bytes([vars(cache) for cache in caches])
 
-    It must not refer to its model, or the pool would keep the model alive.
+
+class Workspace:
+    """All the memory that a pass uses beyond the weights and its own short-lived tensors.
+
+    A graph freezes addresses, so caches and graphs stay together. It must not refer to its model, or the pool would
+    keep the model alive.
     """
 
     def __init__(self, model: Generator, layout: Layout) -> None:
-        _check_memory(model, layout)
-        config = model.config
+        what = f"the cache for batch {layout.batch}, size {layout.size} and {layout.frames} frames of {layout.window}"
+        check_fits(cache_bytes(model, layout), model.device, what, "use a smaller window, size or batch")
         self.layout = layout
         self.model_state = _model_state(model)
-
-        kind = _cache_kind(layout)
-        own_heads = kind.attentions * config.num_heads // layout.ranks
-        cache_shape = layout.batch, _cache_slots(layout), own_heads, config.head_dim
-        text_shape = layout.batch, _text_slots(model, layout), config.num_heads, config.head_dim
-        super().__init__(
-            kind(config.num_layers, cache_shape, layout.kernels.cache_dtype, model.device, _rotated_slots(layout)),
-            TextCache(config.num_layers, text_shape, model.dtype, model.device),
-        )
-        # A world model's scales and shifts for the current chunk.
-        self.camera = self.text.keys[0].new_empty((config.num_layers, 1, _camera_rows(model, layout), 2 * config.dim))
+        self.cache, self.text = layout.history.caches(model, layout, model.device)
         self.graphs = Graphs(model.device, layout.chunk_tokens) if layout.graphs else None
-        self._kept: dict[tuple[object, ...], torch.Tensor] = {}
+        self._kept: dict[tuple[object, ...], Tensor] = {}
+        self._scratch = self.text.keys[0].new_empty(0)
 
-    def kept(self, what: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """A buffer that only some rollouts need. Once it is made it stays, so a graph may use it."""
-        key = what, shape, dtype
+    def kept(self, what: str, shape: tuple[int, int, int], dtype: torch.dtype) -> Tensor:
+        """A buffer [layers, rows, width] that only some rollouts need. Once it is made it stays, so graphs may use it.
+
+        It has room for a chunk of every video, so one allocation serves any count of rows.
+        """
+        layers, _, width = shape
+        key = what, layers, width, dtype
         if key not in self._kept:
-            size = torch.Size(shape).numel() * dtype.itemsize
-            check_fits(size, self.layout.device, f"keeping {what}", "use a smaller size or batch")
-            self._kept[key] = self.camera.new_empty(shape, dtype=dtype)
-        return self._kept[key]
+            size = layers * self.layout.chunk_tokens * width
+            check_fits(size * dtype.itemsize, self.layout.device, f"keeping {what}", "use a smaller size or batch")
+            self._kept[key] = self._scratch.new_empty(size, dtype=dtype)
+        return self._kept[key][: math.prod(shape)].view(shape)
 
+    def scratch(self, rows: int, width: int) -> Tensor:
+        """A dense [rows, width] in the model's dtype, valid until the next call.
 
-def _cache_kind(layout: Layout) -> type[KVCache | Int8Cache]:
-    return CACHES[layout.kernels.attention.cache] if layout.traits.memory is None else PropeCache
+        A card's allocator keeps freed memory. A CPU's hands large blocks back to the system, and faulting them in
+        again in every layer can cost a fifth of a pass.
+        """
+        if not self._scratch.is_cpu:
+            return self._scratch.new_empty((rows, width))
+        if len(self._scratch) < rows * width:
+            self._scratch = self._scratch.new_empty(rows * width)
+        return self._scratch[: rows * width].view(rows, width)
 
-
-def _cache_slots(layout: Layout) -> int:
-    return layout.traits.prefix_len + layout.frames * layout.frame_tokens
-
-
-def _text_slots(model: Generator, layout: Layout) -> int:
-    return 0 if layout.traits.prefix_len else model.config.text_len
-
-
-def _camera_rows(model: Generator, layout: Layout) -> int:
-    return layout.chunk_tokens if model.config.camera and layout.traits.memory is None else 0
-
-
-def _rotated_slots(layout: Layout) -> int:
-    return layout.window.sink * layout.frame_tokens if layout.window.relative else 0
-
-
-def _check_memory(model: Generator, layout: Layout) -> None:
-    config = model.config
-    kind = _cache_kind(layout)
-    cache_rows = kind.attentions * layout.batch * (2 * _cache_slots(layout) + _rotated_slots(layout)) // layout.ranks
-    other_rows = 2 * layout.batch * _text_slots(model, layout) + 2 * _camera_rows(model, layout)
-    row_bytes = cache_rows * kind.itemsize(layout.kernels.cache_dtype) + other_rows * model.dtype.itemsize
-    what = f"the cache for batch {layout.batch}, size {layout.size} and {layout.frames} frames of {layout.window}"
-    check_fits(config.num_layers * config.dim * row_bytes, model.device, what, "use a smaller window, size or batch")
+    def is_scratch(self, x: Tensor) -> bool:
+        return x.is_cpu and x.data_ptr() == self._scratch.data_ptr()
 
 
 def _model_state(model: Generator) -> tuple[object, ...]:

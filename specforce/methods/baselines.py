@@ -41,10 +41,8 @@ class NaiveSteps(StepPatternMethod):
 class Euler(NaiveSteps):
     """Follow the flow from step to step, with no fresh noise; in the first chunk too."""
 
+    FOLLOWS_FLOW = True
     schedule: str = "FFFF"
-
-    def next_input(self, draft: Tensor, flow: Tensor, noise: Tensor, sigma: float) -> Tensor:
-        return draft + sigma * flow
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ..engine.generator import Generator
 from ..method import Method
-from ..models.base import Generator
 from ..verifiers import FixedBudget, TrainingFree, Verifier
 
 Parsers = dict[str, Callable[[str], Any]]  # by option, from its text to its value

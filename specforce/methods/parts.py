@@ -5,9 +5,9 @@ from typing import cast
 from torch import Tensor
 
 from .. import ops
+from ..engine.tokens import packed
 from ..engine.video import Video
-from ..models.networks import Network
-from ..models.patches import join_channels
+from ..models.shared import Network
 from .step_pattern import Step
 
 
@@ -24,28 +24,26 @@ def full_pass(video: Video, step: Step) -> tuple[Tensor, Tensor]:
 
 def embed(video: Video, step: Step) -> Tensor:
     """The first block's input. The chunk must have had a step."""
-    x = step.x
-    if (image := video.placement.image) is not None:
-        x = join_channels(x, image.view(*x.shape[:2], -1), video.layout.traits.patch)
-    return network_of(video).embed(x).x
+    tokens = video.runner.model_input([video.segment._replace(tokens=packed(step.x))])
+    return network_of(video).embed(tokens.view(*step.x.shape[:2], -1)).x
 
 
 def indicator(video: Video, step: Step, h: Tensor) -> Tensor:
     """The first block's modulated input, whose change TeaCache takes as a sign of the output's."""
-    shift, scale = video.step_modulation(step.timestep)[:, :2].unbind(1)
+    shift, scale = video.modulation(step.timestep)[:, :2].unbind(1)
     return _modulated(video, h, shift, scale)
 
 
 def head(video: Video, step: Step, g: Tensor) -> Tensor:
     """The flow, from the last block's hidden states `g`."""
-    shift, scale = video.step_modulation(step.timestep)[:, -2:].unbind(1)
+    shift, scale = video.modulation(step.timestep)[:, -2:].unbind(1)
     return network_of(video).patch_out(_modulated(video, g, shift, scale)).float()
 
 
 def _modulated(video: Video, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     x = x.to(video.model.dtype)
     eps = video.model.config.eps
-    frames = video.placement.frame_of_row
+    frames = video.segment.entry_of_row
     entries = None if frames is None else frames.view(x.shape[:2])
     _, normed = ops.residual_norm(x, None, None, scale, shift, segments=entries, eps=eps, backend=video.kernels.backend)
     return normed

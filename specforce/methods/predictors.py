@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..engine.auxiliary import AuxiliaryNetwork
+from ..engine.generator import Generator, PassOps
 from ..engine.request import Request
 from ..engine.video import Video
-from ..models.auxiliary import AuxiliaryNetwork
-from ..models.base import Generator, PassOps
 from ..models.wan.config import WanConfig
 from ..models.wan.network import Block, Residual, Wan
 from . import parts
@@ -84,7 +84,7 @@ class Predicting(StepPatternMethod):
         else:
             rows = [x.flatten(0, 1)[None] for x in self.inputs(video, step, state)]
             run = video.open_pass(step.x, step.timestep)
-            modulation = video.runner.modulation(step.timestep)
+            modulation = video.modulation(step.timestep)
             hidden = self.network(rows[0])(rows, video.model, modulation, run).view_as(state.anchor)
             flow = parts.head(video, step, hidden)
         state.anchor = video.memory[self][step.k] = hidden
@@ -114,7 +114,9 @@ class DisCa(Predicting):
         for size in ("num_heads", "num_layers"):
             if (own := int(self.predictor.metadata[size])) != getattr(model.config, size):
                 raise ValueError(f"{self.path} is for {size}={own}; this model has {getattr(model.config, size)}")
-        if (first := request.schedule.first_chunk) and len(first.timesteps) < len(request.schedule.timesteps):
+        if (first := request.config.schedule.first_chunk) and len(first.timesteps) < len(
+            request.config.schedule.timesteps
+        ):
             raise ValueError("a predictor needs a first chunk with at least as many steps as the others")
 
     def network(self, like: Tensor) -> Predictor:

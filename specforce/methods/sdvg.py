@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.layout import for_model
+from ..engine.attention import resolve_kernels
+from ..engine.generator import Generator, traits_of
+from ..engine.layout import with_graphs
 from ..engine.request import Request
 from ..engine.schedule import Schedule
 from ..engine.video import Video
 from ..generation import as_method
 from ..method import Denoised, Method, Noise
-from ..models.base import Generator
-from ..models.traits import traits_of
 from ..ops.checks import check_type
 from ..rollout import start_video
 from ..utils.codec_output import DecodedSoFar
@@ -26,7 +26,7 @@ from .catalogue import Entry, Target, Values, add_entry, find_function
 from .step_pattern import State
 
 RULES = {"worst": torch.min, "mean": torch.mean, "random": None}
-SHARED_SIZES = ("in_dim", "out_dim", "text_dim", "text_len", "camera")
+SHARED_SIZES = ("in_dim", "out_dim", "text_dim", "text_len")
 
 
 def _shared_traits(model: Generator) -> dict[str, Any]:
@@ -69,13 +69,16 @@ class SDVG(Method):
         for name, value in _shared_traits(model).items():
             if drafter_traits[name] != value:
                 raise ValueError(f"the drafter must have the target's {name}, {value}; got {drafter_traits[name]}")
-        if request.group is not None or not request.clean_pass:
+        if request.config.ranks > 1 or not request.config.clean_pass:
             raise ValueError("SDVG needs the clean pass and one rank; got clean_pass=False or a group")
         as_method(self.verifier).check(model, request)
         as_method(self.drafter_verifier).check(self.drafter, request)
 
     def begin(self, video: Video, request: Request) -> None:
-        drafter = start_video(self.drafter, replace(request, layout=for_model(self.drafter, request.layout)))
+        kernels = resolve_kernels(self.drafter, request.config.backend, request.config.attention)
+        layout = replace(request.layout, heads=self.drafter.config.num_heads, kernels=kernels, graphs=False)
+        layout = with_graphs(self.drafter, layout, None if request.layout.graphs else False)
+        drafter = start_video(self.drafter, replace(request, layout=layout))
         video.followers.append(drafter)
         video.memory[self] = State(
             request=request, drafter=drafter, decoded=DecodedSoFar(), draft=None, with_draft=None

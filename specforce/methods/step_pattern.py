@@ -8,14 +8,15 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from ..engine.draft import Noise, read_back
+from ..engine.draft import Noise
+from ..engine.generator import Generator
 from ..engine.request import Request
 from ..engine.schedule import Schedule
+from ..engine.schedule import Step as ScheduleStep
+from ..engine.tokens import StepOutput
 from ..engine.video import Video
-from ..method import Denoised, Method
-from ..models.base import Generator
-from ..models.networks import Network
-from ..models.patches import to_latents
+from ..method import Denoised, Method, Sampler
+from ..models.shared import Network
 from ..models.wan.network import Wan
 from .catalogue import Parsers, boolean
 
@@ -42,6 +43,8 @@ class StepPatternMethod(Method):
     SHAREABLE: ClassVar[bool] = True  # among the ranks of a group
     NEEDS_WAN: ClassVar[bool] = True  # it runs single stages of Wan's network
     OUTER_STAGES_ONLY: ClassVar[bool] = False  # those are the embedding and the head, which all our networks have
+    FOLLOWS_FLOW: ClassVar[bool] = False  # to the next noise level, with no fresh noise
+    SELECTS_TOKENS: ClassVar[bool] = False  # some of its passes are on a part of the chunk
     schedule: str = "FxxF"
     full_first_chunk: bool = True
 
@@ -55,16 +58,20 @@ class StepPatternMethod(Method):
         object.__setattr__(self, "schedule", "".join(spelt[letter] for letter in letters))
 
     def check(self, model: Generator, request: Request) -> None:
-        schedules = [request.schedule]
-        if not self.full_first_chunk and request.schedule.first_chunk:
-            schedules.append(request.schedule.first_chunk)
+        schedules = [request.config.schedule]
+        if not self.full_first_chunk and request.config.schedule.first_chunk:
+            schedules.append(request.config.schedule.first_chunk)
         for steps in schedules:
             if len(self.letters(len(steps.timesteps))) != len(steps.timesteps):
                 raise ValueError(f"schedule must have a letter a step, {len(steps.timesteps)}; got {self.schedule!r}")
         if self.NEEDS_WAN and not isinstance(model, Network if self.OUTER_STAGES_ONLY else Wan):
             raise ValueError(f"{type(self).__name__} works on the parts of a Wan model; got {type(model).__name__}")
-        if request.group is not None and not self.SHAREABLE:
+        if request.config.ranks > 1 and not self.SHAREABLE:
             raise ValueError(f"{type(self).__name__} works inside the blocks, so ranks cannot share it; got a group")
+
+    @property
+    def has_fixed_passes(self) -> bool:
+        return not self.SELECTS_TOKENS
 
     def letters(self, steps: int) -> str:
         return self.schedule
@@ -76,27 +83,28 @@ class StepPatternMethod(Method):
     def flow(self, video: Video, step: Step, state: State) -> tuple[Tensor, Tensor | bool]:
         """The flow, like `step.x`, and which tokens the generator computed for it: all, none, or a mask."""
 
-    def next_input(self, draft: Tensor, flow: Tensor, noise: Tensor, sigma: float) -> Tensor:
-        return torch.lerp(draft, noise, sigma)
-
     def denoise(self, video: Video, noise: Noise, schedule: Schedule) -> Denoised:
         steps = len(schedule.timesteps)
-        traits = video.layout.traits
-        state = State()
         letters = "F" * steps if self.is_first(video) else self.letters(steps)
-        draft = flow = noise(0)
-        depths = torch.zeros_like(video.all_tokens.mask, dtype=torch.int64)
-        for k, letter in enumerate(letters):
-            if letter != "-":
-                if k == 0:
-                    x = draft
-                elif traits.euler:
-                    x = draft + schedule.noise_sigmas[k] * flow
-                else:
-                    x = self.next_input(draft, flow, noise(k), schedule.noise_sigmas[k])
-                step = Step(k, letter, x, timestep=schedule.timesteps[k], sigma=schedule.sigmas[k])
-                flow, computed = self.flow(video, step, state)
-                draft = x - step.sigma * flow
-                depths += computed
-        read_back(video, steps, draft)
-        return Denoised(to_latents(draft, video.grid, traits.patch), depths, letters.count("P"))
+        sampler = _PatternSampler(self, letters, video, noise, schedule)
+        return Denoised(sampler.run().latents, sampler.computed, letters.count("P"))
+
+
+class _PatternSampler(Sampler):
+    """Every token gets a flow in each step that is not left out, from the generator or from what the method has."""
+
+    def __init__(self, method: StepPatternMethod, letters: str, video: Video, noise: Noise, schedule: Schedule) -> None:
+        super().__init__(video, noise, schedule.only(k for k, letter in enumerate(letters, 1) if letter != "-"))
+        self.chunk.euler |= method.FOLLOWS_FLOW
+        self.method = method
+        self.letters = letters
+        self.state = State()
+        self.computed = torch.zeros_like(self.chunk.depths)
+
+    def forward(self, step: ScheduleStep) -> StepOutput:
+        k = step.number - 1
+        own = Step(k, self.letters[k], self.chunk.noisy, step.timestep, step.sigma)
+        flow, computed = self.method.flow(self.video, own, self.state)
+        self.computed += computed
+        rows = flow.flatten(0, 1)[None]
+        return StepOutput(rows, rows[..., :0], self.active.index)

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ops
+from ..engine.patches import to_tokens
 from ..engine.video import Video
-from ..models.patches import to_tokens
 from ..verifiers.base import check_threshold
 from . import parts
 from .catalogue import Entry, add_entry
@@ -26,6 +26,7 @@ class SurpriseForcing(StepPatternMethod):
     """
 
     NEEDS_WAN = False
+    SELECTS_TOKENS = True
     rank: float = 0.4
 
     def __post_init__(self) -> None:

@@ -53,7 +53,7 @@ class TaylorSeer(StepPatternMethod):
     @staticmethod
     def _forecast(video: Video, step: Step, state: State) -> Tensor:
         run = video.open_pass(step.x, step.timestep)
-        gates = video.runner.modulation(step.timestep)[:, 2::3]
+        gates = video.modulation(step.timestep)[:, 2::3]
         x = parts.embed(video, step).flatten(0, 1)[None]
         for i, output in enumerate(state.outputs):
             layer, branch = divmod(i, 3)  # self-attention, cross-attention (which has no gate), FFN

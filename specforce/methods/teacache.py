@@ -31,6 +31,7 @@ class TeaCache(StepPatternMethod):
     """
 
     OUTER_STAGES_ONLY = True
+    SELECTS_TOKENS = True
     threshold: float
     polynomial: Sequence[float] = (1, 0)
 

@@ -1,7 +1,8 @@
-"""What the engine asks of a model, the models that meet it, and their checkpoints."""
+"""The models, a folder for each family, and their checkpoints. What the engine asks of a model is here too."""
 
-from .base import Generator, PassOps
+from ..engine.generator import Generator, PassOps, Traits
+from .families import add_family, family_of
+from .family import Family, Preset
 from .loading.checkpoint import load_model
-from .traits import Traits
 
-__all__ = ["Generator", "PassOps", "Traits", "load_model"]
+__all__ = ["Family", "Generator", "PassOps", "Preset", "Traits", "add_family", "family_of", "load_model"]

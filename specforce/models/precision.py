@@ -1,16 +1,14 @@
 """The arithmetic of a generator's blocks."""
 
 import warnings
-from typing import TypeVar
+from typing import Any
 
 from torch import nn
 
 from ..ops.checks import MAX_WIDTH
 from ..ops.fp8 import tensor_core_problem
 from ..ops.fp8_linear import Fp8Linear
-from .networks import Network
 
-Model = TypeVar("Model", bound=Network)
 PRECISIONS = ("native", "fp8")
 # Those that run on every row of every pass. The prompt's keys are computed once, and stay as they are.
 FP8_LAYERS = ("qkv", "out", "text_q", "text_out", "ffn_in", "ffn_out")
@@ -25,7 +23,7 @@ def precision_of(model: nn.Module) -> str:
     return "fp8" if any(isinstance(module, Fp8Linear) for module in model.modules()) else "native"
 
 
-def with_precision(model: Model, precision: str) -> Model:
+def with_precision(model: Any, precision: str) -> Any:
     """Convert a native model in place, one layer at a time."""
     check_precision(precision)
     if precision == "native":

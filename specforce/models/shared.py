@@ -2,11 +2,13 @@
 
 import hashlib
 import math
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from ..engine.generator import PassOps
 from ..utils.memory import check_fits
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -20,13 +22,36 @@ class Residual(NamedTuple):
     gate: Tensor | None = None
 
 
-def layer_fingerprint(layer: nn.Module) -> str:
-    """The same in any dtype and on any device: it hashes only some signs of a linear layer's weight."""
-    weight: Tensor = max(layer.parameters(), key=Tensor.numel)  # also in a module that wraps the layer
-    if type(weight) is not nn.Parameter:
-        weight = weight.dequantize()
-    signs = weight.flatten()[: 1 << 22].float().signbit()
-    return hashlib.blake2b(signs.cpu().numpy().tobytes(), digest_size=8).hexdigest()
+class Network(nn.Module):
+    """Blocks between a patch embedding and a head, each with six vectors of the modulation. It holds weights only."""
+
+    patch_in: nn.Linear
+    patch_out: nn.Linear
+    blocks: Any
+
+    def forward(self, tokens: Tensor, modulation: Tensor, run: PassOps) -> tuple[Tensor, Tensor]:
+        """The flow and the last hidden state of the rows that are not clean."""
+        vectors = modulation.unbind(1)
+        stream = self.embed(tokens)
+        for i, block in enumerate(self.blocks):
+            stream = block(stream, vectors[6 * i : 6 * i + 6], run)
+        return self.head(stream, vectors[-2:], run)
+
+    def embed(self, tokens: Tensor) -> Residual:
+        return Residual(self.patch_in(tokens.to(self.dtype)))  # type: ignore[arg-type]
+
+    def head(self, stream: Residual, modulation: Sequence[Tensor], run: PassOps) -> tuple[Tensor, Tensor]:
+        shift, scale = modulation
+        hidden, y = run.norm(*stream, scale, shift)
+        return run.linear(self.patch_out, y), hidden
+
+    def fingerprint(self) -> str:
+        """The same in any dtype and on any device: it hashes only some signs of the last linear layer's weight."""
+        weight: Tensor = max(self.blocks[-1].ffn_out.parameters(), key=Tensor.numel)  # a module may wrap the layer
+        if type(weight) is not nn.Parameter:
+            weight = weight.dequantize()
+        signs = weight.flatten()[: 1 << 22].float().signbit()
+        return hashlib.blake2b(signs.cpu().numpy().tobytes(), digest_size=8).hexdigest()
 
 
 def allocate(model: Module, device: torch.device) -> Module:

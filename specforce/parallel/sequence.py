@@ -1,20 +1,17 @@
 """One stream on several ranks: each computes its share of a pass's rows, and attends with its share of the heads."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..engine.cache import Buffers
-from ..engine.options import Kernels
+from ..engine.generator import Config, Generator
 from ..engine.passes import Pass
 from ..engine.request import Request
 from ..engine.runner import Runner
 from ..engine.segments import OPS, Segment, split_rows
 from ..engine.workspace import Workspace
-from ..models.base import Config, Generator
 from ..utils.description import weights_digest
 from .agreement import check_same
 from .exchange import all_rows, deal, heads_to_rows, rows_to_heads
@@ -23,15 +20,15 @@ from .exchange import all_rows, deal, heads_to_rows, rows_to_heads
 class SharedPass(Pass):
     """Its `segments` hold this rank's rows, and `whole` everyone's."""
 
-    def __init__(self, config: Config, whole: list[Segment], buffers: Buffers, kernels: Kernels, group: Any) -> None:
+    def __init__(self, config: Config, whole: list[Segment], workspace: Workspace, group: Any) -> None:
         self.whole = whole
         self.group = group
         self.shares = deal([segment.rows for segment in whole], group.size())
         rank = group.rank()
         self.spans = [slice(sum(share[:rank]), sum(share[: rank + 1])) for share in self.shares]
-        batch = len(buffers.text.lengths)
+        batch = workspace.layout.batch
         own = [_part(segment, span, batch) for segment, span in zip(whole, self.spans, strict=True)]
-        super().__init__(config, own, buffers, kernels)
+        super().__init__(config, own, workspace)
 
     def own_rows(self, tokens: Tensor) -> Tensor:
         parts = split_rows(tokens, self.whole)
@@ -49,8 +46,7 @@ class SharedPass(Pass):
 
         outputs = [q[:, :0]]
         for segment, share, rows in zip(self.whole, self.shares, split_rows(own, self.segments), strict=True):
-            q, k, v = rows_to_heads(rows[0], share, self.group)[None].unbind(2)
-            q = self.write_cache(layer, segment, q, k, v)
+            q = self.write_cache(layer, segment, rows_to_heads(rows[0], share, self.group))
             if not self.stops(segment, layer):
                 attended = self.attend_cache(layer, segment, q)
                 outputs.append(heads_to_rows(attended[0], share, self.group)[None].to(qkv.dtype))
@@ -64,9 +60,9 @@ def _part(segment: Segment, span: slice, batch: int) -> Segment:
         counts = segment.slots.new_full((batch,), segment.rows // batch) if counts is None else counts
         ends = counts.cumsum(0)
         counts = (ends.clamp(span.start, span.stop) - (ends - counts).clamp(span.start, span.stop)).int()
-    camera = segment.camera
-    own_camera = None if camera is None else lambda layer: camera(layer)[:, span]
-    return replace(segment, slots=segment.slots[:, span], counts=counts, camera=own_camera)
+    steering = segment.steering
+    own_steering = None if steering is None else lambda layer: steering(layer)[:, span]
+    return segment._replace(slots=segment.slots[:, span], chosen=None, counts=counts, steering=own_steering)
 
 
 class SharedRunner(Runner):
@@ -83,7 +79,7 @@ class SharedRunner(Runner):
         return decision
 
     def forward(self, tokens: Tensor, modulation: Tensor, segments: list[Segment]) -> tuple[Tensor, Tensor]:
-        run = SharedPass(self.model.config, segments, self.workspace, self.layout.kernels, self.group)
+        run = SharedPass(self.model.config, segments, self.workspace, self.group)
         flow, hidden = self.model(run.own_rows(tokens), modulation, run)
         if segments[-1].clean:
             return flow, hidden
@@ -95,4 +91,4 @@ def check_ranks_agree(request: Request, model: Generator | None = None) -> None:
     settings = request.summary()
     if model is not None:
         settings |= {"the dtype": str(model.dtype), "the config": model.config, "the weights": weights_digest(model)}
-    check_same(settings, request.group, request.layout.device)
+    check_same(settings, request.config.group, request.layout.device)

@@ -1,6 +1,6 @@
 """Presets, text in and pixels out."""
 
+from ..models.wan.tiny_decoder import TinyDecoder
 from .pipeline import Pipeline
-from .tiny_decoder import TinyDecoder
 
 __all__ = ["Pipeline", "TinyDecoder"]

@@ -8,9 +8,9 @@ from functools import cache
 
 import torch
 
+from ..models.family import Decoder
 from ..rollout import Chunk
 from ..utils.codec_output import DecodedSoFar, PendingFrames
-from .codec import Decoder
 
 
 @dataclass

@@ -1,13 +1,23 @@
-"""The demo model's stand-ins for a text encoder, a VAE and a measure of quality. None has weights."""
+"""The demo models: Wan's network, with stand-ins for a text encoder, a VAE and a measure of quality."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..engine.window import Window
+from ..models.families import add_family
+from ..models.family import Family, Parts, Preset
+from ..models.units import Units
+from ..models.wan.family import WanFamily
+from ..verifiers import TrainingFree
+
+SHIPPED = Path(__file__).with_name("weights")
 COLOURS = {
     "red": (0.95, 0.12, 0.1),
     "yellow": (1, 0.9, 0.1),
@@ -74,10 +84,6 @@ HILL_WORDS = Words(("red", "yellow", "white", "magenta"), ("noon", "dusk", "nigh
 PAN_WORDS = Words(  # with colours that the photographs lack
     ("green", "cyan", "magenta", "blue"), ("astronaut", "cat", "coffee"), "a {colour} {shape} over the {scene}"
 )
-VOCABULARY = HILL_WORDS.vocabulary
-PROMPTS = HILL_WORDS.prompts
-parse_prompt = HILL_WORDS.parse
-encode_words = HILL_WORDS.encode
 
 
 class FoldedPixels:
@@ -88,6 +94,55 @@ class FoldedPixels:
 
     def decode(self, latents: Tensor, state: None = None) -> tuple[Tensor, None]:
         return (F.pixel_shuffle(latents.transpose(1, 2), 2).transpose(1, 2) - 0.4) / 2, None
+
+
+DEMO = Preset(
+    folder=SHIPPED / "demo",
+    window=Window(3, 3, 9),
+    size=(24, 24),
+    frames=48,
+    units=Units(pixels=2, stride=1, fps=8),
+    verifier=TrainingFree(0.067, 0.1),  # these give 1.7 mean steps after the first chunk
+    epsilon=0.055,
+    head_ratio=1.7,
+    calibrated=True,
+    prompts=HILL_WORDS.prompts,
+    drafter="demo-drafter",
+)
+DEMO_PAN = replace(
+    DEMO,
+    folder=SHIPPED / "demo-pan",
+    frames=15,  # the photograph blurs in longer videos
+    verifier=TrainingFree(0.292, 0.146),
+    epsilon=0.15,
+    head_ratio=1,
+    prompts=PAN_WORDS.prompts,
+    drafter="demo-pan-drafter",
+)
+
+
+class Demo(WanFamily):
+    """Only its presets belong to it: a checkpoint of its sizes is Wan's."""
+
+    presets = {
+        "demo": DEMO,
+        "demo-drafter": replace(DEMO, folder=SHIPPED / "demo-drafter", calibrated=False),
+        "demo-pan": DEMO_PAN,
+        "demo-pan-drafter": replace(DEMO_PAN, folder=SHIPPED / "demo-pan-drafter", calibrated=False),
+    }
+    small_decoder = Family.small_decoder
+
+    def read_config(self, *checkpoint: Any) -> None:
+        return None
+
+    def text_encoder(self, parts: Parts) -> Any:
+        return (PAN_WORDS if parts.preset.prompts == PAN_WORDS.prompts else HILL_WORDS).encode
+
+    def codec(self, parts: Parts) -> FoldedPixels:
+        return FoldedPixels()
+
+
+add_family(Demo())
 
 
 def _parse_either(prompt: str) -> list[str]:

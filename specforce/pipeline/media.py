@@ -1,6 +1,7 @@
 """Image and video files. Frames are uint8 [T, H, W, 3]."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..models.units import Units
 from ..utils.extras import VIDEO, need
 from .background import Write, in_background, uninterrupted
 from .clips import clip_frames
@@ -20,7 +22,7 @@ MAX_GIF_PIXELS = 1 << 29  # a GIF waits in memory until it is closed
 MAX_READ_FRAMES = 1024
 
 
-def read_image(image: Any, size: tuple[int, int] | None = None, lanczos: bool = False) -> Tensor:
+def read_image(image: Any, size: tuple[int, int] | None = None) -> Tensor:
     """One frame from a path, a PIL image or uint8 [H, W, 3]; with `size` in pixels, cropped and resized to it."""
     from PIL import Image, ImageOps
 
@@ -41,20 +43,8 @@ def read_image(image: Any, size: tuple[int, int] | None = None, lanczos: bool = 
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     image = image.convert("RGB")
     if size is not None:
-        image = _covering(image, size) if lanczos else ImageOps.fit(image, size[::-1])
+        image = ImageOps.fit(image, size[::-1])
     return torch.from_numpy(np.array(image))[None]
-
-
-def _covering(image: Any, size: tuple[int, int]) -> Any:
-    """HunyuanVideo's way: scale the whole image with Lanczos until it covers the size, and crop its centre."""
-    from PIL import Image
-
-    height, width = size
-    scale = max(height / image.height, width / image.width)
-    scaled = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.LANCZOS)
-    left = (scaled.width - width) / 2
-    top = (scaled.height - height) / 2
-    return scaled.crop((round(left), round(top), round(left) + width, round(top) + height))
 
 
 def read_video(video: Any, size: tuple[int, int], fps: int | None = None) -> Tensor:
@@ -102,3 +92,30 @@ def _gif(path: Path, fps: int) -> Iterator[Write]:
             ends = [10 * round(100 * i / fps) for i in range(len(images) + 1)]  # a GIF counts hundredths of a second
             with uninterrupted():
                 images[0].save(path, save_all=True, append_images=images[1:], duration=np.diff(ends).tolist(), loop=0)
+
+
+def leading_frames(
+    image: Any, video: Any, size: tuple[int, int], units: Units, chunk: int, leading_frame: bool
+) -> Tensor:
+    """Whole chunks to continue from: a video's last frames, or an image that is held for one chunk.
+
+    With `leading_frame`, and for a video of one frame, the first frame is a chunk of its own.
+    """
+    height, width = (units.pixels * side for side in size)
+    first_chunk = 1 if leading_frame else units.video_frames(chunk)
+    if image is None:
+        frames = read_video(video, (height, width), units.fps)
+    else:
+        frames = read_image(image, (height, width)).expand(first_chunk, -1, -1, -1)
+        if first_chunk > 1:
+            cure = "to move from the first frame on, pass leading_frame=True (--leading-frame)"
+            warnings.warn(f"the image is held still for {first_chunk} frames; {cure}", stacklevel=3)
+    if len(frames) == 1:
+        first_chunk = 1
+    if len(frames) < first_chunk:
+        rule = f"a video to continue must be one frame or fill a chunk, {first_chunk} frames"
+        raise ValueError(f"{rule}; got {len(frames)}")
+    spare = (len(frames) - first_chunk) % (units.stride * chunk)
+    if spare:
+        warnings.warn(f"the video's first {spare} frames are left out, so that it is whole chunks", stacklevel=3)
+    return frames[spare:]

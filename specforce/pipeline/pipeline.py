@@ -13,42 +13,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.arguments import check_request
+from ..engine.arguments import blank_request
 from ..engine.request import Request
 from ..engine.schedule import Schedule
 from ..engine.window import Window
 from ..engine.workspace import free_workspaces
-from ..generation import Result, Stream, as_method, check_result_fits, collect, start_stream
+from ..generation import Options, Result, Stream, check_result_fits, collect, prepare, start_stream
 from ..method import Method
-from ..models.hy_worldplay.network import WorldPlay
-from ..models.loading.checkpoint import load_model, usable_device
+from ..models import load_model
+from ..models.families import PRESETS, family_of, family_of_preset
+from ..models.family import Codec, Decoder, Parts, Preset
 from ..models.loading.lora import Loras
 from ..models.loading.sources import Source
-from ..models.networks import Network
-from ..utils.memory import check_fits
+from ..models.offloading import OffloadedEncoder, video_bytes
+from ..utils.keywords import check_keywords
+from ..utils.memory import check_fits, usable_device
+from ..utils.pixels import to_pixels
 from ..verifiers import Learned, Verifier
-from . import demo
-from .checkpoint_settings import configured_window, notice_of_defaults
-from .codec import Codec, Decoder, WanVae
-from .decoder_choice import tiny_decoder_file
+from . import demo as demo  # importing it adds its presets
 from .decoding import decoded
-from .hub import fetch_folder
-from .hunyuan_encoders import IMAGE_PARTS, TEXT_PARTS, HunyuanImageEncoder, HunyuanTextEncoder
-from .hunyuan_repository import find_folder
-from .hunyuan_vae import HunyuanVae
-from .keywords import CALL, ENGINE, LOADING, check_keywords
-from .offloading import OffloadedEncoder
-from .pictures import PictureEncoder
-from .presets import PRESETS, Preset, preset_like
-from .room import video_bytes
+from .media import leading_frames, read_image
 from .streams import PipelineEngine
-from .text import TextEncoder
-from .tiny_decoder import TinyDecoder, tiny_dtype
-from .tiny_network import LATENT_CHANNELS
-from .wan_repository import find_part, has_part
-from .weights import local_checkpoint, preset_weights
-from .worldplay import posed_scene
+from .weights import configured_window, local_checkpoint, notice_of_defaults, preset_weights
 
+PICTURES = ("image", "video", "camera", "leading_frame")  # a call's keywords beside those of `generate`
+DECODERS = ("wan", "tiny")
+LOADING = ("entry", "num_heads", "lora_alpha", "precision")
 Prompt = str | Sequence[str] | Tensor  # one for all videos, one a video, or embeddings
 PathLike = str | os.PathLike[str]
 
@@ -59,12 +49,15 @@ class Pipeline:
     The text encoder and the codec are loaded when they are first needed. Assign to either to use your own.
     """
 
-    def __init__(self, model: Network, preset: Preset, name: str, base: Path | None, keep_text_encoder: bool) -> None:
+    def __init__(
+        self, model: Any, preset: Preset, name: str, base: Path | None = None, keep_text_encoder: bool = False
+    ) -> None:
         self.model = model
         self.preset = preset
         self.name = name
-        self._base = base
-        self._keep_text_encoder = keep_text_encoder
+        self.base = base
+        self.family = (family_of_preset(name) if preset is PRESETS.get(name) else None) or family_of(model)
+        self._parts = Parts(model, preset, base, keep_text_encoder)
         self.window = preset.window
         self.size = preset.size
         self.frames = preset.frames
@@ -72,8 +65,7 @@ class Pipeline:
         self.verifier: Verifier | None = preset.verifier
         self.head = _shipped(preset, "verifier.safetensors")  # for Learned
         self.refresh_maps = _shipped(preset, "refresh.safetensors")  # for KVRefresh
-        self.prompts: tuple[str, ...] = preset.words.prompts if preset.words else ()
-        self._is_worldplay = isinstance(model, WorldPlay)
+        self.prompts = preset.prompts
         self.decoder_file: Path | None = None  # of the tiny decoder that `from_pretrained` loaded
 
     @classmethod
@@ -109,67 +101,62 @@ class Pipeline:
         check_keywords("from_pretrained", loading, (*own_keywords, *LOADING))
         device = usable_device(device)
         dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
-        preset = PRESETS.get(name.lower()) if isinstance(name, str) else None
+        label = name.lower() if isinstance(name, str) else ""
+        preset = PRESETS.get(label)
         base = _base_folder(base)
-        if preset is None:
-            weights = local_checkpoint(name, weights)
-            if base is None and has_part(weights, "vae"):
-                base = weights
-
-        decoder_file = tiny_decoder_file(decoder, preset)  # before the generator, which takes long to fetch and load
-        tiny = None if decoder_file is None else TinyDecoder.load(decoder_file, device, tiny_dtype(device, dtype))
+        small = _small_decoder(decoder)
+        family = family_of_preset(label)
+        # Before the generator, which takes long to fetch and load.
+        codec = family.small_decoder(small, device, dtype) if family and small else None
         if device.type == "cpu" and torch.cuda.is_available() and not (preset and preset.folder):
             cure = 'pass device="cuda" (--device cuda)'
             warnings.warn(f"{name} is loading on the CPU, though there is a GPU: to use it, {cure}", stacklevel=2)
 
         loading = {key: value for key, value in loading.items() if value is not None}
-        if preset is not None:
-            weights, lora = preset_weights(str(name), preset, weights, lora)
+        if preset is None:
+            weights = checkpoint = local_checkpoint(name, weights)
+        else:
+            weights, lora = preset_weights(label, preset, weights, lora)
             loading.setdefault("entry", preset.entry)
-        assert weights is not None
         model = load_model(weights, lora, device, dtype, **loading)
 
-        label = str(name).lower() if preset else Path(name).resolve().name
-        is_unnamed = preset is None
-        usual = preset_like(model.config)
-        preset = preset or usual
-        if preset.base != usual.base:
-            raise ValueError(f"the weights do not fit the preset {name}: they are a {type(model).__name__} network")
-        pipe = cls(model, preset, label, base, keep_text_encoder)
-        pipe.window = window or configured_window(weights, preset.window)
-        pipe.schedule = schedule or preset.schedule
-        if is_unnamed:
-            notice_of_defaults(
-                label, None if window or pipe._is_worldplay else pipe.window, None if schedule else pipe.schedule
+        if preset is None:
+            family = family_of(model)
+            pipe = cls(
+                model,
+                family.default,
+                checkpoint.resolve().name,
+                base or family.base_beside(checkpoint),
+                keep_text_encoder,
             )
-        if tiny is not None:
-            pipe._check_channels("the tiny decoder", LATENT_CHANNELS)
-            pipe.codec = tiny
-            pipe.decoder_file = decoder_file
+        elif family and family.owns(model.config):
+            pipe = cls(model, preset, label, base, keep_text_encoder)
+        else:
+            raise ValueError(f"the weights do not fit the preset {name}: they are a {type(model).__name__} network")
+        pipe.window = window or configured_window(family, weights, pipe.window)
+        pipe.schedule = schedule or pipe.schedule
+        if preset is None:
+            notice_of_defaults(
+                pipe.name, None if window or family.has_camera else pipe.window, None if schedule else pipe.schedule
+            )
+        if small:
+            codec = codec or family.small_decoder(small, device, dtype)
+            pipe.codec = pipe._checked(codec)
+            pipe.decoder_file = codec.path
         return pipe
 
     @cached_property
     def text_encoder(self) -> Callable[[Sequence[str]], Tensor]:
-        if self.preset.words:
-            return self.preset.words.encode
-        model = self.model
-        encoder: TextEncoder | HunyuanTextEncoder
-        if self._is_worldplay:
-            encoder = HunyuanTextEncoder(self._parts(*TEXT_PARTS), model.device, model.dtype, self._keep_text_encoder)
-        else:
-            base = self._parts("tokenizer", "text_encoder")
-            encoder = TextEncoder(base, model.device, model.dtype, model.config.text_len, self._keep_text_encoder)
-        grid = (self.size[0] // self.preset.patch, self.size[1] // self.preset.patch)
-        encoder.leave_room(video_bytes(model, self.window, 1, grid, self.window.size or self.frames))
+        encoder = self.family.text_encoder(self._parts)
+        if isinstance(encoder, OffloadedEncoder):
+            frames = None if self.window.size else -(-self.frames // self.window.chunk) * self.window.chunk
+            usual = blank_request(self.model, 1, frames=frames, size=self.size, window=self.window, graphs=False)
+            encoder.leave_room(video_bytes(self.model, usual.layout))
         return encoder
 
     @cached_property
-    def _image_encoder(self) -> HunyuanImageEncoder:
-        return HunyuanImageEncoder(self._parts(*IMAGE_PARTS), self.model.device, self.model.dtype)
-
-    @cached_property
     def codec(self) -> Decoder:
-        return self._load_own_codec()
+        return self._checked(self.family.codec(self._parts))
 
     def _encoding_codec(self) -> Any:
         """The codec, or the model's own if that one only decodes."""
@@ -177,19 +164,13 @@ class Pipeline:
 
     @cached_property
     def _own_codec(self) -> Codec:
-        return self._load_own_codec()
+        return self._checked(self.family.codec(self._parts))
 
-    def _load_own_codec(self) -> Codec:
-        if self.preset.folder:
-            return demo.FoldedPixels()
-        kind = HunyuanVae if self._is_worldplay else WanVae
-        vae = kind(self._parts("vae"), self.model.device, self.model.dtype)
-        self._check_channels("the VAE", vae.channels)
-        return vae
-
-    def _check_channels(self, codec: str, channels: int) -> None:
-        if channels != self.model.config.out_dim:
-            raise ValueError(f"{codec} must have the model's {self.model.config.out_dim} channels; got {channels}")
+    def _checked(self, codec: Any) -> Any:
+        own = self.model.config.out_dim
+        if (channels := getattr(codec, "channels", own)) != own:
+            raise ValueError(f"{type(codec).__name__} must have the model's {own} channels; got {channels}")
+        return codec
 
     def learned_verifier(self, path: PathLike | None = None) -> Learned:
         """The head at `path`, or the demo's own, with this model's thresholds."""
@@ -247,71 +228,59 @@ class Pipeline:
 
     def engine(self, **options: Any) -> PipelineEngine:
         """An engine for many live streams, with text in and frames out. The keywords are `specforce.Engine`'s."""
-        check_keywords("a pipeline's engine", options, ENGINE)
-        method = self._pop_method(options)
-        defaults = {"size": self.size, "window": self.window, "schedule": self.schedule}
-        return PipelineEngine(self, method=method, **defaults | options)
+        return PipelineEngine(self, **{"size": self.size} | self._with_defaults(options))
 
     def request(self, prompt: Any, default_frames: int | None, **options: Any) -> tuple[Request, Method]:
         """A call's arguments, encoded and checked."""
-        check_keywords("a pipeline's call", options, CALL)
-        method = self._pop_method(options)
-        options = {"window": self.window, "schedule": self.schedule, **options}
+        check_keywords("a pipeline's call", options, (*Options.__annotations__, *PICTURES))
+        options = self._with_defaults(options)
         self._encode_pictures(options)
         if all(options.get(name) is None for name in ("size", "noise", "initial_latents", "conditioning")):
             options["size"] = self.size
 
         prompts = dict(prompt) if isinstance(prompt, Mapping) else {0: prompt}
         embeds = dict(zip(prompts, self.encode_each(list(prompts.values())), strict=True))
-        request = check_request(self.model, embeds, default_frames=default_frames, **options)
+        request, method = prepare(self.model, embeds, default_frames, options)
         for start, tensor in request.prompts.items():
             latest = max(frame for frame in prompts if frame <= start)
             request.texts[tensor] = _texts(prompts[latest], request)
-        self._make_room_for(request)
+        if isinstance(encoder := vars(self).get("text_encoder"), OffloadedEncoder):
+            encoder.leave_room(video_bytes(self.model, request.layout))
         return replace(request, codec=lambda: self.codec), method
 
-    def _pop_method(self, options: dict[str, Any]) -> Method:
-        """Take `method` and `verifier` out of a call's keywords. Without either, the pipeline's verifier runs."""
-        method = options.pop("method", None)
-        refresh = options.pop("refresh", None)
-        if method or "verifier" in options:
-            return as_method(options.pop("verifier", None), method, refresh)
-        if self.verifier is self.preset.verifier and not self.preset.calibrated:
-            cure = "pass a FixedBudget, or those of `specforce calibrate`"
-            warnings.warn(f"the thresholds are not calibrated for {self.name}: {cure}", stacklevel=4)
-        return as_method(self.verifier, method, refresh)
+    def _with_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Without a method or a verifier, the pipeline's verifier runs."""
+        defaults: dict[str, Any] = {"window": self.window, "schedule": self.schedule}
+        if not (options.get("method") or "verifier" in options):
+            defaults["verifier"] = self.verifier
+            if self.verifier is self.preset.verifier and not self.preset.calibrated:
+                cure = "pass a FixedBudget, or those of `specforce calibrate`"
+                warnings.warn(f"the thresholds are not calibrated for {self.name}: {cure}", stacklevel=4)
+        return defaults | options
 
     def _encode_pictures(self, options: dict[str, Any]) -> None:
         """Replace `image`, `video` and `camera` in a call's keywords with `conditioning` or `initial_latents`."""
-        image = options.pop("image", None)
-        video = options.pop("video", None)
-        camera = options.pop("camera", None)
-        leading_frame = options.pop("leading_frame", False)
-        if leading_frame and (self.model.config.camera or (image is None and video is None)):
+        image, video, camera, leading_frame = (options.pop(name, None) for name in PICTURES)
+        family = self.family
+        if leading_frame and (family.has_camera or (image is None and video is None)):
             raise ValueError("leading_frame (--leading-frame) needs an image or a video, and no world model")
-        size = options.get("size")
-        encoder = PictureEncoder(self._encoding_codec, self.preset.units, options["window"].chunk, self.model.device)
-        if self.model.config.camera and options.get("conditioning") is None:
+        size = options.get("size") or (None if family.size_follows_image else self.size)
+        chunk = options["window"].chunk
+        if family.has_camera and options.get("conditioning") is None:
             if image is None or camera is None or video is not None:
                 raise ValueError("a world model needs an image and a camera path, and takes no video")
-            if self._is_worldplay:
-                scene = posed_scene(image, camera, size or self.size, self._encoding_codec, lambda: self._image_encoder)
-                options["conditioning"] = scene
-            else:
-                options["conditioning"] = encoder.scene(image, camera, options.get("frames"), size)
+            camera = family.camera(camera, options.get("frames"), chunk)
+            options["conditioning"] = family.scene(
+                self._parts, read_image(image)[0], camera, size, self._encoding_codec
+            )
         elif camera is not None:
             raise ValueError("a camera path is for a world model, and takes the place of conditioning")
         elif image is not None or video is not None:
             if sum(x is not None for x in (image, video, options.get("initial_latents"))) > 1:
                 raise ValueError("give only one of image, video and initial_latents")
-            options["initial_latents"] = encoder.initial_latents(image, video, size or self.size, leading_frame)
-
-    def _make_room_for(self, request: Request) -> None:
-        """Offload a loaded text encoder if the request needs its GPU memory."""
-        encoder = vars(self).get("text_encoder")
-        if isinstance(encoder, OffloadedEncoder):
-            layout = request.layout
-            encoder.leave_room(video_bytes(self.model, layout.window, layout.batch, layout.grid, layout.frames))
+            frames = leading_frames(image, video, size or self.size, self.preset.units, chunk, leading_frame)
+            latents, _ = self._encoding_codec().encode(to_pixels(frames[None]), None)
+            options["initial_latents"] = latents.to(self.model.device)
 
     def check_pixels_fit(self, request: Request, cure: str = "use stream") -> None:
         units = self.preset.units
@@ -319,12 +288,16 @@ class Pipeline:
         size = request.layout.batch * units.video_frames(request.frames or 0) * frame_bytes
         check_fits(2 * size, torch.device("cpu"), f"the pixels of {request.frames} latent frames", cure)
 
-    def _parts(self, *names: str) -> Path:
-        base = self._base or fetch_folder(self.preset.base, [f"{name}/*" for name in names], "base")
-        find = find_folder if self._is_worldplay else find_part
-        for name in names:
-            find(base, name)
-        return base
+
+def _small_decoder(decoder: PathLike) -> str | Path | None:
+    """What `decoder=` names: "tiny", a file, or None for the model's own."""
+    if not isinstance(decoder, str | os.PathLike):
+        raise TypeError(f"decoder must be 'wan', 'tiny' or a path; got {type(decoder).__name__}. Assign to pipe.codec")
+    if isinstance(decoder, str) and decoder.lower() in DECODERS:
+        return None if decoder.lower() == "wan" else "tiny"
+    if not (file := Path(decoder).expanduser()).is_file():
+        raise FileNotFoundError(f"decoder must be wan, tiny or a tiny decoder's file; got {decoder}")
+    return file
 
 
 def _shipped(preset: Preset, name: str) -> Path | None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..engine.conditioning import Conditioning
+from ..engine.history import Conditioning
 from ..serving import Engine
 
 if TYPE_CHECKING:

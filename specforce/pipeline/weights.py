@@ -1,13 +1,18 @@
-"""Finding the generator that a name stands for: a preset's download, a local copy of it, or a checkpoint's path."""
+"""The generator that a name stands for, and the window and the schedule that its weights do not record."""
 
 import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
+from ..engine.schedule import Schedule
+from ..engine.window import Window
+from ..models.families import PRESETS
+from ..models.family import Family, Preset
+from ..models.loading.folders import model_files
+from ..models.loading.hub import fetch_file, fetch_folder
 from ..models.loading.lora import Lora, Loras, as_loras, open_lora
 from ..models.loading.sources import ADAPTERS, Source
-from .hub import fetch_file, fetch_folder
-from .presets import PRESETS, Preset
 
 
 def local_checkpoint(name: str | os.PathLike[str], weights: Source | None) -> Path:
@@ -40,3 +45,30 @@ def preset_weights(name: str, preset: Preset, weights: Source | None, lora: Lora
     if own:
         loras = [Lora(fetch_file(preset.repo, own, "weights"), keeps_alpha=bool(loras)), *loras]
     return fetch_file(preset.repo, preset.file, "weights"), loras
+
+
+def configured_window(family: Family, weights: Source, default: Window) -> Window:
+    """`default`, with whatever the checkpoint's config.json says of the window."""
+    config = model_files(Path(weights).expanduser())[1] if isinstance(weights, str | os.PathLike) else None
+    if config is None:
+        return default
+    try:
+        return replace(default, **family.configured_window(config))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"the window in {config} cannot be applied ({error}): give window (--window)") from None
+
+
+def notice_of_defaults(name: str, window: Window | None, schedule: Schedule | None) -> None:
+    """Name the settings that a checkpoint got without the caller's word. Those that the caller chose are None."""
+    settings = []
+    cures = []
+    if window is not None:
+        settings.append(f"the window {window.chunk},{window.sink},{window.size} (chunk, sink, size)")
+        cures.append("window= (--window)")
+    if schedule is not None:
+        timesteps = ",".join(f"{timestep:.0f}" for timestep in schedule.timesteps)
+        settings.append(f"{schedule.steps} steps at the shifted timesteps {timesteps}")
+        cures.append("schedule= (--timesteps)")
+    if settings:
+        cure = f"if it was trained otherwise, give {' or '.join(cures)}"
+        warnings.warn(f"{name} is no preset, and runs with {' and '.join(settings)}: {cure}", stacklevel=3)

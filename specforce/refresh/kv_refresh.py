@@ -6,17 +6,16 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from ..engine.auxiliary import AuxiliaryNetwork
 from ..engine.cache import KVCache
 from ..engine.draft import ChunkDraft
-from ..engine.placement import Placement
+from ..engine.generator import Generator, traits_of
 from ..engine.request import Request
 from ..engine.runner import Runner
 from ..engine.schedule import Schedule, Step
+from ..engine.segments import Segment
 from ..engine.tokens import ActiveTokens, packed
 from ..engine.video import Video
-from ..models.auxiliary import AuxiliaryNetwork
-from ..models.base import Generator
-from ..models.traits import traits_of
 from ..utils.nvtx import named_range
 from .first_layer import recompute_first_layer
 from .maps import FORMAT, RefreshMaps, map_features, timesteps_in
@@ -44,7 +43,7 @@ class KVRefresh:
     def check(self, model: Generator, request: Request, schedules: list[Schedule]) -> None:
         """Raise unless it can serve the request, whose verified chunks have these schedules."""
         check_can_refresh(model)
-        if request.group is not None:
+        if request.config.ranks > 1:
             raise ValueError("refresh needs all heads on one rank; got a group")
         if self.maps is None:
             return
@@ -82,21 +81,22 @@ class ChunkRefresh:
         if active.total == video.all_tokens.total:
             return
         runner = video.runner
-        committed = ~active.mask.view(1, -1)
+        mask = active.mask.flatten(1)
+        committed = (~mask & mask.any(1, keepdim=True)).view(1, -1)  # a video that is done does not follow the others
         with named_range("refresh", video.model.device):
-            x = packed(chunk.renoised())
-            runner.execute(recompute_first_layer, x, runner.modulation(step.timestep), video.placement, committed)
+            noised = video.segment._replace(tokens=packed(chunk.renoised()), modulation=video.modulation(step.timestep))
+            runner.execute(recompute_first_layer, noised, committed)
             if self.refresh.maps is not None:
                 maps = self.refresh.maps.like(cast(KVCache, runner.workspace.cache).all_keys)
                 features = map_features(chunk.draft, chunk.latest_noise).to(maps.up.dtype)
                 weights = maps.down[step.number - 2], maps.up[step.number - 2]
                 is_new = self._computed.flatten()
-                runner.execute(_correct_later_layers, video.placement, committed, is_new, features, *weights)
+                runner.execute(_correct_later_layers, video.segment, committed, is_new, features, *weights)
         self._computed = active.mask
 
 
 def _correct_later_layers(
-    runner: Runner, placement: Placement, committed: Tensor, is_new: Tensor, features: Tensor, down: Tensor, up: Tensor
+    runner: Runner, segment: Segment, committed: Tensor, is_new: Tensor, features: Tensor, down: Tensor, up: Tensor
 ) -> None:
     workspace = runner.workspace
     cache = cast(KVCache, workspace.cache)
@@ -105,5 +105,5 @@ def _correct_later_layers(
     _, index, _ = torch.ops.specforce.compact(committed, backend)
     torch.ops.specforce.kv_refresh(
         cache.all_keys[1:], cache.all_values[1:], saved, index[0], is_new,
-        placement.slots[0], placement.cos[0], placement.sin[0], features, down, up, backend,
+        segment.slots[0], segment.cos[0], segment.sin[0], features, down, up, backend,
     )  # fmt: skip

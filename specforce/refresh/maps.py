@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..models.base import Config
+from ..engine.generator import Config
 from ..ops.checks import check_int
 from ..ops.kv_refresh import MAX_RANK
 

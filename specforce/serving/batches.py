@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+from ..engine.generator import Generator
+from ..engine.history import Track
 from ..engine.request import Request
-from ..engine.track import Track
 from ..engine.video import Video
 from ..method import Method
-from ..models.base import Generator
 from ..rollout import Chunk, Rollout, inference, next_chunks, start_video
 from ..utils.codec_output import DecodedSoFar
 
@@ -36,7 +36,6 @@ class Batches:
 
     def __init__(self, model: Generator, request: Request, method: Method) -> None:
         self.method = method
-        self._context_timestep = request.schedule.context_timestep
         self._every_row = start_video(model, request)
         self.runner = self._every_row.runner
         self._batch: Video | None = None
@@ -57,7 +56,7 @@ class Batches:
         tracks = [stream.track for stream in group]
         if self._batch is None or self._batch.tracks != tracks:
             self.settle(live)
-            self._batch = Video(self.runner, tracks, context_timestep=self._context_timestep, drops_failed=True)
+            self._batch = Video(self.runner, self._every_row.config, tracks, drops_failed=True)
         try:
             chunks = next_chunks(self._batch, group, self.method)
         except BaseException as error:

@@ -8,28 +8,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
-from ..engine.arguments import DEFAULT_SIZE, check_batch_size, check_request, check_size
-from ..engine.conditioning import Blank, Conditioning
+from ..engine.arguments import blank_request, check_request
+from ..engine.config import EngineOptions
+from ..engine.generator import Generator
+from ..engine.history import Conditioning
 from ..engine.prompts import Prompts
-from ..engine.schedule import FOUR_STEPS, Schedule
-from ..engine.track import new_track
-from ..engine.window import LONGLIVE, Window
-from ..generation import as_method
-from ..method import Method
-from ..models.base import Generator
-from ..models.traits import traits_of
-from ..ops.checks import check_int, check_type
-from ..refresh.kv_refresh import KVRefresh
+from ..generation import MethodOptions, pop_method
+from ..ops.checks import check_int
 from ..rollout import Chunk, inference
 from ..utils.files import check_output
-from ..verifiers.base import Verifier
+from ..utils.keywords import check_keywords
 from ..warmup import rehearse_mixes
 from .batches import NO_ROW, Batches, LiveStream
 from .stream_file import StreamFiles
 from .table import StreamTable
+
+
+class StreamOptions(MethodOptions, EngineOptions, total=False):
+    size: Sequence[int] | None
 
 
 class Engine:
@@ -42,50 +41,21 @@ class Engine:
     """
 
     def __init__(
-        self,
-        model: Generator,
-        *,
-        size: Sequence[int] | None = None,
-        window: Window = LONGLIVE,
-        max_streams: int = 4,
-        max_frames: int | None = None,
-        verifier: Verifier | None = None,
-        method: Method | None = None,
-        refresh: KVRefresh | None = None,
-        schedule: Schedule = FOUR_STEPS,
-        keep_sink: bool = True,
-        backend: str = "auto",
-        attention: str = "auto",
-        graphs: bool | None = None,
+        self, model: Generator, *, max_streams: int = 4, max_frames: int | None = None, **options: Unpack[StreamOptions]
     ) -> None:
-        check_type("model", model, Generator, "from specforce.load_model, or a specforce.models.Generator")
-        if traits_of(model).memory is not None:
-            raise ValueError(f"{type(model).__name__} cannot serve an Engine: it retrieves its memory. Use stream")
-        if isinstance(window, Window) and window.size is None and max_frames is None:
-            raise ValueError(f"a window without a size needs max_frames, to allocate the cache; got {window}")
+        check_keywords("Engine", options, StreamOptions.__annotations__.keys() - {"group"})
+        method = pop_method(options)
+        if getattr(options.get("window"), "size", 0) is None and max_frames is None:
+            raise ValueError(
+                f"a window without a size needs max_frames, to allocate the cache; got {options['window']}"
+            )
         self.model = model
-        self.size = check_size("size", DEFAULT_SIZE if size is None else size, traits_of(model).patch)
-        self.max_streams = check_batch_size(check_int("max_streams", max_streams, 1))
+        self.max_streams = check_int("max_streams", max_streams, 1)
         self.max_frames = max_frames
-
-        self._shared: dict[str, Any] = {
-            "size": self.size,
-            "window": window,
-            "schedule": schedule,
-            "keep_sink": keep_sink,
-            "backend": backend,
-            "attention": attention,
-        }
-        self._every_row = check_request(
-            self.model,
-            torch.ones((1, 1, model.config.text_dim), device=model.device),
-            frames=max_frames,
-            seed=range(self.max_streams),
-            conditioning=Blank(model, self.size) if model.config.camera else None,
-            graphs=graphs,
-            **self._shared,
-        )
-        method = as_method(verifier, method, refresh)
+        self._every_row = blank_request(model, self.max_streams, frames=max_frames, **options)  # type: ignore[misc]
+        self.size = self._every_row.layout.size
+        if not self._every_row.layout.history.serves_streams:
+            raise ValueError(f"{type(model).__name__} cannot serve an Engine: it needs all videos at one position")
         if not method.serves_streams:
             raise ValueError(f"{type(method).__name__} cannot serve an Engine: it needs all videos at one position")
         method.check(model, replace(self._every_row, frames=None))
@@ -196,21 +166,14 @@ class Engine:
     def _new_stream(
         self, prompts: Prompts, seed: int, frames: int | None, conditioning: Conditioning | None
     ) -> LiveStream:
-        request = check_request(
-            self.model,
-            prompts,
-            frames=frames,
-            default_frames=self.max_frames,
-            seed=check_int("seed", seed),
-            conditioning=conditioning,
-            graphs=False,
-            **self._shared,
-        )
+        shared = vars(self._every_row.config) | {"size": self.size, "graphs": False}
+        own: Any = {"frames": frames, "seed": check_int("seed", seed), "conditioning": conditioning}
+        request = check_request(self.model, prompts, self.max_frames, **shared | own)
         if request.layout.batch != 1:
             raise ValueError(f"a stream is one video; got a batch of {request.layout.batch}. Add each by itself")
         if self.max_frames is not None and (request.frames or 0) > self.max_frames:
             raise ValueError(f"frames must be at most the engine's max_frames, {self.max_frames}; got {request.frames}")
-        return LiveStream(request, [new_track(NO_ROW, request.layout, conditioning)])
+        return LiveStream(request, [request.layout.history.new_track(NO_ROW, request.layout, conditioning)])
 
     def _files(self) -> StreamFiles:
         self._table.check_open()

@@ -13,10 +13,9 @@ from ..engine.request import Request
 from ..engine.runner import Runner
 from ..engine.window import MAX_FRAMES
 from ..method import Method
-from ..models.loading.checkpoint import check_tensors
 from ..utils.codec_output import DecodedSoFar
 from ..utils.description import Description, describe, differences, weights_digest
-from ..utils.files import check_format, open_tensors, write_tensors
+from ..utils.files import check_format, check_tensors, open_tensors, write_tensors
 from .batches import LiveStream
 from .decoder_state import PREFIX as DECODER
 from .decoder_state import flatten_state, unflatten_state
@@ -63,7 +62,7 @@ class StreamFiles:
             "the cache": f"{layout.kernels.attention.cache}, for {layout.kernels.cache_dtype}",
         }
         # Under other settings it can go on, with a warning.
-        settings = {"schedule": request.schedule, "method": method, "keep_sink": request.keep_sink}
+        settings = {"schedule": request.config.schedule, "method": method, "keep_sink": request.config.keep_sink}
         described = describe("", {**settings, "the noise's device": model.device.type})
         self.settings = {name: value for name, value in described.items() if isinstance(value, str)}
 
@@ -153,8 +152,7 @@ class StreamFiles:
         """The history and the cache."""
         wanted = {}
         if start:
-            size = (2 * side for side in self.layout.grid)
-            history_shape = 1, self.model.config.out_dim, self.layout.window.live(start), *size
+            history_shape = 1, self.model.config.out_dim, self.layout.window.live(start), *self.layout.size
             wanted = {"history": torch.empty(history_shape, dtype=torch.float32, device="meta")}
             wanted |= self._cache_views(0, start)
         found = {name: shape for name, shape in shapes.items() if not name.startswith((PROMPT, DECODER, "position"))}

@@ -39,7 +39,7 @@ class Candidate(NamedTuple):
 class Verdict(NamedTuple):
     outcome: str  # passed, unavailable, wrong, unrepeatable, crashed or hung
     detail: str
-    us: dict[str, float] = {}  # noqa: RUF012 (by row count; only a candidate that passed has any)
+    us: dict[str, float] = {}
 
 
 class UnavailableError(Exception):

@@ -117,3 +117,19 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def check_tensors(origin: object, found: dict[str, list[int]], wanted: dict[str, list[int]]) -> None:
+    misshapen = [name for name in wanted if name in found and found[name] != wanted[name]]
+    faults = {
+        "missing": [name for name in wanted if name not in found],
+        "left over": [name for name in found if name not in wanted],
+        "wrong shape": [f"{name} is {found[name]}, expected {wanted[name]}" for name in misshapen],
+    }
+    reports = [f"{kind}: {first_few(names)}" for kind, names in faults.items() if names]
+    if reports:
+        raise ValueError(f"the tensors of {origin} do not fit the model; {'; '.join(reports)}")
+
+
+def first_few(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

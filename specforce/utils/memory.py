@@ -1,9 +1,11 @@
-"""Refusing an allocation that cannot succeed, before the system ends the process for it."""
+"""Devices and their memory. An allocation that cannot succeed is refused before the system ends the process for it."""
 
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 
 def free_bytes(device: torch.device) -> float:
@@ -31,3 +33,21 @@ def _entry(path: str, key: str | None = None) -> int:
         return int(words[0 if key is None else words.index(key) + 1])
     except (OSError, ValueError, IndexError):
         return 0
+
+
+def usable_device(device: torch.device | str) -> torch.device:
+    try:
+        device = torch.device(device)
+    except RuntimeError:
+        raise ValueError(f"device must be like 'cpu', 'cuda' or 'cuda:1'; got {device!r}") from None
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"device must be the CPU or a CUDA device; got {device}")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device {device} is not there: torch sees {torch.cuda.device_count()} CUDA devices")
+    return device
+
+
+def storage_bytes(tensors: Any) -> int:
+    """Of the tensors in some lists and dicts. Views of one storage count once."""
+    storages = [x.untyped_storage() for x in tree_leaves(tensors) if isinstance(x, torch.Tensor)]
+    return sum(storage.nbytes() for storage in {id(storage): storage for storage in storages}.values())

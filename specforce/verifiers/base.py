@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..models.base import Generator
+from ..engine.generator import Generator
 
 
 class Draft(NamedTuple):
@@ -59,6 +59,10 @@ class Verifier(ABC):
         """The verifier for a chunk of so many steps."""
         return self
 
+    @property
+    def has_budget(self) -> bool:
+        return type(self).remaining is not Verifier.remaining
+
     def remaining(self, step: int, tokens: int) -> int | None:
         """How many of a video's `tokens` stay active after `step`, if that is known without reading it back."""
         return None
@@ -79,7 +83,7 @@ class Wrapper(Verifier):
     def __init__(self, verifier: Verifier) -> None:
         if not isinstance(verifier, Verifier):
             raise TypeError(f"verifier must be an instance from specforce.verifiers; got {verifier!r}")
-        if type(verifier).remaining is not Verifier.remaining:
+        if verifier.has_budget:
             raise ValueError(f"{type(self).__name__} takes only scores, and would lose the budget of {verifier!r}")
         self.verifier = verifier
         self.smooth = verifier.smooth

@@ -1,14 +1,13 @@
 """The verifier that predicts each token's gap from the generator's last hidden state."""
 
 import os
-from numbers import Real
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..models.auxiliary import AuxiliaryNetwork
-from ..models.base import Generator
+from ..engine.auxiliary import AuxiliaryNetwork
+from ..engine.generator import Generator
 from .base import Draft, Verifier, check_threshold
 
 FORMAT = "specforce-verifier"
@@ -31,7 +30,7 @@ class Head(nn.Module):
 
     def channels_last(self) -> "Head":
         """Lay the weights out as the hidden state is, so that no call has to transpose either."""
-        return self.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+        return self.to(memory_format=torch.channels_last_3d)
 
     def forward(self, hidden: Tensor) -> Tensor:
         x = self.norm(hidden).permute(0, 4, 1, 2, 3)
@@ -46,7 +45,7 @@ class Head(nn.Module):
 class Learned(Verifier):
     """Accept a draft whose predicted gap is at most `epsilon`.
 
-    ratio:  later steps' threshold over the first's. The paper has one for all. A number in third place is this too
+    ratio:  later steps' threshold over the first's. The paper has one for all.
     path:   a head from `specforce train-verifier`. It runs on the model's device and in its dtype
     """
 
@@ -57,20 +56,16 @@ class Learned(Verifier):
         self,
         path: str | os.PathLike[str],
         epsilon: float = 0.24,
-        smooth: bool | float = True,
-        full_first_chunk: bool = True,
         ratio: float = 1,
+        *,
+        smooth: bool = True,
+        full_first_chunk: bool = True,
     ) -> None:
-        if isinstance(smooth, Real) and not isinstance(smooth, bool):  # Learned(path, epsilon, ratio)
-            if ratio != 1:
-                raise TypeError(f"ratio was given twice: as {smooth} in third place, and as ratio={ratio}")
-            ratio = float(smooth)
-            smooth = True
         check_threshold("epsilon", epsilon)
         check_threshold("ratio", ratio)
         self.ratio = ratio
         self.epsilon = epsilon
-        self.smooth = bool(smooth)
+        self.smooth = smooth
         self.full_first_chunk = full_first_chunk
         self.head = AuxiliaryNetwork(path, FORMAT, lambda entries: Head(int(entries["width"]), entries["architecture"]))
         self.head.network.channels_last()

@@ -10,6 +10,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import save_file
+from specforce.engine.noise import draw_noise
+from specforce.pipeline.tiny_decoder import TinyDecoder, random_weights
 from support import DEVICE, TINY, assert_near, naive_sampler, python, randn, save_folder
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -18,11 +20,9 @@ from specforce.bench import end_to_end, kernel_cases, runs, timing
 from specforce.bench.plain_sampler import plain_chunks
 from specforce.bench.workload import PROMPT_ROWS, ReplayedDepths, chunk_flops, clustered_depths
 from specforce.cli import main
-from specforce.engine.noise import draw_noise
 from specforce.models.wan.network import random_model
 from specforce.pipeline.decoding import decoded
 from specforce.pipeline.media import video_writer
-from specforce.pipeline.tiny_decoder import TinyDecoder, random_weights
 
 
 @pytest.fixture

@@ -10,15 +10,15 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
+from specforce.pipeline.units import WAN
+from specforce.world.camera import INTRINSICS
 from support import DEVICE, status
 
 from specforce import Pipeline
 from specforce.jobs.job import make_jobs
 from specforce.jobs.prompt_files import read_prompts
 from specforce.pipeline.media import read_video, video_writer
-from specforce.pipeline.units import WAN
 from specforce.world import Camera, Scene, poses_from_actions, random_actions
-from specforce.world.camera import INTRINSICS
 
 SMALL = "--size 16x16 --dtype float32"
 CALIBRATION = {"format": "specforce-calibration", "version": 1, "width": "96", "name": "oracle"}

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import save_file
+from specforce.models.auxiliary import check_identity, model_identity
 from support import status
 
 from specforce.cli import rendering
 from specforce.cli.partial_video import interruptible_writer
 from specforce.jobs.job import make_jobs, vbench_names
 from specforce.jobs.journal import Journal
-from specforce.models.auxiliary import check_identity, model_identity
 from specforce.pipeline import mp4
 from specforce.pipeline.media import read_video
 from specforce.utils.description import signs_digest, weights_digest

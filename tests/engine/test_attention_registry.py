@@ -9,7 +9,7 @@ from support import DEVICE, TINY, assert_near, ints, naive_sampler, randn
 from specforce import Window, generate, open_video, ops, stream, warm_up
 from specforce.bench import references
 from specforce.engine import workspace
-from specforce.models.wan.network import random_model
+from specforce.models.families import random_model
 from specforce.ops import tuning
 from specforce.ops.attention import registry
 from specforce.triton_kernels.attention.tiles import Tiles

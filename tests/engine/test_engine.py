@@ -10,7 +10,7 @@ from support import DEVICE, TINY, assert_near, naive_sampler, randn
 from torch.utils.flop_counter import FlopCounterMode
 
 from specforce import Schedule, Window, generate
-from specforce.models.wan.network import random_model
+from specforce.models.families import random_model
 from specforce.verifiers import FixedBudget, FixedDepths, TrainingFree
 
 

@@ -12,9 +12,9 @@ from support.tape import HOST_TRAFFIC, Tape
 from specforce import Schedule, Window, generate, open_video, stream, warm_up
 from specforce.engine import layout
 from specforce.engine.arguments import check_request
-from specforce.engine.options import graph_problem
 from specforce.methods import TaylorSeer
-from specforce.models.wan.network import Wan, random_model
+from specforce.models.families import random_model
+from specforce.models.wan.network import Wan
 from specforce.ops import tuning
 from specforce.ops.gelu import epilogue_is_tanh
 from specforce.rollout import start_video
@@ -187,7 +187,7 @@ def test_a_long_window_has_no_more_graphs_than_a_short_one(model, eager_cudnn):
 
 
 def test_graphs_that_cannot_run_are_refused(model):
-    assert (graph_problem(model, "auto") is None) == (DEVICE == "cuda")
+    assert (layout.graph_problem(check_request(model, randn(1, 3, 10)).layout) is None) == (DEVICE == "cuda")
     with pytest.raises(ValueError, match="graphs=True needs the Triton kernels on one CUDA device, but the"):
         generate(model, randn(1, 3, 10), backend="torch", graphs=True)
 

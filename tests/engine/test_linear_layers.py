@@ -9,7 +9,7 @@ from torch import nn
 
 from specforce import Window, generate
 from specforce.engine.arguments import check_request
-from specforce.models.wan.network import outline, random_model
+from specforce.models.families import outline, random_model
 from specforce.verifiers import FixedDepths
 from specforce.world import Camera, Scene, poses_from_actions
 

@@ -7,8 +7,8 @@ from own_model import AttentionOnly, Config
 from support import DEVICE, assert_near, randn
 
 from specforce import Schedule, Window, generate, methods
+from specforce.engine.patches import to_latents, to_tokens, token_positions
 from specforce.models import Traits
-from specforce.models.patches import to_latents, to_tokens, token_positions
 from specforce.ops.rope import rope_angles, rotate
 from specforce.verifiers import FixedDepths
 

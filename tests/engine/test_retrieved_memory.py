@@ -8,12 +8,12 @@ from support.worldplay import BAR, TINY, random_prompt, random_scene
 from specforce import Engine, KVRefresh, Schedule, Window, generate, methods, open_video, verifiers, warm_up
 from specforce.bench.plain_worldplay import plain_worldplay_chunks
 from specforce.engine.schedule import FOUR_STEPS
-from specforce.models.hy_worldplay.network import random_model
+from specforce.models.families import random_model
+from specforce.models.hy_worldplay.pose_strings import random_pose_string
 from specforce.models.precision import with_precision
 from specforce.speculative import SpeculativeForcing
 from specforce.verifiers import FixedBudget, FixedDepths, TrainingFree
 from specforce.world import Camera, PosedScene, Scene, poses_from_actions
-from specforce.world.pose_strings import random_pose_string
 
 SHORT = "w-2, right-3, a-2"
 

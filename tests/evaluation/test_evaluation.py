@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from scipy.stats import mannwhitneyu, sem
+from specforce.models.auxiliary import model_identity
 from support import DEVICE, WORLD, assert_near, randn, status
 
 from specforce import Window, generate
@@ -24,7 +25,6 @@ from specforce.learning import fitting
 from specforce.learning.head import auroc
 from specforce.learning.predictor import _Recording, predict
 from specforce.methods.predictors import Predictor
-from specforce.models.auxiliary import model_identity
 from specforce.models.wan.network import random_model
 from specforce.verifiers import FixedDepths
 from specforce.world import Camera, Scene, poses_from_actions

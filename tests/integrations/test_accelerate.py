@@ -15,7 +15,7 @@ from their_pipelines import CausalForcing, InteractiveLongLive, LongLive, SelfFo
 
 from specforce import KVRefresh, Schedule, Window, accelerate, generate, load_model
 from specforce.integrations.settings import switch_starts
-from specforce.models.wan.network import random_model
+from specforce.models.families import random_model
 from specforce.verifiers import FixedBudget, TrainingFree
 
 WINDOW = Window(3, 3, 9)

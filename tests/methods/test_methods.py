@@ -10,10 +10,10 @@ import torch
 from support import DEVICE, TINY, WORLD, assert_near, naive_rivals, naive_sampler, randn, thorough
 
 from specforce import Window, generate, methods
+from specforce.engine.auxiliary import model_identity, save_auxiliary
 from specforce.methods import ATC, SDVG, DisCa, FlowCache, MotionCache, NaiveSteps, Reuse, TaylorSeer, TeaCache
 from specforce.methods.predictors import FORMAT, Predictor
-from specforce.models.auxiliary import model_identity, save_auxiliary
-from specforce.models.wan.network import random_model
+from specforce.models.families import random_model
 from specforce.verifiers import FixedDepths, TrainingFree
 from specforce.world import Camera, Scene, poses_from_actions
 

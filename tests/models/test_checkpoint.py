@@ -7,8 +7,8 @@ from support import DEVICE, checkpoint_of, save_folder
 
 from specforce import load_model
 from specforce.cli.bench import SHAPES
-from specforce.models.loading.names import checkpoint_views, stored_shape
-from specforce.models.wan.network import outline
+from specforce.models.families import outline
+from specforce.models.wan.names import checkpoint_views, stored_shape
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 

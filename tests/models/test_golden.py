@@ -10,7 +10,7 @@ from support.golden import GOLDEN, LINGBOT, golden_error, needs_golden
 
 from specforce import Schedule, generate, load_model
 from specforce.bench.cases import relative_error
-from specforce.pipeline.presets import PRESETS
+from specforce.models.families import PRESETS
 from specforce.world import Camera, Scene
 
 SAMPLERS = ["self-forcing", "framewise", "longlive", "longlive-depths"]

@@ -12,8 +12,8 @@ from support import DEVICE, checkpoint_of, save_folder, status
 from specforce import Pipeline
 from specforce.engine.schedule import Schedule
 from specforce.engine.window import Window
-from specforce.pipeline.codec import WanVae
-from specforce.pipeline.text import TextEncoder
+from specforce.models.wan.text import TextEncoder
+from specforce.models.wan.vae import WanVae
 
 CPU = torch.device("cpu")
 LAYER = "blocks.0.self_attn.v"

@@ -11,9 +11,9 @@ from support.tape import Tape
 
 from specforce import Window, generate, load_model, open_video
 from specforce.bench.cases import relative_error
+from specforce.models.families import outline, random_model
 from specforce.models.precision import with_precision
 from specforce.models.wan.config import WanConfig
-from specforce.models.wan.network import outline, random_model
 from specforce.ops.fp8_linear import Fp8Linear
 from specforce.verifiers import FixedDepths
 

@@ -8,7 +8,7 @@ from support import DEVICE, TINY, assert_near, emulator, ints, naive_sampler, py
 
 from specforce import Window, generate, ops
 from specforce.bench import references
-from specforce.models.wan.network import random_model
+from specforce.models.families import random_model
 from specforce.ops import tuning
 from specforce.ops.attention import hopper
 from specforce.triton_kernels.attention.tiles import HopperTiles

@@ -15,7 +15,7 @@ from specforce.bench.int8 import INT8_TOLERANCE, int8_call
 from specforce.engine import workspace
 from specforce.engine.int8_cache import Int8Cache
 from specforce.engine.segments import AttentionPlan, Segment
-from specforce.models.wan.network import random_model
+from specforce.models.families import random_model
 from specforce.ops.attention import hopper
 from specforce.ops.attention.registry import KERNELS
 from specforce.verifiers import FixedDepths
@@ -38,7 +38,7 @@ def segment(slots, kv_len=None, counts=None, frame=0, D=32, **options):
     positions = torch.randint(30, (1, len(slots), 3), device=DEVICE)
     positions[..., 0] = frame
     plan = AttentionPlan("int8", kv_len)
-    return Segment(ints([slots], torch.int64), *ops.rope_angles(positions, D), plan, counts, **options)
+    return Segment(ints([slots], torch.int64), *ops.rope_angles(positions, D), attention=plan, counts=counts, **options)
 
 
 def filled(backend, B, S, H=2, D=32, dtype=torch.bfloat16):
@@ -48,7 +48,7 @@ def filled(backend, B, S, H=2, D=32, dtype=torch.bfloat16):
     gains = torch.linspace(0.5, 1.2, B * H, device=DEVICE).view(B, 1, H, 1)
     k, v = ((randn(B, S, H, D) * gains).to(dtype).view(1, -1, H, D) for _ in range(2))
     rows = segment(list(range(B * S)), D=D, sets_scales=torch.arange(B, device=DEVICE))
-    cache.write(0, rows, k, k, v, None, None, 1e-6, backend)
+    cache.write(0, rows, (k, k, v), (None, None, 1e-6), backend)
     return cache, rotated(k, rows).view(B, S, H, D), v.double().view(B, S, H, D)
 
 
@@ -110,7 +110,7 @@ def test_a_write_stores_its_rows_and_counts_what_does_not_fit(backend):
     new_v[0, 0, 0, :3] = ints([1e6, -torch.inf, torch.nan], torch.float32)
     new_v[0, 1] = torch.nan  # padding
     weight = torch.full((96,), 0.5, device=DEVICE)
-    got_q = cache.write(0, rows, q, new_k, new_v, weight, weight, 1e-12, backend)
+    got_q = cache.write(0, rows, (q, new_k, new_v), (weight, weight, 1e-12), backend)
     want_q, want_k = (rotated(x / x.square().mean((2, 3), keepdim=True).sqrt() / 2, rows) for x in (q, new_k))
     assert relative_error(got_q, want_q) < 1e-5
     assert cache.counts.tolist() == [3, 2 * k.numel() + 3 * 2 * 96]
@@ -122,7 +122,7 @@ def test_a_write_stores_its_rows_and_counts_what_does_not_fit(backend):
     assert relative_error(values[[79, 42]], new_v[0, 2::2].double()) < 0.04
     assert (values[9, 0, :3] / cache.value_scale[0, 0, 0, :3]).tolist() == pytest.approx([448, -448, 0])
 
-    cache.write(0, segment([0]), q[:, :1], 1e4 * new_k[:, :1].sign(), new_v[:, 2:3], None, None, 0.0, backend)
+    cache.write(0, segment([0]), (q[:, :1], 1e4 * new_k[:, :1].sign(), new_v[:, 2:3]), (None, None, 0.0), backend)
     assert set(cache.keys[0][0, 0].abs().flatten().tolist()) == {127} and cache.counts[0] == 3 + 96
 
 
@@ -135,7 +135,7 @@ def test_keys_with_large_offsets_fit_at_any_frame():
         k[..., 42:44] += 6
         k[..., 126:] += 60
         rows = segment(list(range(200)), frame=frame, D=128, sets_scales=None if frame else ints([0]).long())
-        cache.write(0, rows, k, k, randn(1, 200, 1, 128), None, None, 0.0, "torch")
+        cache.write(0, rows, (k, k, randn(1, 200, 1, 128)), (None, None, 0.0), "torch")
         assert (cache.read(0, 200)[0] - rotated(k, rows)).abs().max() < 0.08
     assert cache.saturation() == 0
 

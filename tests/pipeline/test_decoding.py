@@ -20,9 +20,9 @@ from support import DEVICE, status
 from specforce import Chunk, Pipeline
 from specforce.cli import pacing, rendering
 from specforce.methods import SDVG
+from specforce.models.wan.tiny_decoder import tiny_dtype
 from specforce.pipeline import TinyDecoder, background, decoding, media, pipeline
 from specforce.pipeline.media import read_video
-from specforce.pipeline.tiny_decoder import tiny_dtype
 from specforce.utils.pixels import to_frames
 
 SMALL = {"size": (2, 2), "verifier": None}

@@ -16,13 +16,12 @@ from teacher_forcing import drafts, draw_clips
 from train_demo import save_model, train, with_fewer_layers
 
 from specforce import Pipeline, Schedule, generate, load_model
+from specforce.engine.patches import to_latents
 from specforce.evaluation.metrics import psnr
 from specforce.evaluation.same_history import SameHistory
 from specforce.generation import as_method
 from specforce.methods import SDVG
-from specforce.models.patches import to_latents
-from specforce.pipeline.demo import PAN_WORDS, parse_prompt, sprite_match
-from specforce.pipeline.presets import SHIPPED
+from specforce.pipeline.demo import HILL_WORDS, PAN_WORDS, SHIPPED, sprite_match
 from specforce.utils.pixels import to_frames
 
 
@@ -67,7 +66,7 @@ def test_the_same_video_on_triton(demo):
 
 
 def test_words_and_the_measures_of_a_sprite(demo):
-    assert parse_prompt("A WHITE box, bouncing.") == ["white", "box", "noon"] and len(set(demo.prompts)) == 24
+    assert HILL_WORDS.parse("A WHITE box, bouncing.") == ["white", "box", "noon"] and len(set(demo.prompts)) == 24
     with pytest.raises(ValueError, match="one colour; got red and white"):
         Pipeline.from_pretrained("Demo").encode_prompt("red white")
     rng = np.random.default_rng(0)

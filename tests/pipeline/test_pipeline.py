@@ -16,11 +16,11 @@ from support import DEVICE, assert_near, status, thorough
 
 from specforce import Pipeline, Window
 from specforce.jobs.prompt_files import file_stem, read_prompts
+from specforce.models.families import PRESETS
+from specforce.models.lingbot.scene import EncodedImage
+from specforce.models.units import WAN
 from specforce.pipeline.media import read_image, read_video, video_writer
-from specforce.pipeline.presets import PRESETS
-from specforce.pipeline.units import WAN
 from specforce.utils.pixels import to_frames, to_pixels
-from specforce.world.scene import EncodedImage
 
 SMALL = {"size": (2, 4), "verifier": None}
 

@@ -7,12 +7,14 @@ import pytest
 import torch
 from support import DEVICE, status
 
-from specforce import Pipeline, Window
+from specforce import Pipeline
+from specforce.engine.arguments import blank_request
 from specforce.jobs import prompt_cache
 from specforce.jobs.prompt_cache import PromptCache
+from specforce.models import offloading
+from specforce.models.families import outline
 from specforce.models.wan.config import WanConfig
-from specforce.pipeline import offloading, pipeline
-from specforce.pipeline.room import video_bytes
+from specforce.pipeline import pipeline
 
 SMALL = {"frames": 3, "size": (2, 2), "verifier": None}
 
@@ -62,8 +64,8 @@ def test_the_encoder_gives_way_to_a_larger_video(hub, monkeypatch):
 
 
 def test_at_full_size_the_encoder_stays_on_a_large_card_and_leaves_a_small_one():
-    config = WanConfig(dim=1536, ffn_dim=8960, num_heads=12, num_layers=30)
-    needed = video_bytes(SimpleNamespace(config=config, dtype=torch.bfloat16), Window(3, 3, 12), 1, (30, 52), 12)
+    model = outline(WanConfig(), torch.bfloat16)
+    needed = offloading.video_bytes(model, blank_request(model, 1).layout)
     weights = 11.4e9 + 2.8e9
     assert 24e9 < weights + needed < 32e9
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from support import DEVICE, ROOT
 
+from specforce.models.wan.tiny_decoder import random_decoder, random_weights
 from specforce.pipeline import TinyDecoder
-from specforce.pipeline.tiny_decoder import random_decoder, random_weights
 
 GOLDEN = ROOT.parent / "shared/golden/tiny-decoder/case.safetensors"
 BAR = 2e-5  # on frames in [0, 1]

@@ -9,12 +9,12 @@ from PIL import Image
 from support import DEVICE, assert_near, randn, status
 
 from specforce import Pipeline, generate
-from specforce.pipeline.hub import fetch_file
+from specforce.models.families import PRESETS
+from specforce.models.hy_worldplay.pose_strings import poses_from_string
+from specforce.models.loading.hub import fetch_file
 from specforce.pipeline.media import read_image, read_video
-from specforce.pipeline.presets import PRESETS
 from specforce.utils.pixels import to_frames
 from specforce.world import PosedScene, PosePath, join_prompt
-from specforce.world.pose_strings import poses_from_string
 
 PRESET = PRESETS["hy-worldplay"]
 COMMAND = f"generate --model hy-worldplay fox --image still.png --size 16x48 --device {DEVICE} --dtype float32"

@@ -12,9 +12,9 @@ from support.tape import HOST_TRAFFIC, Tape
 
 from specforce import KVRefresh, Schedule, Window, generate, methods, ops, stream, warm_up
 from specforce.bench import references
+from specforce.engine.auxiliary import model_identity, save_auxiliary
 from specforce.learning import refresh as fitting
-from specforce.models.auxiliary import model_identity, save_auxiliary
-from specforce.models.wan.network import random_model
+from specforce.models.families import random_model
 from specforce.refresh.maps import FORMAT, RefreshMaps
 from specforce.verifiers import FixedBudget, FixedDepths, Oracle, TrainingFree
 from specforce.world import Camera, Scene, poses_from_actions

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from stored import FIRST, SECOND, pattern
 
 from specforce import Engine, KVRefresh, Pipeline, Schedule, Window, load_model
+from specforce.models.wan.tiny_decoder import random_decoder
 from specforce.ops import tuning, tuning_record
-from specforce.pipeline.tiny_decoder import random_decoder
 from specforce.verifiers import FixedBudget, TrainingFree
 
 RELEASED = load_file(SECOND / "outputs.safetensors")

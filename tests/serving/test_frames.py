@@ -6,7 +6,7 @@ import torch
 from support import DEVICE
 
 from specforce import Engine, Pipeline
-from specforce.pipeline.tiny_decoder import random_decoder
+from specforce.models.wan.tiny_decoder import random_decoder
 
 OPTIONS = {"size": (4, 4), "verifier": None, "backend": "triton" if DEVICE == "cuda" else "torch"}
 

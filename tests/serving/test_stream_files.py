@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from support import DEVICE, TINY, assert_near, python, randn
 
 from specforce import Engine, Window, generate
-from specforce.models.wan.network import random_model
+from specforce.models.families import random_model
 from specforce.verifiers import FixedBudget, TrainingFree
 
 OPTIONS = {"size": (4, 6), "window": Window(2, 1, 5, relative=True), "verifier": FixedBudget(TrainingFree())}
@@ -18,7 +18,7 @@ RESUME = """
 import sys, torch
 from specforce import *
 from specforce.models.wan.config import WanConfig
-from specforce.models.wan.network import random_model
+from specforce.models.families import random_model
 from specforce.verifiers import *
 torch.set_num_threads({threads})
 engine = Engine(random_model({config!r}, device={device!r}), **{options!r})

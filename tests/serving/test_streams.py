@@ -10,7 +10,8 @@ from support import DEVICE, TINY, WORLD, assert_near, naive_sampler, randn, thor
 
 from specforce import Engine, KVRefresh, Schedule, Window, generate
 from specforce.methods import NaiveSteps, TaylorSeer, TeaCache
-from specforce.models.wan.network import Wan, random_model
+from specforce.models.families import random_model
+from specforce.models.wan.network import Wan
 from specforce.verifiers import FixedBudget, FixedDepths, Oracle, TrainingFree, Verifier
 from specforce.world import Camera, Scene, poses_from_actions, random_actions
 

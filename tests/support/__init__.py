@@ -14,8 +14,7 @@ from safetensors.torch import save_file
 from scipy import ndimage
 
 from specforce.bench.cases import TOLERANCES, relative_error
-from specforce.cli import main
-from specforce.models.loading.names import checkpoint_views, stored_shape
+from specforce.models import family_of
 from specforce.models.wan.config import WanConfig
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -57,10 +56,9 @@ def scipy_smooth(scores):
 
 
 def checkpoint_of(model):
-    return {
-        name: view.cpu().reshape(stored_shape(name, view)).clone().contiguous()
-        for name, view in checkpoint_views(model).items()
-    }
+    family = family_of(model)
+    with family.checkpoint_views(model) as views:
+        return {name: x.cpu().reshape(family.stored_shape(name, x)).clone().contiguous() for name, x in views.items()}
 
 
 def save_folder(model, folder, tensors=None):
@@ -77,6 +75,8 @@ def thorough(*values, unless=False):
 
 def status(command, *more):
     """Run the command line in this process."""
+    from specforce.cli import main
+
     try:
         return main([*command.split(), *map(str, more)])
     except SystemExit as stop:

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 from triton.runtime import _allocation
 
-from specforce import generate, ops, warm_up
+from specforce import generate, ops, speculative, warm_up
 from specforce.engine import draft, graphs, layout, request
 from specforce.engine.arguments import check_request
 from specforce.engine.cache import TextCache
@@ -27,14 +27,14 @@ from specforce.engine.runner import Runner
 from specforce.engine.segments import AttentionPlan, Segment
 from specforce.engine.video import Video
 from specforce.engine.workspace import Workspace
+from specforce.models.families import outline
 from specforce.models.wan.config import WanConfig
-from specforce.models.wan.network import outline
 from specforce.ops import backends, tuning
 from specforce.ops.attention import cudnn
 from specforce.ops.attention.hopper import launcher
 from specforce.ops.registry import IMPLEMENTATIONS
 from specforce.triton_kernels.attention.tiles import HopperTiles
-from specforce.verifiers import FixedBudget, FixedDepths, TrainingFree, verification
+from specforce.verifiers import FixedBudget, FixedDepths, TrainingFree
 
 SHARED_BYTES = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
 
@@ -102,8 +102,8 @@ def meta_model(**sizes):
 
 def start_video(batch=1, attention="auto", **sizes):
     model = meta_model(**sizes)
-    shape = check_request(model, empty(batch, 1, 4096), backend="triton", attention=attention).layout
-    return Video(Runner(model, Workspace(model, shape)))
+    asked = check_request(model, empty(batch, 1, 4096), backend="triton", attention=attention)
+    return Video(Runner(model, Workspace(model, asked.layout)), asked.config)
 
 
 def run_chunk(video, *totals):
@@ -231,12 +231,12 @@ def int8_layer(B, N, H, D, dtype):
         empty(1, N, dtype=torch.int64),
         angles,
         angles,
-        plan,
-        lengths if B > 1 else None,
+        attention=plan,
+        counts=lengths if B > 1 else None,
         sets_scales=empty(B, dtype=torch.int64),
     )
     weight = empty(H * D, dtype=dtype)
-    q = cache.write(0, segment, *empty(1, N, 3, H, D, dtype=dtype).unbind(2), weight, weight, 1e-6, "triton")
+    q = cache.write(0, segment, empty(1, N, 3, H, D, dtype=dtype).unbind(2), (weight, weight, 1e-6), "triton")
     cache.attend(0, segment, q, None, "triton")
 
 
@@ -271,11 +271,11 @@ def recompiles(driver):
 def warm(driver):
     """`warm_up`, and then whole rollouts as an H100 would run them. The host's reads get made-up answers."""
     counts = itertools.cycle([4680, 3000, 2049, 2048, 1100, 700, 129, 64, 1, 0])
-    draft.read_back = verification.read_back = lambda video, step, draft, *asked: [next(counts) for _ in asked]
+    draft.read_back = speculative.read_back = lambda video, step, draft, *asked: [next(counts) for _ in asked]
     TextCache.collapse = lambda self, prompt, rows: prompt
     backends.has_kernels = lambda device: True
     tuning.describe_card = lambda device: ("stand-in", 132)
-    layout.graph_problem = lambda model, backend: None
+    layout.graph_problem = lambda layout: None
     request.draw_noise = lambda seeds, frames, step, shape, device: empty(len(seeds), 16, len(frames), *shape[1:])
     sys.modules["specforce.rollout"].inference = sys.modules["specforce.warmup"].inference = lambda model: (
         contextlib.nullcontext()

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from specforce import Window, generate
 from specforce.engine import workspace
 from specforce.methods import MotionCache, TaylorSeer
-from specforce.models.wan.network import random_model
+from specforce.models.families import random_model
 from specforce.parallel import exchange, sequence
 from specforce.verifiers import FixedDepths, Oracle, TrainingFree, Verifier
 from specforce.verifiers.learned import Head

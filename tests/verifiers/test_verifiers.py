@@ -13,8 +13,8 @@ from support import DEVICE, TINY, assert_near, naive_sampler, randn, scipy_smoot
 from support.tape import HOST_TRAFFIC, Tape
 
 from specforce import Window, generate
-from specforce.models.auxiliary import model_identity, save_auxiliary
-from specforce.models.wan.network import random_model
+from specforce.engine.auxiliary import model_identity, save_auxiliary
+from specforce.models.families import random_model
 from specforce.verifiers import (
     ChannelVariance,
     ChunkWise,

@@ -11,10 +11,9 @@ from scipy.spatial.transform import Rotation
 from support import assert_near
 from support.worldplay import BAR, GOLDEN, golden_case, needs_golden, random_scene
 
-from specforce.engine.recall import candidate_overlaps, recall
-from specforce.models.hy_worldplay.config import MEMORY
+from specforce.models.hy_worldplay.memory import candidate_overlaps, recall
+from specforce.models.hy_worldplay.pose_strings import poses_from_string, random_pose_string
 from specforce.world import PosePath
-from specforce.world.pose_strings import poses_from_string, random_pose_string
 
 K = [[500, 0, 320], [0, 400, 240], [0, 0, 1]]
 
@@ -24,7 +23,7 @@ def assert_is_the_originals(scene, golden):
     assert_near(path.views.float(), golden["viewmats"].cpu(), BAR)
     assert_near(path.focal_lengths.float(), golden["intrinsics"].cpu().diagonal(dim1=1, dim2=2)[:, :2], BAR)
     assert path.actions == golden["actions"].tolist()
-    chosen = [recall(MEMORY, scene, start) for start in range(0, path.frames, 4)]
+    chosen = [recall(scene, start) for start in range(0, path.frames, 4)]
     assert chosen == [[frame for frame in frames if frame >= 0] for frames in golden["memory"].tolist()]
 
 
@@ -43,15 +42,15 @@ def test_the_originals_pose_file(tmp_path):
     scene = random_scene(str(file))
     assert_is_the_originals(scene, golden)
     for start, want in zip(range(24, 64, 4), golden["overlaps"], strict=True):
-        assert (candidate_overlaps(MEMORY, scene, start) - want[want >= 0]).abs().max() < 1e-3
+        assert (candidate_overlaps(scene, start) - want[want >= 0]).abs().max() < 1e-3
 
 
 def test_a_still_camera_recalls_the_earliest_chunk_and_a_walk_the_latest():
     still = random_scene(np.tile(np.eye(4), (40, 1, 1)))
-    assert recall(MEMORY, still, 20) == list(range(20))
-    assert recall(MEMORY, still, 36) == [*range(8), *range(24, 36)]
-    assert recall(MEMORY, random_scene("w-31"), 28) == [*range(4), *range(12, 28)]
-    assert recall(MEMORY, random_scene("right-24, left-15"), 36)[4:8] == [8, 9, 10, 11]  # it looks that way again
+    assert recall(still, 20) == list(range(20))
+    assert recall(still, 36) == [*range(8), *range(24, 36)]
+    assert recall(random_scene("w-31"), 28) == [*range(4), *range(12, 28)]
+    assert recall(random_scene("right-24, left-15"), 36)[4:8] == [8, 9, 10, 11]  # it looks that way again
 
 
 def test_moves_and_their_actions():

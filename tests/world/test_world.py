@@ -8,11 +8,11 @@ import torch
 from support import DEVICE, WORLD, assert_near, naive_sampler, randn
 
 from specforce import Window, generate, stream, warm_up
-from specforce.models.wan.camera import CameraBlock
-from specforce.models.wan.network import random_model
+from specforce.models.families import random_model
+from specforce.models.lingbot.network import CameraBlock
+from specforce.models.lingbot.scene import latent_size
 from specforce.verifiers import FixedDepths
 from specforce.world import Camera, Scene, poses_from_actions, random_actions
-from specforce.world.scene import latent_size
 
 WINDOW = Window(2, 3, 7)  # the sink ends inside a chunk, as LingBot's does
 

@@ -5,10 +5,9 @@ from dataclasses import dataclass, fields
 
 from ...ops.checks import MAX_WIDTH, check_int
 from ...ops.rope import check_split
-from ..traits import Memory, Traits
 
 MAX_LAYERS = 1024
-MEMORY = Memory(chunk=4, sink=4, recent=12, timestep=14)
+CHUNK = 4  # frames that are denoised together
 
 
 @dataclass(frozen=True)
@@ -60,16 +59,6 @@ class WorldPlayConfig:
         return self.words_dim + self.glyph_dim
 
     @property
-    def camera(self) -> bool:
-        return True
-
-    @property
-    def traits(self) -> Traits:
-        return Traits(
-            patch=1,
-            rope_base=self.rope_base,
-            rope_split=self.rope_split,
-            euler=True,
-            memory=MEMORY,
-            prefix_len=self.vision_len + self.glyph_len + self.text_len,
-        )
+    def prefix_len(self) -> int:
+        """The most rows of an image and a prompt."""
+        return self.vision_len + self.glyph_len + self.text_len

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...engine.generator import PassOps, Traits
 from ...ops.linear import linear_float32
-from ..base import PassOps
-from ..shared import Residual, layer_fingerprint, randomised
-from ..traits import Traits
+from ..shared import Network, Residual
 from .config import WorldPlayConfig
 from .layers import BlockWeights, NumberEmbedder
+from .memory import RetrievedMemory
 from .prefix import Prefix
 
 
@@ -36,8 +36,8 @@ class Block(BlockWeights):
         return Residual(x, run.linear(self.ffn_out, y), gate2)
 
 
-class WorldPlay(nn.Module):
-    """A `PosedModel`."""
+class WorldPlay(Network):
+    """A `Generator` with twice the heads in `attend`, and no `attend_text`: its prompt is a prefix of the KV cache."""
 
     def __init__(self, config: WorldPlayConfig) -> None:
         super().__init__()
@@ -48,12 +48,13 @@ class WorldPlay(nn.Module):
         self.time = NumberEmbedder(dim)
         self.action = NumberEmbedder(dim)
         self.head_modulation = nn.Linear(dim, 2 * dim)
-        self.blocks: Sequence[Block] = nn.ModuleList(Block(config, i) for i in range(config.num_layers))  # type: ignore[assignment]
+        self.blocks = nn.ModuleList(Block(config, i) for i in range(config.num_layers))
         self.prefix = Prefix(config)
 
     @property
     def traits(self) -> Traits:
-        return self.config.traits
+        config = self.config
+        return Traits(1, config.rope_base, config.rope_split, euler=True, history=RetrievedMemory)
 
     @property
     def device(self) -> torch.device:
@@ -62,22 +63,6 @@ class WorldPlay(nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         return self.prefix.kinds.dtype
-
-    def fingerprint(self) -> str:
-        return layer_fingerprint(self.blocks[-1].ffn_out)
-
-    def forward(self, tokens: Tensor, modulation: Tensor, run: PassOps) -> tuple[Tensor, Tensor]:
-        """The flow and the last hidden state of the rows that are not memory. `modulation` has an entry a frame."""
-        vectors = modulation.unbind(1)
-        stream = self.embed(tokens)
-        for i, block in enumerate(self.blocks):
-            stream = block(stream, vectors[6 * i : 6 * i + 6], run)
-        shift, scale = vectors[-2:]
-        hidden, y = run.norm(*stream, scale, shift)
-        return run.linear(self.patch_out, y), hidden
-
-    def embed(self, tokens: Tensor) -> Residual:
-        return Residual(self.patch_in(tokens.to(self.dtype)))
 
     def modulation(self, timesteps: Tensor, actions: Tensor | None = None) -> Tensor:
         """For timesteps and actions [T], all shifts, scales (plus one) and gates: float32 [T, 6 * layers + 2, width].
@@ -98,15 +83,3 @@ class WorldPlay(nn.Module):
         rows = self.prefix.embed(prompt.squeeze(0), vision.squeeze(0))
         for k, v in self.prefix.keys_and_values(rows, self.time(rows.new_zeros(1), self.dtype)):
             yield k[None], v[None]
-
-
-def outline(config: WorldPlayConfig, dtype: torch.dtype) -> WorldPlay:
-    """A generator that has shapes and no memory."""
-    with torch.device("meta"):
-        return WorldPlay(config).to(dtype).requires_grad_(False).eval()
-
-
-def random_model(
-    config: WorldPlayConfig, seed: int = 0, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
-) -> WorldPlay:
-    return randomised(outline(config, dtype), seed, device)

@@ -123,10 +123,6 @@ def parse_settings(text: str | bytes, origin: str) -> dict[str, Any]:
     return settings
 
 
-def first_few(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-
-
 def _open(path: Path) -> Any:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is neither a file nor a folder")

@@ -6,7 +6,6 @@ from dataclasses import dataclass, fields
 from ...ops.checks import MAX_WIDTH, check_int
 
 MAX_LAYERS = 1024
-RAY_CHANNELS = 384  # of a world model: origin and direction, for each of a latent's 8x8 pixels
 
 
 @dataclass(frozen=True)

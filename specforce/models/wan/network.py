@@ -7,11 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...engine.generator import PassOps
 from ...ops.linear import linear_float32
 from ...ops.norm import rms_norm_torch
-from ..base import PassOps
-from ..shared import Residual, layer_fingerprint, randomised
-from .camera import Camera
+from ..shared import Network, Residual
 from .config import WanConfig
 
 
@@ -54,8 +53,8 @@ class Block(nn.Module):
         return Residual(x, run.linear(self.ffn_out, y), gate2)
 
 
-class Wan(nn.Module):
-    """A `Generator`, and with a camera a `WorldModel`."""
+class Wan(Network):
+    """A `Generator`."""
 
     def __init__(self, config: WanConfig) -> None:
         super().__init__()
@@ -69,8 +68,7 @@ class Wan(nn.Module):
         self.time_out = nn.Linear(dim, dim)
         self.time_projection = nn.Linear(dim, 6 * dim)
         self.head_modulation = nn.Parameter(torch.randn(2, dim) / math.sqrt(dim))
-        self.blocks: Sequence[Block] = nn.ModuleList(Block(config, i) for i in range(config.num_layers))  # type: ignore[assignment]
-        self.camera = Camera(config) if config.camera else None
+        self.blocks = nn.ModuleList(Block(config, i) for i in range(config.num_layers))
 
     @property
     def device(self) -> torch.device:
@@ -79,25 +77,6 @@ class Wan(nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         return self.head_modulation.dtype
-
-    def fingerprint(self) -> str:
-        return layer_fingerprint(self.blocks[-1].ffn_out)
-
-    def forward(self, tokens: Tensor, modulation: Tensor, run: PassOps) -> tuple[Tensor, Tensor]:
-        """The flow and the last hidden state of the rows that are not clean. `modulation` has an entry a segment."""
-        vectors = modulation.unbind(1)
-        stream = self.embed(tokens)
-        for i, block in enumerate(self.blocks):
-            stream = block(stream, vectors[6 * i : 6 * i + 6], run)
-        return self.head(stream, vectors[-2:], run)
-
-    def embed(self, tokens: Tensor) -> Residual:
-        return Residual(self.patch_in(tokens.to(self.dtype)))
-
-    def head(self, stream: Residual, modulation: Sequence[Tensor], run: PassOps) -> tuple[Tensor, Tensor]:
-        shift, scale = modulation
-        hidden, y = run.norm(*stream, scale, shift)
-        return run.linear(self.patch_out, y), hidden
 
     def modulation(self, timesteps: Tensor) -> Tensor:
         """For timesteps [T], all shifts, scales (plus one) and gates: float32 [T, 6 * layers + 2, width]."""
@@ -124,23 +103,3 @@ class Wan(nn.Module):
             k, v = block.text_kv(text).chunk(2, -1)
             k = rms_norm_torch(k, block.text_k_norm, self.config.eps)
             yield k.unflatten(-1, heads), v.unflatten(-1, heads)
-
-    def embed_camera(self, rays: Tensor) -> Tensor:
-        assert self.camera is not None
-        return self.camera.embed(rays)
-
-    def camera_modulation(self, layer: int, embedding: Tensor) -> Tensor:
-        assert self.camera is not None
-        return self.camera.blocks[layer](embedding)
-
-
-def outline(config: WanConfig, dtype: torch.dtype) -> Wan:
-    """A generator that has shapes and no memory."""
-    with torch.device("meta"):
-        return Wan(config).to(dtype).requires_grad_(False).eval()
-
-
-def random_model(
-    config: WanConfig, seed: int = 0, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32
-) -> Wan:
-    return randomised(outline(config, dtype), seed, device)

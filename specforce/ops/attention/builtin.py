@@ -66,7 +66,7 @@ def _run_cudnn(call: AttentionCall, out: Tensor | None) -> Tensor:
     if call.q_copies is not None:
         return cudnn.attend_copies(call.q_copies, k, v, call.scale, q.shape[1], out)
     can_merge = backends.has_kernels(q.device)  # a Triton kernel joins the splits
-    splits = choose(q.device, *q.shape, k.shape[1]).splits if can_merge else None
+    splits = choose(q.device, q.dtype, tuple(q.shape), k.shape[1], ("cudnn",)).splits if can_merge else None
     return deliver(cudnn.cudnn_attention(q, k, v, call.scale, splits or 1), out)
 
 

@@ -4,33 +4,21 @@ from torch import Tensor
 
 from .. import backends
 from ..attention_table import AttentionChoice
-from ..tuning import tuning_for
 from .builtin import CUDNN, HOPPER, TORCH, TRITON
 from .registry import KERNELS, AttentionCall, AttentionKernel, find_kernel
 from .select import choose
 
 
 def auto_choice(call: AttentionCall) -> AttentionChoice:
-    choice = _choice_without_hopper(call)
-    min_rows = tuning_for(call.q.device).hopper_rows(call.q)
-    has_won = choice.backend == TRITON.name and min_rows is not None and call.q.shape[1] >= min_rows
-    if has_won and not call.extension and HOPPER.takes(call.q, call.k, call.v):
-        return AttentionChoice(HOPPER.name, None, f"{choice.reason}; measured to beat triton from {min_rows} rows")
-    return choice
-
-
-def _choice_without_hopper(call: AttentionCall) -> AttentionChoice:
     q, k, v = call.q, call.k, call.v
     if not (backends.has_kernels(q.device) and TRITON.takes_head_dim(q.shape[3])):
         return AttentionChoice(TORCH.name, None, "no kernel for this device or head width")
     if call.extension:
         return AttentionChoice(TRITON.name, None, f"no other kernel takes {call.extension}")
-    if not call.is_plain:
-        return AttentionChoice(TRITON.name, None, "lengths on the device, or a bias")
-    choice = choose(q.device, *q.shape, k.shape[1])
-    if choice.backend == CUDNN.name and (problem := CUDNN.problem(q, k, v)):
-        return AttentionChoice(TRITON.name, None, f"cuDNN cannot run: {problem}")
-    return choice
+    others = [
+        kernel for kernel in (HOPPER, CUDNN) if (call.is_plain or not kernel.host_lengths) and kernel.takes(q, k, v)
+    ]
+    return choose(q.device, q.dtype, tuple(q.shape), k.shape[1], (TRITON.name, *(kernel.name for kernel in others)))
 
 
 def kernel_for(backend: str, call: AttentionCall) -> AttentionKernel:

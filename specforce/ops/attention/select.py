@@ -1,4 +1,4 @@
-"""How "auto" decides between our kernel and cuDNN: by the card's measured table where it has the shape, else a rule."""
+"""The one place where "auto" chooses a kernel: by what the card measured where it has the shape, else by a rule."""
 
 from functools import lru_cache
 
@@ -11,9 +11,23 @@ MAX_SPLITS = 8
 
 
 @lru_cache(maxsize=4096)
-def choose(device: torch.device, B: int, rows: int, H: int, D: int, keys: int) -> AttentionChoice:
-    """For a call that both could take."""
+def choose(
+    device: torch.device, dtype: torch.dtype, shape: tuple[int, int, int, int], keys: int, offered: tuple[str, ...]
+) -> AttentionChoice:
+    """Among kernels that could all take q of `shape` [B, N, H, D]. The first runs unless another should be faster."""
     tuning = tuning_for(device)
+    choice = _cudnn_or_ours(tuning, *shape, keys) if "cudnn" in offered else None
+    if offered == ("cudnn",):
+        return AttentionChoice("cudnn", (choice and choice.splits) or 1, "asked for")
+    if choice is None:
+        choice = AttentionChoice(offered[0], None, "no other kernel takes the call")
+    min_rows = tuning.hopper_min_rows if tuning.hopper_passed_on in (None, (dtype, shape[3])) else None
+    if choice.backend == "triton" and "hopper" in offered and min_rows is not None and shape[1] >= min_rows:
+        return AttentionChoice("hopper", None, f"measured to beat triton from {min_rows} rows")
+    return choice
+
+
+def _cudnn_or_ours(tuning: Tuning, B: int, rows: int, H: int, D: int, keys: int) -> AttentionChoice:
     if B == 1 and (measured := tuning.attention_table.get((table_rows(rows), H, D, keys))):
         return measured
     tiles = B * H * bucket(rows) // BUCKET

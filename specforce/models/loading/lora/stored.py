@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..sources import Weights, first_few
+from ....utils.files import first_few
+from ..sources import Weights
 from .peft_config import MERGE_FIRST
 from .scales import Scales
 from .updates import Change, Shapes, Update, full_rank, low_rank

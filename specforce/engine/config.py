@@ -1,0 +1,73 @@
+"""How a video is run. A new keyword of the entry points is added here, and read where it takes effect."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor
+
+from ..ops.checks import check_type
+from .schedule import FOUR_STEPS, Schedule
+from .window import LONGLIVE, Window
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """window:      which frames a chunk sees
+    schedule:    the denoising steps
+    keep_sink:   at a prompt switch, keep the video's first frames as the sink; else the window's oldest become it
+    clean_pass:  False keeps each token's last step's keys as history, which is faster and changes the result
+    merge:       run each clean pass together with the next chunk's first step; the result is the same
+    backend:     "auto", "triton" or "torch"
+    attention:   of self-attention: "auto", "triton", "hopper", "int8", "cudnn", "torch", or a registered name
+    graphs:      replay passes as CUDA graphs; by default wherever that is safe. See `warm_up`
+    group:       a torch.distributed process group whose ranks all make this call, and all get the result
+    """
+
+    window: Window = LONGLIVE
+    schedule: Schedule = FOUR_STEPS
+    keep_sink: bool = True
+    clean_pass: bool = True
+    merge: bool = True
+    backend: str = "auto"
+    attention: str = "auto"
+    graphs: bool | None = None
+    group: Any = None
+
+    def __post_init__(self) -> None:
+        check_type("window", self.window, Window, "a specforce.Window")
+        check_type("schedule", self.schedule, Schedule, "a specforce.Schedule")
+        check_type("graphs", self.graphs, bool | None, "True, False or None")
+        if self.group is not None:
+            expected = "a torch.distributed process group with this rank in it"
+            check_type("group", self.group, torch.distributed.ProcessGroup, expected)
+
+    @property
+    def ranks(self) -> int:
+        return 1 if self.group is None else self.group.size()
+
+
+class EngineOptions(TypedDict, total=False):
+    """The fields of `EngineConfig`, as keywords."""
+
+    window: Window
+    schedule: Schedule
+    keep_sink: bool
+    clean_pass: bool
+    merge: bool
+    backend: str
+    attention: str
+    graphs: bool | None
+    group: Any
+
+
+class VideoOptions(EngineOptions, total=False):
+    """With the keywords that say which videos to make."""
+
+    frames: int | None
+    size: Sequence[int] | None
+    seed: int | Sequence[int]
+    noise: Tensor | None
+    initial_latents: Tensor | None
+    conditioning: Any  # a `Conditioning`

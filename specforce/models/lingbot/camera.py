@@ -1,0 +1,134 @@
+"""From poses to the rays that the model reads."""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...ops.checks import check_int
+from ...utils.extras import VIDEO, need
+from ..poses import checked_poses, read_array
+
+REFERENCE = (480, 832)  # the image in whose pixels intrinsics are given
+INTRINSICS = (415.53, 415.69, 415.78, 239.78)  # those of an example that comes with the model
+OFF_CENTRE = 0.05  # of an image's centre: a principal point that is further from it suggests another image size
+
+
+class Camera:
+    """A camera path, as its motion from each latent frame to the next.
+
+    poses:         camera to world in OpenCV's axes, [N, 4, 4] with one a video frame, or a .npy file of that. For an
+                   endless or a live path, a function from a latent frame to its pose, which needs `divisor`
+    intrinsics:    fx, fy, cx, cy for an image of 832x480: [4] or [N, 4], of which the first counts, or a .npy file
+    video_frames:  use at most so many poses
+    chunk:         the latent frames are rounded down to a multiple of it, and the whole path is squeezed into them
+    divisor:       of the translations; by default the longest, so that the path's unit does not matter
+    image_size:    (height, width) of the picture that the intrinsics are for, if that is not 480x832
+    """
+
+    def __init__(
+        self,
+        poses: Any,
+        intrinsics: Any = None,
+        *,
+        video_frames: int | None = None,
+        chunk: int = 4,
+        divisor: float | None = None,
+        image_size: tuple[int, int] | None = None,
+    ) -> None:
+        values = read_array("intrinsics", INTRINSICS if intrinsics is None else intrinsics)
+        if values.shape[-1:] != (4,) or values.ndim > 2 or not values.size or values.flat[:2].min() <= 0:
+            raise ValueError(f"intrinsics must be fx, fy, cx, cy as [4] or [N, 4], with fx, fy > 0; got {values.shape}")
+        needs_divisor = divisor is not None or callable(poses)
+        if needs_divisor and not 0 < (divisor or 0) < math.inf:
+            raise ValueError(f"divisor must be a positive number, and a function of poses needs one; got {divisor}")
+        self.intrinsics = values.flat[:4].tolist()
+        self._is_size_known = False
+        if image_size is not None:
+            self._rescale(*(check_int("image_size", side, 1) for side in image_size))
+        self.divisor = 1.0
+        self.frames: int | None = None
+        self._pose: Callable[[int], Any] = poses
+        if not callable(poses):
+            kept = checked_poses(read_array("poses", poses))[
+                : video_frames and check_int("video_frames", video_frames, 1)
+            ]
+            latent_frames = (len(kept) + 3) // 4
+            self.frames = latent_frames - latent_frames % check_int("chunk", chunk, 1)
+            if not self.frames:
+                raise ValueError(f"a chunk of {chunk} latent frames needs {4 * chunk - 3} poses; got {len(kept)}")
+            self._pose = _resample(kept[: 4 * latent_frames - 3], self.frames).__getitem__
+        self.divisor = divisor or float(self.motions(0, self.frames or 0)[:, :3, 3].norm(dim=1).max()) or 1.0
+
+    def for_picture(self, height: int, width: int) -> "Camera":
+        """With its intrinsics rescaled, if their principal point shows that they are in this picture's pixels."""
+        if self._is_size_known or self._is_centred(*REFERENCE) or not self._is_centred(height, width):
+            return self
+        warnings.warn(f"the intrinsics are taken to be in the image's own pixels, {height}x{width}", stacklevel=2)
+        camera = copy.copy(self)
+        camera._rescale(height, width)
+        return camera
+
+    def tell_if_off_centre(self) -> None:
+        if not (self._is_size_known or self._is_centred(*REFERENCE)):
+            _, _, cx, cy = self.intrinsics
+            doubt = f"the intrinsics are read for a picture of 480x832, but suit one of {2 * cy:.0f}x{2 * cx:.0f}"
+            warnings.warn(f"{doubt}; give their image_size (--intrinsics-size)", stacklevel=3)
+
+    def described(self) -> dict[str, Any]:
+        """A live path is not known in advance."""
+        motions = self.motions(0, self.frames) - torch.eye(4) if self.frames else None
+        return {"intrinsics": self.intrinsics, "divisor": f"{self.divisor:.6g}", "motions": motions}
+
+    def _is_centred(self, height: int, width: int) -> bool:
+        _, _, cx, cy = self.intrinsics
+        return max(abs(2 * cx / width - 1), abs(2 * cy / height - 1)) <= OFF_CENTRE
+
+    def _rescale(self, height: int, width: int) -> None:
+        scales = 2 * (REFERENCE[1] / width, REFERENCE[0] / height)
+        self.intrinsics = [value * scale for value, scale in zip(self.intrinsics, scales, strict=True)]
+        self._is_size_known = True
+
+    def motions(self, first: int, end: int) -> Tensor:
+        """Float64 [F, 4, 4]: each latent frame's pose as seen from the one before, with its translation divided."""
+        poses = checked_poses(
+            read_array("poses", [np.asarray(self._pose(max(frame, 0))) for frame in range(first - 1, end)])
+        )
+        before = poses[:-1].copy()
+        after = poses[1:].copy()
+        # Subtracting first keeps a camera that only turns at exactly zero; rounding would be scaled up to length 1.
+        after[:, :3, 3] = (after[:, :3, 3] - before[:, :3, 3]) / self.divisor
+        before[:, :3, 3] = 0
+        motions = np.linalg.solve(before, after)
+        return torch.from_numpy(motions)
+
+    def rays(self, first: int, end: int, size: tuple[int, int], device: torch.device | str = "cpu") -> Tensor:
+        """Float32 [1, 384, F, H, W] for latents of `size`: each pixel's origin and direction, folded 8x8."""
+        fx, fy, cx, cy = self.intrinsics
+        motions = self.motions(first, end).to(device, torch.float32)
+        height, width = (8 * side for side in size)
+        y = (torch.arange(height, device=device) + 0.5) * (REFERENCE[0] / height)
+        x = (torch.arange(width, device=device) + 0.5) * (REFERENCE[1] / width)
+        x, y = torch.meshgrid((x - cx) / fx, (y - cy) / fy, indexing="xy")
+        directions = F.normalize(torch.stack([x, y, torch.ones_like(x)]), dim=0)
+        rotated = (motions[:, :3, :3, None, None] * directions).sum(2)
+        rays = torch.cat([motions[:, :3, 3, None, None].expand_as(rotated), rotated], 1)
+        return F.pixel_unshuffle(rays, 8).transpose(0, 1)[None]
+
+
+def _resample(poses: np.ndarray, frames: int) -> np.ndarray:
+    if len(poses) == 1:
+        return poses
+    transform = need("scipy.spatial.transform", VIDEO)
+    known = np.arange(len(poses))
+    wanted = np.linspace(0, len(poses) - 1, frames)
+    result = np.tile(np.eye(4), (frames, 1, 1))
+    result[:, :3, :3] = transform.Slerp(known, transform.Rotation.from_matrix(poses[:, :3, :3]))(wanted).as_matrix()
+    result[:, :3, 3] = np.stack([np.interp(wanted, known, poses[:, axis, 3]) for axis in range(3)], 1)
+    return result

@@ -1,0 +1,99 @@
+"""LingBot-World: its preset, its checkpoints' further tensors, and its scenes."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...engine.schedule import Schedule
+from ...engine.window import Window
+from ...utils.pixels import to_pixels
+from ...verifiers import TrainingFree
+from ..family import Codec, Parts, Shapes
+from ..loading.sources import Weights
+from ..poses import check_covers
+from ..units import WAN
+from ..wan.config import WanConfig
+from ..wan.family import UNNAMED, WanFamily
+from ..wan.names import add_linear, checkpoint_views
+from .actions import poses_from_actions, random_actions
+from .camera import Camera
+from .network import LingBot
+from .scene import EncodedImage, Scene, latent_size
+
+CAMERA = "patch_embedding_wancamctrl"
+# The original cuts its timesteps to integers and looks each sigma up again, in two ways that differ.
+STEPS = Schedule(
+    (999, 937, 833, 624), (0.99979985, 0.93788952, 0.83361036, 0.62468737), (1, 0.93757778, 0.83305538, 0.62468737)
+)
+LINGBOT = replace(
+    UNNAMED,
+    repo="robbyant/lingbot-world-v2-1.3b-causal-fast",
+    config=WanConfig(in_dim=36, camera=True),
+    window=Window(4, 6, 18),
+    schedule=STEPS,
+    size=(58, 104),
+    frames=64,
+    verifier=TrainingFree(0.375, 0.300),
+)
+
+
+class LingBotFamily(WanFamily):
+    network = LingBot
+    default = LINGBOT
+    presets = {"lingbot-world": LINGBOT}
+    has_camera = True
+    size_follows_image = True
+
+    def read_config(self, weights: Weights, shapes: Shapes, num_heads: int | None) -> WanConfig | None:
+        return super().read_config(weights, shapes, num_heads) if f"{CAMERA}.weight" in shapes else None
+
+    def checkpoint_views(self, model: Any) -> AbstractContextManager[dict[str, Tensor]]:
+        views = checkpoint_views(model)
+        linear = partial(add_linear, views)
+        camera = model.camera
+        linear(camera.patch_in, CAMERA)
+        views[f"{CAMERA}.weight"] = camera.patch_in.weight.view(model.config.dim, 2, 2, -1).permute(0, 3, 1, 2)
+        linear(camera.mix_in, "c2ws_hidden_states_layer1")
+        linear(camera.mix_out, "c2ws_hidden_states_layer2")
+        for i, part in enumerate(camera.blocks):
+            linear(part.mix_in, f"blocks.{i}.cam_injector_layer1")
+            linear(part.mix_out, f"blocks.{i}.cam_injector_layer2")
+            linear(part.scale_shift, f"blocks.{i}.cam_scale_layer", f"blocks.{i}.cam_shift_layer")
+        return nullcontext(views)
+
+    def stored_shape(self, name: str, view: Tensor) -> list[int]:
+        return [len(view), view[0].numel()] if name == f"{CAMERA}.weight" else list(view.shape)
+
+    def camera(
+        self, path: Any, frames: int | None, chunk: int, intrinsics: Any = None, image_size: Any = None
+    ) -> Camera:
+        """Text is actions, and a `Path` a file of poses."""
+        if isinstance(path, str | os.PathLike):
+            poses = poses_from_actions(path) if isinstance(path, str) else path
+            video_frames = frames and WAN.video_frames(frames)
+            path = Camera(poses, intrinsics, video_frames=video_frames, chunk=chunk, image_size=image_size)
+        if not isinstance(path, Camera):
+            raise TypeError(f"camera must be actions, a file of poses or a Camera; got {type(path).__name__}")
+        check_covers(path.frames, frames, WAN)
+        return path
+
+    def random_camera(self, seed: int, frames: int) -> str:
+        return random_actions(seed, WAN.video_frames(frames) - 1)
+
+    def scene(self, parts: Parts, image: Tensor, camera: Camera, size: Any, codec: Callable[[], Codec]) -> Scene:
+        """Without a `size`, it follows the image's aspect ratio."""
+        height, width, _ = image.shape
+        camera = camera.for_picture(height, width)
+        pixels = to_pixels(image[None, None]).to(parts.model.device)
+        return Scene(EncodedImage(pixels, size or latent_size(height, width), codec(), camera.frames), camera)
+
+    def random_scene(self, model: Any, frames: int, size: tuple[int, int], chunk: int) -> Scene:
+        shape = 1, model.config.in_dim - model.config.out_dim, frames, *size
+        image = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(model.device)
+        return Scene(image, self.camera(self.random_camera(0, frames), frames, chunk))

@@ -1,0 +1,50 @@
+"""Camera poses, as both world models read them."""
+
+import os
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+from torch import Tensor
+
+from .units import Units
+
+MAX_FILE_BYTES = 256 << 20
+
+
+def read_array(name: str, value: Any) -> np.ndarray:
+    origin = name
+    file = Path(value).expanduser() if isinstance(value, str | os.PathLike) else None
+    if file is not None:
+        origin = f"{name} ({value})"
+        if file.stat().st_size > MAX_FILE_BYTES or not file.is_file():
+            raise ValueError(f"{origin} must be a file of at most {MAX_FILE_BYTES >> 20} MiB")
+    try:
+        if file is not None:
+            value = np.load(file, mmap_mode="r", allow_pickle=False)
+        array = np.array(value.cpu().numpy() if isinstance(value, Tensor) else value, dtype=np.float64)
+    except (ValueError, TypeError, EOFError, BadZipFile):
+        raise ValueError(f"{origin} must be an array of numbers, or a whole .npy file of one") from None
+    if not np.isfinite(array).all():
+        raise ValueError(f"{origin} must be finite; got NaN or infinity")
+    return array
+
+
+def checked_poses(poses: np.ndarray) -> np.ndarray:
+    if poses.ndim != 3 or poses.shape[1:] != (4, 4):
+        raise ValueError(f"poses must be [N, 4, 4]; got {list(poses.shape)}")
+    rotations = poses[:, :3, :3]
+    rotation_errors = np.abs(rotations @ rotations.transpose(0, 2, 1) - np.eye(3)).max((1, 2))
+    last_row_errors = np.abs(poses[:, 3] - (0, 0, 0, 1)).max(1)
+    errors = np.maximum(rotation_errors, last_row_errors)
+    if (bad := (errors > 1e-2) | (np.linalg.det(rotations) < 0)).any():
+        raise ValueError(f"each pose must be a rotation and a translation above 0, 0, 0, 1; pose {bad.argmax()} is not")
+    return poses
+
+
+def check_covers(covered: int | None, frames: int | None, units: Units) -> None:
+    """Both count latent frames."""
+    if covered and frames and covered < frames:
+        has, asked = map(units.video_frames, (covered, frames))
+        raise ValueError(f"the camera path ends after {has} frames; got {asked}")

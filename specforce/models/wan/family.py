@@ -1,0 +1,89 @@
+"""LongLive, Self-Forcing and Causal-Forcing: their presets, encoders and decoders."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...engine.window import Window
+from ...verifiers import TrainingFree
+from ..family import Codec, Family, Parts, Preset, Shapes
+from ..loading.hub import fetch_file
+from ..loading.sources import Weights
+from . import config_file
+from .config import WanConfig
+from .names import checkpoint_views
+from .network import Wan
+from .repository import has_part
+from .text import TextEncoder
+from .tiny_decoder import TinyDecoder, tiny_dtype
+from .vae import WanVae
+
+BASE = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
+TINY_DECODER = ("lightx2v/Autoencoders", "taew2_1.safetensors")  # a copy; its author publishes on GitHub
+
+UNNAMED = Preset(base=BASE)
+PUBLISHED = replace(UNNAMED, config=WanConfig(), entry="generator")
+LONGLIVE = replace(
+    PUBLISHED, repo="Efficient-Large-Model/LongLive-1.3B", file="models/longlive_base.pt", lora="models/lora.pt"
+)
+SELF_FORCING = replace(
+    PUBLISHED,
+    repo="gdhe17/Self-Forcing",
+    file="checkpoints/self_forcing_dmd.pt",
+    entry="generator_ema",
+    window=Window(3, 0, 21),
+    polynomial=(0.611279, -0.168851),
+)
+CAUSAL_FORCING = replace(
+    PUBLISHED,
+    repo="zhuhz22/Causal-Forcing",
+    file="chunkwise/causal_forcing.pt",
+    window=Window(3, 0, 21),
+    polynomial=(0.807724, -0.413696),
+)
+FRAMEWISE = replace(
+    CAUSAL_FORCING, file="framewise/causal_forcing.pt", entry="generator_ema", window=Window(1, 0, 21), polynomial=None
+)
+
+
+class WanFamily(Family):
+    network = Wan
+    default = UNNAMED
+    presets = {
+        "longlive": LONGLIVE,
+        "longlive-30s": replace(LONGLIVE, frames=120, verifier=TrainingFree(0.357, 0.235)),
+        "self-forcing": SELF_FORCING,
+        "causal-forcing": CAUSAL_FORCING,
+        "causal-forcing-framewise": FRAMEWISE,
+    }
+
+    def owns(self, config: object) -> bool:
+        return isinstance(config, WanConfig) and config.camera == self.has_camera
+
+    def read_config(self, weights: Weights, shapes: Shapes, num_heads: int | None) -> WanConfig | None:
+        return config_file.read_config(weights, shapes, num_heads, self.has_camera)
+
+    def checkpoint_views(self, model: Any) -> AbstractContextManager[dict[str, Tensor]]:
+        return nullcontext(checkpoint_views(model))
+
+    def configured_window(self, config: Path) -> dict[str, Any]:
+        return config_file.read_window(config)
+
+    def base_beside(self, checkpoint: Path) -> Path | None:
+        return checkpoint if has_part(checkpoint, "vae") else None
+
+    def text_encoder(self, parts: Parts) -> Any:
+        model = parts.model
+        base = parts.folder("tokenizer", "text_encoder")
+        return TextEncoder(base, model.device, model.dtype, model.config.text_len, parts.keep_text_encoder)
+
+    def codec(self, parts: Parts) -> Codec:
+        return WanVae(parts.folder("vae"), parts.model.device, parts.model.dtype)
+
+    def small_decoder(self, name: str | Path, device: torch.device, dtype: torch.dtype) -> TinyDecoder:
+        file = fetch_file(*TINY_DECODER, "decoder") if name == "tiny" else name
+        return TinyDecoder.load(file, device, tiny_dtype(device, dtype))

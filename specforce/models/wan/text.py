@@ -1,0 +1,60 @@
+"""Wan's text encoder, UMT5, through transformers."""
+
+import html
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...utils.extras import VIDEO, need
+from ..offloading import OffloadedEncoder
+from .repository import find_part, load_text_encoder
+
+
+def clean_prompt(prompt: str) -> str:
+    """Repair the text and collapse its white space, as Wan's training did."""
+    return " ".join(html.unescape(html.unescape(need("ftfy", VIDEO).fix_text(prompt))).split())
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    """tokenizer.json as it stands. transformers' T5 class rebuilds it with T5's id for unknown text, not umT5's."""
+    transformers = need("transformers", VIDEO)
+    file = folder / "tokenizer.json"
+    if not file.is_file():  # a folder with SentencePiece's model alone
+        return transformers.AutoTokenizer.from_pretrained(folder)
+    return transformers.PreTrainedTokenizerFast(tokenizer_file=str(file), pad_token="<pad>")
+
+
+def _from_diffusers(folder: Path, dtype: torch.dtype) -> Any:
+    model, loading_info = need("transformers", VIDEO).UMT5EncoderModel.from_pretrained(
+        folder, dtype=dtype, use_safetensors=True, output_loading_info=True
+    )
+    if missing := sorted(loading_info["missing_keys"]):  # it would leave them random
+        raise ValueError(f"{folder} lacks {', '.join(missing[:4])}")
+    return model
+
+
+class TextEncoder(OffloadedEncoder):
+    """From prompts to [B, L, text_dim], zero past each prompt's end."""
+
+    def __init__(self, base: Path, device: torch.device, dtype: torch.dtype, limit: int, stays: bool) -> None:
+        self.tokenizer = _load_tokenizer(find_part(base, "tokenizer"))
+        dtype = torch.float32 if dtype == torch.float16 else dtype  # T5 overflows float16
+        source = find_part(base, "text_encoder")
+        model = _from_diffusers(source, dtype) if source.is_dir() else load_text_encoder(source, dtype)
+        super().__init__(model, device, stays)
+        self.limit = limit
+
+    @torch.no_grad()
+    def __call__(self, prompts: Sequence[str]) -> Tensor:
+        texts = [clean_prompt(prompt) for prompt in prompts]
+        tokens = self.tokenizer(texts, padding=True, truncation=True, max_length=self.limit, return_tensors="pt")
+        if tokens.input_ids.shape[1] == self.limit:
+            warnings.warn(f"a prompt fills the model's {self.limit} tokens; any more are cut off", stacklevel=2)
+        tokens = tokens.to(self.device)
+        with self.visit():
+            embeds = self.model.to(self.device)(tokens.input_ids, tokens.attention_mask).last_hidden_state
+        return embeds.masked_fill(tokens.attention_mask[..., None] == 0, 0)

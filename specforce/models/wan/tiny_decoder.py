@@ -1,0 +1,165 @@
+"""TAEHV (`taew2_1`), Ollin Boer Bohan's small substitute for the decoder of Wan 2.1's VAE."""
+
+import math
+import os
+import re
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ...ops.checks import FLOATS, check_shape
+from ...utils.files import check_tensors
+from ...utils.memory import usable_device
+from ..loading.sources import Weights
+from .tiny_network import LATENT_CHANNELS, TinyNetwork
+
+State = tuple[Tensor, ...]
+LEAD_IN = 3  # frames that the network makes before a video's first
+FRAMES_AT_ONCE = 4  # latent frames of all videos together; it bounds the activations' memory
+FAMILY = re.compile(r"lighttae|tae(w2|hv|hy|cvx|os|ltx|sd|f1)")
+OTHER_VAES = re.compile(r"tae(w2[_.-]?2|hv|hy|cvx|os|ltx|sd|f1)")
+OUR_VAE = re.compile(r"taew2[_.-]?1")
+# Of each channel of Wan 2.1's latents, as in its VAE's config.
+WAN_MEAN = (
+    -0.7571, -0.7089, -0.9113, 0.1075, -0.1745, 0.9653, -0.1517, 1.5508,
+    0.4134, -0.0715, 0.5517, -0.3632, -0.1922, -0.9497, 0.2503, -0.2921,
+)  # fmt: skip
+WAN_STD = (
+    2.8184, 1.4541, 2.3275, 2.6558, 1.2196, 1.7708, 2.6052, 2.0743,
+    3.2687, 2.1526, 2.8652, 1.5579, 1.6382, 1.1253, 2.8251, 1.9160,
+)  # fmt: skip
+
+
+class TinyDecoder:
+    """A codec that only decodes, with 1/25 of the VAE's arithmetic and a softer picture. Make one with `load`."""
+
+    channels = LATENT_CHANNELS
+    path: Path | None = None  # that it was loaded from
+
+    def __init__(self, network: TinyNetwork, device: torch.device, dtype: torch.dtype, light: bool = False) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.light = light
+        self._network = network.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._mean = torch.tensor(WAN_MEAN, dtype=torch.float32, device=device).view(-1, 1, 1, 1)
+        self._std = torch.tensor(WAN_STD, dtype=torch.float32, device=device).view(-1, 1, 1, 1)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        *,
+        light: bool | None = None,
+    ) -> "TinyDecoder":
+        """Load `taew2_1` or `lighttaew2_1` from a .safetensors or .pth file.
+
+        light:  whether it is `lighttaew2_1`, which takes latents on the VAE's own scale. The tensors do not tell, so
+                by default the file's name does. With True or False the name is not looked at
+        """
+        if dtype not in FLOATS:
+            raise ValueError(f"dtype must be one of {', '.join(map(str, FLOATS))}; got {dtype!r}")
+        device = usable_device(device)
+        path = Path(path).expanduser()
+        if not path.is_file():
+            raise FileNotFoundError(f"a tiny decoder must be a .safetensors or .pth file; {path} is not a file")
+        if light is None:
+            light = _is_light(path)
+        decoder = cls(_read_network(path), device, dtype, light)
+        decoder.path = path
+        return decoder
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor, state: State | None = None) -> tuple[Tensor, State]:
+        """Pixels [B, 3, 4F, 8H, 8W] in [-1, 1] from latents [B, 16, F, H, W]; 3 frames fewer at a video's start.
+
+        `state` is what the call before returned, or None at the start. It is left unchanged.
+        """
+        _check_inputs(latents, state)
+        batch = len(latents)
+        skipped = LEAD_IN if state is None else 0
+        latents = latents.to(self.device, torch.float32)
+        if self.light:
+            latents = latents * self._std + self._mean
+        latents = (3 * torch.tanh(latents / 3)).to(self.dtype)
+
+        pieces = []
+        for piece in latents.split(max(1, FRAMES_AT_ONCE // batch), 2):
+            frames = piece.permute(2, 0, 1, 3, 4).flatten(0, 1).contiguous(memory_format=torch.channels_last)
+            rgb, state = self._network(frames, batch, state)
+            pieces.append(rgb)
+        assert state is not None
+        video = torch.cat(pieces).unflatten(0, (-1, batch))[skipped:]
+        return video.clamp_(0, 1).mul_(2).sub_(1).permute(1, 2, 0, 3, 4), state
+
+
+def tiny_dtype(device: torch.device, model_dtype: torch.dtype) -> torch.dtype:
+    """The decoder's dtype beside a generator. In float16 it is nine times more exact than in bfloat16."""
+    return torch.float16 if device.type == "cuda" and model_dtype != torch.float32 else torch.float32
+
+
+def random_weights() -> dict[str, Tensor]:
+    """Seeded weights under the published names, scaled so that every layer's output has a deviation near 1."""
+    generator = torch.Generator().manual_seed(0)
+    weights = {}
+    for name, outline in sorted(_outline().state_dict().items()):
+        uniform = 2 * torch.rand(outline.shape, generator=generator, dtype=torch.float32, device="cpu") - 1
+        weights[name] = uniform * (0.1 if name.endswith("bias") else 1.8 / math.sqrt(outline[0].numel()))
+    weights["decoder.22.weight"] *= 0.375
+    weights["decoder.22.bias"] += 0.5
+    return weights
+
+
+def random_decoder(device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> TinyDecoder:
+    """The full network with random weights, for benchmarks."""
+    network = _outline()
+    network.load_state_dict(random_weights(), assign=True)
+    return TinyDecoder(network, torch.device(device), dtype)
+
+
+def _outline() -> TinyNetwork:
+    with torch.device("meta"):
+        return TinyNetwork().requires_grad_(False)
+
+
+def _read_network(path: Path) -> TinyNetwork:
+    weights = Weights(path, ("state_dict",))
+    network = _outline()
+    wanted = {name: list(tensor.shape) for name, tensor in network.state_dict().items()}
+    found = {name: shape for name, shape in weights.shapes.items() if not name.startswith("encoder.")}
+    first_enlargement = "decoder.7.conv.weight"
+    if (shape := found.get(first_enlargement)) and shape[0] > wanted[first_enlargement][0]:
+        found[first_enlargement] = [wanted[first_enlargement][0], *shape[1:]]  # the original keeps its last rows
+    try:
+        check_tensors(path.name, found, wanted)
+    except ValueError as error:
+        raise ValueError(f"{path} is not taew2_1, the tiny decoder for Wan 2.1's latents: {error}") from None
+    # Copies, since what is read maps the file.
+    tensors = {name: weights.read(name)[-shape[0] :].clone() for name, shape in wanted.items()}
+    network.load_state_dict(tensors, assign=True)
+    return network
+
+
+def _is_light(path: Path) -> bool:
+    """By the first telling name along a chain of links. In Hugging Face's cache only the link has one."""
+    named = path
+    while named.is_symlink() and not FAMILY.search(named.name.lower()):
+        named = named.parent / named.readlink()
+    name = named.name.lower()
+    if OTHER_VAES.search(name) and not OUR_VAE.search(name):
+        raise ValueError(
+            f"{named} is, by its name, a tiny decoder for another VAE, and would make nonsense of Wan 2.1's latents. "
+            "Use taew2_1 or lighttaew2_1; if it is one of those, name it so"
+        )
+    return "lighttae" in name
+
+
+def _check_inputs(latents: Tensor, state: State | None) -> None:
+    check_shape({"C": LATENT_CHANNELS}, "B C F H W", latents=latents)
+    if not latents.numel():
+        raise ValueError(f"latents must not be empty; got {list(latents.shape)}")
+    if state is not None and (len(state[0]), *state[0].shape[2:]) != (len(latents), *latents.shape[3:]):
+        earlier = f"batch {len(state[0])} and size {list(state[0].shape[2:])}"
+        raise ValueError(f"the state is that of a video of {earlier}; got latents {list(latents.shape)}")
