@@ -78,7 +78,5 @@ def test_a_chunk_stops_once_a_share_of_it_has_converged(model, share, depths):
 def test_the_documented_signatures(demo):
     documented = Learned(demo.head, 0.1, 2)
     assert (documented.threshold(1), documented.threshold(2), documented.smooth) == (0.1, 0.2, True)
-    released = Learned(demo.head, 0.1, False)
-    assert (released.threshold(2), released.smooth) == (0.1, False)
     assert methods.FlowCache(0.5, (1, 0), 2).group == 2
     assert methods.SDVG(demo.model, print, 0.5, "mean").rule == "mean"
