@@ -1,7 +1,7 @@
-"""Other ways to compute each case: SDPA's backends, flex_attention, flash-attn, and the compiled definitions."""
+"""Other ways to compute each case: SDPA's backends, flex_attention, other libraries, and the compiled definitions."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,8 +10,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 
-from specforce.ops import attention_torch, draft, kv_cache, norm, verify
+from specforce.ops import draft, kv_cache, norm, verify
+from specforce.ops.attention import reference
 from specforce.ops.commit import compact_torch, smooth_scores_torch
+from specforce.tuner.calls import rival
+from specforce.tuner.trial import UnavailableError
 
 SDPA = {
     "sdpa-flash": SDPBackend.FLASH_ATTENTION,
@@ -19,14 +22,16 @@ SDPA = {
     "sdpa-efficient": SDPBackend.EFFICIENT_ATTENTION,
     "sdpa-math": SDPBackend.MATH,
 }
-
-
-class UnavailableError(Exception):
-    """This machine does not have the peer."""
+LIBRARIES = {
+    "flash-attn": "FlashAttention-2",
+    "flash-attn-3": "FlashAttention-3",
+    "flash-attn-4": "FlashAttention-4",
+    "sage": "SageAttention",
+}
 
 
 def names(op: str) -> list[str]:
-    attention = {"active_attention": [*SDPA, "flex", "flash-attn"], "masked_attention": ["sdpa-dense"]}
+    attention = {"active_attention": [*SDPA, "flex", *LIBRARIES], "masked_attention": ["sdpa-dense"]}
     compiled = ["compiled"] if op in DEFINITIONS else []
     return [*attention.get(op, []), *compiled]
 
@@ -41,12 +46,8 @@ def peer(op: str, name: str, inputs: dict[str, Any], compiler: str) -> Callable[
     if name == "sdpa-dense":  # what a sampler does without this package: compute every row, keep the active ones
         active = inputs["active"][..., None, None]
         return lambda: F.scaled_dot_product_attention(q, k, v).transpose(1, 2).where(active, inputs["out"])
-    if name == "flash-attn":
-        try:
-            from flash_attn import flash_attn_func
-        except ImportError:
-            raise UnavailableError("flash-attn is not installed") from None
-        return lambda: flash_attn_func(inputs["q"], inputs["k_cache"], inputs["v_cache"])
+    if name in LIBRARIES:
+        return partial(rival(LIBRARIES[name], q.device), inputs["q"], inputs["k_cache"], inputs["v_cache"])
     if not q.is_cuda and name in ("sdpa-cudnn", "sdpa-efficient"):
         raise UnavailableError(f"{name} needs a CUDA device")
 
@@ -64,11 +65,11 @@ def compiled(function: Callable[..., Any], compiler: str) -> Callable[..., Any]:
 
 
 def active_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> Tensor:
-    return attention_torch.active_attention_torch(q, k_cache, v_cache, None, None, None, q.shape[3] ** -0.5)
+    return reference.active_attention_torch(q, k_cache, v_cache, None, None, None, q.shape[3] ** -0.5)
 
 
 def masked_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, active: Tensor, out: Tensor) -> Tensor:
-    attention_torch.masked_attention_torch(q, k_cache, v_cache, active, None, out, q.shape[3] ** -0.5)
+    reference.masked_attention_torch(q, k_cache, v_cache, active, None, out, q.shape[3] ** -0.5)
     return out
 
 
@@ -93,7 +94,7 @@ DEFINITIONS: dict[str, Callable[..., Any]] = {
     "qk_rope_kv_write": qk_rope_kv_write,
     "residual_norm": lambda **inputs: norm.residual_norm_torch(**inputs, segments=None, eps=1e-6),
     "rms_norm": lambda x, weight: norm.rms_norm_torch(x, weight, 1e-6),
-    "draft_update": draft.draft_update_torch,
+    "draft_update": partial(draft.draft_update_torch, euler=False),
     "draft_scores": draft_scores,
     "smooth_scores": smooth_scores_torch,
     "spec_verify": lambda logits, draft: verify.spec_verify_torch(logits, draft, 3, 1.0),

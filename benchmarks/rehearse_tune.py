@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from specforce.tuner.calls import Shape
+from specforce.ops.tuning_record import Shape
 from specforce.tuner.candidates import candidates_for
 from specforce.tuner.report import as_text
 from specforce.tuner.session import tune

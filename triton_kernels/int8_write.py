@@ -56,7 +56,7 @@ def int8_write_kernel(
         cos = tl.load(at(cos_ptr, cos_stride, 0, rows, pairs), rows < N, 0.0)
         sin = tl.load(at(sin_ptr, sin_stride, 0, rows, pairs), rows < N, 0.0)
         mean = tl.load(key_mean_ptr + videos * WIDTH + columns, inside, 0.0)
-        scale = tl.load(key_scale_ptr + videos * (WIDTH // D) + columns // D, inside, 1.0)
+        scale = tl.load(key_scale_ptr + videos * WIDTH + columns, inside, 1.0)
 
         if q_weight_ptr is not None:
             q = rms_normalise(q, q_weight_ptr, columns, eps, WIDTH)

@@ -58,7 +58,7 @@ def qk_rope_kv_write_kernel(
 
 def qk_rope_kv_write(
     q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, cos: Tensor, sin: Tensor,
-    q_weight: Tensor | None, k_weight: Tensor | None, eps: float, copies: int = 1, per_head: bool = False,
+    q_weight: Tensor | None, k_weight: Tensor | None, eps: float, copies: int,
 ) -> Tensor:
     """Returns `copies` of the rotated q, one after another along the first axis, in the caches' dtype."""
     B, N, H, D = q.shape
@@ -77,10 +77,10 @@ def qk_rope_kv_write(
         )
 
     with_heads = q, k, v, out.view(copies, B, N, H, D), k_cache, v_cache
-    if not per_head:
+    if not any(weight is not None and len(weight) < H * D for weight in (q_weight, k_weight)):
         launch(*with_heads, slots, cos, sin)
         return out
-    for b in range(B):  # a video's heads are launched as so many videos of one head
+    for b in range(B):  # to norm each head alone, a video's heads are launched as so many videos of one head
         shared = [x[b].expand(H, *x.shape[1:]) for x in (slots, cos, sin)]
         launch(*(x.narrow(-4, b, 1).transpose(-4, -2) for x in with_heads), *shared)
     return out

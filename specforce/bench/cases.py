@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..engine.patches import token_positions
 from . import attention_cases, references
 from .work import Maker, Shape, Work
 
@@ -241,8 +240,8 @@ def _chunk_work(shape: Shape) -> Iterator[Work]:
         return {"scores": scores, "active": make.mask(tokens * 3 // 4, tokens).view_as(scores), "threshold": threshold}
 
     def positions(make: Maker) -> dict[str, Any]:
-        frames = torch.arange(1000, 1000 + F, device=make.device)
-        return {"positions": token_positions(frames, (H, W)), "head_dim": shape.head_dim}
+        grid = torch.cartesian_prod(torch.arange(1000, 1000 + F), torch.arange(H), torch.arange(W))
+        return {"positions": grid[None].to(make.device), "head_dim": shape.head_dim}
 
     def drafted(make: Maker) -> dict[str, Any]:
         logits = make.normal(*shape.logits)

@@ -15,7 +15,6 @@ from ..ops.attention import hopper
 from ..ops.attention.cudnn import cudnn_problem
 from ..ops.backends import extension_problem, triton_problem
 from ..ops.fp8 import tensor_core_problem
-from ..tuner.calls import Shape
 from ..tuner.report import findings
 from . import options
 
@@ -63,20 +62,18 @@ def _state(backend: str) -> str:
 
 
 def _plan(device: torch.device) -> dict[str, Any]:
-    """What the tuning record says, and which attention `auto` then runs at its shape, or else at the 1.3B model's."""
+    """What the tuning record says, and what `auto` then runs at its last shape, or else at the 1.3B model's."""
     card = tuning.describe_card(device)
-    record = card and tuning_record.read_record(*card)
-    if card and record:
-        notes = [f"tuning record: {tuning_record.record_path(card[0])}", *findings(record)]
+    measurements = tuning_record.read_record(*card) if card else []
+    if card and measurements:
+        notes = [f"tuning record: {tuning_record.record_path(card[0])}", *findings(measurements[-1].stored)]
     elif card:
-        notes = [
-            "no tuning record for this machine: `auto` follows estimates and leaves hopper out; run `specforce tune`"
-        ]
+        notes = ["no tuning record for this machine yet: the first video on a Hopper card makes one, as does `tune`"]
     else:
         notes = ["no tuning record, as there is no GPU"]
 
-    shape = Shape(**record["shape"]) if record else Shape()
-    cache = torch.empty((1, shape.keys, shape.heads, shape.head_dim), dtype=torch.bfloat16, device=device)
+    shape = measurements[-1].shape if measurements else tuning_record.Shape()
+    cache = torch.empty((1, shape.keys, shape.heads, shape.head_dim), dtype=shape.torch_dtype, device=device)
     choices = []
     for lengths, kv_len in (("host", None), ("device", torch.full((1,), shape.keys, device=device))):
         for rows in sorted({min(rows, shape.rows) for rows in (64, 512, shape.rows)}):

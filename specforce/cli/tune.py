@@ -7,7 +7,7 @@ from typing import Any
 from ..ops import attention_table, tuning, tuning_record
 from ..ops.attention.builtin import KERNEL_HEADS
 from ..ops.backends import triton_problem
-from ..tuner.calls import Shape
+from ..ops.tuning_record import Shape
 from ..tuner.report import as_text
 from ..tuner.session import tune
 from ..tuner.trial import PASSED

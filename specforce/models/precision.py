@@ -7,7 +7,7 @@ from torch import nn
 
 from ..ops.checks import MAX_WIDTH
 from ..ops.fp8 import tensor_core_problem
-from ..ops.fp8_linear import Fp8Linear
+from ..ops.fp8 import Fp8Linear
 
 PRECISIONS = ("native", "fp8")
 # Those that run on every row of every pass. The prompt's keys are computed once, and stay as they are.

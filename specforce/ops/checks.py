@@ -1,4 +1,4 @@
-"""Argument checks. They read shapes, dtypes and devices, never values on the device. An argument of None passes."""
+"""Argument checks. They read shapes, dtypes and addresses, never values on the device. An argument of None passes."""
 
 import operator
 from typing import Any
@@ -6,9 +6,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .overlap import check_apart, may_overlap_itself
+
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INDICES = (torch.int32, torch.int64)
+FLOAT32 = (torch.float32,)
+BOOL = (torch.bool,)
 MAX_WIDTH = 16384  # a row-wise kernel keeps a whole row in registers
+
+
+class Arguments:
+    """The tensors of one call. They share a device, and the sizes that their patterns name."""
+
+    def __init__(self, **sizes: int) -> None:
+        self.sizes = sizes
+        self.tensors: dict[str, Tensor] = {}
+
+    def add(self, pattern: str, dtypes: tuple[torch.dtype, ...] | None = None, /, **tensors: Tensor | None) -> None:
+        """Without `dtypes`, they must have the dtype of the call's first tensor."""
+        check_shape(self.sizes, pattern, **tensors)
+        self.tensors.update({name: x for name, x in tensors.items() if x is not None})
+        first = {name: self.tensors[name] for name in list(self.tensors)[:1]}
+        check_same("device", **{**first, **tensors})
+        if dtypes is None:
+            check_same("dtype", **{**first, **tensors})
+        else:
+            check_dtype(dtypes, **tensors)
+
+    def writes(self, *names: str) -> None:
+        """These are written in place, so each of their values needs memory of its own."""
+        for name in [name for name in names if name in self.tensors]:
+            x = self.tensors[name]
+            if may_overlap_itself(x):
+                rule = "must not be expanded or overlap itself"
+                raise ValueError(f"{name} is written in place, so it {rule}; got strides {x.stride()}")
+            if not torch.compiler.is_compiling():  # which has no addresses
+                check_apart(name, x, {other: y for other, y in self.tensors.items() if other != name})
 
 
 def check_shape(sizes: dict[str, int], pattern: str, **tensors: Tensor | None) -> None:
@@ -42,15 +75,6 @@ def check_same(attribute: str, **tensors: Tensor | None) -> None:
         others = ", ".join([name for name, value in given if value == usual])
         name, odd = next((name, value) for name, value in given if value != usual)
         raise ValueError(f"{name} must have the {attribute} of {others}, {usual}; got {odd}")
-
-
-def check_writable(**tensors: Tensor | None) -> None:
-    for name, tensor in tensors.items():
-        if tensor is None:
-            continue
-        expanded = [step == 0 and size > 1 for step, size in zip(tensor.stride(), tensor.shape, strict=True)]
-        if any(expanded) and tensor.numel():
-            raise ValueError(f"{name} is written in place, so it must not be expanded; got strides {tensor.stride()}")
 
 
 def check_width(name: str, width: int) -> None:

@@ -1,12 +1,13 @@
 """From scores to the next step's active rows: smooth, threshold, compact."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .backends import extension_problem, kernels, load_extension, pick_backend
-from .checks import FLOATS, check_dtype, check_same, check_shape
+from .checks import BOOL, FLOATS, Arguments
 from .registry import register
 
 RADIUS = 4
@@ -38,9 +39,7 @@ def commit(scores: Tensor, active: Tensor, threshold: float, *, smooth: bool = T
     active:   bool [B, F, H, W]
     backend:  also "cuda", a single launch, which "auto" takes where the extension is built
     """
-    check_shape(_check_scores(scores), "B F H W", active=active)
-    check_dtype((torch.bool,), active=active)
-    check_same("device", scores=scores, active=active)
+    _check_scores(scores).add("B F H W", BOOL, active=active)
     if isinstance(threshold, Tensor):
         raise TypeError("threshold must be a Python number, as a tensor would be read back; got a tensor")
     if threshold != threshold:
@@ -48,6 +47,7 @@ def commit(scores: Tensor, active: Tensor, threshold: float, *, smooth: bool = T
     return Commit(*torch.ops.specforce.commit(scores, active, threshold, smooth, backend))
 
 
+@register(lambda scores, backend: scores.new_empty(scores.shape, dtype=torch.float32), kernel="smooth")
 def smooth_scores_torch(scores: Tensor) -> Tensor:
     """The definition of `smooth_scores`. No product with a zero weight occurs, as it would spread NaN too far."""
     x = scores.float()
@@ -65,7 +65,9 @@ def smooth_scores_torch(scores: Tensor) -> Tensor:
     return torch.stack([(x[:, f:] * _gaussian(ahead[: frames - f])).sum(1) for f in range(frames)], 1).contiguous()
 
 
-def compact_torch(active: Tensor, scores: Tensor | None = None, threshold: float = 0.0) -> tuple[Tensor, ...]:
+def compact_torch(
+    active: Tensor, scores: Tensor | None = None, threshold: float = 0.0
+) -> tuple[Tensor, Tensor, Tensor]:
     """The definition of `commit` after its smoothing."""
     kept = (active.clone() if scores is None else active & ~(scores.float() <= threshold)).contiguous()
     first, order = kept.flatten(1).sort(dim=1, descending=True, stable=True)
@@ -77,13 +79,12 @@ def _gaussian(distances: Tensor) -> Tensor:
     return weights / weights.sum()
 
 
-def _check_scores(scores: Tensor) -> dict[str, int]:
-    sizes: dict[str, int] = {}
-    check_shape(sizes, "B F H W", scores=scores)
-    check_dtype(FLOATS, scores=scores)
-    if sizes["F"] * sizes["H"] * sizes["W"] > MAX_TOKENS:
+def _check_scores(scores: Tensor) -> Arguments:
+    args = Arguments()
+    args.add("B F H W", FLOATS, scores=scores)
+    if math.prod(scores.shape[1:]) > MAX_TOKENS:
         raise ValueError(f"scores must have at most {MAX_TOKENS} tokens a video; got {list(scores.shape)}")
-    return sizes
+    return args
 
 
 def _empty_commit(like: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
@@ -107,23 +108,19 @@ def _commit_cuda(scores: Tensor, active: Tensor, threshold: float, smooth: bool)
     return kept, index, count
 
 
-@register(lambda scores, backend: scores.new_empty(scores.shape, dtype=torch.float32))
-def _smooth_scores(scores: Tensor, backend: str) -> Tensor:
-    return kernels().smooth(scores) if pick_backend(backend, scores.device) == "triton" else smooth_scores_torch(scores)
-
-
 @register(_empty_commit)
 def _commit(
     scores: Tensor, active: Tensor, threshold: float, smooth: bool, backend: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     if backend == "cuda" or (backend == "auto" and scores.is_cuda and extension_problem(scores.device) is None):
         return _commit_cuda(scores, active, threshold, smooth)
-    run = kernels().compact if pick_backend(backend, scores.device, ("cuda",)) == "triton" else compact_torch
-    return run(active, _smooth_scores(scores, backend) if smooth else scores, threshold)  # type: ignore[return-value]
+    on_triton = pick_backend(backend, scores.device, ("cuda",)) == "triton"
+    if smooth:
+        scores = (kernels().smooth if on_triton else smooth_scores_torch)(scores)
+    return (kernels().compact if on_triton else compact_torch)(active, scores, threshold)
 
 
-@register(_empty_commit)
-def _compact(active: Tensor, backend: str) -> tuple[Tensor, Tensor, Tensor]:
+@register(_empty_commit, kernel="compact")
+def _compact(active: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The engine's `commit` without scores: the fields of `Commit` for a mask [B, ...]."""
-    run = kernels().compact if pick_backend(backend, active.device) == "triton" else compact_torch
-    return run(active)  # type: ignore[return-value]
+    return compact_torch(active)

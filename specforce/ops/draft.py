@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .backends import kernels, pick_backend
-from .checks import FLOATS, INDICES, check_dtype, check_int, check_same, check_shape, check_width, check_writable
+from .checks import BOOL, FLOAT32, FLOATS, INDICES, Arguments, check_int, check_width
 from .registry import register
 
 LEAST_SCALE = 1e-6
@@ -33,21 +33,18 @@ def draft_update(
     index:            integers [B, M], their tokens, distinct within a video; one outside [0, N) writes nothing
     euler:            follow the flow instead, with no noise: `x = draft + next_sigma * flow`
     """
-    sizes: dict[str, int] = {}
-    check_shape(sizes, "B N C", x=x, draft=draft, noise=noise)
-    check_shape(sizes, "B M C", flow=flow)
-    check_shape(sizes, "B M", index=index)
-    check_width("x", sizes["C"])
-    check_dtype(FLOATS, x=x, draft=draft, flow=flow, noise=noise)
-    check_dtype(INDICES, index=index)
-    check_same("device", x=x, draft=draft, flow=flow, index=index, noise=noise)
-    check_writable(x=x, draft=draft)
+    args = Arguments()
+    args.add("B N C", FLOATS, x=x, draft=draft, noise=noise)
+    args.add("B M C", FLOATS, flow=flow)
+    args.add("B M", INDICES, index=index)
+    check_width("x", x.shape[2])
     if euler and noise is not None:
         raise ValueError("an Euler step draws no noise; got both euler and noise")
     if not euler and (noise is None) != (next_sigma is None):
         raise ValueError(f"noise and next_sigma go together; got only {'next_sigma' if noise is None else 'noise'}")
+    args.writes("x", "draft")
     follows = euler and next_sigma is not None
-    torch.ops.specforce.draft_update(x, draft, flow, index, sigma, noise, next_sigma or 0.0, backend, follows)
+    torch.ops.specforce.draft_update(x, draft, flow, index, sigma, noise, next_sigma or 0.0, follows, backend)
 
 
 def draft_scores(
@@ -71,30 +68,28 @@ def draft_scores(
     active:     bool [B, F, H/2, W/2]; other tokens keep their value in `out`, or are zero without it
     patch:      the latents along a token's side. It stands for the 2 in these shapes
     """
-    sizes: dict[str, int] = {}
-    check_shape(sizes, "B C F H W", draft=draft)
+    args = Arguments()
+    args.add("B C F H W", FLOATS, draft=draft)
+    B, C, frames, H, W = draft.shape
     patch = check_int("patch", patch, 1)
-    if sizes["H"] % patch or sizes["W"] % patch:
+    if H % patch or W % patch:
         sides = "an even height and width" if patch == 2 else f"a height and width that {patch} divides"
         raise ValueError(f"draft must have {sides}, as tokens are {patch}x{patch}; got {list(draft.shape)}")
+    check_width("draft", patch * patch * C)
     one_frame = isinstance(reference, Tensor) and reference.ndim == 5 and reference.shape[2] == 1
-    check_shape(sizes, "B C one H W" if one_frame else "B C F H W", reference=reference)
-    sizes["H/2"] = sizes["H"] // patch
-    sizes["W/2"] = sizes["W"] // patch
-    check_shape(sizes, "B F H/2 W/2", active=active, out=out)
-    check_width("draft", patch * patch * sizes["C"])
-    check_dtype(FLOATS, draft=draft, reference=reference)
-    check_dtype((torch.bool,), active=active)
-    check_dtype((torch.float32,), out=out)
-    check_same("device", draft=draft, reference=reference, active=active, out=out)
-    check_writable(out=out)
-    radius = min(check_int("radius", radius, 0), max(sizes["H/2"], sizes["W/2"]))
+    args.add("B C one H W" if one_frame else "B C F H W", FLOATS, reference=reference)
+    args.sizes.update({"H/2": H // patch, "W/2": W // patch})
+    args.add("B F H/2 W/2", BOOL, active=active)
+    args.add("B F H/2 W/2", FLOAT32, out=out)
+    args.writes("out")
+    radius = min(check_int("radius", radius, 0), max(H, W) // patch)
     if out is None:
-        out = draft.new_zeros((sizes["B"], sizes["F"], sizes["H/2"], sizes["W/2"]), dtype=torch.float32)
+        out = draft.new_zeros((B, frames, H // patch, W // patch), dtype=torch.float32)
     torch.ops.specforce.draft_scores(draft, reference, radius, active, out, backend)
     return out
 
 
+@register(mutates=("x", "draft"), kernel="draft_update")
 def draft_update_torch(
     x: Tensor,
     draft: Tensor,
@@ -103,7 +98,7 @@ def draft_update_torch(
     sigma: float,
     noise: Tensor | None,
     next_sigma: float,
-    euler: bool = False,
+    euler: bool,
 ) -> None:
     """The definition of `draft_update`. It reads back from the device."""
     video, row = torch.where((index >= 0) & (index < x.shape[1]))
@@ -131,22 +126,6 @@ def draft_scores_torch(
         least = torch.minimum(least, (tokens - around[..., y : y + H, x : x + W]).square().mean(2))
     distances = least.sqrt() / scale.view(B, 1, 1, 1)
     out.copy_(distances if active is None else torch.where(active, distances, out))
-
-
-@register(mutates=("x", "draft"))
-def _draft_update(
-    x: Tensor,
-    draft: Tensor,
-    flow: Tensor,
-    index: Tensor,
-    sigma: float,
-    noise: Tensor | None,
-    next_sigma: float,
-    backend: str,
-    euler: bool = False,
-) -> None:
-    run = kernels().draft_update if pick_backend(backend, x.device) == "triton" else draft_update_torch
-    run(x, draft, flow, index, sigma, noise, next_sigma, euler)
 
 
 @register(mutates=("out",))

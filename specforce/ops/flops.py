@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils.flop_counter import register_flop_formula
 
-from . import attention, fp8, gelu, int8_cache, kv_refresh  # noqa: F401 (they define the operators)
+from . import attention, int8_cache, kv_refresh, linear  # noqa: F401 (they define the operators)
 from .attention.offsets import row_counts
 from .attention.reference import host_videos
 

@@ -1,29 +1,146 @@
-"""The engine's operators on an 8-bit KV cache, and their definitions. Q and K are int8, and P and V are e4m3.
+"""An 8-bit KV cache: its storage and scales, its operators, and their definitions.
 
+Q and K are int8, and P and V are e4m3. A layer has these:
 keys:         int8 [B, S, H, D]. A key is `keys * key_scale + key_mean`. A softmax ignores what all keys share
 values:       e4m3 [B, S rounded up to 16, H, D], stored channel by channel and in the order of `value_places`.
               A value is `values * value_scale`. None may be NaN, not even past the live ones
-key_mean:     float32 [B, H, D]
-key_scale:    float32 [B, H]
-value_scale:  float32 [B, H, D]
+key_mean, key_scale, value_scale:  float32 [B, H, D]
 counts:       int64 [2]: how many numbers have saturated, and how many have been written
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .attention import hopper
-from .attention.reference import host_lengths
+from .attention.reference import MAX_LOGITS, host_lengths
 from .backends import kernels
-from .fp8 import E4M3, E4M3_MAX
+from .fp8 import E4M3, E4M3_MAX, LEAST_PEAK, OPS
 from .kv_cache import is_per_head, qk_rope_torch
 from .registry import like_first, register
+from .rope import frame_channels
 from .tuning import tuning_for
 
 INT8_MAX = 127
 VALUE_GROUP = 16  # slots whose values are stored in another order
 LARGEST_WEIGHT = 256  # of a softmax before it is rounded, so that small weights do not become zero
-MAX_LOGITS = 1 << 26  # that the definition holds at once
+BLOCK = 128  # keys whose weights are rounded beside their own largest
+# How far later numbers may exceed those that set the scales. It costs int8 precision, and e4m3 next to nothing.
+KEY_HEADROOM = 1.5
+VALUE_HEADROOM = 16
+
+
+class Int8Store:
+    """A slot is never written again for a new scale. So only a pass that writes every live slot may set the scales."""
+
+    def __init__(self, layers: int, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device) -> None:
+        B, S, H, D = shape
+        self.dtype = dtype
+        self.all_keys = keys = torch.empty((layers, B, H, S, D), dtype=torch.int8, device=device).transpose(2, 3)
+        self._value_bytes = keys.new_empty((layers, B, H, D, -(-S // VALUE_GROUP) * VALUE_GROUP), dtype=torch.uint8)
+        self.keys = list(keys)
+        self.values = list(self._value_bytes.view(E4M3).permute(0, 1, 4, 2, 3))
+        self.counts = keys.new_empty(2, dtype=torch.int64)
+        tables = keys.new_empty((6, layers, B, H, D), dtype=torch.float32)
+        self.key_mean, self.key_scale, self.value_scale = tables[:3]
+        # The extremes of all the video's passes that have set scales, which differ from one timestep to the next.
+        self._key_low, self._key_high, self._value_peak = tables[3:]
+
+    def begin_video(self, row: int | None = None) -> None:
+        rows = slice(None) if row is None else row
+        self._value_bytes[:, rows].zero_()  # the kernel gives up to 15 slots past the live ones a weight of 0
+        self._key_low[:, rows].fill_(torch.inf)
+        self._key_high[:, rows].fill_(-torch.inf)
+        self._value_peak[:, rows].zero_()
+        if row is None:
+            self.counts.zero_()
+
+    def store(
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        slots: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        q_weight: Tensor | None,
+        k_weight: Tensor | None,
+        eps: float,
+        backend: str,
+        sets_scales: Tensor | None = None,
+    ) -> Tensor:
+        """`int8_write`, which returns q. The videos `sets_scales` first take their scales from these rows."""
+        if sets_scales is not None:
+            self.set_scales(layer, qk_rope_torch(k.float(), cos, sin, k_weight, eps), v, sets_scales)
+        tables = self.key_mean[layer], self.key_scale[layer], self.value_scale[layer]
+        cache = self.keys[layer], self.values[layer], *tables, self.counts
+        return OPS.int8_write.default(q, k, v, *cache, slots, cos, sin, q_weight, k_weight, eps, backend)
+
+    def set_scales(self, layer: int, k: Tensor, v: Tensor, rows: Tensor) -> None:
+        """From rotated keys and values [1, N, H, D] that hold as many tokens for each of the cache's `rows`."""
+        H, D = self.key_mean.shape[2:]
+        k = k.reshape(len(rows), -1, H, D)
+        mean = k.mean(1)
+        low, high = k.aminmax(dim=1)
+
+        # RoPE turns some pairs with the frame. In a long video they point every way, so they have no mean to
+        # remove, and each can grow to its pair's length.
+        turning = frame_channels(D)
+        lengths = torch.hypot(k[..., 0:turning:2], k[..., 1:turning:2]).amax(1)
+        lengths = torch.stack([lengths, lengths], -1).flatten(-2)
+        mean[..., :turning].zero_()
+        low[..., :turning] = -lengths
+        high[..., :turning] = lengths
+
+        low = torch.minimum(self._key_low[layer][rows], low)
+        high = torch.maximum(self._key_high[layer][rows], high)
+        # An outlier channel would cost the others their bits, so those under half the head's peak get finer scales.
+        # q is multiplied by these before it is rounded and pays in turn, so the square root shares the loss out.
+        peaks = torch.maximum(high - mean, mean - low).clamp_min(LEAST_PEAK)
+        head_peak = peaks.amax(2, keepdim=True)
+        key_peak = head_peak * (2 * peaks / head_peak).clamp(1 / 64, 1).sqrt()
+        value_peak = torch.maximum(self._value_peak[layer][rows], v.reshape(k.shape).abs().amax(1).float())
+        for table, values in (
+            (self._key_low, low),
+            (self._key_high, high),
+            (self._value_peak, value_peak),
+            (self.key_mean, mean),
+            (self.key_scale, key_peak * (KEY_HEADROOM / INT8_MAX)),
+            (self.value_scale, value_peak.clamp_min(LEAST_PEAK) * (VALUE_HEADROOM / E4M3_MAX)),
+        ):
+            table[layer].index_copy_(0, rows, values)
+
+    def attention(
+        self, layer: int, q: Tensor, kv_len: Tensor, q_len: Tensor | None, out: Tensor | None, backend: str
+    ) -> Tensor:
+        """From q [1, N, H, D] to [1, N, H*D]. Its videos follow each other, with `q_len` rows or else equally many."""
+        B, _, H, D = self.keys[layer].shape
+        shape = (B, q.shape[1] // B, H, D) if q_len is None else q.shape
+        out = q.new_empty(q.shape).flatten(2) if out is None else out
+        cache = self.keys[layer], self.values[layer], kv_len, q_len, self.key_scale[layer], self.value_scale[layer]
+        OPS.int8_attention.default(q.view(shape), *cache, backend, out.view(shape))
+        return out
+
+    def read(self, layer: int, slots: int) -> tuple[Tensor, Tensor]:
+        keys = self.keys[layer][:, :slots] * self.key_scale[layer][:, None] + self.key_mean[layer][:, None]
+        values = live_values(self.values[layer], slots) * self.value_scale[layer][:, None]
+        return keys.to(self.dtype), values.to(self.dtype)
+
+    def state(self, row: int, slots: int) -> dict[str, Tensor]:
+        return {
+            "keys": self.all_keys[:, row, :slots],
+            "values": self._value_bytes[:, row, ..., : -(-slots // VALUE_GROUP) * VALUE_GROUP],
+            "key_mean": self.key_mean[:, row],
+            "key_scale": self.key_scale[:, row],
+            "value_scale": self.value_scale[:, row],
+            "key_low": self._key_low[:, row],
+            "key_high": self._key_high[:, row],
+            "value_peak": self._value_peak[:, row],
+        }
+
+    def saturation(self) -> Tensor:
+        return self.counts[0] / self.counts[1].clamp_min(1)
 
 
 def value_places(slots: Tensor) -> Tensor:
@@ -46,12 +163,15 @@ def saturate(x: Tensor, limit: float, counts: Tensor) -> Tensor:
 
 def int8_attention_torch(q: Tensor, keys: Tensor, values: Tensor, key_scale: Tensor, value_scale: Tensor) -> Tensor:
     """The definition for one video: q [N, H, D] on float32 keys and values [S, H, D] that lack their scales."""
-    q = q.float().transpose(0, 1)
+    q = (q * key_scale).transpose(0, 1)
     q_scale = q.abs().amax(2, keepdim=True).clamp_min(1e-30) / INT8_MAX
-    logits = (q / q_scale).round() @ keys.permute(1, 2, 0)
-    logits *= q_scale * key_scale[:, None, None] * q.shape[2] ** -0.5
-    weights = logits.sub_(logits.amax(2, keepdim=True)).exp_().mul_(LARGEST_WEIGHT)
-    out = weights.to(E4M3).float() @ values.transpose(0, 1) / weights.sum(2, keepdim=True)
+    logits = (q / q_scale).round() @ keys.permute(1, 2, 0) * (q_scale * q.shape[2] ** -0.5)
+    blocks = F.pad(logits, (0, -len(keys) % BLOCK), value=-torch.inf).unflatten(2, (-1, BLOCK))
+    block_max = blocks.amax(3, keepdim=True)
+    p = blocks.sub_(block_max).exp_().mul_(LARGEST_WEIGHT)
+    share = block_max.softmax(2)
+    rounded = p.to(E4M3).float().mul_(share).flatten(2)[..., : len(keys)]
+    out = rounded @ values.transpose(0, 1) / (p.sum(3, keepdim=True) * share).sum(2)
     return out.transpose(0, 1) * value_scale
 
 
@@ -77,6 +197,7 @@ def _int8_write(
     """`qk_rope_kv_write` for packed rows [1, N, H, D]. In `slots`, video b's slot s is b * S + s."""
     if is_per_head(k, q_weight, k_weight):
         raise ValueError("an 8-bit cache norms q and k over all heads; got a weight for each head alone")
+    key_scale = _by_channel(key_scale, value_scale)
     if backend == "triton":
         cache = keys, values, key_mean, key_scale, value_scale, counts
         return kernels().int8_write(q, k, v, *cache, slots, cos, sin, q_weight, k_weight, eps)
@@ -85,7 +206,7 @@ def _int8_write(
     videos = slots[written].long() // S
     own_slots = slots[written].long() % S
     k = qk_rope_torch(k.float(), cos, sin, k_weight, eps)[written]
-    k = ((k - key_mean[videos]) / key_scale[videos, :, None]).round()
+    k = ((k - key_mean[videos]) / key_scale[videos]).round()
     keys[videos, own_slots] = saturate(k, INT8_MAX, counts).to(torch.int8)
     v = saturate(v[written] / value_scale[videos], E4M3_MAX, counts).to(E4M3)
     values.view(torch.uint8)[videos, value_places(own_slots)] = v.view(torch.uint8)
@@ -105,6 +226,7 @@ def _int8_attention(
     out: Tensor,
 ) -> None:
     """q and out are [B, N, H, D]; or with `q_len`, [1, N, H, D] that holds video after video."""
+    key_scale = _by_channel(key_scale, value_scale)
     if backend == "triton":
         hopper.launcher()(
             q, keys, values, out, q.shape[3] ** -0.5, kv_len=kv_len, q_len=q_len, packed=q_len is not None,
@@ -120,3 +242,7 @@ def _int8_attention(
         rows = max(1, MAX_LOGITS // (count * q.shape[2]))
         for part, its_out in zip(queries[b].split(rows), outs[b].split(rows), strict=True):
             its_out.copy_(int8_attention_torch(part, *cache))
+
+
+def _by_channel(key_scale: Tensor, like: Tensor) -> Tensor:
+    return key_scale if key_scale.ndim == 3 else key_scale[..., None].expand_as(like).contiguous()

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backends import kernels, pick_backend
-from .checks import FLOATS, INDICES, check_dtype, check_same, check_shape, check_width, check_writable
+from .checks import FLOAT32, FLOATS, INDICES, Arguments, check_width
 from .norm import rms_norm_torch
 from .registry import register
 from .rope import rotate
@@ -19,7 +18,7 @@ def kv_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tens
     k_cache, v_cache:  [B, S, H, D], with the dtype and device of k
     slots:             integers [B, N], distinct within a video; one outside [0, S) writes nothing
     """
-    _check_write(k, v, k_cache, v_cache, slots)
+    _check_write(k, v, k_cache, v_cache, slots).writes("k_cache", "v_cache")
     torch.ops.specforce.kv_write(k, v, k_cache, v_cache, slots, backend)
 
 
@@ -45,23 +44,21 @@ def qk_rope_kv_write(
     q_weight, k_weight:  [H*D] to norm over all heads, or both [D] to norm each head alone.
                          Without its weight a tensor is not normalised (pass ones for a plain norm)
     """
-    sizes = _check_write(k, v, k_cache, v_cache, slots)
-    if sizes["D"] % 2:
-        raise ValueError(f"k must have an even head width D, as pairs are rotated; got {sizes['D']}")
-    sizes["D/2"] = sizes["D"] // 2
-    sizes["H*D"] = sizes["H"] * sizes["D"]
-    check_shape(sizes, "B N H D", q=q)
-    check_shape(sizes, "B N D/2", cos=cos, sin=sin)
-    check_shape(sizes, "D" if is_per_head(k, q_weight, k_weight) else "H*D", q_weight=q_weight, k_weight=k_weight)
-    check_dtype((torch.float32,), cos=cos, sin=sin)
-    check_dtype(FLOATS, q_weight=q_weight, k_weight=k_weight)
-    check_same("dtype", k=k, v=v, q=q)
-    check_same("device", k=k, v=v, q=q, cos=cos, sin=sin, q_weight=q_weight, k_weight=k_weight)
+    args = _check_write(k, v, k_cache, v_cache, slots)
+    _, _, H, D = k.shape
+    if D % 2:
+        raise ValueError(f"k must have an even head width D, as pairs are rotated; got {D}")
+    args.sizes.update({"D/2": D // 2, "H*D": H * D})
+    args.add("B N H D", q=q)
+    args.add("B N D/2", FLOAT32, cos=cos, sin=sin)
+    args.add("D" if is_per_head(k, q_weight, k_weight) else "H*D", FLOATS, q_weight=q_weight, k_weight=k_weight)
+    args.writes("k_cache", "v_cache")
     return torch.ops.specforce.qk_rope_kv_write(
         q, k, v, k_cache, v_cache, slots, cos, sin, q_weight, k_weight, eps, 1, backend
     )
 
 
+@register(mutates=("k_cache", "v_cache"), kernel="kv_write")
 def kv_write_torch(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
     """The definition of `kv_write`. It reads back from the device, so a graph cannot capture it."""
     for b, its_slots in enumerate(slots.long()):
@@ -84,24 +81,14 @@ def is_per_head(x: Tensor, *weights: Tensor | None) -> bool:
     return x.shape[2] > 1 and any([getattr(weight, "shape", None) == x.shape[3:] for weight in weights])
 
 
-def _check_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> dict[str, int]:
-    sizes: dict[str, int] = {}
-    check_shape(sizes, "B N H D", k=k, v=v)
-    check_shape(sizes, "B S H D", k_cache=k_cache, v_cache=v_cache)
-    check_shape(sizes, "B N", slots=slots)
-    check_width("k", sizes["H"] * sizes["D"])
-    check_dtype(FLOATS, k=k)
-    check_dtype(INDICES, slots=slots)
-    check_same("dtype", k=k, v=v, k_cache=k_cache, v_cache=v_cache)
-    check_same("device", k=k, v=v, k_cache=k_cache, v_cache=v_cache, slots=slots)
-    check_writable(k_cache=k_cache, v_cache=v_cache)
-    return sizes
-
-
-@register(mutates=("k_cache", "v_cache"))
-def _kv_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, backend: str) -> None:
-    write = kernels().kv_write if pick_backend(backend, k.device) == "triton" else kv_write_torch
-    write(k, v, k_cache, v_cache, slots)
+def _check_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> Arguments:
+    args = Arguments()
+    args.add("B N H D", FLOATS, k=k)
+    args.add("B N H D", v=v)
+    args.add("B S H D", k_cache=k_cache, v_cache=v_cache)
+    args.add("B N", INDICES, slots=slots)
+    check_width("k", k.shape[2] * k.shape[3])
+    return args
 
 
 def _fake_queries(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, *arguments: Any) -> Tensor:
@@ -109,8 +96,8 @@ def _fake_queries(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, *arguments: 
     return k_cache.new_empty((copies * q.shape[0], *q.shape[1:]))
 
 
-@register(_fake_queries, mutates=("k_cache", "v_cache"))
-def _qk_rope_kv_write(
+@register(_fake_queries, mutates=("k_cache", "v_cache"), kernel="qk_rope_kv_write")
+def qk_rope_kv_write_torch(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -123,17 +110,11 @@ def _qk_rope_kv_write(
     k_weight: Tensor | None,
     eps: float,
     copies: int,
-    backend: str,
 ) -> Tensor:
     """For the engine, the caches may have a dtype of their own, and the result has theirs.
 
     It also holds `copies` of q one after another, as cuDNN reads one for each split of the keys.
     """
-    if pick_backend(backend, q.device) == "triton":
-        per_head = is_per_head(k, q_weight, k_weight)
-        return kernels().qk_rope_kv_write(
-            q, k, v, k_cache, v_cache, slots, cos, sin, q_weight, k_weight, eps, copies, per_head
-        )
     q = qk_rope_torch(q, cos, sin, q_weight, eps).to(k_cache.dtype)
     k = qk_rope_torch(k, cos, sin, k_weight, eps).to(k_cache.dtype)
     kv_write_torch(k, v.to(v_cache.dtype), k_cache, v_cache, slots)

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from .backends import kernels, pick_backend
-from .checks import FLOATS, INDICES, check_dtype, check_same, check_shape, check_writable
+from .checks import BOOL, FLOAT32, FLOATS, INDICES, Arguments
 from .registry import register
 from .rope import rotate
 
@@ -40,30 +39,25 @@ def kv_refresh(
     features:          [N, E], further inputs of the map
     down, up:          [L, 2*H*D + E, R] and [L, R, 2*H*D], with a rank R of at most 256
     """
-    sizes: dict[str, int] = {}
-    check_shape(sizes, "L S H D", k_cache=k_cache, v_cache=v_cache)
-    if sizes["D"] % 2 or not sizes["H"] * sizes["D"]:
+    args = Arguments()
+    args.add("L S H D", FLOATS, k_cache=k_cache)
+    _, _, H, D = k_cache.shape
+    if D % 2 or not H * D:
         raise ValueError(f"k_cache must have heads of an even width D, as pairs are rotated; got {list(k_cache.shape)}")
-    sizes["D/2"] = sizes["D"] // 2
-    sizes["2*H*D"] = 2 * sizes["H"] * sizes["D"]
-    check_shape(sizes, "L N 2*H*D", saved=saved)
-    check_shape(sizes, "M", index=index)
-    check_shape(sizes, "N", is_new=is_new, slots=slots)
-    check_shape(sizes, "N D/2", cos=cos, sin=sin)
-    check_shape(sizes, "N E", features=features)
-    sizes["2*H*D+E"] = sizes["2*H*D"] + sizes["E"]
-    check_shape(sizes, "L 2*H*D+E R", down=down)
-    check_shape(sizes, "L R 2*H*D", up=up)
-    if not 1 <= sizes["R"] <= MAX_RANK:
-        raise ValueError(f"down and up must have a rank R of 1 to {MAX_RANK}; got {sizes['R']}")
-    values = {"k_cache": k_cache, "v_cache": v_cache, "saved": saved, "features": features, "down": down, "up": up}
-    check_dtype(FLOATS, k_cache=k_cache)
-    check_same("dtype", **values)
-    check_dtype(INDICES, index=index, slots=slots)
-    check_dtype((torch.bool,), is_new=is_new)
-    check_dtype((torch.float32,), cos=cos, sin=sin)
-    check_same("device", **values, index=index, is_new=is_new, slots=slots, cos=cos, sin=sin)
-    check_writable(k_cache=k_cache, v_cache=v_cache, saved=saved)
+    args.sizes.update({"D/2": D // 2, "2*H*D": 2 * H * D})
+    args.add("L S H D", v_cache=v_cache)
+    args.add("L N 2*H*D", saved=saved)
+    args.add("M", INDICES, index=index)
+    args.add("N", BOOL, is_new=is_new)
+    args.add("N", INDICES, slots=slots)
+    args.add("N D/2", FLOAT32, cos=cos, sin=sin)
+    args.add("N E", features=features)
+    args.sizes["2*H*D+E"] = 2 * H * D + features.shape[1]
+    args.add("L 2*H*D+E R", down=down)
+    args.add("L R 2*H*D", up=up)
+    if not 1 <= up.shape[1] <= MAX_RANK:
+        raise ValueError(f"down and up must have a rank R of 1 to {MAX_RANK}; got {up.shape[1]}")
+    args.writes("k_cache", "v_cache", "saved")
     torch.ops.specforce.kv_refresh(k_cache, v_cache, saved, index, is_new, slots, cos, sin, features, down, up, backend)
 
 
@@ -73,6 +67,7 @@ def read_unrotated(k_cache: Tensor, v_cache: Tensor, slots: Tensor, cos: Tensor,
     return torch.cat([k.flatten(2), v_cache[:, slots].float().flatten(2)], 2)
 
 
+@register(mutates=("k_cache", "v_cache", "saved"), kernel="kv_refresh")
 def kv_refresh_torch(
     k_cache: Tensor,
     v_cache: Tensor,
@@ -100,22 +95,3 @@ def kv_refresh_torch(
     k, v = torch.baddbmm(stale, low.float(), up.float()).unflatten(2, (2, H, D)).unbind(2)
     k_cache[:, slots[tokens]] = rotate(k, cos[tokens], sin[tokens]).to(k_cache.dtype)
     v_cache[:, slots[tokens]] = v.to(v_cache.dtype)
-
-
-@register(mutates=("k_cache", "v_cache", "saved"))
-def _kv_refresh(
-    k_cache: Tensor,
-    v_cache: Tensor,
-    saved: Tensor,
-    index: Tensor,
-    is_new: Tensor,
-    slots: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    features: Tensor,
-    down: Tensor,
-    up: Tensor,
-    backend: str,
-) -> None:
-    run = kernels().kv_refresh if pick_backend(backend, k_cache.device) == "triton" else kv_refresh_torch
-    run(k_cache, v_cache, saved, index, is_new, slots, cos, sin, features, down, up)

@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backends import kernels, pick_backend
-from .checks import FLOATS, INDICES, check_dtype, check_same, check_shape, check_width
+from .checks import FLOATS, INDICES, Arguments, check_width
 from .registry import like_first, register
 
 MAX_RUNS = 8
@@ -31,33 +30,29 @@ def residual_norm(
 
     Returns total and its norm, both like x.
     """
-    sizes: dict[str, int] = {} if segments is not None else {"T": 1}
-    check_shape(sizes, "B N width", x=x, update=update)
-    check_shape(sizes, "B N", segments=segments)
-    check_width("x", sizes["width"])
+    args = Arguments() if segments is not None else Arguments(T=1)
+    args.add("B N width", FLOATS, x=x)
+    args.add("B N width", update=update)
+    args.add("B N", INDICES, segments=segments)
+    check_width("x", x.shape[2])
     if gate is not None and update is None:
         raise ValueError("gate scales update, so it needs one; got update=None")
-    gate = None if gate is None else _table(sizes, "gate", gate)
-    weight = _table(sizes, "weight", weight)
-    bias = _table(sizes, "bias", bias)
-    check_dtype(FLOATS, x=x, gate=gate, weight=weight, bias=bias)
-    check_dtype(INDICES, segments=segments)
-    check_same("dtype", x=x, update=update)
-    check_same("device", x=x, update=update, gate=gate, weight=weight, bias=bias, segments=segments)
+    gate = None if gate is None else _table(args, "gate", gate)
+    weight = _table(args, "weight", weight)
+    bias = _table(args, "bias", bias)
     return torch.ops.specforce.residual_norm(x, update, gate, weight, bias, segments, eps, backend)
 
 
 def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6, backend: str = "auto") -> Tensor:
     """RMS-norm x [B, N, width] over its whole width and scale it by weight [width]."""
-    sizes: dict[str, int] = {}
-    check_shape(sizes, "B N width", x=x)
-    check_shape(sizes, "width", weight=weight)
-    check_width("x", sizes["width"])
-    check_dtype(FLOATS, x=x, weight=weight)
-    check_same("device", x=x, weight=weight)
+    args = Arguments()
+    args.add("B N width", FLOATS, x=x)
+    args.add("width", FLOATS, weight=weight)
+    check_width("x", x.shape[2])
     return torch.ops.specforce.rms_norm(x, weight, eps, backend)
 
 
+@register(lambda x, *_: (like_first(x), like_first(x)), kernel="residual_norm")
 def residual_norm_torch(
     x: Tensor,
     update: Tensor | None,
@@ -68,6 +63,10 @@ def residual_norm_torch(
     eps: float,
 ) -> tuple[Tensor, Tensor]:
     """The definition of `residual_norm`, on tables [1 or T, width]. The norm is that of the rounded total."""
+    if segments is not None and x.is_cpu and x.dtype == torch.float32 and len(x) == 1:
+        entries, counts = segments[0].unique_consecutive(return_counts=True)
+        if 0 < len(entries) <= MAX_RUNS:
+            return _residual_norm_by_runs(x, update, gate, weight, bias, entries.tolist(), counts.tolist(), eps)
 
     def of_rows(table: Tensor) -> Tensor:
         if segments is None or len(table) == 1:
@@ -87,6 +86,7 @@ def residual_norm_torch(
     return total.contiguous(), normed.to(x.dtype).contiguous()
 
 
+@register(like_first, kernel="rms_norm")
 def rms_norm_torch(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """The definition of `rms_norm`."""
     length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
@@ -121,37 +121,9 @@ def _residual_norm_by_runs(
     return total, normed
 
 
-def _table(sizes: dict[str, int], name: str, table: Tensor) -> Tensor:
-    if isinstance(table, Tensor) and table.ndim == 1:
-        check_shape(sizes, "width", **{name: table})
-        return table[None]
-    check_shape(sizes, "T width", **{name: table})
+def _table(args: Arguments, name: str, table: Tensor) -> Tensor:
+    is_row = isinstance(table, Tensor) and table.ndim == 1
+    args.add("width" if is_row else "T width", FLOATS, **{name: table})
     if table is None or len(table) == 0:
         raise ValueError(f"{name} must be [width] or [T, width] with T of at least 1; got none")
-    return table
-
-
-@register(lambda x, *_: (like_first(x), like_first(x)))
-def _residual_norm(
-    x: Tensor,
-    update: Tensor | None,
-    gate: Tensor | None,
-    weight: Tensor,
-    bias: Tensor,
-    segments: Tensor | None,
-    eps: float,
-    backend: str,
-) -> tuple[Tensor, Tensor]:
-    if pick_backend(backend, x.device) == "triton":
-        return kernels().residual_norm(x, update, gate, weight, bias, segments, eps)
-    if segments is not None and x.is_cpu and x.dtype == torch.float32 and len(x) == 1:
-        entries, counts = segments[0].unique_consecutive(return_counts=True)
-        if 0 < len(entries) <= MAX_RUNS:
-            return _residual_norm_by_runs(x, update, gate, weight, bias, entries.tolist(), counts.tolist(), eps)
-    return residual_norm_torch(x, update, gate, weight, bias, segments, eps)
-
-
-@register(like_first)
-def _rms_norm(x: Tensor, weight: Tensor, eps: float, backend: str) -> Tensor:
-    run = kernels().rms_norm if pick_backend(backend, x.device) == "triton" else rms_norm_torch
-    return run(x, weight, eps)
+    return table[None] if is_row else table

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backends import kernels, pick_backend
-from .checks import FLOATS, INDICES, check_dtype, check_same, check_shape, check_width, check_writable
+from .checks import FLOAT32, FLOATS, INDICES, Arguments, check_width
 from .kv_cache import kv_write_torch
 from .norm import rms_norm_torch
 from .registry import register
@@ -41,22 +40,15 @@ def prope_kv_write(
     matrices, inverses:  float32 [B, N, 4, 4]
     q_weight, k_weight:  [D]
     """
-    sizes = _check_heads("q", q, matrices)
-    sizes["2H"] = 2 * sizes["H"]
-    sizes["D/2"] = sizes["D"] // 2
-    check_shape(sizes, "B N H D", k=k, v=v)
-    check_shape(sizes, "B S 2H D", k_cache=k_cache, v_cache=v_cache)
-    check_shape(sizes, "B N", slots=slots)
-    check_shape(sizes, "B N D/2", cos=cos, sin=sin)
-    check_shape(sizes, "B N 4 4", inverses=inverses)
-    check_shape(sizes, "D", q_weight=q_weight, k_weight=k_weight)
-    check_dtype(INDICES, slots=slots)
-    check_dtype((torch.float32,), cos=cos, sin=sin, inverses=inverses)
-    check_dtype(FLOATS, q_weight=q_weight, k_weight=k_weight)
-    check_same("dtype", q=q, k=k, v=v, k_cache=k_cache, v_cache=v_cache)
-    check_same("device", q=q, k=k, v=v, k_cache=k_cache, v_cache=v_cache, slots=slots)
-    check_same("device", q=q, cos=cos, sin=sin, inverses=inverses, q_weight=q_weight, k_weight=k_weight)
-    check_writable(k_cache=k_cache, v_cache=v_cache)
+    args = _check_heads("q", q, matrices)
+    args.sizes.update({"2H": 2 * q.shape[2], "D/2": q.shape[3] // 2})
+    args.add("B N H D", k=k, v=v)
+    args.add("B S 2H D", k_cache=k_cache, v_cache=v_cache)
+    args.add("B N", INDICES, slots=slots)
+    args.add("B N D/2", FLOAT32, cos=cos, sin=sin)
+    args.add("B N 4 4", FLOAT32, inverses=inverses)
+    args.add("D", FLOATS, q_weight=q_weight, k_weight=k_weight)
+    args.writes("k_cache", "v_cache")
     return torch.ops.specforce.prope_kv_write(
         q, k, v, k_cache, v_cache, slots, cos, sin, matrices, inverses, q_weight, k_weight, eps, backend
     )
@@ -64,8 +56,7 @@ def prope_kv_write(
 
 def project_heads(x: Tensor, matrices: Tensor, *, backend: str = "auto") -> None:
     """In place, multiply every four values of x [B, N, H, D] by their row's matrix, float32 [B, N, 4, 4]."""
-    _check_heads("x", x, matrices)
-    check_writable(x=x)
+    _check_heads("x", x, matrices).writes("x")
     torch.ops.specforce.project_heads(x, matrices, backend)
 
 
@@ -75,25 +66,22 @@ def project(x: Tensor, matrices: Tensor) -> Tensor:
     return (x.float().reshape(B, N, H * D // 4, 4) @ matrices.mT).view(x.shape)
 
 
-def _check_heads(name: str, x: Tensor, matrices: Tensor) -> dict[str, int]:
-    sizes = {"4": 4}
-    check_shape(sizes, "B N H D", **{name: x})
-    check_shape(sizes, "B N 4 4", matrices=matrices)
-    if sizes["D"] % 4:
-        raise ValueError(f"{name} must have a head width D that is a multiple of 4; got {sizes['D']}")
-    check_width(name, sizes["D"])
-    check_dtype(FLOATS, **{name: x})
-    check_dtype((torch.float32,), matrices=matrices)
-    check_same("device", **{name: x, "matrices": matrices})
-    return sizes
+def _check_heads(name: str, x: Tensor, matrices: Tensor) -> Arguments:
+    args = Arguments(**{"4": 4})
+    args.add("B N H D", FLOATS, **{name: x})
+    args.add("B N 4 4", FLOAT32, matrices=matrices)
+    if x.shape[3] % 4:
+        raise ValueError(f"{name} must have a head width D that is a multiple of 4; got {x.shape[3]}")
+    check_width(name, x.shape[3])
+    return args
 
 
 def _fake_queries(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, *_: Any) -> Tensor:
     return k_cache.new_empty((*q.shape[:2], *k_cache.shape[2:]))
 
 
-@register(_fake_queries, mutates=("k_cache", "v_cache"))
-def _prope_kv_write(
+@register(_fake_queries, mutates=("k_cache", "v_cache"), kernel="prope_kv_write")
+def prope_kv_write_torch(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -107,13 +95,8 @@ def _prope_kv_write(
     q_weight: Tensor,
     k_weight: Tensor,
     eps: float,
-    backend: str,
 ) -> Tensor:
     """For the engine, the caches may have a dtype of their own, and the result has theirs."""
-    if pick_backend(backend, q.device) == "triton":
-        return kernels().prope_kv_write(
-            q, k, v, k_cache, v_cache, slots, cos, sin, matrices, inverses, q_weight, k_weight, eps
-        )
 
     def both(plain: Tensor, camera: Tensor) -> Tensor:
         return torch.cat([plain.to(k_cache.dtype), camera.to(k_cache.dtype)], 2)
@@ -125,9 +108,6 @@ def _prope_kv_write(
     return both(rotate(q, cos, sin), project(q, matrices.mT)).contiguous()
 
 
-@register(mutates=("x",))
-def _project_heads(x: Tensor, matrices: Tensor, backend: str) -> None:
-    if pick_backend(backend, x.device) == "triton":
-        kernels().project_heads(x, matrices)
-    else:
-        x.copy_(project(x, matrices))
+@register(mutates=("x",), kernel="project_heads")
+def project_heads_torch(x: Tensor, matrices: Tensor) -> None:
+    x.copy_(project(x, matrices))

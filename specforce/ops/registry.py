@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from .backends import kernels, pick_backend
+
 Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 
 LIBRARY = torch.library.Library("specforce", "DEF")
@@ -38,25 +40,30 @@ def _needing_gradients(args: Sequence[Any]) -> list[Tensor]:
 
 
 def register(
-    fake: Callable[..., Any] = lambda *_: None, mutates: tuple[str, ...] = ()
+    fake: Callable[..., Any] = lambda *_: None, mutates: tuple[str, ...] = (), kernel: str | None = None
 ) -> Callable[[Implementation], Implementation]:
-    """Register `_name` as `torch.ops.specforce.name`. Its first argument is a tensor or a list of them.
+    """Register `_name` or `name_torch` as `torch.ops.specforce.name`. It returns none of its arguments.
 
-    It returns none of its arguments.
+    Its first argument is a tensor or a list of them. With a `kernel`, the operator takes `backend` last, which chooses
+    between that launcher of `triton_kernels` and the function, its definition.
     """
 
-    def decorate(function: Implementation) -> Implementation:
-        name = function.__name__.removeprefix("_")
-        LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=mutates))
+    def decorate(definition: Implementation) -> Implementation:
+        name = definition.__name__.removeprefix("_").removesuffix("_torch")
+        schema = torch.library.infer_schema(definition, mutates_args=mutates)
+        LIBRARY.define(name + (schema.replace(") -> ", ", str backend) -> ") if kernel else schema))
         operator = getattr(torch.ops.specforce, name).default
-        written = [i for i, argument in enumerate(inspect.signature(function).parameters) if argument in mutates]
+        written = [i for i, argument in enumerate(inspect.signature(definition).parameters) if argument in mutates]
 
-        def on_its_card(first: Tensor | list[Tensor], *args: Any) -> Any:
-            tensor = first[0] if isinstance(first, list) else first
-            if tensor.is_cuda and tensor.device.index != torch.cuda.current_device():
-                with torch.cuda.device(tensor.device):
-                    return function(first, *args)
-            return function(first, *args)
+        def run(*args: Any) -> Any:
+            device = (args[0][0] if isinstance(args[0], list) else args[0]).device
+            if device.type == "cuda" and device.index != torch.cuda.current_device():
+                with torch.cuda.device(device):
+                    return run(*args)
+            if kernel is None:
+                return definition(*args)
+            *args, backend = args  # type: ignore[assignment]
+            return (getattr(kernels(), kernel) if pick_backend(backend, device) == "triton" else definition)(*args)
 
         def without_backward(*args: Any) -> Any:
             with torch._C._AutoDispatchBelowAutograd():
@@ -67,10 +74,10 @@ def register(
                         _NoBackward.apply(x, name, *sources)
             return result
 
-        LIBRARY.impl(name, on_its_card, "CompositeExplicitAutograd")
+        LIBRARY.impl(name, run, "CompositeExplicitAutograd")
         LIBRARY.impl(name, without_backward, "Autograd")
         torch.library.register_fake(operator, fake, lib=LIBRARY)
-        IMPLEMENTATIONS[name] = function
-        return function
+        IMPLEMENTATIONS[name] = run
+        return definition
 
     return decorate

@@ -7,7 +7,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from .checks import INDICES, check_dtype, check_shape
+from .checks import INDICES, Arguments
 from .registry import register
 
 BASE = 10000.0  # Wan's
@@ -23,8 +23,7 @@ def rope_angles(
 
     Angles are taken in float64, so a late frame is as exact as the first.
     """
-    check_shape({"axes": 3}, "B N axes", positions=positions)
-    check_dtype(INDICES, positions=positions)
+    Arguments(axes=3).add("B N axes", INDICES, positions=positions)
     if not isinstance(head_dim, int) or head_dim < 2 or head_dim % 2:
         raise ValueError(f"head_dim must be a positive even integer; got {head_dim!r}")
     if not isinstance(base, Real) or not 0 < float(base) < math.inf:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .checks import INDICES, check_dtype, check_same, check_shape, check_writable
+from .checks import INDICES, Arguments, check_same
 from .registry import register
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -11,7 +11,7 @@ INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def gather_rows(x: Tensor, index: Tensor, *, fill: float = 0) -> Tensor:
     """The rows [B, M, ...] of x [B, N, ...] that integers `index` [B, M] name. One outside [0, N) gives `fill`."""
-    _check_rows("x", x, index)
+    _check_rows(index, x=x)
     return torch.ops.specforce.gather_rows(x, index, fill)
 
 
@@ -20,25 +20,28 @@ def scatter_rows(rows: Tensor, index: Tensor, out: Tensor) -> Tensor:
 
     Places are distinct within a video. One outside [0, N) writes nothing.
     """
-    _check_rows("out", out, index)
-    _check_rows("rows", rows, index)
+    args = _check_rows(index, out=out, rows=rows)
     if rows.shape != index.shape + out.shape[2:]:
         expected = [*index.shape, *out.shape[2:]]
         raise ValueError(f"rows must be {expected}, to match index and out; got {list(rows.shape)}")
     check_same("dtype", out=out, rows=rows)
-    check_writable(out=out)
+    args.writes("out")
     torch.ops.specforce.scatter_rows(rows, index, out)
     return out
 
 
-def _check_rows(name: str, x: Tensor, index: Tensor) -> None:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} must be a tensor [B, N, ...]; got {type(x).__name__}")
-    if x.ndim < 2:
-        raise ValueError(f"{name} must be [B, N, ...]; got {list(x.shape)}")
-    check_shape({"B": x.shape[0]}, "B M", index=index)
-    check_dtype(INDICES, index=index)
-    check_same("device", **{name: x, "index": index})
+def _check_rows(index: Tensor, **tensors: Tensor) -> Arguments:
+    args = Arguments()
+    for name, x in tensors.items():
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor [B, N, ...]; got {type(x).__name__}")
+        if x.ndim < 2:
+            raise ValueError(f"{name} must be [B, N, ...]; got {list(x.shape)}")
+        args.sizes.setdefault("B", x.shape[0])
+        args.tensors[name] = x
+    check_same("device", **tensors)
+    args.add("B M", INDICES, index=index)
+    return args
 
 
 def _bits(x: Tensor) -> Tensor:

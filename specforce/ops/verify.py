@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backends import kernels, pick_backend
-from .checks import FLOATS, INDICES, check_dtype, check_int, check_same, check_shape
+from .checks import FLOATS, INDICES, Arguments, check_int
 from .registry import register
 
 MAX_DRAFT = 255
@@ -25,19 +24,22 @@ def spec_verify(
     A token passes if it is among the best `beta` and at most `tau` below the best; those before the first failure are
     kept. Of equal logits the lower token is the better, as in greedy decoding, and NaN counts as infinity.
     """
-    sizes: dict[str, int] = {}
-    check_shape(sizes, "B k", draft=draft)
-    check_shape(sizes | {"k+1": sizes["k"] + 1}, "B k+1 V", logits=logits)
-    check_dtype(FLOATS, logits=logits)
-    check_dtype(INDICES, draft=draft)
-    check_same("device", logits=logits, draft=draft)
-    if sizes["k"] > MAX_DRAFT or not 1 <= logits.shape[2] <= MAX_VOCABULARY:
+    args = Arguments()
+    args.add("B k", INDICES, draft=draft)
+    args.sizes["k+1"] = draft.shape[1] + 1
+    args.add("B k+1 V", FLOATS, logits=logits)
+    if draft.shape[1] > MAX_DRAFT or not 1 <= logits.shape[2] <= MAX_VOCABULARY:
         raise ValueError(f"logits must have k <= {MAX_DRAFT} and V in 1..{MAX_VOCABULARY}; got {list(logits.shape)}")
     if not tau >= 0:
         raise ValueError(f"tau must be at least 0; got {tau}")
     return torch.ops.specforce.spec_verify(logits, draft, check_int("beta", beta, 1), tau, backend)
 
 
+def _fake(logits: Tensor, *_: object) -> tuple[Tensor, ...]:
+    return tuple(logits.new_empty(logits.shape[:1], dtype=torch.int64) for _ in range(2))
+
+
+@register(_fake, kernel="spec_verify")
 def spec_verify_torch(logits: Tensor, draft: Tensor, beta: int, tau: float) -> tuple[Tensor, Tensor]:
     """The definition of `spec_verify`. A gap of log-probabilities is the gap of their logits."""
     logits = logits.float().nan_to_num(math.inf, math.inf, -math.inf)
@@ -51,9 +53,3 @@ def spec_verify_torch(logits: Tensor, draft: Tensor, beta: int, tau: float) -> t
     passes = (draft >= 0) & (draft < V) & (rank < min(beta, V)) & near
     kept = F.pad(passes, (0, 1)).byte().argmin(1)
     return kept, tokens.gather(1, kept[:, None])[:, 0]
-
-
-@register(lambda logits, *_: tuple(logits.new_empty(logits.shape[:1], dtype=torch.int64) for _ in range(2)))
-def _spec_verify(logits: Tensor, draft: Tensor, beta: int, tau: float, backend: str) -> tuple[Tensor, Tensor]:
-    run = kernels().spec_verify if pick_backend(backend, logits.device) == "triton" else spec_verify_torch
-    return run(logits, draft, beta, tau)

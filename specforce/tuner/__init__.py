@@ -1,3 +1,5 @@
-"""What `specforce tune` does: try each kernel on this card in a process of its own, and record which to use."""
+"""Trying each kernel on this card in another process, and recording which to use."""
 
-__all__: list[str] = []
+from .session import tune_once
+
+__all__ = ["tune_once"]

@@ -1,48 +1,40 @@
-"""The calls that make up each kind of candidate's trial. They name their tiles, so no tuning record reaches them."""
+"""The calls that make up each kind of candidate's trial."""
 
+import importlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..bench import references
-from ..bench.cases import Maker
+from ..bench.int8 import filled_store
+from ..bench.work import Maker
 from ..ops.attention import cudnn, hopper
-from ..ops.attention_table import BUCKET, FEW_ROWS
+from ..ops.attention_table import BUCKET
 from ..ops.backends import kernels
-from ..ops.fp8 import E4M3, E4M3_MAX, tensor_core_problem
-from ..ops.fp8_linear import Fp8Linear
-from ..ops.int8_cache import INT8_MAX, VALUE_GROUP, value_places
+from ..ops.fp8 import Fp8Linear, tensor_core_problem
+from ..ops.tuning_record import Shape
 from .trial import Call, UnavailableError
 
 EDGE_LENGTHS = (0, 1, 128, 129)  # of the keys: none, and both sides of a tile
-RACE_REPEATS = 1000  # a race between a kernel's warps may show only now and then
 EIGHT_BIT_TOLERANCE = 6e-2  # rounding one operand to e4m3 costs 2.7 %, and two 3.7 %
-
-
-class Shape(NamedTuple):
-    """By default, a chunk of the 1.3B model at 480x832 under LongLive's full window."""
-
-    heads: int = 12
-    head_dim: int = 128
-    keys: int = 18720
-    rows: int = 4680
-
-    @property
-    def row_counts(self) -> list[int]:
-        """One for each bucket of an attention table."""
-        return [rows for rows in (FEW_ROWS, *range(BUCKET, self.rows, BUCKET)) if rows < self.rows] + [self.rows]
+RIVALS: dict[str, tuple[str, str, dict[str, Any]]] = {  # each one's module, function and fastest options
+    "FlashAttention-2": ("flash_attn", "flash_attn_func", {}),
+    "FlashAttention-3": ("flash_attn_interface", "flash_attn_func", {"num_splits": 0}),
+    "FlashAttention-4": ("flash_attn.cute", "flash_attn_func", {"num_splits": 0}),
+    "SageAttention": ("sageattention", "sageattn", {"tensor_layout": "NHD"}),
+}
 
 
 class _Attention:
     """Seeded q, k and v, and calls of an attention kernel on them."""
 
     def __init__(self, shape: Shape, device: torch.device) -> None:
-        make = Maker(0, device, torch.bfloat16)
+        make = Maker(0, device, shape.torch_dtype)
         self.shape = shape
         self.q = make.normal(1, shape.rows, shape.heads, shape.head_dim)
         self.k, self.v = (make.cache(shape.keys, shape.heads, shape.head_dim) for _ in range(2))
@@ -54,10 +46,11 @@ class _Attention:
     def expected(self, q: Tensor, **options: Any) -> Tensor:
         return references.active_attention(q, self.k, self.v, **options)[0]
 
-    def timed(self, attend: Callable[[Tensor], Tensor], row_counts: Sequence[int]) -> Iterator[Call]:
+    def timed(self, prepare: Callable[[Tensor], Callable[[], Tensor]], row_counts: Sequence[int]) -> Iterator[Call]:
+        """`prepare` makes the call for some rows of q, off the clock."""
         expected = self.expected(self.q[:, : max(row_counts)])
         for rows in row_counts:
-            yield Call(f"{rows} rows", partial(attend, self.q[:, :rows]), expected[:, :rows], timed_as=rows)
+            yield Call(f"{rows} rows", prepare(self.q[:, :rows]), expected[:, :rows], timed_as=rows)
 
     def ours(self, launch: Callable[..., None], row_counts: Sequence[int]) -> Iterator[Call]:
         """With the key count on the device, as in the engine. `launch` takes q, `out` and `kv_len`."""
@@ -70,7 +63,7 @@ class _Attention:
         q = self.q[:, : min(max(row_counts), BUCKET + 2)]
         for keys in (keys for keys in EDGE_LENGTHS if keys < self.shape.keys):
             yield Call(f"{keys} keys", partial(attend, q, self.ints(keys)), self.expected(q, kv_len=keys))
-        yield from self.timed(partial(attend, kv_len=self.ints(self.shape.keys)), row_counts)
+        yield from self.timed(lambda q: partial(attend, q, self.ints(self.shape.keys)), row_counts)
 
 
 def triton_calls(shape: Shape, tiles: Any, row_counts: Sequence[int], device: torch.device) -> Iterator[Call]:
@@ -87,12 +80,14 @@ def triton_calls(shape: Shape, tiles: Any, row_counts: Sequence[int], device: to
     return data.ours(launch, row_counts)
 
 
-def hopper_calls(shape: Shape, tiles: Any, device: torch.device) -> Iterator[Call]:
+def hopper_calls(
+    shape: Shape, tiles: Any, row_counts: Sequence[int], repeats: int, device: torch.device
+) -> Iterator[Call]:
     """Every form in which `auto` would launch the kernel."""
     _require(hopper.device_problem(device))
     data = _Attention(shape, device)
     launch = partial(hopper.launcher(), scale=data.scale, tiles=tiles)
-    yield from _with_races_and_a_graph(data.ours(partial(launch, k_cache=data.k, v_cache=data.v), shape.row_counts))
+    yield from _with_races_and_a_graph(data.ours(partial(launch, k_cache=data.k, v_cache=data.v), row_counts), repeats)
 
     q = data.q[:, : 2 * BUCKET + 2]
     rows = q.shape[1]
@@ -119,42 +114,60 @@ def hopper_calls(shape: Shape, tiles: Any, device: torch.device) -> Iterator[Cal
     )
 
 
-def int8_calls(shape: Shape, tiles: Any, device: torch.device) -> Iterator[Call]:
-    """Against float64 on what the 8-bit cache holds."""
+def int8_calls(
+    shape: Shape, tiles: Any, row_counts: Sequence[int], repeats: int, device: torch.device
+) -> Iterator[Call]:
     _require(hopper.device_problem(device))
     data = _Attention(shape, device)
-    k_scale = data.k.float().abs().amax((1, 3)).contiguous() / INT8_MAX
-    v_scale = data.v.float().abs().amax(1).contiguous() / E4M3_MAX
-    keys = (data.k / k_scale[..., None]).round().to(torch.int8)
-    rounded = (data.v / v_scale).clamp(-E4M3_MAX, E4M3_MAX).to(E4M3)
-    slots = math.ceil(shape.keys / VALUE_GROUP) * VALUE_GROUP
-    values = torch.zeros((1, shape.heads, shape.head_dim, slots), dtype=torch.uint8, device=device).permute(0, 3, 1, 2)
-    values[:, value_places(torch.arange(shape.keys, device=device))] = rounded.view(torch.uint8)
-    data.k = keys * k_scale[..., None]
-    data.v = rounded.float() * v_scale
 
-    cache = {"k_cache": keys, "v_cache": values.view(E4M3), "k_scale": k_scale, "v_scale": v_scale}
-    launch = partial(hopper.launcher(), **cache, scale=data.scale, tiles=tiles)
-    for call in _with_races_and_a_graph(data.ours(launch, shape.row_counts)):
-        yield call._replace(tolerance=EIGHT_BIT_TOLERANCE)
+    def launcher() -> Callable[..., None]:
+        store = filled_store(data.k, data.v, "triton")
+        cache = {"k_cache": store.keys[0], "v_cache": store.values[0]}
+        scales = {"k_scale": store.key_scale[0], "v_scale": store.value_scale[0]}
+        return partial(hopper.launcher(), **cache, **scales, scale=data.scale, tiles=tiles)
+
+    calls = [*_with_races_and_a_graph(data.ours(launcher(), row_counts), repeats)]
+    data.v = data.v + data.v[:, :1]  # sums that lose bits show only where they grow
+    *_, largest = data.ours(launcher(), [shape.rows])
+    calls.append(largest._replace(label="an offset in v", timed_as=None))
+    return (call._replace(tolerance=EIGHT_BIT_TOLERANCE) for call in calls)
 
 
-def cudnn_calls(shape: Shape, splits: int, row_counts: Sequence[int], device: torch.device) -> Iterator[Call]:
+def cudnn_calls(shape: Shape, splits: dict[int, int], device: torch.device) -> Iterator[Call]:
+    """With these splits by row count. q is laid out beforehand, as the engine's cache write does that for nothing."""
     data = _Attention(shape, device)
     _require(cudnn.cudnn_problem(data.q, data.k, data.v))
-    return data.timed(lambda q: cudnn.cudnn_attention(q, data.k, data.v, data.scale, splits), row_counts)
+
+    def prepare(q: Tensor) -> Callable[[], Tensor]:
+        copies = cudnn.padded_copies(q, splits[q.shape[1]])
+        return partial(cudnn.attend_copies, copies, data.k, data.v, data.scale, q.shape[1])
+
+    return data.timed(prepare, list(splits))
 
 
-def flash_calls(shape: Shape, device: torch.device) -> Iterator[Call]:
-    from flash_attn_interface import flash_attn_func  # type: ignore[import-not-found]
+def rival(name: str, device: torch.device) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    """Another library's attention on q, k and v [B, N or S, H, D]."""
+    module, function, options = RIVALS[name]
+    _require(None if device.type == "cuda" else f"{name} needs a CUDA device")
+    try:
+        attend = getattr(importlib.import_module(module), function)
+    except (ImportError, AttributeError) as error:
+        raise UnavailableError(f"{name} is not installed ({error})") from None
+    if name == "FlashAttention-4" and torch.cuda.get_device_capability(device)[0] not in (10, 11):
+        options = {}  # it splits the keys only on Blackwell
 
+    def call(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        result = attend(q, k, v, **options)
+        return result[0] if isinstance(result, tuple) else result  # some add the log-sum-exp
+
+    return call
+
+
+def rival_calls(shape: Shape, name: str, device: torch.device) -> Iterator[Call]:
+    attend = rival(name, device)
     data = _Attention(shape, device)
-
-    def attend(q: Tensor) -> Tensor:
-        result = flash_attn_func(q, data.k, data.v)
-        return result[0] if isinstance(result, tuple) else result  # early versions add the log-sum-exp
-
-    return data.timed(attend, shape.row_counts)
+    for call in data.timed(lambda q: partial(attend, q, data.k, data.v), shape.row_counts):
+        yield call._replace(tolerance=EIGHT_BIT_TOLERANCE) if name == "SageAttention" else call
 
 
 def linear_calls(shape: Shape, is_fp8: bool, device: torch.device) -> Iterator[Call]:
@@ -173,10 +186,11 @@ def linear_calls(shape: Shape, is_fp8: bool, device: torch.device) -> Iterator[C
         yield call._replace(tolerance=EIGHT_BIT_TOLERANCE) if is_fp8 else call
 
 
-def _with_races_and_a_graph(calls: Iterator[Call]) -> Iterator[Call]:
+def _with_races_and_a_graph(calls: Iterator[Call], repeats: int) -> Iterator[Call]:
+    """A race between a kernel's warps may show only now and then, so the largest call is repeated."""
     *others, largest = calls
     yield from others
-    yield largest._replace(repeats=RACE_REPEATS)
+    yield largest._replace(repeats=repeats)
     if largest.expected.is_cuda:
         yield Call("in a CUDA graph", partial(_replayed, largest.run), largest.expected, repeats=0)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..ops.attention_table import table_rows
-from .calls import Shape
+from ..ops.tuning_record import Shape
 from .trial import PASSED
 
 Result = dict[str, Any]
@@ -20,9 +20,10 @@ def choose(results: Iterable[Result], shape: Shape) -> dict[str, Any]:
     hopper_min_rows = _wins_from(times_of(hopper), triton)
     ours = triton | {rows: us for rows, us in times_of(hopper).items() if rows >= (hopper_min_rows or math.inf)}
     fp8, bf16 = (times_of(fastest(results, f"linear {dtype}")) for dtype in ("fp8", "bf16"))
+    is_narrow = shape.head_dim <= 128  # wider heads have tiles of their own
     return {
-        "few_row_tiles": few and few["options"],
-        "many_row_tiles": many and many["options"],
+        "few_row_tiles": few["options"] if few and is_narrow else None,
+        "many_row_tiles": many["options"] if many and is_narrow else None,
         "hopper_tiles": hopper and hopper["options"],
         "int8_tiles": int8 and int8["options"],
         "hopper_min_rows": hopper_min_rows,
@@ -47,7 +48,8 @@ def best_cudnn(results: Iterable[Result]) -> dict[int, tuple[float, int]]:
     for result in results:
         if result["kernel"] == "cudnn" and result["outcome"] == PASSED:
             for rows, us in times_of(result).items():
-                best[rows] = min(best.get(rows, (math.inf, 0)), (us, result["options"]["splits"]))
+                splits = result["options"].get("splits") or result["options"][str(rows)]  # a short trial's vary
+                best[rows] = min(best.get(rows, (math.inf, 0)), (us, splits))
     return best
 
 

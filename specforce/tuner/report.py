@@ -32,7 +32,7 @@ def findings(record: dict[str, Any]) -> list[str]:
         hopper = "`auto` leaves it out: it passed, but has not beaten triton on a full chunk"
     else:
         hopper = "`auto` leaves it out, as it has not passed"
-    int8 = "passed" if choices["int8_tiles"] else "has not passed, so do not ask for it"
+    int8 = "passed" if choices["int8_tiles"] else "has not passed"
     fp8 = (
         f"faster than bfloat16 from {choices['fp8_min_rows']} rows"
         if choices["fp8_min_rows"]
@@ -46,6 +46,8 @@ def findings(record: dict[str, Any]) -> list[str]:
         f"FP8 linear layers: {fp8}",
     ]
     lines += [f"{name}: {got['outcome']}: {got['detail']}" for name, got in results.items() if got["outcome"] != PASSED]
-    if untried := record.get("untried"):
+    if record.get("short"):
+        lines.append("this was the short first-run trial; `specforce tune` tries every kernel and tile")
+    elif untried := record.get("untried"):
         lines.append(f"{len(untried)} candidates were not tried; `specforce tune` takes them first next time")
     return lines

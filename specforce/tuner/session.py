@@ -1,66 +1,126 @@
-"""Trying candidates in turn within a time budget, and keeping the record after each."""
+"""Trying candidates in turn within a time budget: all of them for `specforce tune`, and three before a first video."""
 
 import sys
 import time
 import warnings
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from typing import Any
 
 import torch
 
-from ..ops import tuning_record
+from ..ops import tuning, tuning_record
+from ..ops.attention import hopper, select
+from ..ops.tuning_record import Measurement, Shape
 from ..utils.files import claimed, write_json
-from .calls import Shape
-from .choices import choose
-from .trial import HUNG, Candidate, examine_in_child
+from .choices import Result, choose
+from .trial import GRACE, HUNG, Candidate, Child
 
 CANDIDATE_SHARE = 1 / 3  # of the budget: the most that one candidate may take, compiling included
+TRIAL_SECONDS = 30
+Card = tuple[str, int]  # a name and a count of SMs
 
 
 def tune(
-    candidates: list[Candidate], shape: Shape, device: torch.device, card: tuple[str, int], seconds: float
+    candidates: list[Candidate], shape: Shape, device: torch.device, card: Card, seconds: float
 ) -> Generator[dict[str, Any], None, None]:
-    """Yield the record each time that it was saved. `card` is a name and a count of SMs.
+    """Yield the record each time that it was saved.
 
-    An earlier record's results stay until they are measured again, and the candidates that it lacks come first.
+    Earlier results for this shape stay until they are measured again, and the candidates that have none come first.
     """
-    deadline = time.monotonic() + seconds
-    limit = seconds * CANDIDATE_SHARE
     path = tuning_record.record_path(card[0])
     path.parent.mkdir(parents=True, exist_ok=True)
-    header = {
-        "format": tuning_record.FORMAT,
-        "version": tuning_record.VERSION,
-        "machine": tuning_record.machine(*card),
-        "shape": shape._asdict(),
-    }
-    names = [candidate.name for candidate in candidates]
     with claimed(path):
-        results = {name: result for name, result in _earlier_results(card, shape).items() if name in names}
-        for number, candidate in enumerate(sorted(candidates, key=lambda candidate: candidate.name in results), 1):
-            left = deadline - time.monotonic()
-            if left <= 0:
-                return
-            _tell(f"{number} of {len(candidates)}, {left:.0f} s left: {candidate.name}")
-            verdict = examine_in_child(candidate, device, min(limit, left))
-            if verdict.outcome == HUNG and left < limit:  # it did not get its time, so nothing is known
-                return
-            _tell(f"  {verdict.outcome}: {verdict.detail}")
-            results[candidate.name] = {"kernel": candidate.kernel, "options": candidate.options, **verdict._asdict()}
-            untried = [name for name in names if name not in results]
-            record = {**header, "choices": choose(results.values(), shape), "results": results, "untried": untried}
+        try:
+            earlier = [m.results for m in _read(card) if m.shape == shape and not m.stored.get("short")]
+        except ValueError:
+            _tell(f"replacing {path}, which is damaged")
+            path.unlink()
+            earlier = []
+        names = [candidate.name for candidate in candidates]
+        results = {name: result for found in earlier for name, result in found.items() if name in names}
+        queue = sorted(candidates, key=lambda candidate: candidate.name in results)
+        for name, result in _examine(queue, device, seconds, seconds * CANDIDATE_SHARE):
+            results[name] = result
+            record = _record(card, shape, candidates, results, short=False)
             write_json(path, record)
+            _apply()
             yield record
 
 
-def _earlier_results(card: tuple[str, int], shape: Shape) -> dict[str, Any]:
+def tune_once(device: torch.device, dtype: torch.dtype, heads: int, head_dim: int, rows: int, keys: int) -> None:
+    """On a Hopper card, find out in at most 30 s where `auto` should run the Hopper kernel, and save that.
+
+    It returns at once where that kernel cannot run, or where the record has this dtype and head width at half of
+    this much work or more. A trial that fails is recorded too, so it is not repeated.
+    """
+    card = tuning.describe_card(device)
+    if card is None or dtype.itemsize != 2 or head_dim not in hopper.HEAD_DIMS or hopper.device_problem(device):
+        return
+    shape = Shape(heads, head_dim, keys, rows, str(dtype).removeprefix("torch."))
+    for known in (measurement.shape for measurement in _read(card)):
+        if (known.dtype, known.head_dim) == (shape.dtype, head_dim) and 2 * known.work >= shape.work:
+            return
+    from .candidates import few_candidates  # it needs Triton
+
+    _tell(f"Trying the attention kernels on {card[0]}, once, for at most {TRIAL_SECONDS} s")
+    candidates = few_candidates(shape, device, card[1])
+    results = dict(_examine(candidates, device, TRIAL_SECONDS - GRACE, TRIAL_SECONDS))
+    record = _record(card, shape, candidates, results, short=True)
+    path = tuning_record.record_path(card[0])
     try:
-        with warnings.catch_warnings(action="ignore"):  # they would only say to tune
-            record = tuning_record.read_record(*card)
-    except ValueError:
-        _tell(f"replacing {tuning_record.record_path(card[0])}, which is damaged")
-        return {}
-    return record["results"] if record and record["shape"] == shape._asdict() else {}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, record)
+    except OSError as error:
+        _tell(f"  the result serves this process alone ({error}); set SPECFORCE_CACHE to a writable folder")
+        tuning_record.UNSAVED[path] = record
+    if record["untried"]:
+        _tell("  the trial ran out of time; `specforce tune` tries the rest")
+    _apply()
+
+
+def _examine(
+    queue: list[Candidate], device: torch.device, seconds: float, limit: float
+) -> Iterator[tuple[str, Result]]:
+    """Each candidate's name and result, until the time is up. One may take `limit` seconds."""
+    deadline = time.monotonic() + seconds
+    if device.type == "cuda" and device.index is None:  # the child's current card need not be ours
+        device = torch.device("cuda", torch.cuda.current_device())
+    with closing(Child(device)) as child:
+        for number, candidate in enumerate(queue, 1):
+            left = deadline - time.monotonic()
+            if left <= 0:
+                return
+            _tell(f"{number} of {len(queue)}, {left:.0f} s left: {candidate.name}")
+            verdict = child.examine(candidate, min(limit, left))
+            if verdict.outcome == HUNG and left < limit:  # it did not get its time, so nothing is known
+                return
+            _tell(f"  {verdict.outcome}: {verdict.detail}")
+            yield candidate.name, {"kernel": candidate.kernel, "options": candidate.options, **verdict._asdict()}
+
+
+def _record(
+    card: Card, shape: Shape, candidates: list[Candidate], results: dict[str, Result], short: bool
+) -> dict[str, Any]:
+    measurement = {
+        "machine": tuning_record.machine(*card),
+        "shape": shape._asdict(),
+        "short": short,
+        "choices": choose(results.values(), shape),
+        "results": results,
+        "untried": [candidate.name for candidate in candidates if candidate.name not in results],
+    }
+    return tuning_record.with_measurement(tuning_record.record_path(card[0]), measurement)
+
+
+def _read(card: Card) -> list[Measurement]:
+    with warnings.catch_warnings(action="ignore"):  # they would only say to tune
+        return tuning_record.read_record(*card)
+
+
+def _apply() -> None:
+    tuning.tuning_for.cache_clear()
+    select.choose.cache_clear()
 
 
 def _tell(text: str) -> None:

@@ -1,11 +1,13 @@
 """One candidate's trial: against float64, for repeatable bits, and against the clock, all in a child process."""
 
 import math
-import multiprocessing
+import os
 import signal
+import subprocess
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +19,7 @@ from ..bench.timing import device_seconds
 PASSED = "passed"
 UNAVAILABLE = "unavailable"
 HUNG = "hung"
-GRACE = 5  # seconds for a child to end
+GRACE = 2  # seconds for a child to end
 
 
 class Call(NamedTuple):
@@ -67,37 +69,65 @@ def examine(candidate: Candidate, device: torch.device) -> Verdict:
     return Verdict(PASSED, f"within {max(errors):.1e} of float64", times)
 
 
-def examine_in_child(candidate: Candidate, device: torch.device, seconds: float) -> Verdict:
-    """Whatever the candidate does, this returns. The child is gone by then, and its work on the card with it."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["specforce.tuner.candidates"])  # importing it must not start CUDA
-    receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_child, args=(candidate, device, seconds, sender), daemon=True)
-    child.start()
-    sender.close()
-    try:
-        if not receiver.poll(seconds):
-            return Verdict(HUNG, f"no result within {seconds:.0f} s")
-        with suppress(EOFError):
-            return Verdict(*receiver.recv())
-        child.join(GRACE)
-        status = child.exitcode or 0
-        return Verdict("crashed", str(signal.strsignal(-status)) if status < 0 else f"exit status {status}")
-    finally:
-        child.kill()
-        child.join(GRACE)
-        receiver.close()
+class Child:
+    """A process that examines candidates in turn. It is replaced after a failure, which may have spoilt its memory.
+
+    It is no child of `multiprocessing`, which would run the caller's main script again.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def examine(self, candidate: Candidate, seconds: float) -> Verdict:
+        """Whatever the candidate does, this returns."""
+        try:
+            process = self.process or self._start()
+            self.pipe.send((candidate, self.device, seconds))
+            verdict = self.pipe.recv() if self.pipe.poll(seconds) else Verdict(HUNG, f"no result in {seconds:.0f} s")
+        except (EOFError, ConnectionError):
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(GRACE)
+            status = process.returncode or 0
+            verdict = Verdict("crashed", str(signal.strsignal(-status)) if status < 0 else f"exit status {status}")
+        except OSError as error:
+            verdict = Verdict("crashed", f"its process did not start: {error}")
+        if verdict.outcome not in (PASSED, UNAVAILABLE):
+            self.close()
+        return verdict
+
+    def close(self) -> None:
+        """End the process, and its work on the card with it."""
+        if self.process:
+            self.process.kill()
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(GRACE)
+            self.pipe.close()
+            self.process = None
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        self.pipe, theirs = Pipe()
+        command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "SPECFORCE_CACHE": os.devnull}
+        with theirs:  # in a session of its own, as Ctrl-C is the parent's to handle
+            self.process = subprocess.Popen(
+                command, env=environment, stdout=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
+            )
+        return self.process
 
 
-def _child(candidate: Candidate, device: torch.device, seconds: float, sender: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    signal.alarm(math.ceil(seconds) + GRACE)  # so that a hang cannot outlive a parent that was killed
-    try:
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        verdict = examine(candidate, device)
-    except UnavailableError as error:
-        verdict = Verdict(UNAVAILABLE, str(error))
-    except Exception as error:  # whatever stops a candidate is the finding
-        verdict = Verdict("crashed", " ".join(f"{type(error).__name__}: {error}".split())[:300])
-    sender.send(tuple(verdict))
+def serve(descriptor: int) -> None:
+    with Connection(descriptor) as pipe, suppress(EOFError, ConnectionError):
+        while True:
+            candidate, device, seconds = pipe.recv()
+            signal.alarm(math.ceil(seconds) + GRACE)  # so that a hang cannot outlive a parent that was killed
+            try:
+                if device.type == "cuda":
+                    torch.cuda.set_device(device)
+                verdict = examine(candidate, device)
+            except UnavailableError as error:
+                verdict = Verdict(UNAVAILABLE, str(error))
+            except Exception as error:  # whatever stops a candidate is the finding
+                verdict = Verdict("crashed", " ".join(f"{type(error).__name__}: {error}".split())[:300])
+            signal.alarm(0)
+            pipe.send(verdict)

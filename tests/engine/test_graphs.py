@@ -16,7 +16,7 @@ from specforce.methods import TaylorSeer
 from specforce.models.families import random_model
 from specforce.models.wan.network import Wan
 from specforce.ops import tuning
-from specforce.ops.gelu import epilogue_is_tanh
+from specforce.ops.linear import epilogue_is_tanh
 from specforce.rollout import start_video
 from specforce.verifiers import FixedBudget, FixedDepths, TrainingFree
 from specforce.world import Camera, Scene, poses_from_actions

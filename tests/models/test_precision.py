@@ -14,7 +14,7 @@ from specforce.bench.cases import relative_error
 from specforce.models.families import outline, random_model
 from specforce.models.precision import with_precision
 from specforce.models.wan.config import WanConfig
-from specforce.ops.fp8_linear import Fp8Linear
+from specforce.ops.fp8 import Fp8Linear
 from specforce.verifiers import FixedDepths
 
 

@@ -8,8 +8,7 @@ from torch import nn
 
 from specforce.bench import references
 from specforce.bench.cases import relative_error
-from specforce.ops.fp8 import Fp8Rows
-from specforce.ops.fp8_linear import Fp8Linear
+from specforce.ops.fp8 import Fp8Linear, Fp8Rows
 
 OPS = torch.ops.specforce
 ALL_VALUES = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).double()  # 0 to 448

@@ -99,7 +99,7 @@ def hopper_attention_kernel(
     k_matrix, k_ring = open_ring(k_ptr, kv_len, D, k_stride[1], KEYS, D, STAGES)
     if EIGHT_BIT:
         v_matrix, v_ring = open_ring(v_ptr, D, gl.cdiv(kv_len, 16) * 16, v_stride[3], D, KEYS, STAGES)
-        scale *= gl.load(k_scale_ptr + video * H + head)
+        k_scale_ptr += (video * H + head) * D
         v_scale_ptr += (video * H + head) * D
     else:
         v_matrix, v_ring = open_ring(v_ptr, kv_len, D, v_stride[1], KEYS, D, STAGES)
@@ -107,7 +107,7 @@ def hopper_attention_kernel(
     q_layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, D], k_ptr.dtype.element_ty)
     q_tiles = gl.allocate_shared_memory(k_ptr.dtype.element_ty, [2, ROWS, D], q_layout)
     turns = new_barriers(2, 1) if TURNS else 0  # unused barriers would share bytes with the partitions' arguments
-    source = (q_ptr + video * q_stride[0] + head * q_stride[2], q_stride[1], q_stride[3], scale)
+    source = (q_ptr + video * q_stride[0] + head * q_stride[2], q_stride[1], q_stride[3], scale, k_scale_ptr)
     bias = 0.0
     if bias_ptr is not None:
         bias = gl.load(bias_ptr + video) * LOG2_E
@@ -132,7 +132,7 @@ def hopper_attention(
 ) -> None:
     """`plain_attention` for caches in half precision that suit TMA, or with the two scales, for an 8-bit cache.
 
-    k_scale, v_scale:  contiguous float32 [B, H] and [B, H, D]. `specforce.ops.int8_cache` describes that cache
+    k_scale, v_scale:  contiguous float32 [B, H, D]. `specforce.ops.int8_cache` describes that cache
     """
     if q.numel() == 0:
         return

@@ -33,7 +33,7 @@ def find_rows(within, first, count, index_ptr):
 @gluon.jit
 def load_queries(tile, source, place, by_row: gl.constexpr, ME: gl.constexpr, NEGATE: gl.constexpr):
     """Put this consumer's rows in `tile`, and return the factor that turns each row's products into logits."""
-    q_ptr, row_stride, column_stride, scale = source
+    q_ptr, row_stride, column_stride, scale, k_scale_ptr = source
     first, count, index_ptr = place
     coalesced: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     rows, exists = find_rows(ME * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, coalesced)), first, count, index_ptr)
@@ -42,7 +42,7 @@ def load_queries(tile, source, place, by_row: gl.constexpr, ME: gl.constexpr, NE
     if NEGATE:  # the running maximum needs a positive scale
         q = -q
     if tile.dtype == gl.int8:
-        wide = q.to(gl.float32)
+        wide = q.to(gl.float32) * gl.load(k_scale_ptr + columns)[None, :]  # q carries the keys' scales
         unit = gl.maximum(gl.max(gl.abs(wide), 1), 1e-30) / 127
         tile.store(gl.floor(wide / unit[:, None] + 0.5).to(gl.int8))
         scales = gl.convert_layout(unit * scale, by_row)

@@ -130,14 +130,15 @@ def merge_parts_kernel(
     store_lse(out_lse_ptr, out_lse_stride, video, head, rows, row_max + tl.log2(row_sum), rows < N)
 
 
-def merge_parts(parts: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, lse: Tensor) -> None:
-    """Parts [B, N, H, D] with their natural log-sum-exps [B, H, N], into `out` and `lse`."""
+def merge_parts(parts: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Parts [B, N, H, D] with their natural log-sum-exps [B, H, N], to one of each."""
+    out, lse = (x.new_empty(x.shape) for x in (parts[0], lses[0]))
     if out.numel() == 0:
-        return
+        return out, lse
     B, N, H, D = out.shape
     grid, options = row_launch(B * H, N, D)
     merge_parts_kernel[grid](
         tuple(parts), tuple(map(strides, parts)), tuple(lses), tuple(map(strides, lses)),
         out, strides(out), lse, strides(lse), N, H, PARTS=len(parts), **options,
     )
-# fmt: on
+    return out, lse

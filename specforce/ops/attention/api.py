@@ -1,17 +1,16 @@
 """Attention of the active rows against the cache of committed and active keys."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..attention_table import AttentionChoice
-from ..checks import FLOATS, INDICES, check_dtype, check_int, check_same, check_shape, check_writable
+from ..checks import BOOL, FLOAT32, FLOATS, INDICES, Arguments, check_int, check_shape
 from . import operators  # noqa: F401 (it defines them)
 from .dispatch import auto_choice
-from .offsets import as_tensor, check_cache_index, check_offsets
+from .offsets import Integers, as_tensor, check_cache_index, check_offsets
 from .registry import AttentionCall
 
 
@@ -26,7 +25,7 @@ def active_attention(
     softmax_scale: float | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
-    cache_index: Tensor | Sequence[int] | None = None,
+    cache_index: Integers | None = None,
     backend: str = "auto",
 ) -> Any:
     """Attend from each video's rows to its first `kv_len` cache slots. Returns [B, N, H, D], or that and `lse`.
@@ -44,15 +43,14 @@ def active_attention(
     backend:           also "hopper"; or "cudnn" or a registered name, which take no tensor lengths and no bias.
                        None of these takes `return_lse`, `cache_index` or fewer heads in the caches
     """
-    sizes = _check_queries(q, "B N H D")
-    k_cache, v_cache, lengths, cache_index = _check_caches(sizes, q, k_cache, v_cache, kv_len, cache_index)
+    args = _check_queries(q, "B N H D")
+    k_cache, v_cache, lengths, cache_index = _check_caches(args, k_cache, v_cache, kv_len, cache_index)
     last_key_bias = _bias(last_key_bias, q)
-    check_shape(sizes, "B", q_len=q_len, last_key_bias=last_key_bias)
-    check_dtype(INDICES, q_len=q_len)
-    check_dtype((torch.float32,), last_key_bias=last_key_bias)
-    check_same("device", q=q, q_len=q_len, last_key_bias=last_key_bias)
-    _check_out(sizes, "B N H D", q, out)
-    scale = _scale(softmax_scale, sizes["D"])
+    args.add("B", INDICES, q_len=q_len)
+    args.add("B", FLOAT32, last_key_bias=last_key_bias)
+    args.add("B N H D", out=out)
+    args.writes("out")
+    scale = _scale(softmax_scale, q)
     arguments = q, k_cache, v_cache, lengths, q_len, last_key_bias
     if out is None and cache_index is None and not return_lse:
         return torch.ops.specforce.active_attention(*arguments, scale, backend)
@@ -66,13 +64,13 @@ def varlen_attention(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
-    cu_seqlens_q: Tensor | Sequence[int],
+    cu_seqlens_q: Integers,
     kv_len: int | Tensor | None = None,
     *,
     softmax_scale: float | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
-    cache_index: Tensor | Sequence[int] | None = None,
+    cache_index: Integers | None = None,
     backend: str = "auto",
 ) -> Any:
     """`active_attention` for videos whose rows lie one after another. Returns [T, H, D], or that and `lse` [H, T].
@@ -81,20 +79,20 @@ def varlen_attention(
     cu_seqlens_q:  integers [B + 1] that go from 0 to T and never fall. Others are refused; but a tensor on a card is
                    not read back: its first counts as 0, its last as T, and each other is cut to [the one before, T]
     """
-    sizes = _check_queries(q, "T H D")
+    args = _check_queries(q, "T H D")
+    sizes = args.sizes
     cu_seqlens_q = as_tensor("cu_seqlens_q", cu_seqlens_q, q.device, check_offsets, sizes["T"])
-    check_shape(sizes, "B+1", cu_seqlens_q=cu_seqlens_q)
-    check_dtype(INDICES, cu_seqlens_q=cu_seqlens_q)
+    args.add("B+1", INDICES, cu_seqlens_q=cu_seqlens_q)
     if sizes["B+1"] < (2 if sizes["T"] else 1):
         raise ValueError(f"cu_seqlens_q must be [B+1], with a video for the rows of q; got {list(cu_seqlens_q.shape)}")
     sizes["B"] = sizes["B+1"] - 1
     check_shape(sizes, "C S Hkv D", k_cache=k_cache)
     if cache_index is None and sizes["C"] != sizes["B"]:
         raise ValueError(f"cu_seqlens_q must be [B+1] for the B={sizes['C']} videos of k_cache; got [{sizes['B+1']}]")
-    k_cache, v_cache, lengths, cache_index = _check_caches(sizes, q, k_cache, v_cache, kv_len, cache_index)
-    check_same("device", q=q, cu_seqlens_q=cu_seqlens_q)
-    _check_out(sizes, "T H D", q, out)
-    scale = _scale(softmax_scale, sizes["D"])
+    k_cache, v_cache, lengths, cache_index = _check_caches(args, k_cache, v_cache, kv_len, cache_index)
+    args.add("T H D", out=out)
+    args.writes("out")
+    scale = _scale(softmax_scale, q)
     out = q.new_empty(q.shape) if out is None else out
     lse = _new_lse(q) if return_lse else None
     torch.ops.specforce.varlen_attention(
@@ -119,13 +117,14 @@ def masked_attention(
     active:  bool [B, N], the rows of q to compute
     out:     [B, N, H, D], whose other rows are left as they were; without it they are zero
     """
-    sizes = _check_queries(q, "B N H D")
-    k_cache, v_cache, lengths, _ = _check_caches(sizes, q, k_cache, v_cache, kv_len, None)
-    check_shape(sizes, "B N", active=active)
-    check_dtype((torch.bool,), active=active)
-    check_same("device", q=q, active=active)
-    _check_out(sizes, "B N H D", q, out)
-    scale = _scale(softmax_scale, sizes["D"])
+    args = _check_queries(q, "B N H D")
+    k_cache, v_cache, lengths, _ = _check_caches(args, k_cache, v_cache, kv_len, None)
+    args.add("B N", BOOL, active=active)
+    args.add("B N H D", out=out)
+    if out is q:  # in place: a row is read before it is written
+        del args.tensors["q"]
+    args.writes("out")
+    scale = _scale(softmax_scale, q)
     out = q.new_zeros(q.shape) if out is None else out
     torch.ops.specforce.masked_attention(q, k_cache, v_cache, active, lengths, out, scale, backend)
     return out
@@ -140,12 +139,12 @@ def attention_choice(
     q_len: Tensor | None = None,
     last_key_bias: Tensor | float | None = None,
     return_lse: bool = False,
-    cache_index: Tensor | Sequence[int] | None = None,
+    cache_index: Integers | None = None,
 ) -> AttentionChoice:
     """What `active_attention(backend="auto")` runs for these arguments: `.backend`, cuDNN's `.splits`, `.reason`."""
-    sizes = _check_queries(q, "B N H D")
-    k_cache, v_cache, lengths, cache_index = _check_caches(sizes, q, k_cache, v_cache, kv_len, cache_index)
-    call = AttentionCall(q, k_cache, v_cache, _scale(None, sizes["D"]), lengths, q_len, _bias(last_key_bias, q))
+    args = _check_queries(q, "B N H D")
+    k_cache, v_cache, lengths, cache_index = _check_caches(args, k_cache, v_cache, kv_len, cache_index)
+    call = AttentionCall(q, k_cache, v_cache, _scale(None, q), lengths, q_len, _bias(last_key_bias, q))
     return auto_choice(call._replace(cache_index=cache_index, lse=_new_lse(q) if return_lse else None))
 
 
@@ -160,53 +159,36 @@ def _bias(last_key_bias: Tensor | float | None, q: Tensor) -> Tensor | None:
     return last_key_bias
 
 
-def _scale(softmax_scale: float | None, D: int) -> float:
+def _scale(softmax_scale: float | None, q: Tensor) -> float:
     if softmax_scale is not None and not -math.inf < softmax_scale < math.inf:
         raise ValueError(f"softmax_scale must be finite; got {softmax_scale}")
-    return D**-0.5 if softmax_scale is None else softmax_scale
+    return q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
 
 
-def _check_queries(q: Tensor, pattern: str) -> dict[str, int]:
-    sizes: dict[str, int] = {}
-    check_shape(sizes, pattern, q=q)
-    check_dtype(FLOATS, q=q)
-    if sizes["D"] == 0:
+def _check_queries(q: Tensor, pattern: str) -> Arguments:
+    args = Arguments()
+    args.add(pattern, FLOATS, q=q)
+    if q.shape[-1] == 0:
         raise ValueError(f"q must have a head width D of at least 1; got {list(q.shape)}")
-    return sizes
+    return args
 
 
 def _check_caches(
-    sizes: dict[str, int],
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    kv_len: int | Tensor | None,
-    cache_index: Tensor | Sequence[int] | None,
+    args: Arguments, k_cache: Tensor, v_cache: Tensor, kv_len: int | Tensor | None, cache_index: Integers | None
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """Returns the same four. A host length comes back as views of the caches, a device length as itself."""
-    check_shape(sizes, "B S Hkv D" if cache_index is None else "C S Hkv D", k_cache=k_cache, v_cache=v_cache)
-    heads = sizes["H"]
-    kv_heads = sizes["Hkv"]
+    sizes = args.sizes
+    args.add("B S Hkv D" if cache_index is None else "C S Hkv D", k_cache=k_cache, v_cache=v_cache)
+    heads, kv_heads = sizes["H"], sizes["Hkv"]
     if kv_heads != heads and not (0 < kv_heads < heads and heads % kv_heads == 0):
         raise ValueError(f"k_cache must have a number of heads that divides q's, H={heads}; got {list(k_cache.shape)}")
     if cache_index is not None:
-        cache_index = as_tensor("cache_index", cache_index, q.device, check_cache_index, sizes["C"])
+        cache_index = as_tensor("cache_index", cache_index, k_cache.device, check_cache_index, sizes["C"])
     lengths = kv_len if isinstance(kv_len, Tensor) else None
-    check_shape(sizes, "B", kv_len=lengths, cache_index=cache_index)
-    check_dtype(INDICES, kv_len=lengths, cache_index=cache_index)
-    check_same("dtype", q=q, k_cache=k_cache, v_cache=v_cache)
-    check_same("device", q=q, k_cache=k_cache, v_cache=v_cache, kv_len=lengths, cache_index=cache_index)
+    args.add("B", INDICES, kv_len=lengths, cache_index=cache_index)
     if kv_len is None or lengths is not None:
         return k_cache, v_cache, lengths, cache_index
     keys = kv_len if type(kv_len) is int else check_int("kv_len", kv_len)
     if not 0 <= keys <= sizes["S"]:
         raise ValueError(f"kv_len must be in [0, S={sizes['S']}]; got {keys}")
     return k_cache[:, :keys], v_cache[:, :keys], None, cache_index
-
-
-def _check_out(sizes: dict[str, int], pattern: str, q: Tensor, out: Tensor | None) -> None:
-    if out is not None:
-        check_shape(sizes, pattern, out=out)
-        check_same("dtype", q=q, out=out)
-        check_same("device", q=q, out=out)
-        check_writable(out=out)

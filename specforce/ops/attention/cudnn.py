@@ -25,13 +25,18 @@ def cudnn_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:
 
 def cudnn_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, splits: int) -> Tensor:
     """Attend to all of k and v. More than one split needs a single video, and a key count that it divides."""
+    return attend_copies(padded_copies(q, splits), k, v, scale, q.shape[1])
+
+
+def padded_copies(q: Tensor, splits: int) -> Tensor:
+    """q as the engine's cache write leaves it. cuDNN plans for each shape, which can take tenths of a second."""
     B, N, H, D = q.shape
     if N % BUCKET == 0 and splits == 1:
-        return attend_copies(q, k, v, scale, N)
-    padded = q.new_empty((B * splits, bucket(N), H, D))  # cuDNN plans for each shape, which can take tenths of a second
+        return q
+    padded = q.new_empty((B * splits, bucket(N), H, D))
     padded[:, :N] = q
     padded[:, N:] = 0
-    return attend_copies(padded, k, v, scale, N)
+    return padded
 
 
 def attend_copies(q: Tensor, k: Tensor, v: Tensor, scale: float, rows: int, out: Tensor | None = None) -> Tensor:

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..backends import kernels, pick_backend
-from ..checks import FLOATS, check_dtype, check_same, check_shape, check_type, check_width
-from ..registry import register
+from ..checks import FLOAT32, FLOATS, Arguments, check_type, check_width
+from ..registry import like_first, register
 
 MAX_PARTS = 32  # each is an argument of the kernel
 
@@ -29,20 +28,18 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor], *, backend: 
     for name, part in {**named_outs, **named_lses}.items():
         check_type(name, part, Tensor, "a tensor")
     is_packed = outs[0].ndim == 3
-    sizes: dict[str, int] = {}
-    check_shape(sizes, "T H D" if is_packed else "B N H D", **named_outs)
-    check_shape(sizes, "H T" if is_packed else "B H N", **named_lses)
-    check_width("outs", sizes["D"])
-    check_dtype(FLOATS, **named_outs)
-    check_dtype((torch.float32,), **named_lses)
-    check_same("dtype", **named_outs)
-    check_same("device", **named_outs, **named_lses)
+    args = Arguments()
+    for dtypes in (FLOATS, None):
+        args.add("T H D" if is_packed else "B N H D", dtypes, **named_outs)
+    args.add("H T" if is_packed else "B H N", FLOAT32, **named_lses)
+    check_width("outs", args.sizes["D"])
     if not is_packed:
         return torch.ops.specforce.merge_attention(list(outs), list(lses), backend)
     out, lse = torch.ops.specforce.merge_attention([x[None] for x in outs], [x[None] for x in lses], backend)
     return out[0], lse[0]
 
 
+@register(lambda outs, lses, backend: (like_first(outs[0]), like_first(lses[0])), kernel="merge_parts")
 def merge_attention_torch(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """The definition of `merge_attention`: a float32 sum, rounded once."""
     stacked = torch.stack(list(lses))
@@ -52,16 +49,3 @@ def merge_attention_torch(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tup
     for part, out in enumerate(outs):
         total += (out * weights[part]).masked_fill(is_empty[part], 0)
     return total.to(outs[0].dtype), stacked.logsumexp(0).contiguous()
-
-
-def _new_results(outs: Sequence[Tensor], lses: Sequence[Tensor], *_: object) -> tuple[Tensor, Tensor]:
-    return outs[0].new_empty(outs[0].shape), lses[0].new_empty(lses[0].shape)
-
-
-@register(_new_results)
-def _merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor], backend: str) -> tuple[Tensor, Tensor]:
-    if pick_backend(backend, outs[0].device) == "torch":
-        return merge_attention_torch(outs, lses)
-    out, lse = _new_results(outs, lses)
-    kernels().merge_parts(outs, lses, out, lse)
-    return out, lse

@@ -7,13 +7,15 @@ from torch import Tensor
 
 from ..checks import check_int, check_type
 
+Integers = Tensor | Sequence[int]
+
 
 def on_host(values: Tensor | None) -> list[int] | None:
     return values.tolist() if values is not None and values.is_cpu else None
 
 
 def as_tensor(
-    name: str, values: Tensor | Sequence[int], device: torch.device, check: Callable[[list[int], int], None], limit: int
+    name: str, values: Integers, device: torch.device, check: Callable[[list[int], int], None], limit: int
 ) -> Tensor:
     """A tensor comes back as it is. A list is checked against `limit`, and then copied to the device."""
     if isinstance(values, Tensor):

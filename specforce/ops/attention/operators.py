@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from ..backends import kernels
+from ..overlap import check_apart
 from ..registry import like_first, register
 from .dispatch import kernel_for
 from .offsets import check_cache_index, check_offsets, on_host, row_counts
-from .overlap import check_apart
 from .reference import masked_attention_torch
 from .registry import KERNELS, AttentionCall
 
@@ -65,25 +65,15 @@ def _varlen_attention(
     backend: str,
 ) -> None:
     call = AttentionCall(q[None], k_cache, v_cache, scale, kv_len, packed=True, cache_index=cache_index)
-    _check_memory(call, out, cu_seqlens_q=cu_seqlens_q)
+    _check_memory(call, out)
     check_offsets(on_host(cu_seqlens_q), len(q))
     call = call._replace(q_len=row_counts(cu_seqlens_q, len(q)), lse=None if lse is None else lse[None])
     kernel_for(backend, call).function(call, out[None])
 
 
-def _check_memory(call: AttentionCall, out: Tensor, **others: Tensor) -> None:
+def _check_memory(call: AttentionCall, out: Tensor) -> None:
     """The checks that need addresses or values, which a public op does not have while it is being compiled."""
-    check_apart(
-        out,
-        q=call.q,
-        k_cache=call.k,
-        v_cache=call.v,
-        kv_len=call.kv_len,
-        q_len=call.q_len,
-        last_key_bias=call.last_key_bias,
-        cache_index=call.cache_index,
-        **others,
-    )
+    check_apart("out", out, {"q": call.q, "k_cache": call.k, "v_cache": call.v})
     check_cache_index(on_host(call.cache_index), len(call.k))
 
 

@@ -1,33 +1,43 @@
 """The plain PyTorch definitions of the attention ops."""
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .registry import AttentionCall
 
-MAX_LOGITS = 1 << 26  # that a log-sum-exp holds at once
+MAX_LOGITS = 1 << 26  # that a definition holds at once
 FEW_KEYS = 32  # with less than a vector register of them, the CPU's fused attention turns NaN into zeros
+UNPLANNED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def attention_torch(call: AttentionCall) -> Tensor:
+    """The definition of every form. It reads lengths back from the device, and fills the rows' part of `lse`."""
+    q = call.q
+    if call.kv_len is None and call.q_len is None and call.cache_index is None and call.lse is None:
+        return _attend(q, call.k, call.v, call.last_key_bias, call.scale)
+    out = q.new_zeros(q.shape)
+    start = 0
+    for b, (rows, cache_row, keys) in enumerate(host_videos(q, call.k, call.kv_len, call.q_len, call.cache_index)):
+        video = slice(0, 1) if call.packed else slice(b, b + 1)
+        own = slice(start, start + rows)
+        k, v = (x[cache_row : cache_row + 1, :keys] for x in (call.k, call.v))
+        bias = None if call.last_key_bias is None else call.last_key_bias[b : b + 1]
+        out[video, own] = _attend(q[video, own], k, v, bias, call.scale)
+        if call.lse is not None:
+            call.lse[video, :, own] = _log_sum_exp(q[video, own], k, bias, call.scale)
+        if call.packed:
+            start += rows
+    return out
 
 
 def active_attention_torch(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    kv_len: Tensor | None,
-    q_len: Tensor | None,
-    last_key_bias: Tensor | None,
-    scale: float,
+    q: Tensor, k: Tensor, v: Tensor, kv_len: Tensor | None, q_len: Tensor | None, bias: Tensor | None, scale: float
 ) -> Tensor:
-    """The definition of `active_attention`. It reads lengths back from the device, so a graph cannot capture them."""
-    if kv_len is None and q_len is None:
-        return _attend(q, k_cache, v_cache, last_key_bias, scale)
-    out = q.new_zeros(q.shape)
-    for b, (rows, keys) in enumerate(zip(host_lengths(q_len, q), host_lengths(kv_len, k_cache), strict=True)):
-        one = slice(b, b + 1)
-        bias = None if last_key_bias is None else last_key_bias[one]
-        out[one, :rows] = _attend(q[one, :rows], k_cache[one, :keys], v_cache[one, :keys], bias, scale)
-    return out
+    return attention_torch(AttentionCall(q, k, v, scale, kv_len, q_len, bias))
 
 
 def masked_attention_torch(
@@ -37,43 +47,6 @@ def masked_attention_torch(
     for b, keys in enumerate(host_lengths(kv_len, k_cache)):
         one = slice(b, b + 1)
         out[one, active[b]] = _attend(q[one, active[b]], k_cache[one, :keys], v_cache[one, :keys], None, scale)
-
-
-def packed_attention_torch(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    kv_len: Tensor | None,
-    q_len: Tensor,
-    last_key_bias: Tensor | None,
-    scale: float,
-) -> Tensor:
-    """The definition of the engine's form: q [1, N, H, D] holds video after video, and `q_len` [B] sums to N."""
-    outputs = []
-    for b, (rows, keys) in enumerate(zip(q.split(q_len.tolist(), 1), host_lengths(kv_len, k_cache), strict=True)):
-        one = slice(b, b + 1)
-        bias = None if last_key_bias is None else last_key_bias[one]
-        outputs.append(_attend(rows, k_cache[one, :keys], v_cache[one, :keys], bias, scale))
-    return torch.cat(outputs, 1)
-
-
-def extended_attention_torch(call: AttentionCall) -> Tensor:
-    """The definition with `cache_index` or `lse`, for either layout of the rows. It fills the rows' part of `lse`."""
-    q = call.q
-    out = q.new_zeros(q.shape)
-    start = 0
-    for b, (rows, cache_row, keys) in enumerate(host_videos(q, call.k, call.kv_len, call.q_len, call.cache_index)):
-        video = slice(0, 1) if call.packed else slice(b, b + 1)
-        own = slice(start, start + rows)
-        k = call.k[cache_row : cache_row + 1, :keys]
-        v = call.v[cache_row : cache_row + 1, :keys]
-        bias = None if call.last_key_bias is None else call.last_key_bias[b : b + 1]
-        out[video, own] = _attend(q[video, own], k, v, bias, call.scale)
-        if call.lse is not None:
-            call.lse[video, :, own] = _log_sum_exp(q[video, own], k, bias, call.scale)
-        if call.packed:
-            start += rows
-    return out
 
 
 def _log_sum_exp(q: Tensor, k: Tensor, last_key_bias: Tensor | None, scale: float) -> Tensor:
@@ -104,16 +77,15 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, last_key_bias: Tensor | None, scale
     if last_key_bias is not None:
         bias = F.pad(last_key_bias[:, None, None, None], (k.shape[1] - 1, 0))
         if not q.is_cpu:  # only the CPU's attention takes a float32 bias beside narrower inputs
-            q = q.float()
-            k = k.float()
-            v = v.float()
+            q, k, v = q.float(), k.float(), v.float()
     q = _group_heads(q, k.shape[2])
     k, v = (x.transpose(1, 2) for x in (k, v))
     if k.shape[2] < FEW_KEYS:
         logits = q.float() @ k.float().mT * scale
         out = (logits if bias is None else logits + bias).softmax(-1) @ v.float()
     else:
-        out = F.scaled_dot_product_attention(q, k, v, bias, scale=scale)
+        with sdpa_kernel(UNPLANNED) if q.is_cuda else nullcontext():  # cuDNN would plan anew for each row count
+            out = F.scaled_dot_product_attention(q, k, v, bias, scale=scale)
     return out.reshape(B, H, N, D).transpose(1, 2).to(dtype).contiguous()
 
 

@@ -1,18 +1,30 @@
-"""Whether two strided tensors share a byte. Views that only interleave, such as slices of one buffer, do not."""
+"""Whether strided tensors share a byte. Views that only interleave, such as slices of one buffer, do not."""
 
 from collections import Counter
 
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 
-def check_apart(out: Tensor, **inputs: Tensor | None) -> None:
-    for name, tensor in inputs.items():
-        if tensor is not None and overlap(out, tensor):
-            raise ValueError(f"out must share no memory with {name}; got views that overlap")
+def may_overlap_itself(x: Tensor) -> bool:
+    """False for every slice or permutation of a dense tensor, where each step passes all that shorter ones reach."""
+    if x.is_contiguous():
+        return False
+    axes = [(step, size) for step, size in zip(x.stride(), x.shape, strict=True) if size > 1]
+    for step, size in axes:
+        if step * size <= sum([other * (count - 1) for other, count in axes if other <= step]):
+            return True
+    return False
+
+
+def check_apart(name: str, written: Tensor, others: dict[str, Tensor]) -> None:
+    for other, tensor in others.items():
+        if overlap(written, tensor):
+            raise ValueError(f"{name} must share no memory with {other}; got views that overlap")
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:
-    if a.is_meta or not (a.numel() and b.numel() and _storages_meet(a, b)):
+    if a.is_meta or is_fake(a) or not (a.numel() and b.numel() and _storages_meet(a, b)):
         return False
     # They share a byte if steps forward from a's first byte and steps back from b's last add up to the gap between.
     b_steps = _steps(b)
