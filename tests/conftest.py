@@ -88,10 +88,10 @@ def card(monkeypatch):
 def on_hopper(monkeypatch, card):
     """Call it to run the Hopper kernel: on such a card itself, and without a GPU in the emulator, which it returns."""
 
-    def start(schedule="random", bug=None, sms=4):
+    def start(sms=4):
         if DEVICE == "cpu":
             card(sms=sms)
-            return emulator.install(monkeypatch, schedule, bug)
+            return emulator.install(monkeypatch)
         if problem := hopper.device_problem(torch.device(DEVICE)):
             pytest.skip(problem)
 

@@ -103,7 +103,10 @@ def kernel_cases(shape: str = "wan-1.3b") -> list[Case]:
     """Every op's cases, from one row to all of a chunk's, at the shape "wan-1.3b" or "small"."""
     if shape not in SHAPES:
         raise ValueError(f"shape must be one of {', '.join(SHAPES)}; got {shape!r}")
-    sizes = SHAPES[shape]
+    return cases_of(shape, SHAPES[shape])
+
+
+def cases_of(shape: str, sizes: Shape) -> list[Case]:
     cases = []
     for percent in ACTIVE_PERCENTS:
         rows = max(1, math.ceil(math.prod(sizes.chunk) * percent / 100))

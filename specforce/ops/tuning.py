@@ -15,9 +15,6 @@ from .tuning_record import read_record
 if TYPE_CHECKING:
     from ..triton_kernels.attention.tiles import HopperTiles, Tiles
 
-CUDNN_MIN_TILES = 96  # 1,024 rows of 12 heads
-CUDNN_MIN_KEYS = 1024
-
 
 @dataclass(frozen=True)
 class Tuning:
@@ -36,7 +33,9 @@ class Tuning:
 
     # What "auto" runs for a shape (rows, H, D, keys) that was measured, and its rule for any other.
     attention_table: Mapping[tuple[int, ...], AttentionChoice] = field(default_factory=dict)
-    cudnn_min_tiles: Mapping[int, float] = field(default_factory=dict)  # by head width, where it was measured
+    cudnn_min_tiles: int = 96  # 1,024 rows of 12 heads
+    cudnn_wins_from: Mapping[int, float] = field(default_factory=dict)  # the same as measured, by head width
+    cudnn_min_keys: int = 1024
     cudnn_job_cost: int = 384  # of starting a program
     cudnn_merge_cost: int = 768  # of the launch that joins the splits
     cudnn_part_cost: int = 3  # of writing and reading one partial result
@@ -56,7 +55,7 @@ class Tuning:
 
     def cudnn_suits(self, tiles: int, head_dim: int, keys: int) -> bool:
         """The rule for a shape that the table lacks."""
-        return keys >= CUDNN_MIN_KEYS and tiles >= self.cudnn_min_tiles.get(head_dim, CUDNN_MIN_TILES)
+        return keys >= self.cudnn_min_keys and tiles >= self.cudnn_wins_from.get(head_dim, self.cudnn_min_tiles)
 
     def tiles(self, rows: int, element_size: int) -> "Tiles | None":
         if element_size != 2:
@@ -72,7 +71,7 @@ def tuning_for(device: torch.device) -> Tuning:
         return Tuning()
     name, sms = card
     measurements = sorted(read_record(name, sms), key=lambda m: m.shape.work)
-    large = [m for m in measurements if m.table and m.shape.keys >= CUDNN_MIN_KEYS]
+    large = [m for m in measurements if m.table and m.shape.keys >= Tuning.cudnn_min_keys]
     tiles: dict[str, Any] = {}
     for measurement in sorted(measurements, key=lambda m: len(m.results)):
         tiles |= measurement.tiles
@@ -84,7 +83,7 @@ def tuning_for(device: torch.device) -> Tuning:
         **tiles,
         hopper_min_rows={(m.shape.torch_dtype, m.shape.head_dim): m.choices["hopper_min_rows"] for m in measurements},
         attention_table=measured | table if is_named else table | measured,
-        cudnn_min_tiles={m.shape.head_dim: _cudnn_wins_from(m.table) for m in large},
+        cudnn_wins_from={m.shape.head_dim: _cudnn_wins_from(m.table) for m in large},
         wrong=frozenset(kernel for m in measurements for kernel in m.wrong),
     )
 

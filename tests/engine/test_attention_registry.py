@@ -113,9 +113,10 @@ def test_bad_functions_are_named(model, mine):
 def test_the_tuning_record_sets_the_kernels_tiles(monkeypatch):
     from specforce import triton_kernels
 
-    record, seen, launch = tuning.Tuning(few_row_tiles=Tiles(64, 32, 4, 2, 1, job_cost=0)), [], triton_kernels.attention
+    record = tuning.Tuning(few_row_tiles=Tiles(64, 32, 4, 2, 1, job_cost=0))
+    seen, launch = [], triton_kernels.plain_attention
     monkeypatch.setattr("specforce.ops.attention.builtin.tuning_for", lambda device: record)
-    monkeypatch.setattr(triton_kernels, "attention", lambda *a, **k: seen.append(k["tiles"]) or launch(*a, **k))
+    monkeypatch.setattr(triton_kernels, "plain_attention", lambda *a, **k: seen.append(k["tiles"]) or launch(*a, **k))
     q, k, v = (randn(1, n, 1, 32, dtype=torch.float16) for n in (5, 200, 200))
     assert_near(ops.active_attention(q, k, v, backend="triton"), *references.active_attention(q, k, v))
     assert seen == [record.few_row_tiles]

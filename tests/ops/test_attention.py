@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DEVICE, DTYPES, assert_near, ints, randn, strided
+from support import DEVICE, DTYPES, assert_near, ints, randn, strided, thorough
 
 from specforce import ops
 from specforce.bench import references
@@ -26,6 +26,7 @@ def poison(kv_len, *caches):
             video[keys::2], video[keys + 1 :: 2] = torch.nan, torch.inf
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("D", [32, 64, 128])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_dtypes_and_heads_with_poison_past_the_length(backend, dtype, D):
@@ -36,7 +37,7 @@ def test_dtypes_and_heads_with_poison_past_the_length(backend, dtype, D):
 
 
 @pytest.mark.parametrize("arch", [80, 90])
-@pytest.mark.parametrize("N", [1, 7, 65, 200])
+@pytest.mark.parametrize("N", [thorough(1), 7, 65, thorough(200)])
 def test_a_cards_own_tiles_and_splits(card, arch, N):
     card(arch)
     q, k, v = inputs(2, N, 2100, H=1, D=64, dtype=torch.bfloat16)

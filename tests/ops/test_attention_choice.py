@@ -4,7 +4,9 @@ import json
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import DEVICE, assert_near, ints, randn
+from torch.backends import cuda
 from torch.utils.flop_counter import FlopCounterMode
 
 from specforce import ops
@@ -12,6 +14,7 @@ from specforce.bench import references
 from specforce.ops import attention_table
 from specforce.ops.attention import cudnn, select
 
+pytestmark = pytest.mark.quick
 ENTRY = {"rows": 128, "heads": 2, "head_dim": 64, "keys": 600, "backend": "cudnn", "splits": 3}
 TABLE = {**attention_table.FORMAT, "card": "a card", "entries": [ENTRY]}
 
@@ -109,3 +112,14 @@ def test_flops_count_real_rows_and_live_keys():
     assert pairs(ops.active_attention, q, k, v, ints([40, 7]), q_len=ints([2, 3])) == 2 * 40 + 3 * 7
     assert pairs(ops.masked_attention, q, k, v, active, ints([10, 20])) == 2 * 10 + 20
     assert pairs(ops.masked_attention, *(x.to("meta") for x in (q, k, v, active))) == 2 * 5 * 40
+
+
+def test_the_torch_backend_stays_off_cudnn(monkeypatch):
+    """Which would plan again for every row count."""
+    seen, sdpa = [], F.scaled_dot_product_attention
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(
+        F, "scaled_dot_product_attention", lambda *a, **k: seen.append(cuda.cudnn_sdp_enabled()) or sdpa(*a, **k)
+    )
+    ops.active_attention(*inputs(5, 40), backend="torch")
+    assert seen == [False] and cuda.cudnn_sdp_enabled()

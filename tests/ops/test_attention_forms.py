@@ -11,8 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from specforce import ops
 from specforce.bench import references
 from specforce.ops.attention import operators
-from specforce.ops.attention.overlap import overlap
 from specforce.ops.attention.registry import KERNELS
+from specforce.ops.overlap import overlap
 
 
 def inputs(B, N, S, H=4, kv_heads=2, D=16, caches=None, dtype=torch.float32):

@@ -1,14 +1,18 @@
 """The CUDA kernel's own source, on CPU threads under the sanitizers; and the extension that is built from it."""
 
 import os
+import re
 import shutil
 import subprocess
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
-from support import ROOT, python, scipy_smooth
+from support import ROOT, scipy_smooth, status
 
+from specforce import ops
+from specforce.ops import backends
 from specforce.ops.backends import load_extension
 
 SOURCE = (ROOT / "csrc" / "commit.cuh").read_text()
@@ -37,10 +41,10 @@ def launch(program, threads, scores, active, threshold, smooth):
 @needs_compiler
 @pytest.mark.compiles
 @pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
-def test_the_kernel_matches_scipy_under_a_sanitizer(tmp_path, sanitizer):
+def test_the_kernel_matches_scipy_under_a_sanitizer(tmp_path, sanitizer, pytestconfig):
     program = build(tmp_path, sanitizer)
     for threads, shape, smooth in [
-        (1024, (1, 3, 30, 52), True),
+        (1024 if pytestconfig.getoption("thorough") else 96, (1, 3, 30, 52), True),
         (128, (2, 3, 45, 80), True),  # too many for shared memory
         (128, (1, 1, 32, 191), True),  # exactly fills it
         (64, (3, 4, 3, 2), True),
@@ -61,6 +65,7 @@ def test_the_kernel_matches_scipy_under_a_sanitizer(tmp_path, sanitizer):
 
 @needs_compiler
 @pytest.mark.compiles
+@pytest.mark.thorough
 @pytest.mark.parametrize("barrier", range(SOURCE.count("__syncthreads();")))
 def test_the_thread_sanitizer_misses_no_barrier(tmp_path, barrier):
     parts = SOURCE.split("__syncthreads();")
@@ -77,21 +82,16 @@ def test_the_extension_loads_without_a_driver():
     assert (extension.probe() == "") == torch.cuda.is_available()
 
 
-@pytest.mark.parametrize(
-    "error, cause", [("ModuleNotFoundError", "was not built"), ("ImportError", "does not load (bad)")]
-)
-def test_without_the_extension_cuda_raises_and_doctor_agrees(error, cause):
-    script = f"""
-import sys
-class Refuse:
-    def find_spec(self, name, *_):
-        if name == "specforce._cuda":
-            raise {error}("bad")
-sys.meta_path.insert(0, Refuse())
-import torch, specforce.cli
-assert specforce.cli.main(["doctor", "--device", "cpu"]) == 0
-specforce.ops.commit(torch.ones(1, 1, 1, 1), torch.ones(1, 1, 1, 1) > 0, 0.5, backend="cuda")
-"""
-    result = python("-c", script)
-    problem = result.stderr.splitlines()[-1].removeprefix("RuntimeError: backend='cuda' cannot run: ")
-    assert cause in problem and "nvcc" in problem and f"cuda: does not run: {problem}" in result.stdout
+@pytest.mark.parametrize("error, cause", [(ModuleNotFoundError, "was not built"), (ImportError, "does not load (bad)")])
+def test_without_the_extension_cuda_raises_and_doctor_agrees(monkeypatch, capsys, error, cause):
+    with monkeypatch.context() as patch:
+        patch.setattr(backends, "importlib", Mock(**{"import_module.side_effect": error("bad")}))
+        problem = load_extension.__wrapped__()
+    assert cause in problem and "nvcc" in problem
+    monkeypatch.setattr(backends, "load_extension", lambda: problem)
+    monkeypatch.setattr("specforce.cli.doctor.kernel_cases", lambda shape: [])
+    backends.extension_problem.cache_clear()
+    assert status("doctor --device cpu") == 0 and f"cuda: does not run: {problem}" in capsys.readouterr().out
+    with pytest.raises(RuntimeError, match=re.escape(f"backend='cuda' cannot run: {problem}")):
+        ops.commit(torch.ones(1, 1, 1, 1), torch.ones(1, 1, 1, 1) > 0, 0.5, backend="cuda")
+    backends.extension_problem.cache_clear()

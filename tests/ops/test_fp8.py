@@ -10,6 +10,7 @@ from specforce.bench import references
 from specforce.bench.cases import relative_error
 from specforce.ops.fp8 import Fp8Linear, Fp8Rows
 
+pytestmark = pytest.mark.quick
 OPS = torch.ops.specforce
 ALL_VALUES = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).double()  # 0 to 448
 

@@ -1,10 +1,11 @@
 """The warp-specialised kernel against float64: on a Hopper card, or its own source in the emulator."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
-from support import DEVICE, TINY, assert_near, emulator, ints, naive_sampler, python, randn, strided
+from support import DEVICE, TINY, assert_near, ints, naive_sampler, python, randn, strided
 
 from specforce import Window, generate, ops
 from specforce.bench import references
@@ -15,28 +16,6 @@ from specforce.triton_kernels.attention.tiles import HopperTiles
 from specforce.verifiers import FixedDepths
 
 emulated = pytest.mark.skipif(DEVICE != "cpu", reason="looks into the emulator, which runs where there is no GPU")
-AWAIT_K = "products = hopper.warpgroup_mma_wait(1, deps=[products]).to(gl.float32)"
-BUGS = {
-    "no wait for a copy": ("mbarrier.wait(landed.index(slot), parity)", "pass"),
-    "parity never flips": ("landed.index(slot), parity)", "landed.index(slot), 0)"),
-    "no wait for a free slot": ("mbarrier.wait(free.index(slot), parity ^ 1)", "pass"),
-    "producer starts on parity 0": ("parity ^ 1", "parity"),
-    "one arrival frees a slot": ("new_barriers(STAGES, 2)", "new_barriers(STAGES, 1)"),
-    "wrong byte count": ("block_type.nbytes", "block_type.nbytes * 2"),
-    "K freed early": (f"{AWAIT_K}\n        release(k_ring, step)", f"release(k_ring, step); {AWAIT_K}"),
-    "V freed early": (
-        "out = await_output(out, p)\n        release(v_ring, step - 1)",
-        "release(v_ring, step - 1); out = await_output(out, p)",
-    ),
-    "V never freed": ("release(v_ring, step - 1)", "pass"),
-    "logits read in flight": ("warpgroup_mma_wait(1,", "warpgroup_mma_wait(2,"),
-    "P not kept alive": ("deps=[out, p])[0]", "deps=[out])"),
-    "no fence after Q": ("hopper.fence_async_shared()", "pass"),
-    "nobody has the first turn": ("(step & 1) ^ ME", "(step & 1) ^ 1"),
-    "V read past kv_len": ("open_ring(v_ptr, kv_len,", "open_ring(v_ptr, S,"),
-    "an empty split writes nothing": ("store_nothing(target, place, D)\n", "pass\n"),
-    "another plan than the merge's": ("(splits > 1).to(gl.int64) * OVERHEAD", "(splits > 1) * 9999"),
-}
 
 
 def inputs(lengths, N, S, H=1, D=128, dtype=torch.bfloat16):
@@ -53,27 +32,11 @@ def check(*arguments, **options):
     return got
 
 
-def check_long_splits():
+@pytest.mark.quick
+def test_long_and_empty_splits(on_hopper):
     """Two splits of five blocks, so that each parity recurs, and a video that leaves one of its splits empty."""
+    on_hopper()
     check(*inputs([1250, 100], 70, 1400, D=32), last_key_bias=randn(2) + 4)
-
-
-@pytest.mark.parametrize("schedule", emulator.SCHEDULES)
-def test_every_schedule(on_hopper, schedule):
-    on_hopper(schedule)
-    check_long_splits()
-
-
-@emulated
-@pytest.mark.parametrize("bug", BUGS)
-def test_a_planted_bug_is_caught(on_hopper, bug):
-    for schedule in emulator.SCHEDULES:
-        on_hopper(schedule, BUGS[bug])
-        try:
-            check_long_splits()
-        except (emulator.Hazard, AssertionError):
-            return
-    pytest.fail("every schedule passed")
 
 
 @pytest.mark.parametrize("dtype, D", [(torch.bfloat16, 128), (torch.float16, 64)])
@@ -144,7 +107,8 @@ def test_other_devices_are_named(monkeypatch):
 
 @pytest.mark.thorough
 def test_gluon_is_imported_only_for_this_kernel():
-    result = python("-c", "import sys, specforce.triton_kernels; print([m for m in sys.modules if '.hopper_' in m])")
+    script = "import sys, specforce.triton_kernels; print([m for m in sys.modules if 'kernels.attention.hop' in m])"
+    result = python("-c", script)
     assert result.stdout.strip() == "[]", result.stderr
 
 
@@ -168,9 +132,13 @@ def test_auto_takes_it_only_from_a_record(on_hopper, as_a_card, monkeypatch):
     q, k, v, kv_len = inputs([900], 140, 1000, D=32)
     assert ops.attention_choice(q, k, v, kv_len).backend == "triton"
 
-    record = tuning.Tuning(hopper_min_rows=130, hopper_tiles=HopperTiles(stages=3, turns=False, job_cost=9999))
-    for module in ("ops.attention.builtin", "ops.attention.dispatch", "engine.options"):
-        monkeypatch.setattr(f"specforce.{module}.tuning_for", lambda device: record)
+    wins = {(dtype, 32): 130 for dtype in (torch.bfloat16, torch.float16)}
+    record = partial(
+        tuning.Tuning, hopper_min_rows=wins, hopper_tiles=HopperTiles(stages=3, turns=False, job_cost=9999)
+    )
+    monkeypatch.setattr(tuning, "Tuning", record)
+    monkeypatch.setattr(tuning, "describe_card", lambda device: None)
+    tuning.tuning_for.cache_clear()
     assert ops.attention_choice(q, k, v, kv_len).backend == "hopper"
     assert ops.attention_choice(q[:, :129], k, v, kv_len).backend == "triton"
     assert ops.attention_choice(q, strided(k), v, kv_len).backend == "triton"

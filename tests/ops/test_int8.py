@@ -5,64 +5,56 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import DEVICE, TINY, emulator, ints, naive_sampler, randn, status, thorough
+from support import DEVICE, TINY, ints, naive_sampler, randn, status, thorough
 from support.golden import golden_error, needs_golden
+from support.hard_inputs import HARD_INPUTS, hard_inputs
 
 from specforce import KVRefresh, Window, generate, open_video, ops, stream, warm_up
 from specforce.bench import references
 from specforce.bench.cases import relative_error
 from specforce.bench.int8 import INT8_TOLERANCE, int8_call
 from specforce.engine import workspace
-from specforce.engine.int8_cache import Int8Cache
-from specforce.engine.segments import AttentionPlan, Segment
-from specforce.models.families import random_model
+from specforce.models.wan.network import random_model
 from specforce.ops.attention import hopper
 from specforce.ops.attention.registry import KERNELS
+from specforce.ops.int8_cache import Int8Store
 from specforce.verifiers import FixedDepths
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*8-bit cache's numbers saturated")
 ERROR = 0.045  # of attention on Gaussian data: e4m3 loses 2.7 % of the weights, and as much of the values
 WINDOW = Window(2, 1, 5, relative=True)
 SIZE = (8, 12)
-BUGS = {
-    "weights in the keys' order": ("[0, 1, 3, 2, 4]", "[0, 1, 2, 3, 4]"),
-    "V ends inside a group": ("gl.cdiv(kv_len, 16) * 16", "kv_len"),
-    "another head's key scale": ("k_scale_ptr + video * H + head", "k_scale_ptr + video * H"),
-    "another video's value scale": ("(video * H + head) * D", "head * D"),
-    "weights past e4m3's range": ("* scale - SHIFT", "* scale - 2 * SHIFT"),
-}
 
 
-def segment(slots, kv_len=None, counts=None, frame=0, D=32, **options):
-    """Rows in one frame, at places of their own."""
+def rows_at(slots, frame=0, D=32):
+    """The slots and angles of rows in one frame, at places of their own."""
     positions = torch.randint(30, (1, len(slots), 3), device=DEVICE)
     positions[..., 0] = frame
-    plan = AttentionPlan("int8", kv_len)
-    return Segment(ints([slots], torch.int64), *ops.rope_angles(positions, D), attention=plan, counts=counts, **options)
+    return ints([slots], torch.int64), *ops.rope_angles(positions, D)
 
 
 def filled(backend, B, S, H=2, D=32, dtype=torch.bfloat16):
     """A cache in which every video and head has other scales, and the float64 keys and values that it was given."""
-    cache = Int8Cache(1, (B, S, H, D), dtype, torch.device(DEVICE))
+    cache = Int8Store(1, (B, S, H, D), dtype, torch.device(DEVICE))
     cache.begin_video()
     gains = torch.linspace(0.5, 1.2, B * H, device=DEVICE).view(B, 1, H, 1)
     k, v = ((randn(B, S, H, D) * gains).to(dtype).view(1, -1, H, D) for _ in range(2))
-    rows = segment(list(range(B * S)), D=D, sets_scales=torch.arange(B, device=DEVICE))
-    cache.write(0, rows, (k, k, v), (None, None, 1e-6), backend)
+    rows = rows_at(list(range(B * S)), D=D)
+    cache.store(0, k, k, v, *rows, None, None, 1e-6, backend, sets_scales=torch.arange(B, device=DEVICE))
     return cache, rotated(k, rows).view(B, S, H, D), v.double().view(B, S, H, D)
 
 
 def rotated(x, rows):
     pairs = torch.view_as_complex(x.double().unflatten(3, (-1, 2)).contiguous())
-    return torch.view_as_real(pairs * torch.complex(rows.cos, rows.sin)[:, :, None]).flatten(3)
+    return torch.view_as_real(pairs * torch.complex(*rows[1:])[:, :, None]).flatten(3)
 
 
 def attention_errors(backend, lengths, counts, S=700, **sizes):
     """For each video with rows."""
     cache, k, v = filled("torch", len(lengths), S, **sizes)
     q = randn(1, sum(counts), *k.shape[2:], dtype=cache.dtype)
-    rows = segment([0], ints(lengths), None if len(set(counts)) == 1 else ints(counts))
-    got = cache.attend(0, rows, q, None, backend).view(q.shape).split(counts, 1)
+    q_len = None if len(set(counts)) == 1 else ints(counts)
+    got = cache.attention(0, q, ints(lengths), q_len, None, backend).view(q.shape).split(counts, 1)
     return [
         relative_error(got[b], *references.active_attention(its_q, k[None, b], v[None, b], lengths[b]))
         for b, its_q in enumerate(q.split(counts, 1))
@@ -77,25 +69,20 @@ def test_attention_against_float64(on_hopper, backend, lengths, counts):
     assert max(attention_errors(backend, lengths, counts, D=128)) < ERROR
 
 
-@pytest.mark.parametrize("schedule", emulator.SCHEDULES)
-def test_every_schedule(on_hopper, schedule):
-    on_hopper(schedule)
-    assert max(attention_errors("triton", [680, 24], [20, 20])) < ERROR
+@pytest.mark.quick
+@pytest.mark.parametrize("kind", HARD_INPUTS)
+def test_offsets_outliers_and_sinks(on_hopper, backend, kind):
+    if backend == "triton":
+        on_hopper(sms=1)
+    q, k, v = hard_inputs(kind, rows=16, keys=4096)
+    assert relative_error(int8_call(q, k, v, backend)(), *references.active_attention(q, k, v)) < HARD_INPUTS[kind]
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="plants bugs in the emulator, which runs where there is no GPU")
-@pytest.mark.parametrize("bug", BUGS)
-def test_a_planted_bug_is_caught(on_hopper, bug):
-    on_hopper(bug=BUGS[bug])
-    assert not all(error < ERROR for error in attention_errors("triton", [680, 24], [20, 20]))
-
-
-def test_on_one_block_the_kernel_rounds_as_the_definition_does(on_hopper):
-    """With more, the kernel rounds each weight beside the largest so far, and the definition beside that of all."""
+def test_the_kernel_rounds_as_the_definition_does(on_hopper):
     on_hopper()
-    cache, _, _ = filled("torch", 2, 120, dtype=torch.float32)
+    cache, _, _ = filled("torch", 2, 400, dtype=torch.float32)
     q = randn(1, 60, 2, 32)
-    got, want = (cache.attend(0, segment([0], ints([120, 56])), q, None, name) for name in ("triton", "torch"))
+    got, want = (cache.attention(0, q, ints([400, 56]), None, None, name) for name in ("triton", "torch"))
     assert relative_error(got, want.double()) < 2e-3
 
 
@@ -105,12 +92,12 @@ def test_a_write_stores_its_rows_and_counts_what_does_not_fit(backend):
     assert relative_error(before[0], k) < 0.02 and relative_error(before[1], v) < 0.03
     assert cache.counts.tolist() == [0, 2 * k.numel()]
 
-    rows = segment([9, -1, 79, 80, 42])
+    rows = rows_at([9, -1, 79, 80, 42])
     q, new_k, new_v = randn(1, 5, 3, 3, 32).unbind(2)
     new_v[0, 0, 0, :3] = ints([1e6, -torch.inf, torch.nan], torch.float32)
     new_v[0, 1] = torch.nan  # padding
     weight = torch.full((96,), 0.5, device=DEVICE)
-    got_q = cache.write(0, rows, (q, new_k, new_v), (weight, weight, 1e-12), backend)
+    got_q = cache.store(0, q, new_k, new_v, *rows, weight, weight, 1e-12, backend)
     want_q, want_k = (rotated(x / x.square().mean((2, 3), keepdim=True).sqrt() / 2, rows) for x in (q, new_k))
     assert relative_error(got_q, want_q) < 1e-5
     assert cache.counts.tolist() == [3, 2 * k.numel() + 3 * 2 * 96]
@@ -122,20 +109,22 @@ def test_a_write_stores_its_rows_and_counts_what_does_not_fit(backend):
     assert relative_error(values[[79, 42]], new_v[0, 2::2].double()) < 0.04
     assert (values[9, 0, :3] / cache.value_scale[0, 0, 0, :3]).tolist() == pytest.approx([448, -448, 0])
 
-    cache.write(0, segment([0]), (q[:, :1], 1e4 * new_k[:, :1].sign(), new_v[:, 2:3]), (None, None, 0.0), backend)
+    cache.store(0, q[:, :1], 1e4 * new_k[:, :1].sign(), new_v[:, 2:3], *rows_at([0]), None, None, 0.0, backend)
     assert set(cache.keys[0][0, 0].abs().flatten().tolist()) == {127} and cache.counts[0] == 3 + 96
 
 
 def test_keys_with_large_offsets_fit_at_any_frame():
     """The last pair never turns, and loses its offset. The slowest of the frame's turns only in a long video."""
-    cache = Int8Cache(1, (1, 200, 1, 128), torch.float32, torch.device(DEVICE))
+    cache = Int8Store(1, (1, 200, 1, 128), torch.float32, torch.device(DEVICE))
     cache.begin_video()
     for frame in (0, 10_000, 20_000, 1_000_000):
         k = randn(1, 200, 1, 128)
         k[..., 42:44] += 6
         k[..., 126:] += 60
-        rows = segment(list(range(200)), frame=frame, D=128, sets_scales=None if frame else ints([0]).long())
-        cache.write(0, rows, (k, k, randn(1, 200, 1, 128)), (None, None, 0.0), "torch")
+        rows = rows_at(list(range(200)), frame=frame, D=128)
+        cache.store(
+            0, k, k, randn(1, 200, 1, 128), *rows, None, None, 0.0, "torch", None if frame else ints([0]).long()
+        )
         assert (cache.read(0, 200)[0] - rotated(k, rows)).abs().max() < 0.08
     assert cache.saturation() == 0
 
@@ -143,10 +132,9 @@ def test_keys_with_large_offsets_fit_at_any_frame():
 def test_the_operators_declare_what_they_write(seeded_and_poisoned):
     seeded_and_poisoned.undo()
     cache, _, _ = filled("torch", 1, 20)
-    q, rows = randn(1, 3, 2, 32), segment([0, 1, 2])
+    q, places = randn(1, 3, 2, 32), rows_at([0, 1, 2])
     tensors = cache.keys[0], cache.values[0].view(torch.uint8)  # opcheck cannot compare e4m3
     scales = cache.key_scale[0], cache.value_scale[0]
-    places = rows.slots, rows.cos, rows.sin
     for name, arguments in {
         "int8_write": (q, q, q, *tensors, cache.key_mean[0], *scales, cache.counts, *places, None, None, 0.0, "torch"),
         "int8_attention": (q, *tensors, ints([20]), None, *scales, "torch", q.clone()),
@@ -158,7 +146,6 @@ def test_the_operators_declare_what_they_write(seeded_and_poisoned):
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 515, 4680])
 def test_full_size_gives_the_same_bits_a_thousand_times(on_hopper, rows):
-    """Only a card shows what the tensor cores' narrow accumulator costs over so many keys."""
     on_hopper()
     q, k, v = (randn(1, n, 12, 128, dtype=torch.bfloat16) for n in (rows, 18720, 18720))
     call = int8_call(q, k, v, "triton")

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from support import DEVICE, ints, python, randn
+from support import DEVICE, ints, python, randn, thorough
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from specforce import ops
 from specforce.bench import kernel_cases
+from specforce.bench.cases import WRITTEN
 from specforce.ops.registry import IMPLEMENTATIONS
 
 CASES = {case.op: case for case in reversed(kernel_cases("small")) if case.id.endswith(("/100", "/11"))}
@@ -43,6 +44,9 @@ def test_opcheck_and_fullgraph(unpoisoned, op, backend):
     with Calls() as seen:
         case.run(case.inputs(DEVICE), backend)
     ((operator, args),) = seen.calls
+    if backend == "triton":  # the compiler sees only an operator's schema and its fake, whichever backend runs
+        torch.library.opcheck(operator, args, test_utils=("test_schema", "test_faketensor"))
+        return
     assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
 
     torch.compiler.reset()
@@ -98,6 +102,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("op", sorted(set(CASES) - {"merge_attention"}))  # its lists have a test of their own
 def test_each_bad_argument_is_refused_before_any_work(op, fault):
@@ -123,6 +128,26 @@ def test_each_bad_argument_is_refused_before_any_work(op, fault):
         assert name in str(error.value) or (fault in ("batch", "rank") and name in (*tensors[:2], "k_cache", "out"))
 
 
+OUTS = {"active_attention": "out", "masked_attention": "out", "varlen_attention": "out", "scatter_rows": "out"}
+WRITES = [*OUTS.items(), ("draft_scores", "out"), *((op, name) for op, names in WRITTEN.items() for name in names)]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("op, name", WRITES)
+def test_what_is_written_overlaps_neither_itself_nor_an_input(op, name):
+    inputs = CASES[op].inputs(DEVICE)
+    like = inputs[name] if name in inputs else CASES[op].run(inputs)[0]
+    windows = like.new_zeros(like.numel()).as_strided(like.shape, [1] * like.ndim)
+    with pytest.raises(ValueError, match=f"{name} is written in place, so it must not be expanded or overlap itself"):
+        CASES[op].run(inputs | {name: windows})
+
+    other, x = next((key, x) for key, x in inputs.items() if key != name and x.is_floating_point())
+    memory = torch.zeros(x.nbytes + like.nbytes, dtype=torch.uint8, device=DEVICE)
+    shared = {key: memory[: y.nbytes].view(y.dtype).view(y.shape) for key, y in ((name, like), (other, x))}
+    with pytest.raises(ValueError, match="must share no memory with"):
+        CASES[op].run(inputs | shared)
+
+
 @pytest.mark.parametrize(
     "op, change, message",
     [
@@ -137,7 +162,7 @@ def test_each_bad_argument_is_refused_before_any_work(op, fault):
         (
             "kv_write",
             {"v_cache": randn(1, 1440, 3, 64)},
-            "v_cache must have the dtype of k, v, k_cache, torch.bfloat16",
+            "v_cache must have the dtype of k, k_cache, torch.bfloat16",
         ),
         ("kv_write", {"k_cache": randn(1, 1, 3, 64).bfloat16().expand(1, 1440, 3, 64)}, "must not be expanded"),
         ("draft_scores", {"draft": randn(1, 16, 3, 11, 20)}, "even height and width"),
@@ -162,7 +187,7 @@ def test_an_unknown_backend_is_refused(op):
 
 @pytest.mark.parametrize(
     "setup, cause",
-    [("", "TRITON_INTERPRET=1"), ("sys.modules['triton'] = None", "Triton does not import")],
+    [thorough("", "TRITON_INTERPRET=1"), ("sys.modules['triton'] = None", "Triton does not import")],
 )
 def test_a_named_backend_never_falls_back(setup, cause):
     script = f"""
@@ -171,6 +196,7 @@ import sys
 sys.modules.update(safetensors=None, tqdm=None)
 import torch
 from specforce import ops
+assert {{name.split('.')[1] for name in sys.modules if name.startswith('specforce.')}} <= {{'ops', 'utils'}}
 print(ops.smooth_scores(torch.ones(1, 1, 1, 1)).round().item())
 ops.smooth_scores(torch.ones(1, 1, 1, 1), backend="triton")
 """

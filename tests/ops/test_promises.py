@@ -9,6 +9,8 @@ from support import DEVICE, assert_near, ints, randn
 from specforce import ops
 from specforce.bench import references
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("keys", [1, 5, 15, 31, 32, 70])
 @pytest.mark.parametrize("bias", [None, 1.0])

@@ -51,6 +51,7 @@ def test_the_kernels_of_a_block(backend, card, dtype, H, D, layout):
     agree("residual_norm", backend, (), layout, x=x, update=update, segments=some_slots(2, N, 9) % 3, **tables)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("N", [0, 1, 7, 70])
 def test_row_counts_and_optional_arguments(backend, card, N):
     card()

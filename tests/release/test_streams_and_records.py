@@ -69,6 +69,6 @@ def test_a_tuning_record_is_applied(monkeypatch):
     monkeypatch.setattr(tuning, "describe_card", lambda device: ("a card", 8))
     monkeypatch.setattr(tuning_record, "machine", lambda card, sms: record["machine"])
     applied = tuning.tuning_for.__wrapped__(torch.device("cpu"))
-    assert applied.hopper_min_rows == 256
+    assert applied.hopper_min_rows == {(torch.bfloat16, 128): 256}
     assert applied.few_row_tiles._asdict() == record["choices"]["few_row_tiles"]
     assert applied.attention_table[128, 1, 128, 240].backend == "cudnn"

@@ -1,16 +1,11 @@
-"""Runs a Gluon kernel's own source on a CPU, with every asynchronous operation as late as the hardware allows.
+"""Runs the Hopper kernel's source on a CPU, for its arithmetic and its indices: Triton's interpreter has no Gluon.
 
-Each warp-specialised partition is a thread. One runs at a time, and `choose` says which at every barrier operation.
+The producer runs first and then each consumer, so no race can show. tests/executed runs the compiled code for that.
 """
 
 import ast
-import functools
 import importlib
-import itertools
-import random
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,22 +18,6 @@ from torch import Tensor
 from specforce.ops.attention import hopper
 
 MODULES = [f"specforce.triton_kernels.attention.{name}" for name in ("hopper_rings", "hopper_loop", "hopper")]
-
-# Each order of priority lets one partition run as far ahead as its barriers allow.
-SCHEDULES = {
-    **{"".join(map(str, order)): functools.partial(min, key=order.index) for order in itertools.permutations(range(3))},
-    "random": random.Random(0).choice,
-}
-PARTITION = threading.local()  # its index, its wgmmas in flight, and its stores that are not yet visible
-
-
-class Hazard(Exception):
-    """Something that could give a wrong answer, or hang, on a card."""
-
-
-def require(condition: object, problem: str) -> None:
-    if not condition:
-        raise Hazard(problem)
 
 
 @dataclass
@@ -55,7 +34,7 @@ class Pointer:
 
     def inside(self, mask: Tensor | bool) -> tuple[Tensor, Tensor]:
         offsets, mask = torch.broadcast_tensors(self.offsets, torch.as_tensor(mask))
-        require(((offsets >= 0) & (offsets < len(self.memory)))[mask].all(), "out of bounds")
+        assert ((offsets >= 0) & (offsets < len(self.memory)))[mask].all(), "out of bounds"
         return offsets[mask], mask
 
     def load(self, mask: Tensor | bool = True, other: float = 0) -> Tensor:
@@ -69,176 +48,52 @@ class Pointer:
         self.memory[offsets] = values[mask].to(self.memory.dtype)
 
 
-@dataclass
-class Tile:
-    data: Tensor
-    state: SimpleNamespace = field(default_factory=lambda: SimpleNamespace(readers=0, problem="never written"))
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.data.shape
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.data.dtype
-
-    def permute(self, order: Sequence[int]) -> "Tile":
-        return Tile(self.data.permute(order), self.state)
-
-    def overwrite(self, problem: str) -> None:
-        require(not self.state.readers, "a tile is overwritten while a wgmma reads it")
-        self.state.problem = problem
-
-    def store(self, values: Tensor) -> None:
-        self.overwrite("stored, but not fenced and synchronised")
-        self.data.copy_(values)
-        PARTITION.stored.append(self)
+class Tile(Tensor):
+    store = Tensor.copy_
 
 
 @dataclass
 class Barrier:
-    arrivals: int = 0
-    arrived: int = 0
-    awaited_bytes: int = 0
-    phase: int = 0
-    copies: list[tuple[Tile, Tensor]] = field(default_factory=list)
+    copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # all that the producer has asked for
+    landed: int = 0  # for the consumer that is running
 
-    def arrive(self, awaited_bytes: int = 0) -> None:
-        self.arrived, self.awaited_bytes = self.arrived + 1, self.awaited_bytes + awaited_bytes
-        require(self.arrived <= self.arrivals, "too many arrivals in one phase")
-        self.settle()
-
-    def settle(self) -> None:
-        if self.arrived == self.arrivals and self.awaited_bytes == 0:
-            self.arrived, self.phase = 0, self.phase + 1
-
-    def passes(self, parity: int) -> bool:
-        """A copy lands only when a wait needs it."""
-        while self.phase % 2 == parity and self.copies:
-            tile, values = self.copies.pop(0)
-            tile.data.copy_(values)
-            tile.state.problem, self.awaited_bytes = "", self.awaited_bytes - values.nbytes
-            self.settle()
-        return self.phase % 2 != parity
+    def wait(self, parity: int) -> None:
+        if self.copies:
+            self.landed += self.landed % 2 == int(parity)
+            tile, values = self.copies[self.landed - 1]
+            tile.copy_(values)
 
 
-@dataclass(eq=False)
-class Product:
-    """A wgmma in flight. It is no tensor, so any use of it before its wait fails."""
-
-    a: Tile | Tensor
-    b: Tile
-    value: Tensor | None
-
-
-class Program:
-    """One thread block."""
-
-    def __init__(self, choose: Callable[[list[int]], int]) -> None:
-        self.choose, self.running, self.changed = choose, 0, threading.Condition()
-        self.ready: dict[int, Callable[[], bool]] = {}
-        self.failure: Exception | None = None
-        self.barriers: list[Barrier] = []
-
-    def allocate(self, dtype: torch.dtype, shape: Sequence[int], layout: None) -> SimpleNamespace:
-        slots: list[Any]
-        if dtype == torch.int64:
-            slots = [Barrier() for _ in range(shape[0])]
-            self.barriers += slots
-        else:
-            slots = [Tile(data) for data in torch.full(shape, torch.nan if dtype.is_floating_point else 99).to(dtype)]
-        return SimpleNamespace(index=slots.__getitem__, shape=shape, dtype=dtype)
-
-    def fence(self) -> None:
-        PARTITION.fenced, PARTITION.stored = PARTITION.fenced + PARTITION.stored, []
-
-    def sync_warps(self) -> None:
-        while PARTITION.fenced:
-            PARTITION.fenced.pop().state.problem = ""
-
-    def copy(self, cache: SimpleNamespace, corner: Sequence[int], barrier: Barrier, tile: Tile) -> None:
-        rows, columns = (start + torch.arange(n) for start, n in zip(corner, tile.data.shape, strict=True))
-        inside = ((rows >= 0) & (rows < cache.shape[0]))[:, None] & (columns < cache.shape[1])
-        tile.overwrite("still being copied")
-        barrier.copies.append((tile, (cache.base + rows[:, None] * cache.strides[0] + columns).load(inside)))
-
-    def mma(self, a: Tile | Tensor, b: Tile, acc: Tensor, *, is_async: bool, use_acc: bool = True) -> Product:
-        for tile in (x for x in (a, b) if isinstance(x, Tile)):
-            require(not tile.state.problem, f"a wgmma reads a tile that is {tile.state.problem}")
-            tile.state.readers += 1
-        PARTITION.products.append(Product(a, b, acc if use_acc else None))
-        return PARTITION.products[-1]
-
-    def mma_wait(self, outstanding: int, deps: Sequence[Product | Tensor]) -> Any:
-        while len(PARTITION.products) > outstanding:
-            done = PARTITION.products.pop(0)
-            is_alive = any(done.a is x for x in deps) or done.a.dtype.itemsize == 1  # sass.py checks 8-bit operands
-            require(isinstance(done.a, Tile) or is_alive, "a register operand is not kept alive")
-            product = done.a.data.float() @ done.b.data.float()
-            done.value = product if done.value is None else done.value + product
-            for tile in (x for x in (done.a, done.b) if isinstance(x, Tile)):
-                tile.state.readers -= 1
-        require(not any(x is y for x in deps for y in PARTITION.products), "a wgmma's result is read in flight")
-        values = [x.value if isinstance(x, Product) else x for x in deps]
-        return values if len(values) > 1 else values[0]
-
-    def arrive(self, barrier: Barrier) -> None:
-        barrier.arrive()
-        self.pause(lambda: True)
-
-    def wait(self, barrier: Barrier, parity: int) -> None:
-        self.pause(lambda: barrier.phase % 2 != parity or bool(barrier.copies))
-        while not barrier.passes(int(parity)):
-            self.pause(lambda: barrier.phase % 2 != parity or bool(barrier.copies))
-
-    def pause(self, ready: Callable[[], bool]) -> None:
-        self.ready[PARTITION.index] = ready
-        self.hand_over()
-        self.await_turn()
-
-    def hand_over(self) -> None:
-        runnable = [i for i, ready in self.ready.items() if ready()]
-        require(runnable or not self.ready, "deadlock")
-        self.running = self.choose(runnable) if runnable else -1
-        self.changed.notify_all()
-
-    def await_turn(self) -> None:
-        self.changed.wait_for(lambda: self.failure or self.running == PARTITION.index)
-        require(not self.failure, "another partition failed")
-
-    def run_partition(self, index: int, function: Callable[..., None], args: Sequence[Any]) -> None:
-        vars(PARTITION).update(index=index, products=[], stored=[], fenced=[])
-        with self.changed, torch.inference_mode():
-            try:
-                self.await_turn()
-                function(*args)
-                require(not PARTITION.products, "a wgmma is in flight at the end")
-                del self.ready[index]
-                self.hand_over()
-            except Exception as error:
-                self.failure = self.failure or error
-                self.changed.notify_all()
-
-    def warp_specialize(self, partitions: Sequence[Any], warps: Sequence[int], registers: Sequence[int]) -> None:
-        self.ready = dict.fromkeys(range(len(partitions)), lambda: True)
-        self.running = self.choose(list(self.ready))
-        with ThreadPoolExecutor(len(partitions)) as pool:
-            for index, (function, args) in enumerate(partitions):
-                pool.submit(self.run_partition, index, function, args)
-        if self.failure:
-            raise self.failure
-        require(not any(barrier.copies for barrier in self.barriers), "a copy is in flight at the end")
-
-
-def language(program: Program, job: int) -> dict[str, Any]:
+def language(job: int) -> dict[str, Any]:
     """Stand-ins for the names that the kernel takes from Gluon. Layouts are the compiler's to check."""
+    barriers: list[Barrier] = []
 
     def ignore(*_: Any) -> None:
         return None
 
+    def allocate(dtype: torch.dtype, shape: Sequence[int], layout: None) -> SimpleNamespace:
+        slots: list[Any] = [torch.full(shape[1:], 99).to(dtype).as_subclass(Tile) for _ in range(shape[0])]
+        if dtype == torch.int64:
+            barriers.extend(slots := [Barrier() for _ in slots])
+        return SimpleNamespace(index=slots.__getitem__, shape=shape, dtype=dtype)
+
+    def copy(cache: SimpleNamespace, corner: Sequence[int], barrier: Barrier, tile: Tile) -> None:
+        rows, columns = (start + torch.arange(n) for start, n in zip(corner, tile.shape, strict=True))
+        inside = ((rows >= 0) & (rows < cache.shape[0]))[:, None] & (columns < cache.shape[1])
+        barrier.copies.append((tile, (cache.base + rows[:, None] * cache.strides[0] + columns).load(inside)))
+
+    def mma(a: Tensor, b: Tensor, acc: Tensor, *, is_async: bool, use_acc: bool = True) -> Tensor:
+        return (a.float() @ b.float()).as_subclass(Tensor) + (acc if use_acc else 0)
+
+    def warp_specialize(partitions: Sequence[Any], warps: Sequence[int], registers: Sequence[int]) -> None:
+        for function, arguments in reversed(partitions):
+            for barrier in barriers:
+                barrier.landed = 0
+            function(*arguments)
+
     def describe(base: Pointer, shape: Any, strides: Any, block: Sequence[int], layout: None) -> SimpleNamespace:
-        require(min(shape) > 0, "an empty descriptor")
-        require((base.offsets | strides[0]) * base.memory.itemsize % 16 == 0, "a descriptor off 16-byte bounds")
+        assert min(shape) > 0, "an empty descriptor"
+        assert (base.offsets | strides[0]) * base.memory.itemsize % 16 == 0, "a descriptor off 16-byte bounds"
         block_type = SimpleNamespace(nbytes=block[0] * block[1] * base.memory.itemsize)
         return SimpleNamespace(base=base, shape=shape, strides=strides, block_type=block_type)
 
@@ -263,23 +118,21 @@ def language(program: Program, job: int) -> dict[str, Any]:
         minimum=lambda a, b: a.clamp(max=b),
         load=Pointer.load,
         store=Pointer.store,
-        allocate_shared_memory=program.allocate,
-        warp_specialize=program.warp_specialize,
+        allocate_shared_memory=allocate,
+        warp_specialize=warp_specialize,
     )
     return {
         "gl": gl,
-        "sync_warps": program.sync_warps,
+        "sync_warps": ignore,
         "tma": SimpleNamespace(make_tensor_descriptor=describe),
-        "load_tile": program.copy,
+        "load_tile": copy,
         "hopper": SimpleNamespace(
-            warpgroup_mma=program.mma, warpgroup_mma_wait=program.mma_wait, fence_async_shared=program.fence
+            warpgroup_mma=mma,
+            warpgroup_mma_wait=lambda outstanding, deps: deps if len(deps) > 1 else deps[0],
+            fence_async_shared=ignore,
         ),
         "mbarrier": SimpleNamespace(
-            MBarrierLayout=ignore,
-            init=lambda barrier, arrivals: setattr(barrier, "arrivals", arrivals),
-            expect=Barrier.arrive,
-            arrive=program.arrive,
-            wait=program.wait,
+            MBarrierLayout=ignore, init=ignore, expect=ignore, arrive=ignore, wait=Barrier.wait
         ),
     }
 
@@ -307,21 +160,17 @@ class AsPython(ast.NodeTransformer):
 
 
 class Kernel:
-    """In place of `hopper_attention_kernel`. A `bug` is a piece of its source, and what to put there."""
+    """In place of `hopper_attention_kernel`."""
 
-    def __init__(self, choose: Callable[[list[int]], int], bug: tuple[str, str] | None) -> None:
-        self.choose = choose
+    def __init__(self) -> None:
         self.launches: list[dict[str, Any]] = []
         self.constants = {}
         self.code = []
-        modules = [importlib.import_module(name) for name in MODULES]
-        sources = [Path(module.__file__).read_text() for module in modules]
-        assert bug is None or bug[0] in "".join(sources)
-        for module, source in zip(modules, sources, strict=True):
+        for module in map(importlib.import_module, MODULES):
             self.constants |= {
                 name: x.value for name, x in vars(module).items() if type(x) is triton.language.constexpr
             }
-            tree = ast.parse(source.replace(*bug) if bug else source)
+            tree = ast.parse(Path(module.__file__).read_text())
             tree.body = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.decorator_list]
             self.code.append(compile(ast.fix_missing_locations(AsPython().visit(tree)), module.__file__, "exec"))
 
@@ -329,7 +178,7 @@ class Kernel:
         def launch(*args: Any, num_warps: int, enable_fp_fusion: bool, **constants: Any) -> None:
             self.launches.append(constants)
             for job in range(*grid):
-                names = self.constants | language(Program(self.choose), job)
+                names = self.constants | language(job)
                 for code in self.code:
                     exec(code, names)
                 names["hopper_attention_kernel"](*map(as_argument, args), **constants)
@@ -337,9 +186,9 @@ class Kernel:
         return launch
 
 
-def install(monkeypatch: Any, schedule: str = "random", bug: tuple[str, str] | None = None) -> Kernel:
+def install(monkeypatch: Any) -> Kernel:
     """Make the CPU pass for a Hopper card. The merge of the splits runs in Triton's interpreter."""
-    kernel = Kernel(SCHEDULES[schedule], bug)
+    kernel = Kernel()
     monkeypatch.setattr(f"{MODULES[-1]}.hopper_attention_kernel", kernel)
     monkeypatch.setattr(hopper, "device_problem", lambda device: None)
     return kernel

@@ -1,22 +1,23 @@
 """`specforce tune`: trials in child processes, the choices, and the record that `auto` reads. No speed is asserted."""
 
 import json
-import multiprocessing
+import os
+import sys
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 from misbehaving import one_that
-from support import DEVICE, randn, status
+from support import DEVICE, randn, status, thorough
 
 from specforce import ops
 from specforce.ops import tuning, tuning_record
 from specforce.ops.attention import hopper, select
+from specforce.ops.tuning_record import Shape
 from specforce.triton_kernels import target
 from specforce.triton_kernels.attention.tiles import HopperTiles, Tiles
-from specforce.tuner import calls, candidates, session, trial
-from specforce.tuner.calls import Shape
+from specforce.tuner import calls, candidates, session, trial, tune_once
 from specforce.tuner.trial import Candidate, Verdict
 
 CARD = ("a card", 8)
@@ -43,9 +44,9 @@ def made_up(as_a_card, monkeypatch):
     }
     tried = []
 
-    def examine(candidate, device, seconds):
+    def examine(child, candidate, seconds):
         tried.append(candidate.name)
-        found = next((value for name, value in verdicts.items() if candidate.name.startswith(name)), "wrong")
+        found = next((value for name, value in verdicts.items() if candidate.name.startswith(name)), "crashed")
         if found is KeyboardInterrupt:
             raise found
         if isinstance(found, str):
@@ -56,41 +57,49 @@ def made_up(as_a_card, monkeypatch):
     monkeypatch.setattr(candidates, "_target", lambda device, sms: target.Target(90, sms, 0))
     monkeypatch.setattr(candidates, "candidates_for", lambda shape, _, sms: real(shape, torch.device("cuda"), sms))
     monkeypatch.setattr(hopper, "device_problem", lambda device: None)
-    monkeypatch.setattr(session, "examine_in_child", examine)
+    monkeypatch.setattr(trial.Child, "examine", examine)
+    monkeypatch.setattr(tuning_record, "UNSAVED", {})
     return SimpleNamespace(verdicts=verdicts, tried=tried)
 
 
-def auto(rows, head_dim=128, dtype=torch.bfloat16, kv_len=None):
-    tuning.tuning_for.cache_clear()
-    select.choose.cache_clear()
-    q, cache = (randn(1, n, 1, head_dim, dtype=dtype) for n in (rows, 240))
+def auto(rows, head_dim=128, dtype=torch.bfloat16, kv_len=None, heads=1, keys=240, reread=True):
+    if reread:
+        tuning.tuning_for.cache_clear()
+        select.choose.cache_clear()
+    q, cache = (torch.empty(1, n, heads, head_dim, dtype=dtype, device=DEVICE) for n in (rows, keys))
     return ops.attention_choice(q, cache, cache, kv_len).backend
 
 
-def test_a_bad_candidate_rejects_itself_and_nothing_else(monkeypatch, record_file):
-    outcomes = {
-        "dies": "crashed",
-        "hangs": "hung",
-        "raises": "crashed",
-        "lies": "wrong",
-        "gives NaN": "wrong",
-        "wavers": "unrepeatable",
-        "is absent": "unavailable",
-        "works": "passed",
-    }
-
-    def impatient(candidate, device, seconds):
-        return trial.examine_in_child(candidate, device, 0.5 if candidate.name == "hangs" else seconds)
-
-    monkeypatch.setattr(session, "examine_in_child", impatient)
-    list(session.tune([one_that(name) for name in outcomes], SHAPE, HERE, CARD, 3000))
-    results = json.loads(record_file.read_text())["results"]
-    assert {name: result["outcome"] for name, result in results.items()} == outcomes
-    assert [name for name, result in results.items() if result["us"]] == ["works"]
-    assert "Killed" in results["dies"]["detail"] and "RuntimeError" in results["raises"]["detail"]
-    assert not multiprocessing.active_children()
+@pytest.mark.parametrize("behaviour, outcome", [("lies", "wrong"), ("gives NaN", "wrong"), ("wavers", "unrepeatable")])
+def test_a_wrong_candidate_is_rejected(behaviour, outcome):
+    verdict = trial.examine(one_that(behaviour), HERE)
+    assert (verdict.outcome, verdict.us) == (outcome, {})
 
 
+@pytest.mark.parametrize(
+    "failure, outcome, detail",
+    [
+        ("hangs", "hung", "no result"),
+        thorough("dies", "crashed", "Killed"),
+        thorough("raises", "crashed", "RuntimeError"),
+    ],
+)
+def test_a_bad_candidate_rejects_itself_and_nothing_else(monkeypatch, failure, outcome, detail):
+    processes, examine = set(), trial.Child.examine
+
+    def impatient(child, candidate, seconds):
+        processes.add(child.process)
+        return examine(child, candidate, 0.5 if candidate.name == "hangs" else seconds)
+
+    monkeypatch.setattr(trial.Child, "examine", impatient)
+    *_, record = session.tune([one_that(name) for name in ("is absent", failure, "works")], SHAPE, HERE, CARD, 3000)
+    absent, failed, works = record["results"].values()
+    assert (absent["outcome"], failed["outcome"], works["outcome"]) == ("unavailable", outcome, "passed")
+    assert detail in failed["detail"] and works["us"] and not failed["us"]
+    assert [process.poll() is None for process in processes - {None}] == [False]
+
+
+@pytest.mark.quick
 def test_auto_runs_what_passed_and_won(made_up, capsys):
     assert [auto(rows) for rows in (64, 128, 256, 300)] == ["triton"] * 4
     assert status(TUNE) == 0
@@ -136,28 +145,23 @@ def test_a_stopped_run_keeps_its_results_and_the_next_goes_on(made_up, record_fi
 def test_the_budget_ends_the_run_and_blames_no_candidate(monkeypatch, record_file):
     clock = [0]
 
-    def hang(candidate, device, seconds):
+    def hang(child, candidate, seconds):
         clock[0] += seconds + 1
         return Verdict("hung", "")
 
     monkeypatch.setattr(session, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    monkeypatch.setattr(session, "examine_in_child", hang)
+    monkeypatch.setattr(trial.Child, "examine", hang)
     *_, record = session.tune([one_that(name) for name in "abcd"], SHAPE, HERE, CARD, 90)
     assert (clock[0], record["untried"]) == (91, ["c", "d"])
 
 
-@pytest.mark.parametrize("changed", ["card", "sms", "driver", "specforce", "torch", "triton", "version", "file"])
+@pytest.mark.parametrize("changed", ["card", "sms", "driver", "specforce", "torch", "triton", "version"])
 def test_another_machines_record_is_ignored_with_a_notice(made_up, record_file, changed):
     status(TUNE)
     record = json.loads(record_file.read_text())
-    if changed == "file":
-        record_file.rename(record_file.with_name("tuning-another.json"))
-    else:
-        (record if changed == "version" else record["machine"])[changed] = 2
-        record_file.write_text(json.dumps(record))
-    with pytest.warns(
-        UserWarning, match="is ignored, as .*" + ("another card" if changed == "file" else f"{changed} was 2")
-    ):
+    (record if changed == "version" else record["machine"])[changed] = 9
+    record_file.write_text(json.dumps(record))
+    with pytest.warns(UserWarning, match=f"is ignored, as .*{changed} was 9"):
         assert auto(300) == "triton"
 
 
@@ -168,6 +172,11 @@ def test_another_machines_record_is_ignored_with_a_notice(made_up, record_file, 
         ('"choices"', '"choice"'),
         ('"hopper_min_rows": 256', '"hopper_min_rows": "all"'),
         ('"stages": 4', '"stages": -4'),
+        ('"stages": 4', '"stages": 40'),
+        ('"keys": 32', '"keys": 48'),
+        ('"warps": 8', '"warps": 3'),
+        ('"stages": 3,\n   "turns"', '"stages": 9,\n   "turns"'),
+        ('"bfloat16"', '"int4"'),
         ('"backend": "cudnn"', '"backend": "mine"'),
         ('"64": 10', '"64": null'),
     ],
@@ -178,6 +187,116 @@ def test_a_damaged_record_names_itself_and_tuning_mends_it(made_up, record_file,
     with pytest.raises(ValueError, match=r"tuning-a-card\.json is damaged"):
         auto(300)
     assert status(TUNE) == 0 and auto(300) == "hopper"
+
+
+@pytest.mark.parametrize("outcome", ["wrong", "unrepeatable"])
+def test_a_kernel_that_the_record_marks_wrong_never_runs(made_up, outcome):
+    assert auto(1100, heads=12, keys=2048) == "cudnn"
+    made_up.verdicts.update(dict.fromkeys(["cudnn, split in 2", "hopper", "hopper, 3", "triton many rows"], outcome))
+    made_up.verdicts["cudnn"] = outcome
+    assert status(TUNE) == 0
+    assert auto(128) == auto(1100, heads=12, keys=2048) == "triton"
+    q = randn(1, 5, 1, 128, dtype=torch.bfloat16)
+    for backend in ("cudnn", "hopper"):
+        with pytest.raises(RuntimeError, match="says that it is wrong on this card"):
+            ops.active_attention(q, q, q, backend=backend)
+    ops.active_attention(q, q, q, backend="triton")  # some of its tiles passed
+    made_up.verdicts["triton many rows, 128x128, 3"] = outcome
+    status(TUNE)
+    with pytest.raises(RuntimeError, match="says that it is wrong on this card"):
+        ops.active_attention(q, q, q)
+
+
+def test_a_second_shape_or_machine_keeps_the_first(made_up, monkeypatch):
+    assert status(TUNE) == status(f"{TUNE} --head-dim 64") == 0
+    machine = tuning_record.machine
+    with monkeypatch.context() as patch:
+        patch.setattr(tuning_record, "machine", lambda *card: machine(*card) | {"torch": "another"})
+        assert status(TUNE) == 0
+    assert (auto(128), auto(300), auto(128, head_dim=64)) == ("cudnn", "hopper", "cudnn")
+
+
+def first_run(dtype=torch.bfloat16, heads=12, head_dim=128, rows=2048, keys=4096):
+    tune_once(HERE, dtype, heads, head_dim, rows, keys)
+
+
+def trial_times(made_up, **times):
+    made_up.verdicts.clear()
+    for name, factor in times.items():
+        made_up.verdicts[name] = factor if isinstance(factor, str) else {n: n * factor for n in (128, 512, 1024, 2048)}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "hopper_time, cudnn_time, few, many",
+    [
+        (1, 2, "hopper", "hopper"),
+        (2, 1, "cudnn", "cudnn"),
+        (4, 5, "triton", "triton"),
+        ("wrong", 2, "cudnn", "cudnn"),
+        ("crashed", "crashed", "triton", "triton"),
+        ("hung", 1, "triton", "cudnn"),  # nothing is known, so the rule holds
+    ],
+)
+def test_the_first_run_picks_what_is_right_and_faster(made_up, capsys, hopper_time, cudnn_time, few, many):
+    trial_times(made_up, triton=3, hopper=hopper_time, cudnn=cudnn_time)
+    assert auto(2048, heads=12, keys=4096) == "cudnn"
+    first_run()
+    assert "at most 30 s" in capsys.readouterr().err
+    for reread in (False, True):
+        for keys in (4096, 2048):  # a window that is not yet full was not measured
+            assert [auto(rows, heads=12, keys=keys, reread=reread) for rows in (300, 2048)] == [few, many]
+    made_up.tried.clear()
+    first_run()
+    assert not made_up.tried and not capsys.readouterr().err
+
+
+def test_the_first_run_is_repeated_only_for_what_it_did_not_show(made_up, monkeypatch):
+    trial_times(made_up, triton=3, hopper=1, cudnn=2)
+    first_run()
+    for change, is_tried in [
+        ({"rows": 128, "keys": 256}, False),
+        ({"dtype": torch.float32}, False),
+        ({"head_dim": 72}, False),
+        ({"dtype": torch.float16}, True),
+        ({"heads": 40}, True),
+    ]:
+        made_up.tried.clear()
+        first_run(**change)
+        assert bool(made_up.tried) == is_tried, change
+    monkeypatch.setattr(hopper, "device_problem", lambda device: "another card")
+    made_up.tried.clear()
+    first_run(head_dim=64)
+    assert not made_up.tried
+
+
+def test_an_unwritable_cache_costs_one_trial(made_up, monkeypatch, tmp_path, capsys):
+    (tmp_path / "cache").touch()
+    trial_times(made_up, triton=3, hopper=1, cudnn=2)
+    first_run()
+    first_run()
+    assert len(made_up.tried) == 3 and auto(2048, heads=12, keys=4096) == "hopper"
+    assert "SPECFORCE_CACHE" in capsys.readouterr().err
+
+
+def test_a_trial_that_cannot_start_fails_no_job(as_a_card, monkeypatch, record_file):
+    monkeypatch.setattr(hopper, "device_problem", lambda device: None)
+    monkeypatch.setattr(sys, "executable", os.devnull)
+    first_run()
+    assert {result["outcome"] for result in json.loads(record_file.read_text())["results"].values()} == {"crashed"}
+
+
+def test_rivals_get_their_fastest_options(monkeypatch):
+    seen = {}
+    for module, function, _ in calls.RIVALS.values():
+        attend = partial(lambda module, q, k, v, **options: seen.update({module: options}) or (q, None), module)
+        monkeypatch.setitem(sys.modules, module, SimpleNamespace(**{function: attend}))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    assert [calls.rival(name, torch.device("cuda"))("q", "k", "v") for name in calls.RIVALS] == ["q"] * 4
+    assert seen["flash_attn_interface"] == {"num_splits": 0} and seen["flash_attn.cute"] == {}
+    monkeypatch.setitem(sys.modules, "sageattention", None)
+    with pytest.raises(trial.UnavailableError, match="SageAttention is not installed"):
+        calls.rival("SageAttention", torch.device("cuda"))
 
 
 def test_a_table_is_written_and_outranks_the_record(made_up, record_file, tmp_path, monkeypatch):
@@ -194,7 +313,7 @@ def test_doctor_says_what_will_run_and_why(made_up, monkeypatch, capsys):
     capsys.readouterr()
     assert status("doctor") == 0
     out = capsys.readouterr().out
-    assert "tuning-a-card.json" in out and "int8, 2 stages: wrong" in out
+    assert "tuning-a-card.json" in out and "int8, 2 stages: crashed" in out
     assert any(line.split()[:3] == ["300", "device", "hopper"] and "beat triton" in line for line in out.splitlines())
 
 
@@ -217,7 +336,7 @@ def verdict_of(make, *arguments):
 @pytest.mark.parametrize("make", [calls.hopper_calls, calls.int8_calls])
 def test_the_gluon_kernels_pass_their_trials(on_hopper, make):
     on_hopper()
-    verdict = verdict_of(make, HopperTiles())
+    verdict = verdict_of(make, HopperTiles(), [8], 1)
     assert (verdict.outcome, list(verdict.us)) == ("passed", ["8"]), verdict
 
 
@@ -228,11 +347,11 @@ def test_a_kernel_that_is_wrong_at_one_length_is_rejected(monkeypatch, keys):
 
     monkeypatch.setattr(hopper, "device_problem", lambda device: None)
     monkeypatch.setattr(hopper, "launcher", lambda: launch)
-    verdict = verdict_of(calls.hopper_calls, None)
+    verdict = verdict_of(calls.hopper_calls, None, [8], 1)
     assert verdict.outcome == "wrong" and verdict.detail.startswith(f"{keys} keys")
 
 
 def test_the_other_candidates_pass_their_trials(as_a_card, monkeypatch):
     monkeypatch.setattr(calls, "tensor_core_problem", lambda weight, dtype: None)
-    assert verdict_of(calls.cudnn_calls, 2, [8]).outcome == "passed" and as_a_card[0] == (2, 128, 68)
+    assert verdict_of(calls.cudnn_calls, {8: 2}).outcome == "passed" and as_a_card[0] == (2, 128, 68)
     assert verdict_of(calls.linear_calls, True).outcome == verdict_of(calls.linear_calls, False).outcome == "passed"

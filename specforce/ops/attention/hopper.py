@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
+from ..tuning import tuning_for
 
 HEAD_DIMS = (32, 64, 128)
 
@@ -36,7 +37,7 @@ def device_problem(device: torch.device) -> str | None:
 
 def hopper_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:
     """Why the kernel cannot take these [B, N or S, H, D] tensors; None if it can."""
-    if problem := device_problem(q.device):
+    if problem := device_problem(q.device) or tuning_for(q.device).problem("hopper"):
         return problem
     if q.dtype == torch.float32:
         return "it takes bfloat16 and float16; got float32"

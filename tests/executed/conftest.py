@@ -1,0 +1,38 @@
+"""Compiled kernels, executed: on a card, or on a CPU by ../shared/tools, as `bash .ci/executed` does."""
+
+import sys
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from specforce.ops import tuning
+from specforce.ops.attention import select
+
+
+@pytest.fixture(autouse=True)
+def a_card_without_a_record(monkeypatch, tmp_path):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a card, or ../shared: bash .ci/executed")
+    monkeypatch.setenv("SPECFORCE_CACHE", str(tmp_path / "cache"))
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper card")
+    yield
+    tuning.tuning_for.cache_clear()
+    select.choose.cache_clear()
+
+
+@pytest.fixture
+def under_two_schedules():
+    """Runs a call under two orders of its warps and copies, which must not change a bit. A race raises."""
+    configure = sys.modules["ptx_run"].configure if "ptx_run" in sys.modules else lambda **_: nullcontext()
+
+    def run(call):
+        with configure(seed=0, timing="late"):
+            first = call()
+        with configure(seed=1, timing="early"):
+            second = call()
+        torch.testing.assert_close(second, first, rtol=0, atol=0)
+        return first
+
+    return run

@@ -1,0 +1,129 @@
+"""Each kernel at heads of 128 in bfloat16, against float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_near, ints, randn, thorough
+from support.hard_inputs import HARD_INPUTS, hard_inputs
+
+from specforce import ops, triton_kernels
+from specforce.bench import cases, references
+from specforce.bench.cases import relative_error
+from specforce.bench.int8 import filled_store, int8_call
+from specforce.ops.attention import hopper
+from specforce.triton_kernels import target
+from specforce.triton_kernels.attention.tiles import FOR_FEW, FOR_HOPPER, FOR_MANY
+
+OPS = torch.ops.specforce
+LENGTHS, ROWS = [0, 1, 67, 300, 1030], [3, 130, 0, 65, 129]
+WIDE = cases.SHAPES["small"]._replace(keys=400, heads=12, head_dim=128, chunk=(2, 4, 9))
+WIDE_CASES = [case for case in cases.cases_of("wide", WIDE) if case.id.endswith("/100") and "triton" in case.backends]
+
+
+@pytest.fixture
+def sms(monkeypatch, request):
+    """A card of one SM splits no keys, so that small inputs make long loops."""
+    monkeypatch.setattr(target, "current", lambda: target.Target(90, getattr(request, "param", 1), 2048))
+
+
+whole_and_split = pytest.mark.parametrize("sms", [1, 132], ids=["whole", "split"], indirect=True)
+
+
+def ragged_inputs():
+    q, k, v = (randn(len(LENGTHS), n, 1, 128, dtype=torch.bfloat16) for n in (max(ROWS), 1100, 1100))
+    return q, k, v, ints(LENGTHS), ints(ROWS)
+
+
+def worst_video(got, want):
+    """A video with one key has a large result and no error, and would hide the others."""
+    return max(map(relative_error, got, want))
+
+
+@whole_and_split
+@pytest.mark.parametrize("backend, rows", [("triton", 130), ("triton", 37), ("hopper", 130)])
+def test_attention(under_two_schedules, sms, backend, rows):
+    q, k, v, kv_len, q_len = ragged_inputs()
+    for video, keys in enumerate(LENGTHS):
+        k[video, keys:] = v[video, keys:] = torch.nan
+    arguments, options = (q[:, :rows], k, v, kv_len), {"q_len": q_len.clamp(max=rows), "last_key_bias": randn(5) + 3}
+    got = under_two_schedules(lambda: ops.active_attention(*arguments, **options, backend=backend))
+    assert worst_video(got, *references.active_attention(*arguments, **options)) < 3e-3
+
+
+@pytest.mark.parametrize(
+    "tiles", [FOR_HOPPER[1], *map(thorough, dict.fromkeys(FOR_HOPPER[2:] + FOR_MANY + FOR_FEW))], ids=str
+)
+def test_the_tiles_that_tuning_may_choose(under_two_schedules, sms, tiles):
+    q, k, v, kv_len, q_len = ragged_inputs()
+    launch = hopper.launcher() if tiles in FOR_HOPPER else triton_kernels.plain_attention
+
+    def call():
+        launch(q, k, v, out := torch.zeros_like(q), 128**-0.5, kv_len=kv_len, q_len=q_len, tiles=tiles)
+        return out
+
+    assert worst_video(under_two_schedules(call), *references.active_attention(q, k, v, kv_len, q_len=q_len)) < 3e-3
+
+
+@whole_and_split
+def test_8_bits_on_a_ragged_batch(under_two_schedules, sms):
+    q, k, v, kv_len, q_len = ragged_inputs()
+
+    def pack(x):
+        return torch.cat([rows[:n] for rows, n in zip(x, ROWS, strict=True)])[None]
+
+    got = under_two_schedules(lambda: filled_store(k, v, "triton").attention(0, pack(q), kv_len, q_len, None, "triton"))
+    want = pack(*references.active_attention(q, k, v, kv_len, q_len=q_len)).flatten(2)
+    assert worst_video(got.split(ROWS, 1), want.split(ROWS, 1)) < 0.045
+
+
+@pytest.mark.parametrize(
+    "kind", [thorough(kind, unless=kind in ("an offset in v", "a sink last")) for kind in HARD_INPUTS]
+)
+def test_a_full_window(under_two_schedules, sms, kind):
+    q, k, v = hard_inputs(kind, rows=64, keys=18720)
+    (want,) = references.active_attention(q, k, v)
+    errors = [relative_error(ops.active_attention(q, k, v, backend=name), want) for name in ("triton", "hopper")]
+    error = relative_error(under_two_schedules(int8_call(q, k, v, "triton")), want)
+    print(f"{kind}: {max(errors):.4f} in bfloat16, {error:.4f} in 8 bits")
+    assert max(errors) < 3e-3 and error < HARD_INPUTS[kind]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [thorough(case, unless=not case.form and "varlen" not in case.op) for case in WIDE_CASES],
+    ids=lambda x: x.id,
+)
+def test_every_op(under_two_schedules, case):
+    expected = case.reference(case.inputs("cuda"))
+    case.check(under_two_schedules(lambda: case.run(case.inputs("cuda"), "triton")), expected)
+
+
+@pytest.mark.parametrize("width, gelu", [(1536, False), (8960, True)])
+def test_fp8_rows_with_outlier_channels(under_two_schedules, width, gelu):
+    x = randn(1, 19, width, dtype=torch.bfloat16)
+    x[..., :4] += 100
+
+    def call():
+        values, scales = OPS.quantise_rows(x, gelu, "triton")
+        return values.double() * scales
+
+    want = F.gelu(x.double(), approximate="tanh") if gelu else x.double()
+    assert relative_error(under_two_schedules(call)[..., 4:], want[..., 4:]) < 0.03
+
+
+def test_the_fp8_norm_with_an_offset(under_two_schedules):
+    arguments = *(randn(2, 1, 19, 1536) + 30).bfloat16(), *randn(3, 1, 1536)
+
+    def call():
+        total, values, scales = OPS.residual_norm_fp8(*arguments, None, 1e-6, "triton")
+        return total, values.double() * scales
+
+    total, normed = under_two_schedules(call)
+    assert_near(total, references.residual_norm(*arguments)[0])
+    assert relative_error(normed, references.residual_norm(total, None, None, *arguments[3:])[1]) < 0.03
+
+
+def test_merging_the_splits_of_cudnn(under_two_schedules):
+    parts, lse = randn(3, 12, 37, 128, dtype=torch.bfloat16), 3 * randn(3, 12, 37)
+    want = (parts * lse.double().softmax(0)[..., None]).sum(0).transpose(0, 1)[None]
+    assert_near(under_two_schedules(lambda: triton_kernels.merge_splits(parts, lse)), want)

@@ -1,0 +1,35 @@
+"""Inputs of attention that are not Gaussian with a mean of zero, which hides what narrow sums and scales lose."""
+
+import torch
+
+from support import DEVICE
+
+HARD_INPUTS = {  # and the error that 8 bits may have on each
+    "gaussian": 0.045,
+    "an offset in v": 0.006,
+    "an offset in k": 0.05,
+    "outlier channels in k": 0.085,
+    "a sink first": 0.04,
+    "a sink last": 0.04,
+}
+
+
+def hard_inputs(kind, rows, keys):
+    """q, k and v of one head of 128, in bfloat16."""
+    q, k, v = (torch.randn(1, n, 1, 128) for n in (rows, keys, keys))
+    if kind == "an offset in v":
+        v += torch.randn(128)
+    if kind == "an offset in k":
+        k[..., -4:] += 10
+    if kind == "outlier channels in k":
+        k[..., -4:] *= 10
+        q[..., -4:] /= 10
+    if "sink" in kind:  # a logit of 14 and no value, so that all the other keys' small weights make the result
+        direction = torch.randn(128).sign() * (1 + torch.rand(128))
+        direction /= direction.norm()
+        q += (14 - q @ direction)[..., None] * direction
+        k -= (k @ direction)[..., None] * direction
+        v += torch.randn(128)
+        place = 0 if "first" in kind else -1
+        k[:, place], v[:, place] = 128**0.5 * direction, 0
+    return (x.to(DEVICE, torch.bfloat16) for x in (q, k, v))
