@@ -18,7 +18,7 @@ def filled_store(k_cache: Tensor, v_cache: Tensor, backend: str) -> Int8Store:
     slots = torch.arange(B * S, device=k_cache.device)[None]
     cos = k_cache.new_ones((1, B * S, D // 2), dtype=torch.float32)
     k, v = (x.reshape(1, B * S, H, D) for x in (k_cache, v_cache))
-    store.store(0, k, k, v, slots, cos, torch.zeros_like(cos), None, None, 0.0, backend, sets_scales=slots[0, :B])
+    store.store(0, (k, k, v), (slots, cos, torch.zeros_like(cos)), (None, None, 0.0), backend, sets_scales=slots[0, :B])
     return store
 
 

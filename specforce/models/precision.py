@@ -6,8 +6,7 @@ from typing import Any
 from torch import nn
 
 from ..ops.checks import MAX_WIDTH
-from ..ops.fp8 import tensor_core_problem
-from ..ops.fp8 import Fp8Linear
+from ..ops.fp8 import Fp8Linear, tensor_core_problem
 
 PRECISIONS = ("native", "fp8")
 # Those that run on every row of every pass. The prompt's keys are computed once, and stay as they are.

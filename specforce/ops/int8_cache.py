@@ -8,6 +8,8 @@ key_mean, key_scale, value_scale:  float32 [B, H, D]
 counts:       int64 [2]: how many numbers have saturated, and how many have been written
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -58,24 +60,19 @@ class Int8Store:
     def store(
         self,
         layer: int,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        slots: Tensor,
-        cos: Tensor,
-        sin: Tensor,
-        q_weight: Tensor | None,
-        k_weight: Tensor | None,
-        eps: float,
+        qkv: Sequence[Tensor],
+        places: Sequence[Tensor],
+        norm: tuple[Tensor | None, Tensor | None, float],
         backend: str,
         sets_scales: Tensor | None = None,
     ) -> Tensor:
-        """`int8_write`, which returns q. The videos `sets_scales` first take their scales from these rows."""
+        """`int8_write`, with its slots, cos and sin as `places`. The videos `sets_scales` first get new scales."""
         if sets_scales is not None:
+            (_, k, v), (_, cos, sin), (_, k_weight, eps) = qkv, places, norm
             self.set_scales(layer, qk_rope_torch(k.float(), cos, sin, k_weight, eps), v, sets_scales)
         tables = self.key_mean[layer], self.key_scale[layer], self.value_scale[layer]
         cache = self.keys[layer], self.values[layer], *tables, self.counts
-        return OPS.int8_write.default(q, k, v, *cache, slots, cos, sin, q_weight, k_weight, eps, backend)
+        return OPS.int8_write.default(*qkv, *cache, *places, *norm, backend)
 
     def set_scales(self, layer: int, k: Tensor, v: Tensor, rows: Tensor) -> None:
         """From rotated keys and values [1, N, H, D] that hold as many tokens for each of the cache's `rows`."""
@@ -197,7 +194,6 @@ def _int8_write(
     """`qk_rope_kv_write` for packed rows [1, N, H, D]. In `slots`, video b's slot s is b * S + s."""
     if is_per_head(k, q_weight, k_weight):
         raise ValueError("an 8-bit cache norms q and k over all heads; got a weight for each head alone")
-    key_scale = _by_channel(key_scale, value_scale)
     if backend == "triton":
         cache = keys, values, key_mean, key_scale, value_scale, counts
         return kernels().int8_write(q, k, v, *cache, slots, cos, sin, q_weight, k_weight, eps)
@@ -226,7 +222,6 @@ def _int8_attention(
     out: Tensor,
 ) -> None:
     """q and out are [B, N, H, D]; or with `q_len`, [1, N, H, D] that holds video after video."""
-    key_scale = _by_channel(key_scale, value_scale)
     if backend == "triton":
         hopper.launcher()(
             q, keys, values, out, q.shape[3] ** -0.5, kv_len=kv_len, q_len=q_len, packed=q_len is not None,
@@ -242,7 +237,3 @@ def _int8_attention(
         rows = max(1, MAX_LOGITS // (count * q.shape[2]))
         for part, its_out in zip(queries[b].split(rows), outs[b].split(rows), strict=True):
             its_out.copy_(int8_attention_torch(part, *cache))
-
-
-def _by_channel(key_scale: Tensor, like: Tensor) -> Tensor:
-    return key_scale if key_scale.ndim == 3 else key_scale[..., None].expand_as(like).contiguous()

@@ -50,9 +50,6 @@ class Tuning:
             return "the tuning record says that it is wrong on this card; `specforce tune` checks it again"
         return None
 
-    def hopper_rows(self, q: torch.Tensor) -> int | None:
-        return self.hopper_min_rows.get((q.dtype, q.shape[3]))
-
     def cudnn_suits(self, tiles: int, head_dim: int, keys: int) -> bool:
         """The rule for a shape that the table lacks."""
         return keys >= self.cudnn_min_keys and tiles >= self.cudnn_wins_from.get(head_dim, self.cudnn_min_tiles)

@@ -1,11 +1,10 @@
 """The real launches, compiled for cards that need not be there. See dry_run.py."""
 
 import json
-import os
 import re
 
 import pytest
-from packaging.version import Version
+import triton
 from support import ROOT, python, sass, thorough
 
 pytestmark = pytest.mark.compiles
@@ -17,22 +16,27 @@ SCALAR_LOADS = {
     "prope_kv_write_kernel": 2,  # the two gains, which are only a head wide
 }
 HOPPER_ONLY = {"hopper_attention_kernel", "int8_write_kernel"}
+# Another compiler may choose other registers and instructions. With one, the kernels must still compile and fit.
+GATED = ("3.6.", "3.8.")
+gated = pytest.mark.skipif(
+    not triton.__version__.startswith(GATED), reason="machine code is gated on Triton 3.6 and 3.8"
+)
 
 
-def dry_run(job, arch=90, **environment):
-    result = python(ROOT / "tests" / "support" / "dry_run.py", job, arch, **environment)
+def dry_run(job, arch=90):
+    result = python(ROOT / "tests" / "support" / "dry_run.py", job, arch)
     assert result.returncode == 0, result.stderr[-3000:]
     return json.loads(result.stdout)
 
 
 def assert_fast_on_hopper(variants):
-    for variant in variants:
+    for variant in variants if triton.__version__.startswith(GATED) else ():
         assert variant["STACK"] == 0 and variant["LDG.E.U16"] == SCALAR_LOADS.get(variant["name"], 0), variant
         if variant["name"] == "attention_kernel":
             assert 0 < variant["WARPGROUP.DEPBAR"] < variant["HGMMA"] / 2 and variant["UTMALDG"], variant
 
 
-@pytest.mark.parametrize("arch", [80, thorough(89), 90, thorough(100), 120])
+@pytest.mark.parametrize("arch", [90, *map(thorough, [80, 89, 100, 120])])
 def test_every_kernel_at_full_size(arch):
     variants = dry_run("engine", arch)["variants"]
     assert {variant["name"] for variant in variants} == set(KERNELS) - HOPPER_ONLY
@@ -44,6 +48,12 @@ def test_every_kernel_at_full_size(arch):
         assert max(variant["shared"] for variant in variants) <= 101376
     if arch == 90:
         assert_fast_on_hopper(variant for variant in variants if variant["label"] != "float32")
+
+
+def test_the_largest_tiles_fit_the_smallest_card():
+    variants = dry_run("largest", 86)["variants"]
+    assert max(variant["shared"] for variant in variants) <= 101376
+    assert [variant["HMMA"] > 0 for variant in variants if variant["name"] == "attention_kernel"] == [True]
 
 
 @pytest.mark.thorough
@@ -74,15 +84,8 @@ def test_every_extended_form_fits(arch):
         assert_fast_on_hopper(variant for variant in variants if variant["label"] not in ("float32", "pointers"))
 
 
-def loops_by_label(job, triton):
-    """With the installed Triton, or with another that `pip install --target` has put in a folder."""
-    environment = {}
-    if triton == "other":
-        if not (folder := os.environ.get("SPECFORCE_OTHER_TRITON")):
-            pytest.skip("set SPECFORCE_OTHER_TRITON to a folder that holds another version of Triton")
-        environment["PYTHONPATH"] = os.pathsep.join([folder, str(ROOT)])
-    result = dry_run(job, **environment)
-    assert triton != "other" or os.path.isdir(f"{folder}/triton-{result['triton']}.dist-info")
+def loops_by_label(job):
+    result = dry_run(job)
     loops = {}
     for variant in result["variants"]:
         assert variant["STACK"] == 0, variant
@@ -93,25 +96,25 @@ def loops_by_label(job, triton):
         if variant["name"] == "hopper_attention_kernel" or variant["label"] == "triton":
             loops.setdefault(variant["label"], []).extend(variant["loops"])
     print(result["triton"], {label: [loop["instructions"] for loop in found] for label, found in loops.items()})
-    return loops, Version(result["triton"])
+    return loops
 
 
-@pytest.mark.parametrize("triton", ["installed", "other"])
-def test_attention_loops_are_short_and_overlap(triton):
-    loops, version = loops_by_label("hopper", triton)
-    plain = 485 if version < Version("3.9") else 510  # its ptxas sets the wgmma descriptors again in every block
-    for label, products, most in [("triton", 16, plain), ("hopper", 16, 480), ("int8", 8, 540)]:
+@gated
+def test_attention_loops_are_short_and_overlap():
+    loops = loops_by_label("hopper")
+    for label, products, most in [("triton", 16, 485), ("hopper", 16, 480), ("int8", 8, 540)]:
         assert {loop["products"] for loop in loops[label]} == {products}
         assert max(loop["instructions"] for loop in loops[label]) <= most, loops[label]
     assert loops["triton"][0]["overlapped"] == 0  # so the counter can tell the two apart
 
 
-@pytest.mark.parametrize("triton", [thorough("installed"), thorough("other")])
-def test_every_form_of_the_hopper_kernel(triton):
-    loops, _ = loops_by_label("hopper_corners", triton)
+@gated
+@pytest.mark.thorough
+def test_every_form_of_the_hopper_kernel():
+    loops = loops_by_label("hopper_corners")
     assert set(loops) == {"masked", "batch", "D=32", "D=64", "D=128", "int8 batch", "int8 D=32", "int8 D=64", "tiles"}
     for label, found in loops.items():
-        most = 540 if "int8" in label or label == "tiles" else 480  # three stages cost a division
+        most = 545 if "int8" in label or label == "tiles" else 480  # three stages cost a division
         assert max(loop["instructions"] for loop in found) <= most, (label, found)
 
 

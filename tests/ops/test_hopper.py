@@ -11,7 +11,7 @@ from specforce import Window, generate, ops
 from specforce.bench import references
 from specforce.models.families import random_model
 from specforce.ops import tuning
-from specforce.ops.attention import hopper
+from specforce.ops.attention import hopper, select
 from specforce.triton_kernels.attention.tiles import HopperTiles
 from specforce.verifiers import FixedDepths
 
@@ -139,6 +139,7 @@ def test_auto_takes_it_only_from_a_record(on_hopper, as_a_card, monkeypatch):
     monkeypatch.setattr(tuning, "Tuning", record)
     monkeypatch.setattr(tuning, "describe_card", lambda device: None)
     tuning.tuning_for.cache_clear()
+    select.choose.cache_clear()
     assert ops.attention_choice(q, k, v, kv_len).backend == "hopper"
     assert ops.attention_choice(q[:, :129], k, v, kv_len).backend == "triton"
     assert ops.attention_choice(q, strided(k), v, kv_len).backend == "triton"

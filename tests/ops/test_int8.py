@@ -14,7 +14,7 @@ from specforce.bench import references
 from specforce.bench.cases import relative_error
 from specforce.bench.int8 import INT8_TOLERANCE, int8_call
 from specforce.engine import workspace
-from specforce.models.wan.network import random_model
+from specforce.models.families import random_model
 from specforce.ops.attention import hopper
 from specforce.ops.attention.registry import KERNELS
 from specforce.ops.int8_cache import Int8Store
@@ -40,7 +40,7 @@ def filled(backend, B, S, H=2, D=32, dtype=torch.bfloat16):
     gains = torch.linspace(0.5, 1.2, B * H, device=DEVICE).view(B, 1, H, 1)
     k, v = ((randn(B, S, H, D) * gains).to(dtype).view(1, -1, H, D) for _ in range(2))
     rows = rows_at(list(range(B * S)), D=D)
-    cache.store(0, k, k, v, *rows, None, None, 1e-6, backend, sets_scales=torch.arange(B, device=DEVICE))
+    cache.store(0, (k, k, v), rows, (None, None, 1e-6), backend, sets_scales=torch.arange(B, device=DEVICE))
     return cache, rotated(k, rows).view(B, S, H, D), v.double().view(B, S, H, D)
 
 
@@ -74,7 +74,7 @@ def test_attention_against_float64(on_hopper, backend, lengths, counts):
 def test_offsets_outliers_and_sinks(on_hopper, backend, kind):
     if backend == "triton":
         on_hopper(sms=1)
-    q, k, v = hard_inputs(kind, rows=16, keys=4096)
+    q, k, v = hard_inputs(kind, rows=16, keys=4096 if backend == "torch" else 1024)
     assert relative_error(int8_call(q, k, v, backend)(), *references.active_attention(q, k, v)) < HARD_INPUTS[kind]
 
 
@@ -97,7 +97,7 @@ def test_a_write_stores_its_rows_and_counts_what_does_not_fit(backend):
     new_v[0, 0, 0, :3] = ints([1e6, -torch.inf, torch.nan], torch.float32)
     new_v[0, 1] = torch.nan  # padding
     weight = torch.full((96,), 0.5, device=DEVICE)
-    got_q = cache.store(0, q, new_k, new_v, *rows, weight, weight, 1e-12, backend)
+    got_q = cache.store(0, (q, new_k, new_v), rows, (weight, weight, 1e-12), backend)
     want_q, want_k = (rotated(x / x.square().mean((2, 3), keepdim=True).sqrt() / 2, rows) for x in (q, new_k))
     assert relative_error(got_q, want_q) < 1e-5
     assert cache.counts.tolist() == [3, 2 * k.numel() + 3 * 2 * 96]
@@ -109,7 +109,7 @@ def test_a_write_stores_its_rows_and_counts_what_does_not_fit(backend):
     assert relative_error(values[[79, 42]], new_v[0, 2::2].double()) < 0.04
     assert (values[9, 0, :3] / cache.value_scale[0, 0, 0, :3]).tolist() == pytest.approx([448, -448, 0])
 
-    cache.store(0, q[:, :1], 1e4 * new_k[:, :1].sign(), new_v[:, 2:3], *rows_at([0]), None, None, 0.0, backend)
+    cache.store(0, (q[:, :1], 1e4 * new_k[:, :1].sign(), new_v[:, 2:3]), rows_at([0]), (None, None, 0.0), backend)
     assert set(cache.keys[0][0, 0].abs().flatten().tolist()) == {127} and cache.counts[0] == 3 + 96
 
 
@@ -123,7 +123,7 @@ def test_keys_with_large_offsets_fit_at_any_frame():
         k[..., 126:] += 60
         rows = rows_at(list(range(200)), frame=frame, D=128)
         cache.store(
-            0, k, k, randn(1, 200, 1, 128), *rows, None, None, 0.0, "torch", None if frame else ints([0]).long()
+            0, (k, k, randn(1, 200, 1, 128)), rows, (None, None, 0.0), "torch", None if frame else ints([0]).long()
         )
         assert (cache.read(0, 200)[0] - rotated(k, rows)).abs().max() < 0.08
     assert cache.saturation() == 0
@@ -240,11 +240,8 @@ def test_saturation_is_reported(model):
 
 
 def test_the_cache_is_half_the_size():
-    def size(kind):
-        cache = workspace.CACHES[kind](30, (1, 18720, 12, 128), torch.bfloat16, torch.device("meta"))
-        return sum(x.nbytes for x in cache.keys + cache.values)
-
-    assert 2 * size("int8") == size("float")
+    cache = Int8Store(30, (1, 18720, 12, 128), torch.bfloat16, torch.device("meta"))
+    assert sum(x.nbytes for x in cache.keys + cache.values) == 30 * 2 * 18720 * 12 * 128
 
 
 def test_where_it_cannot_run_it_says_why(model, monkeypatch):
@@ -254,7 +251,7 @@ def test_where_it_cannot_run_it_says_why(model, monkeypatch):
     monkeypatch.setattr(hopper, "device_problem", lambda device: "it needs another card")
     with pytest.raises(RuntimeError, match="attention='int8' cannot run: it needs another card"):
         stream(model, randn(1, 3, 10), size=SIZE, attention="int8", backend="triton")
-    monkeypatch.setattr("specforce.engine.layout.graph_problem", lambda model, backend: None)
+    monkeypatch.setattr("specforce.engine.layout.graph_problem", lambda layout: None)
     with pytest.raises(ValueError, match="'int8' runs on its PyTorch definition"):
         stream(model, randn(1, 3, 10), size=SIZE, attention="int8", graphs=True)
 

@@ -16,15 +16,14 @@ import torch
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime import _allocation
 
 from specforce import generate, ops, speculative, warm_up
 from specforce.engine import draft, graphs, layout, request
 from specforce.engine.arguments import check_request
 from specforce.engine.cache import TextCache
-from specforce.engine.int8_cache import Int8Cache
 from specforce.engine.runner import Runner
-from specforce.engine.segments import AttentionPlan, Segment
 from specforce.engine.video import Video
 from specforce.engine.workspace import Workspace
 from specforce.models.families import outline
@@ -32,6 +31,7 @@ from specforce.models.wan.config import WanConfig
 from specforce.ops import backends, tuning
 from specforce.ops.attention import cudnn
 from specforce.ops.attention.hopper import launcher
+from specforce.ops.int8_cache import Int8Store
 from specforce.ops.registry import IMPLEMENTATIONS
 from specforce.triton_kernels.attention.tiles import HopperTiles
 from specforce.verifiers import FixedBudget, FixedDepths, TrainingFree
@@ -142,11 +142,8 @@ def engine(driver):
     torch.ops.specforce.quantise_rows(rows, False, "triton")
     torch.ops.specforce.quantise_rows(empty(1, 4680, 8960), True, "triton")
 
-    caches, angles, places = empty(29, 18720, 12, 128), empty(4680, 64, dtype=torch.float32), video.all_tokens.index[0]
-    maps = empty(4680, 129), empty(29, 3201, 256), empty(29, 256, 3072)
-    tokens = empty(29, 4680, 3072), places, mask.flatten(), places, angles, angles
-    ops.kv_refresh(caches, caches, *tokens, *maps, backend="triton")
-
+    refresh_call()
+    angles, places = empty(4680, 64, dtype=torch.float32), video.all_tokens.index[0]
     ops.merge_attention([q] * 3, [empty(1, 12, 4680, dtype=torch.float32)] * 3, backend="triton")
 
     heads, both = empty(1, 4680, 3, 16, 128).unbind(2), empty(1, 32, 39425, 128).transpose(1, 2)
@@ -159,6 +156,19 @@ def engine(driver):
     ops.masked_attention(q, cache, cache, mask.view(1, -1), empty(1, dtype=torch.int32), backend="triton")
     driver.label = "float32"
     ops.active_attention(q.float(), cache.float(), cache.float(), backend="triton")
+
+
+def refresh_call():
+    caches, angles = empty(29, 18720, 12, 128), empty(4680, 64, dtype=torch.float32)
+    places, maps = empty(4680, dtype=torch.int32), (empty(4680, 129), empty(29, 3201, 256), empty(29, 256, 3072))
+    tokens = empty(29, 4680, 3072), places, empty(4680, dtype=torch.bool), places, angles, angles
+    ops.kv_refresh(caches, caches, *tokens, *maps, backend="triton")
+
+
+def largest(driver):
+    """The two kernels that need much shared memory."""
+    ops.active_attention(empty(1, 4680, 12, 128), *empty(2, 1, 18720, 12, 128), backend="triton")
+    refresh_call()
 
 
 def corners(driver):
@@ -224,20 +234,11 @@ def hopper(driver):
 
 def int8_layer(B, N, H, D, dtype):
     """A layer's write and attention on an 8-bit cache."""
-    cache = Int8Cache(1, (B, 18720, H, D), dtype, torch.device("meta"))
+    cache = Int8Store(1, (B, 18720, H, D), dtype, torch.device("meta"))
     lengths, angles = empty(B, dtype=torch.int32), empty(1, N, D // 2, dtype=torch.float32)
-    plan = AttentionPlan("int8", lengths)
-    segment = Segment(
-        empty(1, N, dtype=torch.int64),
-        angles,
-        angles,
-        attention=plan,
-        counts=lengths if B > 1 else None,
-        sets_scales=empty(B, dtype=torch.int64),
-    )
-    weight = empty(H * D, dtype=dtype)
-    q = cache.write(0, segment, empty(1, N, 3, H, D, dtype=dtype).unbind(2), (weight, weight, 1e-6), "triton")
-    cache.attend(0, segment, q, None, "triton")
+    qkv, places = empty(1, N, 3, H, D, dtype=dtype).unbind(2), (empty(1, N, dtype=torch.int64), angles, angles)
+    q = cache.store(0, qkv, places, (*empty(2, H * D, dtype=dtype), 1e-6), "triton", empty(B, dtype=torch.int64))
+    cache.attention(0, q, lengths, lengths if B > 1 else None, None, "triton")
 
 
 def hopper_corners(driver):
@@ -260,7 +261,14 @@ def hopper_corners(driver):
     launcher()(q, cache, cache, q, 0.1, kv_len=lengths, tiles=HopperTiles(stages=3, turns=False))
 
 
+def skip_the_assembler():
+    """For jobs that only count variants. Theirs get keys of their own in Triton's cache, so no card is given one."""
+    CUDABackend.hash = lambda self: "not assembled"
+    CUDABackend.make_cubin = lambda *_: b"not assembled"
+
+
 def recompiles(driver):
+    skip_the_assembler()
     cache = empty(1, 18720, 12, 128)
     for driver.label, rows in (("warm-up", (1, 200)), ("later", range(201))):
         for N in rows:
@@ -270,6 +278,7 @@ def recompiles(driver):
 
 def warm(driver):
     """`warm_up`, and then whole rollouts as an H100 would run them. The host's reads get made-up answers."""
+    skip_the_assembler()
     counts = itertools.cycle([4680, 3000, 2049, 2048, 1100, 700, 129, 64, 1, 0])
     draft.read_back = speculative.read_back = lambda video, step, draft, *asked: [next(counts) for _ in asked]
     TextCache.collapse = lambda self, prompt, rows: prompt
@@ -317,7 +326,7 @@ if __name__ == "__main__":
     allocator = object()
     triton.set_allocator(allocator)
     with torch.inference_mode(), RunLaunchers():
-        jobs = engine, corners, extended, extended_corners, hopper, hopper_corners, recompiles, warm
+        jobs = engine, largest, corners, extended, extended_corners, hopper, hopper_corners, recompiles, warm
         {job.__name__: job for job in jobs}[sys.argv[1]](stand_in)
     assert _allocation._allocator.get() is allocator
     print(json.dumps({"triton": triton.__version__, "variants": stand_in.variants, "events": stand_in.events}))

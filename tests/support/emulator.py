@@ -48,8 +48,10 @@ class Pointer:
         self.memory[offsets] = values[mask].to(self.memory.dtype)
 
 
-class Tile(Tensor):
-    store = Tensor.copy_
+def new_tile(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    tile = torch.full(shape, 99).to(dtype)
+    tile.store = tile.copy_
+    return tile
 
 
 @dataclass
@@ -72,18 +74,18 @@ def language(job: int) -> dict[str, Any]:
         return None
 
     def allocate(dtype: torch.dtype, shape: Sequence[int], layout: None) -> SimpleNamespace:
-        slots: list[Any] = [torch.full(shape[1:], 99).to(dtype).as_subclass(Tile) for _ in range(shape[0])]
+        slots: list[Any] = [new_tile(shape[1:], dtype) for _ in range(shape[0])]
         if dtype == torch.int64:
             barriers.extend(slots := [Barrier() for _ in slots])
         return SimpleNamespace(index=slots.__getitem__, shape=shape, dtype=dtype)
 
-    def copy(cache: SimpleNamespace, corner: Sequence[int], barrier: Barrier, tile: Tile) -> None:
+    def copy(cache: SimpleNamespace, corner: Sequence[int], barrier: Barrier, tile: Tensor) -> None:
         rows, columns = (start + torch.arange(n) for start, n in zip(corner, tile.shape, strict=True))
         inside = ((rows >= 0) & (rows < cache.shape[0]))[:, None] & (columns < cache.shape[1])
         barrier.copies.append((tile, (cache.base + rows[:, None] * cache.strides[0] + columns).load(inside)))
 
     def mma(a: Tensor, b: Tensor, acc: Tensor, *, is_async: bool, use_acc: bool = True) -> Tensor:
-        return (a.float() @ b.float()).as_subclass(Tensor) + (acc if use_acc else 0)
+        return a.float() @ b.float() + (acc if use_acc else 0)
 
     def warp_specialize(partitions: Sequence[Any], warps: Sequence[int], registers: Sequence[int]) -> None:
         for function, arguments in reversed(partitions):

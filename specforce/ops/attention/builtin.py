@@ -7,7 +7,7 @@ from torch import Tensor
 from .. import backends
 from ..tuning import tuning_for
 from . import cudnn, hopper
-from .reference import active_attention_torch, extended_attention_torch, packed_attention_torch
+from .reference import attention_torch
 from .registry import AttentionCall, AttentionKernel, add_kernel, deliver
 from .select import choose
 
@@ -16,9 +16,10 @@ WIDEST_TUNED_HEAD = 128  # a tuning record's tiles would not fit wider ones into
 
 
 def _run_triton(call: AttentionCall, out: Tensor | None) -> Tensor:
-    tiles = tuning_for(call.q.device).tiles(call.q.shape[1], call.q.element_size())
-    if call.q.shape[3] > WIDEST_TUNED_HEAD:
-        tiles = None
+    tuning = tuning_for(call.q.device)
+    if problem := tuning.problem("triton"):
+        raise RuntimeError(f"the Triton attention kernel cannot run: {problem}, and backend='torch' does without it")
+    tiles = tuning.tiles(call.q.shape[1], call.q.element_size()) if call.q.shape[3] <= WIDEST_TUNED_HEAD else None
     return _launch(backends.kernels().plain_attention, call, out, tiles, cache_index=call.cache_index, lse=call.lse)
 
 
@@ -51,14 +52,7 @@ def _launch(
 
 
 def _run_torch(call: AttentionCall, out: Tensor | None) -> Tensor:
-    if call.cache_index is not None or call.lse is not None:
-        result = extended_attention_torch(call)
-    elif call.packed:
-        assert call.q_len is not None
-        result = packed_attention_torch(call.q, call.k, call.v, call.kv_len, call.q_len, call.last_key_bias, call.scale)
-    else:
-        result = active_attention_torch(call.q, call.k, call.v, call.kv_len, call.q_len, call.last_key_bias, call.scale)
-    return deliver(result, out)
+    return deliver(attention_torch(call), out)
 
 
 def _run_cudnn(call: AttentionCall, out: Tensor | None) -> Tensor:
@@ -93,7 +87,7 @@ CUDNN = add_kernel(
     AttentionKernel(
         "cudnn",
         _run_cudnn,
-        problem=lambda q, k, v: cudnn.cudnn_problem(q, k, v),
+        problem=lambda q, k, v: cudnn.cudnn_problem(q, k, v) or tuning_for(q.device).problem("cudnn"),
         host_lengths=True,
         plans_by_shape=True,
     )
@@ -106,7 +100,7 @@ HOPPER = add_kernel(
 _INT8_KERNEL = AttentionKernel(
     "int8",
     _refuse_floats,
-    problem=lambda q, k, v: hopper.device_problem(q.device),
+    problem=lambda q, k, v: hopper.device_problem(q.device) or tuning_for(q.device).problem("int8"),
     host_lengths=False,
     head_dims=hopper.HEAD_DIMS,
     cache="int8",

@@ -16,12 +16,13 @@ def choose(
 ) -> AttentionChoice:
     """Among kernels that could all take q of `shape` [B, N, H, D]. The first runs unless another should be faster."""
     tuning = tuning_for(device)
+    offered = offered[0], *(name for name in offered[1:] if name not in tuning.wrong)
     choice = _cudnn_or_ours(tuning, *shape, keys) if "cudnn" in offered else None
     if offered == ("cudnn",):
         return AttentionChoice("cudnn", (choice and choice.splits) or 1, "asked for")
     if choice is None:
         choice = AttentionChoice(offered[0], None, "no other kernel takes the call")
-    min_rows = tuning.hopper_min_rows if tuning.hopper_passed_on in (None, (dtype, shape[3])) else None
+    min_rows = tuning.hopper_min_rows.get((dtype, shape[3]))
     if choice.backend == "triton" and "hopper" in offered and min_rows is not None and shape[1] >= min_rows:
         return AttentionChoice("hopper", None, f"measured to beat triton from {min_rows} rows")
     return choice
@@ -31,8 +32,8 @@ def _cudnn_or_ours(tuning: Tuning, B: int, rows: int, H: int, D: int, keys: int)
     if B == 1 and (measured := tuning.attention_table.get((table_rows(rows), H, D, keys))):
         return measured
     tiles = B * H * bucket(rows) // BUCKET
-    if tiles < tuning.cudnn_min_tiles or rows <= FEW_ROWS or keys < tuning.cudnn_min_keys:
-        return AttentionChoice("triton", None, "rule: few rows or keys")
+    if rows <= FEW_ROWS or not tuning.cudnn_suits(tiles, D, keys):
+        return AttentionChoice("triton", None, "rule: too few rows or keys for cuDNN to win")
     splits = rank_splits(tiles, keys, tuning.sms, tuning)[0] if B == 1 else 1
     return AttentionChoice("cudnn", splits, "rule: many rows")
 
