@@ -11,12 +11,12 @@ from typing import Any
 import pytest
 import torch
 from measure import DEVICE, ON_CARD
+from specforce.bench.refresh_cost import random_refresh
 
 from specforce import Window, open_video, stream, warm_up
 from specforce.bench import timing
 from specforce.bench.cases import relative_error
 from specforce.bench.figures import refresh_figures
-from specforce.bench.refresh_cost import random_refresh
 from specforce.bench.runs import Run, Setup, time_runs
 from specforce.bench.throughput import tolerance
 from specforce.bench.workload import clustered_depths

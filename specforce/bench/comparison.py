@@ -1,14 +1,14 @@
 """What has changed between two throughput reports, beyond their noise."""
 
 import math
-from pathlib import Path
+import os
 from typing import Any
 
 from ..utils.description import describe
-from ..utils.files import check_format, read_json
+from .report import Report
+from .tables import BASELINES, label
 
 FORMAT = "specforce-bench"
-VERSION = 1
 STANDARD_ERRORS = 3  # of a difference, beyond which it counts
 LEAST_NOISE = 0.01  # repeats within a run do not show what drifts between runs
 SETTINGS = (
@@ -20,9 +20,8 @@ IMPLIED = {"precision": "native", "attention": "auto", "refresh_maps": None, "ra
 Speeds = dict[str, tuple[float, float | None]]  # by name: FPS, and its standard error over it if that is known
 
 
-def read_report(path: Path) -> dict[str, Any]:
-    report = read_json(path)
-    check_format(path, report, FORMAT, VERSION)
+def read_report(path: str | os.PathLike[str]) -> Report:
+    report = Report.load(path, FORMAT)
     try:
         speeds = _speeds(report)
         is_right = all(check["ok"] for check in report.get("checks", []))
@@ -36,7 +35,8 @@ def read_report(path: Path) -> dict[str, Any]:
 
 
 def compare(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    was, now = (describe("", {name: (IMPLIED | report).get(name) for name in SETTINGS}) for report in (old, new))
+    names = [name for name in SETTINGS if name in new]  # a projection has fewer
+    was, now = (describe("", {name: (IMPLIED | report).get(name) for name in names}) for report in (old, new))
     settings = {name: [was.get(name), now.get(name)] for name in was | now if was.get(name) != now.get(name)}
     before, after = _speeds(old), _speeds(new)
     return {
@@ -59,17 +59,17 @@ def _change(old: float, old_error: float | None, new: float, new_error: float | 
 
 
 def _speeds(report: dict[str, Any]) -> Speeds:
-    runs = {"plain PyTorch": report["plain"]} if "plain" in report else {}
-    runs |= {f"{run['mean_steps']:.2f} steps": run for run in report.get("runs", [])}
+    runs = {title: report[name] for name, title in BASELINES.items() if name in report}
+    runs |= {label(run): run for run in report.get("runs", [])}
     stages = [stage for stage in report.get("ablation", []) if "fps" in stage]
-    runs |= {f"ablation at {stage['mean_steps']:.2f} steps: {stage['name']}": stage for stage in stages}
+    runs |= {f"ablation at {label(stage)}: {stage['name']}": stage for stage in stages}
     speeds: Speeds = {}
     for name, run in runs.items():
         for span, fps in run["fps"].items():
             if fps is not None:
                 speeds[f"{name}, {span.replace('_', ' ')}"] = _speed(fps, run.get("fps_error", {}).get(span))
     for run in report.get("end_to_end", {}).get("runs", []):
-        name = f"{run['mean_steps']:.2f} steps end to end ({report['end_to_end']['decoder']})"
+        name = f"{label(run)} end to end ({report['end_to_end']['decoder']})"
         speeds[name] = _speed(run["fps"], run.get("fps_error"))
     return speeds
 

@@ -32,3 +32,16 @@ def versions() -> dict[str, Any]:
         triton = None
     ours = {"specforce": __version__, "python": platform.python_version()}
     return {**ours, "torch": str(torch.__version__), "triton": triton, "cuda": torch.version.cuda}
+
+
+def running_on(model: Any, kernels: Any) -> dict[str, str]:
+    """What every command's report says of the device and the arithmetic."""
+    from ..models.precision import precision_of  # late, as the tuner imports this file without the models
+
+    return {
+        "device": device_name(model.device),
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "precision": precision_of(model),
+        "backend": backend_name(kernels.backend),
+        "attention": kernels.asked_attention,
+    }

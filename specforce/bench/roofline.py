@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..engine.window import Window
-from ..models.networks import NetworkConfig
-from .spans import fps_by_span, spans
-from .workload import PassWork, chunk_passes
+from ..models.base import Config
+from .figures import Times
+from .flops import PassWork, chunk_passes
 
 
 class Card(NamedTuple):
@@ -40,27 +40,35 @@ def card_problem(card: str, precision: str, attention: str) -> str | None:
 
 
 class Roofline(NamedTuple):
-    config: NetworkConfig
+    config: Config
     window: Window
     card: str
     precision: str
     attention: str
     ranks: int = 1  # cards, which share the work at no cost
 
-    def limits(self, depths: Tensor) -> dict[str, Any]:
-        """For a clip with these depths: its FPS by span, and a chunk's work and times in the last span that it has."""
-        batch, frames = depths.shape[:2]
-        chunks = chunk_passes(self.config, self.window, depths)
-        times = [sum(map(self._seconds, passes), Counter()) for passes in chunks]
-        *_, span = (span for span in spans(self.window, frames).values() if span)
-        count = len(chunks[span])
-        passes = [work for passes in chunks[span] for work in passes]
+    def times(self, depths: Tensor) -> Times:
+        """Of a clip with these depths, as if it had been timed once."""
+        chunks = [list(map(self._seconds, passes)) for passes in chunk_passes(self.config, self.window, depths)]
+        steps = [{f"step {n}": [sum(parts.values())] for n, parts in enumerate(chunk, 1)} for chunk in chunks]
+        return Times(self.window, depths, [[sum(sum(parts.values()) for parts in chunk) for chunk in chunks]], [steps])
+
+    def beside(self, measured: Times) -> dict[str, Any]:
+        """By span, the limit and the share of it that was measured."""
+        limits, fps = (times.fps(times.seconds) for times in (self.times(measured.depths), measured))
+        return {name: limit and {"fps": limit, "share": fps[name] / limit} for name, limit in limits.items()}
+
+    def limits(self, times: Times) -> dict[str, Any]:
+        """A projected clip's FPS by span, and a chunk's work and times in the last span that it has."""
+        chunks = chunk_passes(self.config, self.window, times.depths)[times.last_span]
+        passes = [work for chunk in chunks for work in chunk]
+        parts = sum(map(self._seconds, passes), Counter())
         return {
-            "mean_steps": float(depths.double().mean()),
-            "fps": fps_by_span(self.window, batch, [sum(parts.values()) for parts in times]),
-            "chunk_tflop": sum(work.flops for work in passes) / count / 1e12,
-            "chunk_gb": sum(sum(self._bytes(work)) for work in passes) / count / 1e9,
-            "chunk_ms": {name: 1e3 * seconds / count for name, seconds in sum(times[span], Counter()).items()},
+            "mean_steps": times.mean_steps,
+            "fps": times.fps(times.seconds),
+            "chunk_tflop": sum(work.flops for work in passes) / len(chunks) / 1e12,
+            "chunk_gb": sum(sum(self._bytes(work)) for work in passes) / len(chunks) / 1e9,
+            "chunk_ms": {name: 1e3 * seconds / len(chunks) for name, seconds in parts.items()},
         }
 
     def _bytes(self, work: PassWork) -> tuple[int, int, int]:
@@ -70,7 +78,9 @@ class Roofline(NamedTuple):
         dim = self.config.dim
         row = 2 * 20 * dim  # three residual norms move 12 widths, RoPE with the cache write 6, and the text norm 2
         if is_fp8:
-            row += 3 * (self.config.ffn_dim + 2 * dim) - 3 * dim  # three more quantisations; the norms write bytes
+            row += (
+                3 * (getattr(self.config, "ffn_dim", 4 * dim) + 2 * dim) - 3 * dim
+            )  # three more quantisations; the norms write bytes
         if is_int8:
             row -= 2 * dim
         return work.weights * (1 if is_fp8 else 2), work.cached * (1 if is_int8 else 2), work.layer_rows * row

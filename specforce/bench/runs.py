@@ -1,8 +1,7 @@
 """Whole rollouts, timed chunk by chunk."""
 
-import statistics
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,79 +9,74 @@ import torch
 from torch import Tensor
 
 from ..engine.arguments import check_request
+from ..engine.options import Kernels, resolve_kernels
 from ..engine.request import Request
 from ..engine.window import Window
-from ..generation import Stream, stream
-from ..models.hy_worldplay.network import WorldPlay
-from ..models.networks import Network
+from ..generation import Stream, start_stream
+from ..method import Method
+from ..models.base import Generator
+from ..models.benchmark import PROMPT_ROWS
+from ..models.pending import benchmark_of, stand_in_conditioning, warm_up_for
+from ..models.precision import precision_of
 from ..models.traits import traits_of
 from ..refresh.kv_refresh import KVRefresh
-from ..world import Camera, PosedScene, PosePath, Scene, poses_from_actions, random_actions
-from ..world.pose_strings import random_pose_string
+from ..speculative import SpeculativeForcing
+from ..verifiers import FixedDepths
 from . import timing
 from .cases import relative_error
-from .plain_sampler import plain_chunks
-from .plain_worldplay import plain_worldplay_chunks
-from .workload import PROMPT_ROWS, ReplayedDepths
+from .figures import Times
+from .flops import STEPS
+from .workload import ReplayedDepths
+
+# Between two routes to the same latents. Rounding in half precision adds up over layers, steps and chunks.
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+# A value near a tie of 8-bit rounding falls either way, by a whole step of the format, and later layers add to that.
+EIGHT_BIT_TOLERANCE = 1e-1
+BARE = {"backend": "torch", "attention": "auto", "graphs": False, "merge": False}
 
 
 @dataclass(frozen=True)
 class Setup:
-    model: Network
+    model: Generator
     batch: int
     frames: int
     size: tuple[int, int]
     window: Window
-    backend: str = "auto"
-    graphs: bool | None = None
-    merge: bool = True
-    group: Any = None
-    attention: str = "auto"
-    refresh: KVRefresh | None = None  # for the runs that have a verifier
+    engine: dict[str, Any] = field(default_factory=dict)  # the keywords of `stream` that say how to run
+    refresh: KVRefresh | None = None  # for the runs that replay depths
 
-    @property
-    def shape(self) -> dict[str, Any]:
-        names = "frames", "size", "window", "backend", "attention", "graphs", "group"
-        return {name: getattr(self, name) for name in names}
-
-    @property
-    def patch(self) -> int:
-        return traits_of(self.model).patch
+    def running(self, **engine: Any) -> "Setup":
+        return replace(self, engine=self.engine | engine)
 
     @property
     def grid(self) -> tuple[int, int]:
-        return self.size[0] // self.patch, self.size[1] // self.patch
+        patch = traits_of(self.model).patch
+        return self.size[0] // patch, self.size[1] // patch
 
     @property
     def chunks(self) -> int:
         return self.frames // self.window.chunk
 
-    @property
-    def uses_graphs(self) -> bool:
-        return self.request().layout.graphs
-
-    def request(self) -> Request:
-        return check_request(self.model, self.prompt(), conditioning=self.conditioning, **self.shape)
-
     @cached_property
-    def conditioning(self) -> Scene | PosedScene | None:
-        """For a world model: random image channels, and a random camera path."""
-        config = self.model.config
-        if not config.camera:
-            return None
-        if isinstance(self.model, WorldPlay):
-            vision = self._random(1, self.model.config.vision_len, self.model.config.vision_dim)
-            path = PosePath(random_pose_string(0, self.frames - 1))
-            return PosedScene(self._random(1, config.out_dim, 1, *self.size), vision, path)
-        image = self._random(1, config.in_dim - config.out_dim, self.frames, *self.size)
-        return Scene(image, Camera(poses_from_actions(random_actions(0, 4 * self.frames - 4)), chunk=self.window.chunk))
+    def conditioning(self) -> Any:
+        return stand_in_conditioning(self.model, self.frames, self.size, self.window)
 
     def prompt(self) -> Tensor:
-        config = self.model.config
-        return self._random(self.batch, min(PROMPT_ROWS, config.text_len), config.text_dim)
-
-    def _random(self, *shape: int) -> Tensor:
+        shape = self.batch, min(PROMPT_ROWS, self.model.config.text_len), self.model.config.text_dim
         return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(self.model.device)
+
+    def request(self) -> Request:
+        video = {"frames": self.frames, "size": self.size, "window": self.window, "conditioning": self.conditioning}
+        return check_request(self.model, self.prompt(), **video, **self.engine)
+
+    def replaying(self, depths: Tensor) -> "Run":
+        return Run(self, SpeculativeForcing(ReplayedDepths(depths), self.refresh))
+
+    def check(self, name: str, errors: list[float]) -> dict[str, Any]:
+        has_8_bits = precision_of(self.model) == "fp8" or self.engine.get("attention") == "int8"
+        tolerance = EIGHT_BIT_TOLERANCE if has_8_bits else TOLERANCES[self.model.dtype]
+        error = float(torch.tensor(errors).max())  # unlike Python's max, it keeps a NaN
+        return {"name": name, "error": error, "ok": error <= tolerance}
 
 
 @dataclass
@@ -90,62 +84,82 @@ class Run:
     """One configuration, and what its repeats measured."""
 
     setup: Setup
-    depths: Tensor | None = None  # None is four steps without a verifier
-    plain: bool = False
-    repeats: list[list[float]] = field(default_factory=list)  # seconds, by repeat and chunk
-    latents: list[Tensor] = field(default_factory=list)  # of the last repeat
-    steps: list[list[dict[str, list[float]]]] = field(default_factory=list)  # `timed_steps`, by repeat and chunk
+    method: Method = SpeculativeForcing(None)  # noqa: RUF009 (it is frozen)
+    name: str | None = None  # of a method that the user chose
+    plain: Callable[..., Any] | None = None  # then the family's plain sampler runs, with this around its blocks
+    repeats: list[list[float]] = field(default_factory=list)
+    steps: list[list[dict[str, list[float]]]] = field(default_factory=list)
+    latents: list[Tensor] = field(default_factory=list)  # of the last repeat, by chunk
+    depths: list[Tensor] = field(default_factory=list)
 
-    def start(self) -> Iterator[Tensor]:
-        setup = self.setup
-        if not self.plain:
-            return (chunk.latents for chunk in self.chunks())
-        if isinstance(setup.model, WorldPlay):
-            assert isinstance(setup.conditioning, PosedScene)
-            return plain_worldplay_chunks(setup.model, setup.prompt(), setup.frames, setup.conditioning)
-        return plain_chunks(setup.model, setup.prompt(), setup.frames, setup.size, setup.window, setup.conditioning)
+    def warm_up(self) -> None:
+        warm_up_for(self.setup.model, self.setup.request(), self.method, tune=True)
 
     def chunks(self) -> Stream[Tensor]:
+        return start_stream(self.setup.model, self.setup.request(), self.method)
+
+    def start(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each chunk's latents and depths."""
         setup = self.setup
-        verifier = None if self.depths is None else ReplayedDepths(self.depths)
-        return stream(
-            setup.model,
-            setup.prompt(),
-            verifier=verifier,
-            refresh=None if verifier is None else setup.refresh,
-            merge=setup.merge,
-            conditioning=setup.conditioning,
-            **setup.shape,
-        )
+        if self.plain is None:
+            return ((chunk.latents, chunk.depths) for chunk in self.chunks())
+        sampler = benchmark_of(setup.model.config).plain_chunks
+        assert sampler is not None
+        video = setup.frames, setup.size, setup.window, setup.conditioning
+        depths = torch.full((setup.batch, setup.window.chunk, *setup.grid), STEPS)
+        return ((latents, depths) for latents in sampler(setup.model, setup.prompt(), *video, self.plain))
 
     @property
-    def seconds(self) -> list[float]:
-        """Each chunk's median."""
-        return [statistics.median(times) for times in zip(*self.repeats, strict=True)]
+    def times(self) -> Times:
+        return Times(self.setup.window, torch.cat(self.depths, 1), self.repeats, self.steps)
+
+    @property
+    def label(self) -> str:
+        return self.name or f"{self.times.mean_steps:.2f} steps"
+
+    def reference(self) -> "Run":
+        """The same on the unmerged torch backend. A verifier's choices are replayed, as rounding can change them."""
+        method = self.method
+        if type(method) is SpeculativeForcing and method.verifier is not None:
+            method = replace(method, verifier=FixedDepths(self.times.depths))
+        reference = Run(self.setup.running(**BARE, group=None), method)
+        time_runs([reference])
+        return reference
 
     def error(self, other: "Run") -> float:
-        return relative_error(torch.cat(self.latents, 2), torch.cat(other.latents, 2).double())
+        """Of a method that the user chose, only until it first decides otherwise on the two routes."""
+        agree = [torch.equal(*pair) or not self.name for pair in zip(self.depths, other.depths, strict=True)]
+        count = max([*agree, False].index(False), 1)
+        return relative_error(torch.cat(self.latents[:count], 2), torch.cat(other.latents[:count], 2).double())
 
 
-def time_runs(runs: list[Run], repeats: int, tick: Callable[[], object] = lambda: None) -> None:
-    """Time the runs in turns, so that a machine's drift falls on all alike.
+def time_runs(runs: list[Run]) -> None:
+    """One more repeat of each, in turns, so that a machine's drift falls on all alike.
 
     A CPU drifts within seconds, so there a turn is a chunk. On a GPU it is a clip, and runs share a warm workspace.
     """
     device = runs[0].setup.model.device
-    for group in ([runs] if device.type == "cpu" else [[run] for run in runs]) * repeats:
+    for group in [runs] if device.type == "cpu" else [[run] for run in runs]:
         streams = [run.start() for run in group]
         for run in group:
             run.repeats.append([])
             run.steps.append([])
-            run.latents.clear()
+            run.latents, run.depths = [], []
         for _ in range(group[0].setup.chunks):
             for run, chunks in zip(group, streams, strict=True):
                 with timing.timed_steps(device) as steps:
-                    seconds, latents = timing.time_next(chunks, device)
+                    seconds, (latents, depths) = timing.timed(device, next, chunks)
                 run.steps[-1].append(steps)
                 run.repeats[-1].append(seconds)
-                run.latents.append(latents)
-                tick()
+                run.latents.append(latents.cpu())
+                run.depths.append(depths.cpu())
         for chunks in streams:
             next(chunks, None)  # ends it, so that its workspace is free for the next
+
+
+def chosen_kernels(model: Generator, backend: str, attention: str) -> Kernels:
+    """To a command, a kernel that cannot run here is a mistake in its arguments."""
+    try:
+        return resolve_kernels(model, backend, attention)
+    except RuntimeError as error:
+        raise ValueError(error) from None

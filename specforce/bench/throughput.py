@@ -1,9 +1,8 @@
-"""What `specforce bench` measures. Every timed rollout is checked against another route to the same latents."""
+"""A benchmark of clips. Every timed rollout is checked against another route to the same latents."""
 
 import statistics
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,200 +10,164 @@ import torch
 from torch import Tensor
 
 from ..engine.layout import no_graphs_reason
-from ..engine.workspace import free_workspaces
 from ..models.patches import to_tokens
-from ..models.precision import precision_of
+from ..models.pending import benchmark_of
+from ..models.traits import traits_of
 from ..rollout import inference, start_video
-from ..warmup import warm_up
 from . import timing
 from .end_to_end import DecoderChoice, measure_end_to_end
-from .figures import gains, mean_steps, refresh_figures, share_of_limit, speeds, step_shares
-from .progress import Progress
+from .figures import refresh_figures, run_figures, speeds
 from .roofline import Roofline
-from .runs import Run, Setup, time_runs
+from .runs import BARE, Run, Setup, time_runs
 
-SMALL_PASS = 128
-# Between two routes to the same latents. Rounding in half precision adds up over layers, steps and chunks.
-TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-# A value near a tie of 8-bit rounding falls either way, by a whole step of the format, and later layers add to that.
-EIGHT_BIT_TOLERANCE = 1e-1
+SMALL_PASS = 128  # rows
+GAINS = {"plain": "engine_gain", "compiled": "engine_gain_over_compiled"}  # by baseline
 
 
-def measure(
-    setup: Setup,
-    maps: list[Tensor],
-    repeats: int,
-    ablate: bool,
-    trace: Path | None = None,
-    decoder: DecoderChoice | None = None,
-    keep: Callable[[dict[str, Any]], object] = lambda figures: None,
-    roofline: Roofline | None = None,
-) -> dict[str, Any]:
-    """Time the plain sampler, four steps, and each depth map. The last map also serves the ablation and the profile.
+class Throughput:
+    """The runs of one report, and its figures so far. The last depth map also serves the ablation and the profile."""
 
-    `keep` gets the figures so far after each measurement. A rollout's speed never comes without its check.
-    """
-    benchmark = _Benchmark(setup, maps, repeats, ablate, roofline)
-    with closing(benchmark.progress):
-        for _ in benchmark.measurements(decoder, trace):
-            keep(benchmark.figures)
-    free_workspaces(setup.model)
-    return benchmark.figures
-
-
-def tolerance(setup: Setup) -> float:
-    has_8_bits = precision_of(setup.model) == "fp8" or setup.attention == "int8"
-    return EIGHT_BIT_TOLERANCE if has_8_bits else TOLERANCES[setup.model.dtype]
-
-
-class _Benchmark:
-    """The runs of one report, and its figures so far."""
-
-    def __init__(self, setup: Setup, maps: list[Tensor], repeats: int, ablate: bool, roofline: Roofline | None) -> None:
+    def __init__(
+        self, setup: Setup, maps: list[Tensor], chosen: list[Run], repeats: int, ablate: bool, compiles: bool
+    ) -> None:
         self.setup = setup
         self.repeats = repeats
-        self.roofline = roofline
         self.on_gpu = setup.model.device.type == "cuda"
-        self.plain = Run(setup, plain=True)
         self.dense = Run(setup)
-        self.sparse = [Run(setup, depths) for depths in maps]
-        unmerged = replace(setup, backend="torch", attention="auto", graphs=False, merge=False, group=None)
-        self.references = [Run(unmerged, depths) for depths in maps]
+        self.runs = [self.dense, *map(setup.replaying, maps), *chosen]
+        self.fewest = self.runs[len(maps)]
+        self.baselines: dict[str, Run] = {}
+        if benchmark_of(setup.model.config).plain_chunks:
+            self.baselines["plain"] = Run(setup, plain=lambda block: block)
+            self.baselines |= {"compiled": Run(setup, plain=_compiled)} if compiles else {}
         self.ablation = _ablation(setup, maps[-1]) if ablate else {}
-        self.stages = [stage for stage in self.ablation.values() if isinstance(stage, Run)]
+        self.roofline: Roofline | None = None
+        self.decoder: DecoderChoice | None = None
+        self.trace: Path | None = None
         self.figures: dict[str, Any] = {}
-        self.checks: dict[str, dict[str, Any]] = {}
-        clips = 2 + len(maps) + repeats * (2 + len(maps) + len(self.stages))
-        self.progress = Progress(setup.chunks * clips)
+        self._references: dict[int, Run] = {}
+        self._checks: dict[str, dict[str, Any]] = {}
 
-    def measurements(self, decoder: DecoderChoice | None, trace: Path | None) -> Iterator[None]:
-        """Yields whenever `figures` has grown. The headline figures come first, should the run be cut short."""
-        self.figures |= _cold_start(self.sparse[-1], self.progress)
-        yield
-        self.figures["small_pass"] = _small_pass(self.setup)
-        yield
-        for reference in self.references:
-            time_runs([reference], 1, self.progress.update)
+    def tasks(self) -> list[Callable[[], None]]:
+        """Each adds to `figures`. The headline comes early, should the run be cut short."""
+        stages = [stage for stage in self.ablation.values() if isinstance(stage, Run)]
+        others = [*stages, *(run for name, run in self.baselines.items() if name != "plain")]
+        main = [*(run for name, run in self.baselines.items() if name == "plain"), *self.runs]
+
+        def timed(runs: list[Run]) -> list[Callable[[], None]]:
+            return [partial(self._warm_up, runs), *self.repeats * [partial(self._time, runs)]]
 
         # A CPU's speed drifts, so all its runs take turns. A model keeps few workspaces, so on a GPU each layout's
         # runs stay together, right after its warm-up.
-        main = [self.plain, self.dense, *self.sparse]
-        yield from self._time(main if self.on_gpu else main + self.stages)
-        if decoder is not None:
-            yield from self._end_to_end(decoder)
-        for stage in self.stages if self.on_gpu else ():
-            yield from self._time([stage])
+        tasks = [self._cold_start, self._small_pass, *timed(main if self.on_gpu else main + others)]
+        if self.decoder is not None:
+            runs = [run for run in self.runs if run.name or run is self.fewest or self.decoder.is_asked]
+            tasks += [partial(self._end_to_end, self.decoder, run) for run in reversed(runs)]
+        for run in others if self.on_gpu else ():
+            tasks += timed([run])
+        return [*tasks, self._profile]  # last, because the profiler's hooks can slow every later launch
 
-        # Last, because the profiler's hooks can slow every later launch.
-        self._warm_up(self.sparse[-1])
-        self.figures["kernels"] = timing.kernel_split(self._profiled_clip, self.setup.model.device, trace)
-        yield
+    def _cold_start(self) -> None:
+        """The process's first clip, which also gives the engine's peak memory before anything else has run."""
+        device = self.setup.model.device
+        timing.reset_peak_memory(device)
+        warm_up, _ = timing.timed(device, self.fewest.warm_up)
+        chunks = self.fewest.start()
+        first, _ = timing.timed(device, next, chunks)
+        list(chunks)
+        memory = timing.peak_memory(device)
+        self.figures |= {"warm_up_s": warm_up, "cold_start_s": warm_up + first, "peak_memory_bytes": memory}
 
-    def _warm_up(self, run: Run) -> None:
-        if self.on_gpu:
-            warm_up(self.setup.model, batch=self.setup.batch, refresh=self.setup.refresh, **run.setup.shape)
-            list(run.start())
+    def _small_pass(self) -> None:
+        """One pass on few rows, from the host's call to the device's end, in the fullest window of the clip."""
+        setup = self.setup
+        model = setup.model
+        chunk = setup.window.chunk
+        frames = setup.window.live(setup.frames)
+        video = start_video(model, setup.request())
+        with inference(model):
+            video.set_prompt(setup.prompt())
+            latents = torch.randn(setup.batch, model.config.out_dim, chunk, *setup.size, device=model.device)
+            while video.start + chunk < frames:
+                video.finish(latents)
+            x = to_tokens(latents, traits_of(model).patch)
+            video.step(x, 1000.0, video.all_tokens)
+            active = video.first_rows(min(SMALL_PASS, video.all_tokens.total))
+            times = [
+                timing.timed(model.device, video.step, x, 625.0, active)[0] for _ in range(25 if self.on_gpu else 3)
+            ]
+        video.close()
+        keys = frames * setup.grid[0] * setup.grid[1]
+        self.figures["small_pass"] = {"rows": active.total, "keys": keys, "ms": 1e3 * statistics.median(times)}
 
-    def _profiled_clip(self) -> None:
-        for _ in self.sparse[-1].start():
-            self.progress.update()
+    def _warm_up(self, runs: list[Run]) -> None:
+        for run in runs:
+            if self.on_gpu and not run.plain:
+                run.warm_up()
+            for _ in range(3 if run.plain is _compiled else self.on_gpu):  # it compiles, warms up, and then records
+                list(run.start())
 
-    def _time(self, runs: list[Run]) -> Iterator[None]:
-        self._warm_up(runs[0])
-        for _ in range(self.repeats):
-            time_runs(runs, 1, self.progress.update)
-            self._note_speeds()
-            yield
-
-    def _figures_of(self, run: Run) -> dict[str, Any]:
-        limit = {} if self.roofline is None else {"limit": share_of_limit(run, self.roofline)}
-        return {**speeds(run), **gains(run, self.dense, self.plain), "step_shares": step_shares(run), **limit}
-
-    def _note_speeds(self) -> None:
-        self.figures["plain"] = speeds(self.plain)
-        self.figures["runs"] = [self._figures_of(run) for run in (self.dense, *self.sparse)]
-        if self.setup.refresh is not None:
-            self.figures["refresh"] = refresh_figures(self.sparse[-1], self.dense)
-        self._check("four steps against the plain sampler", self.dense.error(self.plain))
-        for run, reference in zip(self.sparse, self.references, strict=True):
-            self._check(f"{mean_steps(run):.2f} steps against the unmerged torch backend", run.error(reference))
+    def _time(self, runs: list[Run]) -> None:
+        """A rollout's speed never enters the figures without its check."""
+        time_runs(runs)
+        config = self.setup.model.config
+        baselines = {name: run for name, run in self.baselines.items() if run.repeats}
+        for name, baseline in baselines.items():
+            self._check(f"four steps against the {name} sampler", [self.dense.error(baseline)])
+            self.figures[name] = speeds(baseline.times)
+        self.figures["runs"] = []
+        for run in self.runs:
+            if run is not self.dense or not baselines:
+                reference = self._references[id(run)] = self._references.get(id(run)) or run.reference()
+                self._check(f"{run.label} against the unmerged torch backend", [run.error(reference)])
+            gains = {GAINS[name]: baseline.times for name, baseline in baselines.items()}
+            figures = {"method": run.name, **run_figures(config, run.times, self.dense.times, gains)}
+            self.figures["runs"].append(figures | ({"limit": self.roofline.beside(run.times)} if self.roofline else {}))
+        if refresh := self.setup.refresh:
+            self.figures["refresh"] = refresh_figures(config, refresh.rank, self.fewest.times, self.dense.times)
 
         self.figures["ablation"] = []
-        for name, stage in self.ablation.items():
+        for number, (name, stage) in enumerate(self.ablation.items()):
             if isinstance(stage, str):
                 self.figures["ablation"].append({"name": name, "not_run": stage})
             elif stage.repeats:
-                self.figures["ablation"].append({"name": name, **speeds(stage)})
-                self._check(f"ablation: {name}", stage.error(self.dense if stage.depths is None else self.sparse[-1]))
+                self.figures["ablation"].append({"name": name, **speeds(stage.times)})
+                self._check(f"ablation: {name}", [stage.error(self.fewest if number else self.dense)])
 
-    def _end_to_end(self, decoder: DecoderChoice) -> Iterator[None]:
-        codec = decoder.load()
-        rows: list[dict[str, Any]] = []
-        self.figures["end_to_end"] = {"decoder": decoder.name, "runs": rows}
-        for run in reversed([self.dense, *self.sparse]):
-            figures, error = measure_end_to_end(run, codec, self.repeats)
-            rows.insert(0, {"mean_steps": mean_steps(run), **figures})
-            self._check(f"{mean_steps(run):.2f} steps end to end against each stage alone", error)
-            yield
+    def _end_to_end(self, decoder: DecoderChoice, run: Run) -> None:
+        figures, errors = measure_end_to_end(run, decoder, self.repeats)
+        rows = self.figures.setdefault("end_to_end", {"decoder": decoder.name, "runs": []})["runs"]
+        rows.insert(0, {"method": run.name, "mean_steps": run.times.mean_steps, **figures})
+        self._check(f"{run.label} end to end against each stage alone", errors)
 
-    def _check(self, name: str, error: float) -> None:
+    def _profile(self) -> None:
+        self._warm_up([self.fewest])
+        device = self.setup.model.device
+        self.figures["kernels"] = timing.kernel_split(lambda: list(self.fewest.start()), device, self.trace)
+
+    def _check(self, name: str, errors: list[float]) -> None:
         """A check that has failed stays so, whatever later repeats give."""
-        if name not in self.checks or self.checks[name]["ok"]:
-            self.checks[name] = {"name": name, "error": error, "ok": error <= tolerance(self.setup)}
-        self.figures["checks"] = list(self.checks.values())
+        if name not in self._checks or self._checks[name]["ok"]:
+            self._checks[name] = self.setup.check(name, errors)
+        self.figures["checks"] = list(self._checks.values())
+
+
+@cache
+def _compiled(block: Callable[..., Any]) -> Callable[..., Any]:
+    """One compilation serves all blocks, and on a card each replays as a CUDA graph, which reuses its outputs."""
+    compiled = torch.compile(block, mode="reduce-overhead", fullgraph=True)
+    return lambda *inputs: [output.clone() for output in compiled(*inputs)]
 
 
 def _ablation(setup: Setup, depths: Tensor) -> dict[str, Run | str]:
     """Each stage adds one thing to the stage before. A string says why a stage cannot run."""
-    bare = replace(setup, backend="torch", attention="auto", graphs=False, merge=False)
-    fused = replace(setup, graphs=False, merge=False)
-    merged = replace(setup, graphs=False)
     layout = setup.request().layout
-    no_kernels = layout.kernels.backend == "torch"
-    no_graphs = "they are turned off" if setup.graphs is False else no_graphs_reason(setup.model, layout)
+    no_kernels = layout.kernels.backend == "torch" and "the backend is torch"
+    no_graphs = "they are turned off" if setup.engine.get("graphs") is False else no_graphs_reason(setup.model, layout)
     return {
-        "ring cache and exact savings": Run(bare),
-        "+ compaction": Run(bare, depths),
-        "+ fused kernels": "the backend is torch" if no_kernels else Run(fused, depths),
-        "+ merged clean pass": Run(merged, depths),
-        "+ graphs": no_graphs or Run(setup, depths),
+        "ring cache and exact savings": Run(setup.running(**BARE)),
+        "+ compaction": setup.running(**BARE).replaying(depths),
+        "+ fused kernels": no_kernels or setup.running(graphs=False, merge=False).replaying(depths),
+        "+ merged clean pass": setup.running(graphs=False).replaying(depths),
+        "+ graphs": no_graphs or setup.replaying(depths),
     }
-
-
-def _cold_start(run: Run, progress: Progress) -> dict[str, Any]:
-    """The process's first clip, which also gives the engine's peak memory before anything else has run."""
-    setup = run.setup
-    device = run.setup.model.device
-    timing.reset_peak_memory(device)
-    began = timing.now(device)
-    warm_up(setup.model, batch=setup.batch, refresh=setup.refresh, **setup.shape)
-    warm = timing.now(device)
-    chunks = run.start()
-    next(chunks)
-    first = timing.now(device)
-    progress.update(1 + sum(1 for _ in chunks))
-    return {"warm_up_s": warm - began, "cold_start_s": first - began, "peak_memory_bytes": timing.peak_memory(device)}
-
-
-def _small_pass(setup: Setup) -> dict[str, Any]:
-    """One pass on few rows, from the host's call to the device's end, in the fullest window of the clip."""
-    model = setup.model
-    window = setup.window
-    grid = setup.grid
-    frames = window.live(setup.frames)
-    video = start_video(model, setup.request())
-    with inference(model):
-        video.set_prompt(setup.prompt())
-        latents = torch.randn(setup.batch, model.config.out_dim, window.chunk, *setup.size, device=model.device)
-        while video.start + window.chunk < frames:
-            video.finish(latents)
-        x = to_tokens(latents, setup.patch)
-        video.step(x, 1000.0, video.all_tokens)
-        active = video.first_rows(min(SMALL_PASS, video.all_tokens.total))
-        times = []
-        for _ in range(25 if model.device.type == "cuda" else 3):
-            began = timing.now(model.device)
-            video.step(x, 625.0, active)
-            times.append(timing.now(model.device) - began)
-    video.close()
-    return {"rows": active.total, "keys": frames * grid[0] * grid[1], "ms": 1e3 * statistics.median(times)}

@@ -26,11 +26,11 @@ def now(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def time_next(chunks: Iterator[Tensor], device: torch.device) -> tuple[float, Tensor]:
-    """The seconds that the next chunk takes, and its latents on the CPU."""
+def timed(device: torch.device, call: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
+    """The seconds until the device has finished the call's work, and its result."""
     began = now(device)
-    latents = next(chunks)
-    return now(device) - began, latents.cpu()
+    result = call(*arguments)
+    return now(device) - began, result
 
 
 @contextlib.contextmanager
@@ -67,6 +67,11 @@ def standard_error(values: Sequence[float]) -> float | None:
     return statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
 
 
+def quantiles_ms(seconds: Sequence[Any]) -> list[float]:
+    """The median and the 99th percentile."""
+    return [1e3 * float(torch.tensor(seconds, dtype=torch.float64).quantile(share)) for share in (0.5, 0.99)]
+
+
 @cache
 def _ballast(device: torch.device) -> Tensor:
     """Several times the last-level cache."""
@@ -77,9 +82,7 @@ def time_call(call: Callable[[], object], device: torch.device) -> tuple[float, 
     """Seconds of device time from a cold L2, and seconds that the host spent in the call. A CPU's are the same."""
     _ballast(device).sum()  # reading evicts, and unlike writing leaves no dirty lines for the call to flush
     if device.type != "cuda":
-        began = time.perf_counter()
-        call()
-        return (time.perf_counter() - began,) * 2
+        return (timed(device, call)[0],) * 2
     start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda._sleep(2_000_000)  # a millisecond's head start, so that the GPU does not wait for the host
     start.record()

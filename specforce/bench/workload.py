@@ -1,26 +1,136 @@
-"""What a throughput benchmark replays: depth maps, and the work that they need."""
+"""What a benchmark replays: a model or its shape, depth maps, and a refresh. Its units are Wan's."""
 
-import math
-from typing import NamedTuple
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import ops
+from ..engine.schedule import FOUR_STEPS
 from ..engine.window import Window
-from ..models.hy_worldplay.config import WorldPlayConfig
-from ..models.networks import NetworkConfig
-from ..models.traits import traits_of
-from ..models.wan.config import RAY_CHANNELS, WanConfig
+from ..models import load_model
+from ..models.auxiliary import model_identity, save_auxiliary
+from ..models.base import Generator
+from ..models.networks import random_network
+from ..models.pending import SHAPES, benchmark_of
+from ..models.precision import with_precision
+from ..ops.checks import check_int, check_shape
+from ..pipeline import Pipeline
+from ..pipeline.checkpoint_settings import configured_window
+from ..pipeline.policies import FIRST_LAYER
+from ..pipeline.presets import PRESETS, preset_like
+from ..pipeline.units import WAN
+from ..refresh.kv_refresh import KVRefresh
+from ..refresh.maps import FORMAT, RefreshMaps, default_rank
+from ..utils.inputs import read_tensor
+from ..utils.memory import check_fits
 from ..verifiers import FixedDepths, TrainingFree
 from ..verifiers.base import Draft
 from ..verifiers.fixed_budget import geometric_shares
-from .flops import PROMPT_ROWS as PROMPT_ROWS
+from .flops import STEPS
 
-STEPS = 4
+RANDOM_MAPS = "random"
+TOKEN = 2 * WAN.pixels  # along its side
+MOST = 1024  # layers, videos, streams or repeats
 
 
-def clustered_depths(mean: float, shape: tuple[int, int, int, int], chunk: int) -> Tensor:
+@dataclass(kw_only=True)
+class Workload:
+    """The flags of `specforce bench` that say what is run or projected."""
+
+    model: str | os.PathLike[str] | None = None
+    shape: str | None = None
+    layers: int | None = None
+    window: Window | None = None
+    size: tuple[int, int] | None = None
+    frames: int | str | None = None
+    batch: int | None = None
+    mean_steps: Sequence[float] = (2.55, 1.7)
+    depths: str | os.PathLike[str] | None = None
+    refresh: str | None = None
+    precision: str = "native"
+    attention: str = "auto"
+
+    def __post_init__(self) -> None:
+        check_counts(layers=self.layers, batch=self.batch)
+        if self.model and (self.shape or self.layers):
+            raise ValueError("--layers changes a random --shape; got --model")
+
+    def pipeline(self, device: torch.device, dtype: torch.dtype) -> Pipeline:
+        if str(self.model).lower() in PRESETS:
+            options: dict[str, Any] = {"window": self.window, "precision": self.precision}
+            return Pipeline.from_pretrained(str(self.model), device=device, dtype=dtype, **options)
+        if self.model:
+            model, name = load_model(self.model, device=device, dtype=dtype), Path(self.model).name
+        else:
+            shape, config = self.random_shape(device.type == "cuda")
+            model, name = random_network(config, device=device, dtype=dtype), f"random weights, shape {shape}"
+        pipe = Pipeline(with_precision(model, self.precision), preset_like(model.config), name, None, False)
+        pipe.window = self.window or (configured_window(self.model, pipe.window) if self.model else pipe.window)
+        return pipe
+
+    def random_shape(self, on_gpu: bool) -> tuple[str, Any]:
+        shape = self.shape or ("1.3b" if on_gpu else "small")
+        if shape not in SHAPES:
+            raise ValueError(f"--shape must be one of {', '.join(SHAPES)}; got {shape!r}")
+        return shape, replace(SHAPES[shape], num_layers=self.layers or SHAPES[shape].num_layers)
+
+    def depth_maps(self, config: Any, chunk: int, on_gpu: bool) -> list[Tensor]:
+        """Each [B, F, H/2, W/2], with the most steps first."""
+        sizes = {"B": self.batch} if self.batch else {}
+        if self.frames:
+            sizes["F"] = WAN.latent_frames(str(self.frames), chunk)
+        if self.size:
+            sizes["H/2"], sizes["W/2"] = (side // 2 for side in WAN.latent_size(self.size))
+        if self.depths:
+            depths = read_tensor(Path(self.depths), "depths")
+            check_shape(sizes, "B F H/2 W/2", **{f"the depths in {self.depths}": depths})
+            if sizes["F"] % chunk:
+                raise ValueError(f"{self.depths} must hold whole chunks of {chunk} frames; got {sizes['F']}")
+            FixedDepths(depths).check(sizes["B"], sizes["F"], (sizes["H/2"], sizes["W/2"]), STEPS)
+            return [depths.long()]
+        rows, columns = (30, 52) if on_gpu else (10, 16)
+        usual = {"B": 1, "F": -(-benchmark_of(config).frames // chunk) * chunk, "H/2": rows, "W/2": columns}
+        shape = torch.Size((usual | sizes).values())
+        check_room(8 * (2 * len(self.mean_steps) + 8) * shape.numel(), "making the depth maps")
+        return [clustered_depths(mean, shape, chunk) for mean in sorted(set(self.mean_steps), reverse=True)]
+
+    def refresh_for(self, model: Generator) -> KVRefresh | None:
+        if self.refresh == RANDOM_MAPS:
+            return random_refresh(model)
+        return None if self.refresh is None else KVRefresh(None if self.refresh == FIRST_LAYER else self.refresh)
+
+    def entries(self, name: str, config: Any, window: Window, shape: torch.Size) -> dict[str, Any]:
+        """What a report says of it."""
+        batch, frames, rows, columns = shape
+        return {
+            "model": name,
+            "config": asdict(config),
+            "window": asdict(window),
+            "refresh_maps": self.refresh and Path(self.refresh).name,
+            "batch": batch,
+            "latent_frames": frames,
+            "video_frames": WAN.video_frames(frames),
+            "pixels": [TOKEN * rows, TOKEN * columns],
+        }
+
+
+def check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and check_int(f"--{name}", count, 1) > MOST:
+            raise ValueError(f"--{name} must be at most {MOST}; got {count}")
+
+
+def check_room(size: int, what: str) -> None:
+    check_fits(size, torch.device("cpu"), what, "lower --size, --frames or --batch")
+
+
+def clustered_depths(mean: float, shape: Sequence[int], chunk: int) -> Tensor:
     """Seeded depths [B, F, H/2, W/2] in smooth blobs, with the given mean in every chunk.
 
     The same share p of the active tokens survives each step, so that `mean = 1 + p + p^2 + p^3`. Above a mean of 1,
@@ -31,7 +141,7 @@ def clustered_depths(mean: float, shape: tuple[int, int, int, int], chunk: int) 
     field = torch.randn(B * F // chunk, chunk, H, W, generator=torch.Generator().manual_seed(0))
     ranks = ops.smooth_scores(ops.smooth_scores(field)).flatten(1).argsort().argsort()
     survivors = [max(round(share * chunk * H * W), int(mean > 1)) for share in shares]
-    return 1 + torch.stack([ranks < count for count in survivors]).sum(0).view(shape)
+    return 1 + torch.stack([ranks < count for count in survivors]).sum(0).view(B, F, H, W)
 
 
 class ReplayedDepths(FixedDepths):
@@ -43,100 +153,19 @@ class ReplayedDepths(FixedDepths):
         return super().commit(scores, draft)
 
 
-class PassWork(NamedTuple):
-    """A pass's useful FLOPs, and the numbers that it must move."""
-
-    linear_flops: int = 0  # of the blocks' linear layers
-    attention_flops: int = 0  # of self-attention
-    other_flops: int = 0
-    weights: int = 0  # of those layers
-    cached: int = 0  # numbers read from the KV cache
-    layer_rows: int = 0  # rows times the layers that they pass
-
-    @property
-    def flops(self) -> int:
-        return self.linear_flops + self.attention_flops + self.other_flops
-
-    def merged(self, other: "PassWork") -> "PassWork":
-        """Both in one pass, which reads the weights once."""
-        return PassWork(*map(sum, zip(self, other, strict=True)))._replace(weights=max(self.weights, other.weights))
-
-
-def step_work(config: NetworkConfig, videos: int, rows: int, keys: int, is_clean: bool = False) -> PassWork:
-    """Of `rows` in all, each on `keys`. A clean pass ends at its last layer's keys and values."""
-    if isinstance(config, WorldPlayConfig):
-        return _worldplay_step_work(config, videos, rows, keys, is_clean)
-    dim = config.dim
-    layers = config.num_layers - is_clean
-    weights = layers * (6 * dim * dim + 2 * dim * config.ffn_dim) + is_clean * 3 * dim * dim
-    patches = (1 if is_clean else 2) * 2 * 4 * config.in_dim * dim
-    text_keys = min(PROMPT_ROWS + 1, config.text_len)
-    return PassWork(
-        linear_flops=2 * rows * weights,
-        attention_flops=4 * rows * layers * dim * keys,
-        other_flops=rows * (patches + 4 * layers * dim * text_keys),
-        weights=weights,
-        cached=2 * videos * layers * keys * dim,
-        layer_rows=rows * layers,
-    )
-
-
-def _worldplay_step_work(config: WorldPlayConfig, videos: int, rows: int, keys: int, is_clean: bool) -> PassWork:
-    """Both of its attentions also see the prefix."""
-    dim = config.dim
-    layers = config.num_layers - is_clean
-    weights = layers * (5 * dim * dim + 2 * dim * config.ffn_dim) + is_clean * 3 * dim * dim
-    keys += config.vision_len + 2 * PROMPT_ROWS  # a benchmark's prompt has as many rows of glyphs as of words
-    return PassWork(
-        linear_flops=2 * rows * weights,
-        attention_flops=8 * rows * layers * dim * keys,
-        other_flops=2 * rows * dim * (config.in_dim + (not is_clean) * config.out_dim),
-        weights=weights,
-        cached=4 * videos * layers * keys * dim,
-        layer_rows=rows * layers,
-    )
-
-
-def history_work(config: NetworkConfig, window: Window, videos: int, per_frame: int, start: int) -> PassWork:
-    """What comes before the chunk at frame `start`: the clean pass of the one before, or the pass of a whole memory."""
-    if traits_of(config).memory is None:
-        return step_work(config, videos, videos * window.chunk * per_frame, window.live(start) * per_frame, True)
-    tokens = (window.live(start + window.chunk) - window.chunk) * per_frame
-    return step_work(config, videos, videos * tokens, tokens, is_clean=True)
-
-
-def ideal_long_video(config: NetworkConfig, window: Window, per_frame: int, mean_steps: float) -> float:
-    """The speed-up that the saved work allows on a full window. A clean pass counts as one step."""
-    history = 1.0
-    if traits_of(config).memory is not None and window.size is not None:
-        step = step_work(config, 1, window.chunk * per_frame, window.size * per_frame)
-        history = history_work(config, window, 1, per_frame, window.size).flops / step.flops
-    return (STEPS + history) / (mean_steps + history)
-
-
-def chunk_passes(config: NetworkConfig, window: Window, depths: Tensor) -> list[list[PassWork]]:
-    """Each chunk's passes: its active rows against live keys. The first has the clean pass of the chunk before."""
-    dim = config.dim
-    B, frames = depths.shape[:2]
-    per_frame = math.prod(depths.shape[2:])
-    tokens = B * window.chunk * per_frame
-    has_rays = isinstance(config, WanConfig) and config.camera
-    camera = tokens * (8 * RAY_CHANNELS * dim + (4 + 8 * config.num_layers) * dim * dim) if has_rays else 0
-    chunks = []
-    for start in range(0, frames, window.chunk):
-        end = start + window.chunk
-        own = depths[:, start:end].flatten(1)
-        passes = []
-        for step in range(1, int(own.max()) + 1):
-            active = own >= step
-            passes.append(step_work(config, int(active.any(1).sum()), int(active.sum()), window.live(end) * per_frame))
-        passes[0] = passes[0].merged(PassWork(other_flops=camera))
-        if start:
-            passes[0] = passes[0].merged(history_work(config, window, B, per_frame, start))
-        chunks.append(passes)
-    return chunks
-
-
-def chunk_flops(config: NetworkConfig, window: Window, depths: Tensor) -> list[float]:
-    """Each chunk's useful FLOPs."""
-    return [float(sum(work.flops for work in passes)) for passes in chunk_passes(config, window, depths)]
+def random_refresh(model: Generator) -> KVRefresh:
+    """With seeded maps of the default rank, which change a key or value by about a tenth."""
+    config = model.config
+    if config.num_layers < 2:
+        raise ValueError("refresh maps are for the layers after the first, and this model has one")
+    rank = default_rank(config)
+    maps = RefreshMaps(STEPS, config.num_layers, config.dim, config.out_dim, rank).requires_grad_(False)
+    generator = torch.Generator().manual_seed(0)
+    maps.down.normal_(std=maps.down.shape[2] ** -0.5, generator=generator)
+    maps.up.normal_(std=0.1 * rank**-0.5, generator=generator)
+    sizes = {"num_layers": config.num_layers, "channels": config.out_dim, "rank": rank}
+    timesteps = " ".join(map(repr, FOUR_STEPS.timesteps))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "random.safetensors"
+        save_auxiliary(path, FORMAT, maps, {**model_identity(model, "random weights"), **sizes, "timesteps": timesteps})
+        return KVRefresh(path)

@@ -4,6 +4,7 @@ import argparse
 from contextlib import closing
 from typing import Any
 
+from ..bench.report import Report
 from ..ops import attention_table, tuning, tuning_record
 from ..ops.attention.builtin import KERNEL_HEADS
 from ..ops.backends import triton_problem
@@ -12,7 +13,7 @@ from ..tuner.report import as_text
 from ..tuner.session import tune
 from ..tuner.trial import PASSED
 from ..utils.files import check_output, write_json
-from . import options, reporting
+from . import options
 
 EXAMPLE = "specforce tune --heads 40    # for the 14B model"
 SECONDS = 170  # which leaves ten of three minutes for starting and ending
@@ -49,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
                 _write_table(args, record)
     finally:
         if record is not None:
-            reporting.show(args, record, f"{as_text(record)}\n\nsaved to {tuning_record.record_path(card[0])}")
+            options.show(args, Report(record, as_text), f"\nsaved to {tuning_record.record_path(card[0])}")
     return 0 if record and any(result["outcome"] == PASSED for result in record["results"].values()) else 1
 
 

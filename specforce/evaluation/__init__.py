@@ -1,3 +1,6 @@
-"""Judging verifiers and methods: their names, their calibration, and what each gains and loses."""
+"""Judging verifiers and methods: their calibration, and what each gains and loses."""
 
-__all__: list[str] = []
+from .calibration import calibrate, read_calibration
+from .evaluating import evaluate
+
+__all__ = ["calibrate", "evaluate", "read_calibration"]

@@ -4,30 +4,95 @@ import math
 import os
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from ..bench.report import Report
+from ..engine.request import Request
 from ..engine.video import Video
 from ..generation import Result
 from ..jobs.job import Job
 from ..jobs.journal import Journal
 from ..jobs.ranks import Ranks
-from ..jobs.runner import JobRunner
+from ..jobs.runner import JobRunner, PathLike, Prompts
 from ..methods import TeaCache, parts
 from ..methods.step_pattern import State, Step
-from ..models.auxiliary import check_identity
-from ..models.wan.network import Wan
-from ..utils.files import check_format, read_json, write_json
-from .policies import Policy
+from ..pipeline import Pipeline
+from ..pipeline.policies import DEFAULT_POLICY, Policy
+from ..utils.files import check_output
 
 FORMAT = "specforce-calibration"
 TOLERANCE = 0.02  # of mean steps
 MOST_TRIALS = 10
 WIDEST = 8.0  # the largest amount by which the knobs turn, either way
+
+
+def calibrate(
+    pipe: Pipeline,
+    prompts: Prompts | None = None,
+    *,
+    mean_steps: float | None = None,
+    full: float | None = None,
+    method: str | Policy = DEFAULT_POLICY,
+    ratio: float | None = None,
+    videos: int = 8,
+    output: PathLike = "calibration.json",
+    seed: int = 100_000,
+    **settings: Any,
+) -> Report:
+    """`specforce calibrate`: the thresholds that give `mean_steps` after the first chunk, or `full` passes a video."""
+    policy = Policy.parse(method)
+    output = Path(output)
+    check_output(output)
+    if not policy.is_open:
+        raise ValueError(f"{policy} has no threshold left to calibrate")
+    if ratio and len(policy.entry.knobs) != 2:
+        raise ValueError(f"--ratio needs the training-free verifier; got {policy.name}")
+    if (mean_steps is None) == (full is None):
+        raise ValueError("give one cost: --mean-steps or --full")
+    runner = JobRunner(pipe, **settings)
+    jobs = runner.jobs(prompts, seed, videos + -(-videos // 2))  # half as many again are held out
+    runner.expect_studied(jobs)
+    if full is not None:
+        mean_steps = _steps_of(full, policy, runner.request(jobs[0]))
+    wanted = check_mean_steps(mean_steps or 0, pipe.schedule.steps)
+    runner.check(jobs[0], policy.turned(pipe, 0).method(pipe))
+
+    with runner.journal(output.with_name(f"{output.name}.work"), runner.description(seed=seed), Ranks()) as journal:
+        calibrator = Calibrator(runner, jobs[:videos], journal, Ranks())
+        policy, r_squared = calibrator.fitted(policy)
+        policy, found = calibrator.calibrated(policy, wanted, ratio)
+        held_out = replace(calibrator, jobs=jobs[videos:]).steps(policy)
+        # Paths are relative, so that the files can be moved together.
+        options = policy.options | {name: os.path.relpath(file, output.parent) for name, file in policy.files.items()}
+        entries = {"format": FORMAT, "version": 1, **runner.identity, "name": policy.name, "options": options}
+        figures = {"wanted_steps": wanted, "steps": found, "held_out_steps": held_out, "r_squared": r_squared}
+        report = Report(entries | figures | {"setting": runner.setting}, lambda _: _text(policy, output, **figures))
+        report.save(output)
+        journal.remove()
+    return report
+
+
+def _steps_of(full_passes: float, policy: Policy, request: Request) -> float:
+    """The mean steps after the first chunk that give a video so many passes."""
+    chunks = (request.new_frames or 0) // request.layout.window.chunk
+    if policy.options.get("full_first_chunk", True) and not request.given:
+        return (full_passes - request.schedule.steps) / (chunks - 1)
+    return full_passes / chunks
+
+
+def _text(policy: Policy, output: Path, **figures: Any) -> str:
+    wanted, found, held_out, r_squared = figures.values()
+    lines = [policy.text(), f"{found:.2f} mean steps after the first chunk; {held_out:.2f} on videos held out"]
+    if abs(found - wanted) > 2 * TOLERANCE:
+        lines.append(f"no threshold gave {wanted:.2f} mean steps, and this one comes nearest")
+    if r_squared is not None:
+        lines.append(f"the polynomial's R^2 is {r_squared:.2f}")
+    return "\n".join([*lines, f"saved {output}"])
 
 
 def later_steps(result: Result) -> float:
@@ -136,25 +201,17 @@ class Calibrator:
         return self.ranks.share({f"{key} {job.key}": job for job in self.jobs}, work, self.journal, label)
 
 
-def check_mean_steps(wanted: float, steps: int) -> None:
+def check_mean_steps(wanted: float, steps: int) -> float:
     if not (math.isfinite(wanted) and 0 < wanted <= steps):
         raise ValueError(f"mean steps must be above 0 and at most the schedule's {steps}; got {wanted}")
+    return wanted
 
 
-def save_calibration(path: Path, policy: Policy, identity: dict[str, str], figures: dict[str, Any]) -> dict[str, Any]:
-    options = dict(policy.options)
-    for option, file in policy.files.items():  # so that the files can be moved together
-        options[option] = os.path.relpath(file, path.parent)
-    content = {"format": FORMAT, "version": 1, **identity, "name": policy.name, "options": options, **figures}
-    write_json(path, content)
-    return content
-
-
-def read_calibration(path: Path, given: Policy | None = None) -> tuple[Policy, Callable[[Wan], None]]:
-    """The policy, with the options of `given`; and a check that a model is the one it was calibrated for."""
+def read_calibration(path: PathLike, given: Policy | None = None) -> Policy:
+    """The file's method, which only its own model takes. The options of `given` replace the file's."""
+    path = Path(path)
     try:
-        content = read_json(path)
-        check_format(path, content, FORMAT, 1)
+        content = Report.load(path, FORMAT)
         policy = _stored_policy(content)
     except ValueError as error:
         raise ValueError(f"{path} is not a valid calibration ({error}); `specforce calibrate` writes one") from None
@@ -166,7 +223,7 @@ def read_calibration(path: Path, given: Policy | None = None) -> tuple[Policy, C
         if option in policy.options and option not in given_options:
             cure = f"give --method {policy.name}:{option}=... too"
             raise ValueError(f"{path} names a {option}, and a file may not run code: {cure}")
-    return policy.updated(**given_options), lambda model: check_identity(path, content, model)
+    return replace(policy.updated(**given_options), calibration=(path, content))
 
 
 def _stored_policy(content: dict[str, Any]) -> Policy:

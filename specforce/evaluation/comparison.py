@@ -3,29 +3,28 @@
 import itertools
 import random
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..bench.timing import now
+from ..bench.timing import timed
 from ..dense_oracle import DenseOracle
 from ..generation import Result, collect
-from ..jobs.job import Job
-from ..jobs.prompt_files import file_stem
+from ..jobs.job import Job, file_stem
 from ..jobs.runner import JobRunner
 from ..method import Method
 from ..pipeline.decoding import decoded
 from ..pipeline.media import video_writer
 from ..pipeline.panels import side_by_side
+from ..pipeline.policies import Policy
 from ..speculative import SpeculativeForcing
 from ..utils.files import replacing
 from ..verifiers import FixedDepths
 from .calibration import later_steps
 from .metrics import Fidelity, Quality, drift
-from .policies import Policy
 from .same_history import SameHistory, shuffled
 
 DENSE = "every step"
@@ -37,6 +36,7 @@ class Row(NamedTuple):
     policy: Policy
     method: Method
     baselines: tuple[str, str] | None = None  # the labels of uniform steps and random depths at its cost
+    level: float | None = None  # the mean steps that it was calibrated to
 
     @property
     def is_oracle(self) -> bool:
@@ -69,20 +69,20 @@ class Comparison:
     folder: Path
     suffix: str | None  # of the videos to write, if any
     paired: set[str]  # the names of the jobs that also get side-by-side videos
-    names: Mapping[str, str] = field(default_factory=dict)  # of the files, by key, where they are not the job's own
+    names: Mapping[str, str]  # of the files, by each job's key
 
     def __call__(self, job: Job) -> Figures:
         """Each row's figures: from free rollouts, and then on the dense rollout's history."""
         dense_method = SpeculativeForcing(None)
         self._pay_first_costs(job, dense_method)
-        dense, seconds = self._timed_rollout(job, dense_method, clean_pass=True)
-        figures = {DENSE: self._judge(job, DENSE, dense, dense, seconds)}
+        dense, times = self._timed_rollout(job, dense_method, clean_pass=True)
+        figures = {DENSE: self._judge(job, DENSE, dense, dense) | times}
         methods: dict[str, Method] = {DENSE: dense_method}
         shuffled_rows = {}
 
         def add_rollout(label: str, method: Method, clean_pass: bool) -> Result:
-            result, seconds = self._timed_rollout(job, method, clean_pass)
-            figures[label] = self._judge(job, label, result, dense, seconds)
+            result, times = self._timed_rollout(job, method, clean_pass)
+            figures[label] = self._judge(job, label, result, dense) | times
             return result
 
         for row in self.rows:
@@ -105,7 +105,9 @@ class Comparison:
         request = self.runner.request(job)
         if request.conditioning is not None and request.frames:
             request.conditioning.inputs(request.frames - 1, request.frames)
-        list(itertools.islice(self.runner.chunks(job, method), 1))
+        pipe = self.runner.pipe
+        first = list(itertools.islice(self.runner.chunks(job, method), 1))
+        list(decoded((chunk for chunk in first), pipe.codec, pipe.model.device))
 
     def _add_same_history(self, job: Job, probe: SameHistory, figures: Figures) -> None:
         self.runner.run(job, probe)
@@ -117,17 +119,16 @@ class Comparison:
                 error = figures[row.label]["uniform_error"]
                 figures[uniform_label] |= {"error": error, "uniform_error": error}
 
-    def _timed_rollout(self, job: Job, method: Method, clean_pass: bool) -> tuple[Result, float]:
-        """The decoded video, and the generator's seconds."""
+    def _timed_rollout(self, job: Job, method: Method, clean_pass: bool) -> tuple[Result, dict[str, float]]:
+        """The decoded video, and the seconds of the generator and then of the decoder."""
         pipe = self.runner.pipe
-        stream = self.runner.chunks(job, method, clean_pass)
-        began = now(pipe.model.device)
-        chunks = list(stream)
-        seconds = now(pipe.model.device) - began
-        with_frames = decoded((chunk for chunk in chunks), pipe.codec, pipe.model.device)
-        return collect(with_frames, self.runner.request(job)), seconds
+        device = pipe.model.device
+        seconds, chunks = timed(device, list, self.runner.chunks(job, method, clean_pass))
+        with_frames = decoded((chunk for chunk in chunks), pipe.codec, device)
+        decoding, result = timed(device, collect, with_frames, self.runner.request(job))
+        return result, {"seconds": seconds, "decoding_seconds": decoding}
 
-    def _judge(self, job: Job, label: str, result: Result, dense: Result, seconds: float) -> dict[str, Any]:
+    def _judge(self, job: Job, label: str, result: Result, dense: Result) -> dict[str, Any]:
         assert result.frames is not None and dense.frames is not None
         units = self.runner.pipe.preset.units
         frames = result.frames[0]
@@ -136,7 +137,6 @@ class Comparison:
             "steps": later_steps(result),
             "full_passes": result.full_passes,
             "cheap_passes": result.cheap_passes,
-            "seconds": seconds,
             "video_frames": len(frames) - units.video_frames(result.given),
         }
         first = units.video_frames(result.given or result.chunk)  # earlier frames equal the dense ones
@@ -173,7 +173,7 @@ class Comparison:
         folder = self.folder / kind / file_stem(label.replace(":", " "), 100)
         folder.mkdir(parents=True, exist_ok=True)
         with (
-            replacing(folder / f"{self.names.get(job.key, job.name)}{self.suffix}") as path,
+            replacing(folder / f"{self.names[job.key]}{self.suffix}") as path,
             video_writer(path, self.runner.pipe.preset.units.fps) as write,
         ):
             write(frames)

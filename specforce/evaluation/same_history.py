@@ -8,14 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..bench.flops import refresh_flops, token_flops
-from ..bench.timing import now
+from ..bench.flops import refresh_flops, step_work
+from ..bench.timing import timed
 from ..dense_oracle import dense_drafts
 from ..engine.request import Request
 from ..engine.schedule import Schedule
 from ..engine.video import Video
 from ..method import Denoised, Method, Noise
-from ..models.wan.config import WanConfig
 from ..refresh.kv_refresh import KVRefresh
 from ..speculative import SpeculativeForcing
 from ..verifiers import FixedDepths
@@ -66,9 +65,8 @@ class SameHistory(Method):
                 depths = shuffled(results[self.randoms[name]].depths, video.window.chunk, self.seed + video.start)
                 chunks_so_far = video.start // video.window.chunk + 1
                 method = SpeculativeForcing(FixedDepths(depths.repeat(1, chunks_so_far, 1, 1)))
-            began = now(video.model.device)
-            results[name] = method.denoise(video, noise, schedule)
-            self.seconds[name] += now(video.model.device) - began
+            seconds, results[name] = timed(video.model.device, method.denoise, video, noise, schedule)
+            self.seconds[name] += seconds
         if video.start:
             self.uniform.append([chunk_error(draft.latents, drafts[-1].latents) for draft in drafts])
             for name, result in results.items():
@@ -103,7 +101,6 @@ class SameHistory(Method):
 def _refresh_steps(video: Video, refresh: KVRefresh, depths: Tensor) -> float:
     """The FLOPs of a chunk's refreshes, in full passes."""
     config = video.model.config
-    assert isinstance(config, WanConfig)
     committed = [float((depths < step).double().mean()) for step in range(2, int(depths.max()) + 1)]
-    flops = sum(refresh_flops(config, refresh.rank, share) for share in committed if share)
-    return flops / token_flops(config, video.kv_len)
+    flops = sum(refresh_flops(config, 1, share, refresh.rank) for share in committed if share)
+    return flops / step_work(config, 1, 1, video.kv_len).flops

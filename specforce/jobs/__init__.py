@@ -1,3 +1,6 @@
-"""Many videos: their prompt files, the journal that resumes them, and their spread over ranks."""
+"""Videos as files: one, or a prompt file's, with a journal that resumes them and a spread over ranks."""
 
-__all__: list[str] = []
+from .generating import write_videos
+from .prompt_files import read_prompts
+
+__all__ = ["read_prompts", "write_videos"]

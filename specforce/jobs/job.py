@@ -1,12 +1,15 @@
 """One video to make: its prompts, its seed and its name."""
 
+import hashlib
+import re
+import sys
 import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .prompt_files import digest, file_stem
+MAX_NAME_BYTES = 220
 
 
 class Job(NamedTuple):
@@ -68,3 +71,17 @@ def vbench_names(jobs: Sequence[Job], ignores_case: bool) -> dict[str, str]:
         names[job.key] = f"{stem}-{seen[stem]}"
         seen[stem] += 1
     return names
+
+
+def file_stem(text: str, most: int = MAX_NAME_BYTES) -> str:
+    """The text itself if every system takes it in a file name. Otherwise what is left of it, and a hash."""
+    plain = re.sub(r'[\x00-\x1f\x7f<>:"/\\|?*]', "_", text).lstrip(".- ")
+    encoding = sys.getfilesystemencoding()
+    safe = plain.encode(encoding, "replace").decode(encoding).replace("?", "_").encode()
+    if safe.decode() == text and 0 < len(safe) <= most:
+        return text
+    return f"{safe[: most - 9].decode(errors='ignore')}_{digest(text)[:8]}"
+
+
+def digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).hexdigest()

@@ -13,14 +13,15 @@ from ..utils.files import check_format, read_json, write_json
 FORMAT = "specforce-journal"
 VERSION = 2
 OWN_FILE = re.compile(r"[0-9a-f]{24}\.\w+")
-SINCE_VERSION_2 = ("signs", "weights", "config", "seed", "method")
-IMPLIED = {"decoder": "wan", "attention": "auto", "precision": "native"}  # settings that older journals lack
+# An older journal lacks some settings. Those that could have had only one value are implied, and the rest are unknown.
+IMPLIED = {"decoder": "wan", "attention": "auto", "precision": "native"}
+UNKNOWN = ("signs", "weights", "config", "seed", "method", "base")
 
 
 class Journal:
     """Results by key. It refuses a folder whose work was done under other `settings`."""
 
-    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, settings: dict[str, Any], implied: dict[str, Any] = IMPLIED) -> None:
         self.folder = folder
         header = folder / "settings.json"
         settings = json.loads(json.dumps(settings, default=str))
@@ -29,7 +30,7 @@ class Journal:
             check_format(header, stored, FORMAT, VERSION)
         if stored is not None and self._files():
             self.version = int(stored["version"])
-            self._check_settings(stored.get("settings"), settings)
+            self._check_settings(stored.get("settings"), settings, implied)
         else:
             self.version = VERSION
             folder.mkdir(parents=True, exist_ok=True)
@@ -58,14 +59,11 @@ class Journal:
     def _files(self) -> list[Path]:
         return [path for path in self.folder.iterdir() if OWN_FILE.fullmatch(path.name)]
 
-    def _check_settings(self, stored: Any, settings: dict[str, Any]) -> None:
+    def _check_settings(self, stored: Any, settings: dict[str, Any], implied: dict[str, Any]) -> None:
         if not isinstance(stored, dict):
             raise ValueError(f"{self.folder / 'settings.json'} has lost its settings; remove {self.folder}")
-        stored = {name: value for name, value in IMPLIED.items() if name in settings} | stored
-        if self.version == 1:
-            settings = {
-                name: value for name, value in settings.items() if name in stored or name not in SINCE_VERSION_2
-            }
+        stored = {name: value for name, value in implied.items() if name in settings} | stored
+        settings = {name: value for name, value in settings.items() if name in stored or name not in UNKNOWN}
         if changes := differences(describe("", stored), describe("", settings), "{} was {} and is now {}"):
             cure = "remove it, or choose another output"
             raise ValueError(f"{self.folder} holds work under other settings ({changes}); {cure}")

@@ -56,13 +56,6 @@ class Ranks:
                 raise ValueError(problem)
             yield
 
-    @contextmanager
-    def journal(self, folder: Path, settings: dict[str, Any]) -> Iterator[Journal]:
-        """The journal in `folder`, for this call alone."""
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with self.claimed(folder):
-            yield Journal(folder, settings)
-
     def share(
         self, jobs: Mapping[str, Job], work: Callable[[Job], Any], journal: Journal, label: str, together: bool = False
     ) -> list[Any]:
@@ -84,15 +77,15 @@ class Ranks:
 
 
 @contextmanager
-def joined(device: torch.device, timeout: float = TIMEOUT) -> Iterator[Ranks]:
-    """The ranks of torchrun, if it started several. A rank that waits longer than `timeout` for another raises."""
+def joined(device: torch.device, timeout: float = TIMEOUT) -> Iterator[Any]:
+    """The group of torchrun's ranks, or None if there is one. A rank that waits longer than `timeout` raises."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Ranks()
+        yield None
         return
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timedelta(seconds=timeout)
     )
-    yield Ranks(dist.group.WORLD)
+    yield dist.group.WORLD
     dist.destroy_process_group()  # not after an error: it could wait for ranks that are waiting for this one

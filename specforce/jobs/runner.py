@@ -1,64 +1,192 @@
 """A pipeline with the settings that all of a command's videos share."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..engine.options import Kernels, resolve_kernels
+from ..bench.machine import running_on
+from ..bench.runs import chosen_kernels
 from ..engine.request import Request
 from ..generation import Result, Stream, check_result_fits, collect, start_stream
 from ..method import Method
 from ..models.auxiliary import model_identity
-from ..models.traits import traits_of
-from ..pipeline.pipeline import Pipeline
-from ..world import random_actions
-from ..world.pose_strings import random_pose_string
-from .job import Job
+from ..models.pending import camera_of, random_camera, warm_up_for
+from ..pipeline import Pipeline
+from ..utils.description import weights_digest
+from ..utils.files import file_digest
+from ..utils.inputs import content_digest
+from .job import Job, make_jobs
+from .journal import IMPLIED, Journal
 from .prompt_cache import PromptCache
+from .ranks import Ranks
 
+PathLike = str | os.PathLike[str]
+Prompts = Sequence[str | Sequence[str]]  # for each video, its prompt or those that follow one another in it
 FEWER_FRAMES = "ask for fewer --frames"
+BASE_PARTS = ("*encoder*", "tokenizer*", "vae", "google", "*.pth")  # a base folder may hold a generator too
 
 
-@dataclass
+@dataclass(eq=False)
 class JobRunner:
-    """`options` are keywords of a Pipeline's call. A camera of "random" is drawn from each job's seed."""
+    """Its keywords are the commands' flags of the same names, so lengths are video frames or seconds, as in 81 or
+    "5s", and sizes are pixels.
+    """
 
     pipe: Pipeline
-    options: dict[str, Any]
-    embeds: Tensor | None = None  # in place of every job's prompts
+    _: KW_ONLY
+    frames: int | str | None = None
+    size: tuple[int, int] | None = None
+    switch_at: str | None = None
+    new_sink: bool = False
+    relative: bool = False
+    image: PathLike | None = None
+    video: PathLike | None = None
+    leading_frame: bool = False
+    actions: str | None = None
+    poses: PathLike | None = None
+    intrinsics: PathLike | None = None
+    intrinsics_size: tuple[int, int] | None = None
+    backend: str = "auto"
+    attention: str = "auto"
+    graphs: bool | None = None
 
     def __post_init__(self) -> None:
+        pipe = self.pipe
+        chosen_kernels(pipe.model, self.backend, self.attention)
+        self.is_endless = str(self.frames).lower() == "endless"
+        self.window = replace(pipe.window, relative=pipe.window.relative or self.relative or self.is_endless)
+        self.options: dict[str, Any] = {  # the keywords of a Pipeline's call
+            "size": self.size and pipe.preset.units.latent_size(self.size, pipe.preset.patch),
+            "window": self.window,
+            "keep_sink": not self.new_sink,
+            "backend": self.backend,
+            "attention": self.attention,
+            "graphs": self.graphs,
+        }
+        self.given = self._add_start()
+        self._add_length_and_camera()
+        self.embeds: Tensor | None = None  # in place of every job's prompts
+        self.is_warm = False
         self._last: tuple[str, Request] | None = None
-        self._prompts = PromptCache(self.pipe.encode_each)
+        self._prompts = PromptCache(pipe.encode_each)
+
+    def _add_start(self) -> int:
+        """Returns how many latent frames are given. A clip is encoded once for all jobs."""
+        pictures = {"image": self.image, "video": self.video, "leading_frame": self.leading_frame}
+        if not (self.video or self.leading_frame):
+            self.options |= pictures
+            return 0
+        model = self.pipe.model
+        blank_prompt = torch.zeros(1, 1, model.config.text_dim, device=model.device)
+        request, _ = self.pipe.request(blank_prompt, self.window.chunk, verifier=None, **self.options, **pictures)
+        self.options["initial_latents"] = request.initial
+        return request.given
+
+    def _add_length_and_camera(self) -> None:
+        chunk = self.window.chunk
+        frames = None
+        if self.frames is not None and not self.is_endless:
+            frames = self.pipe.preset.units.latent_frames(str(self.frames), chunk, self.given % chunk)
+        if self.actions and self.poses:
+            raise ValueError("a camera path is --actions or --poses; got both")
+        if self.intrinsics_size and not self.intrinsics:
+            raise ValueError("--intrinsics-size needs --intrinsics")
+        if self.poses or (self.actions or "random").lower() != "random":
+            path = self.actions, self.poses, self.intrinsics, self.intrinsics_size
+            self.options["camera"] = camera_of(self.pipe, *path, frames, chunk)
+            frames = frames or self.options["camera"].frames
+        elif self.pipe.model.config.camera or self.actions or self.intrinsics:
+            if self.is_endless or self.intrinsics:
+                raise ValueError("a random camera path needs a length, and takes no --intrinsics")
+            self.options["camera"] = "random"
+        usual = None if self.is_endless else self.given + -(-self.pipe.frames // chunk) * chunk
+        self.options["frames"] = frames or usual
 
     @property
     def identity(self) -> dict[str, str]:
         return model_identity(self.pipe.model, self.pipe.name)
 
     @cached_property
-    def kernels(self) -> Kernels:
-        """What every job runs on, known before the first prompt is encoded."""
-        return resolve_kernels(
-            self.pipe.model, self.options.get("backend", "auto"), self.options.get("attention", "auto")
-        )
+    def setting(self) -> dict[str, Any]:
+        """What a report says of what ran, and where."""
+        pipe = self.pipe
+        frames = self.options["frames"]
+        files = {name: getattr(self, name) for name in ("image", "video", "poses", "intrinsics")}
+        inputs = {name: content_digest(file) for name, file in files.items() if file}
+        inputs |= {name: value for name in ("leading_frame", "intrinsics_size") if (value := getattr(self, name))}
+        return {
+            **self.identity,
+            **running_on(pipe.model, chosen_kernels(pipe.model, self.backend, self.attention)),
+            "decoder": _decoder_identity(pipe),
+            "window": repr(self.window),
+            "schedule": repr(pipe.schedule),
+            "latent_frames": frames,
+            "video_frames": frames and pipe.preset.units.video_frames(frames),
+            "inputs": {"size": self.size, "new_sink": self.new_sink, "actions": self.actions, **inputs},
+        }
+
+    def description(self, **more: Any) -> dict[str, Any]:
+        """All that results depend on besides their own prompts and method. Work may resume on another device."""
+        model = self.pipe.model
+        base = self.pipe._base
+        parts = base and content_digest(*(part for name in BASE_PARTS for part in sorted(base.glob(name))))
+        setting = {name: value for name, value in self.setting.items() if name != "device"}
+        return {"weights": weights_digest(model), "config": repr(model.config), "base": parts} | more | setting
+
+    @contextmanager
+    def journal(self, folder: Path, description: dict[str, Any], ranks: Ranks) -> Iterator[Journal]:
+        """The journal in `folder`, for this call alone."""
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with ranks.claimed(folder):
+            yield Journal(folder, description, IMPLIED | {"schedule": repr(self.pipe.preset.schedule)})
+
+    def jobs(self, prompts: Prompts | None, seed: int, count: int | None = None) -> list[Job]:
+        """`count` jobs that go round the prompts, by default one each. Without any, it takes the model's examples."""
+        pipe = self.pipe
+        prompts = [prompts] if isinstance(prompts, str) else prompts or pipe.prompts
+        videos = [[texts] if isinstance(texts, str) else texts for texts in prompts]
+        if not videos:
+            raise ValueError(f"{pipe.name} has no example prompts: give --prompts")
+        if pipe.preset.folder:  # the demo refuses an unknown word, which should happen now and not an hour in
+            pipe.encode_prompt([text for video in videos for text in video])
+        chunk = self.window.chunk
+        lead = self.given % chunk
+        times = self.switch_at.split(",") if self.switch_at else []
+        switches = [pipe.preset.units.switch_frame(time, chunk, lead) for time in times]
+        cycled = [videos[i % len(videos)] for i in range(count or len(videos))]
+        return make_jobs(cycled, seed, self.options["frames"], chunk, switches or None, lead)
 
     def expect(self, jobs: Iterable[Job]) -> None:
         """Say which jobs will run, in order, so that their prompts are encoded in groups."""
         self._prompts.expect(prompt for job in jobs for prompt in job.prompts.values())
 
-    def request(self, job: Job) -> Request:
+    def expect_studied(self, jobs: Sequence[Job]) -> None:
+        """The same, for a command that keeps whole videos and studies their later chunks."""
+        if self.is_endless:
+            raise ValueError("--frames must be a length here, such as 81 or 5s; got endless")
+        self.expect(jobs)
+        request = self.request(jobs[0])
+        check_result_fits(self.pipe.model, request, FEWER_FRAMES)
+        if (request.frames or 0) <= self.window.chunk:
+            raise ValueError("--frames must make at least two chunks, as the first takes every step")
+
+    def request(self, job: Job, clean_pass: bool = True) -> Request:
         """The last job's is kept, so that its pictures are encoded once for all the methods that run it."""
         if self._last is None or self._last[0] != job.key:
             self._last = job.key, self._new_request(job)
-        return self._last[1]
+        return replace(self._last[1], clean_pass=clean_pass)
 
     def _new_request(self, job: Job) -> Request:
         options: dict[str, Any] = {**self.options, "verifier": None, "seed": job.seed}
         if options.get("camera") == "random":
-            options["camera"] = self._random_camera(job.seed, options["frames"])
+            options["camera"] = random_camera(self.pipe, job.seed, options["frames"])
         if self.embeds is not None:
             return self.pipe.request(self.embeds, None, **options)[0]
         encoded = self._prompts.get(list(job.prompts.values()))
@@ -68,21 +196,27 @@ class JobRunner:
             request.texts[tensor] = [job.text_at(start)] * request.layout.batch
         return request
 
-    def _random_camera(self, seed: int, frames: int) -> str:
-        if traits_of(self.pipe.model).memory is not None:
-            return random_pose_string(seed, frames - 1)
-        return random_actions(seed, self.pipe.preset.units.video_frames(frames) - 1)
-
     def check(self, job: Job, method: Method, clean_pass: bool = True) -> None:
         """Raise if the method cannot make this video. It allocates no workspace."""
-        method.check(self.pipe.model, replace(self.request(job), clean_pass=clean_pass))
+        method.check(self.pipe.model, self.request(job, clean_pass))
 
-    def check_fits(self, job: Job) -> None:
-        """Raise if the whole video cannot be held, as `run` holds it."""
-        check_result_fits(self.pipe.model, self.request(job), FEWER_FRAMES)
+    def warm_up(self, job: Job, method: Method, clean_pass: bool = True) -> None:
+        """Try the card's kernels if that was never done, and capture the graphs that this method will replay."""
+        self.check(job, method, clean_pass)  # a mistake should not wait for either
+        warm_up_for(self.pipe.model, self.request(job, clean_pass), method, tune=True)
+        self.is_warm = True
 
     def chunks(self, job: Job, method: Method, clean_pass: bool = True) -> Stream[Tensor]:
-        return start_stream(self.pipe.model, replace(self.request(job), clean_pass=clean_pass), method)
+        if not self.is_warm:
+            self.warm_up(job, method, clean_pass)
+        return start_stream(self.pipe.model, self.request(job, clean_pass), method)
 
     def run(self, job: Job, method: Method, clean_pass: bool = True) -> Result:
         return collect(self.chunks(job, method, clean_pass), self.request(job))
+
+
+def _decoder_identity(pipe: Pipeline) -> str:
+    """A tiny decoder goes by its content, since different weights have been published under one name."""
+    if pipe.decoder_file is None:
+        return "wan"
+    return f"{'lighttaew2_1' if getattr(pipe.codec, 'light', False) else 'taew2_1'} {file_digest(pipe.decoder_file)}"

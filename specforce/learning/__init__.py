@@ -1,3 +1,7 @@
-"""Training small networks on a frozen generator's rollouts: the verifier's head, and DisCa's and ATC's predictors."""
+"""Fitting small networks to a frozen generator's rollouts: a verifier's head, a predictor, and the refresh's maps."""
 
-__all__: list[str] = []
+from .head import train_verifier
+from .predictor import train_predictor
+from .refresh import fit_refresh
+
+__all__ = ["fit_refresh", "train_predictor", "train_verifier"]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..utils.files import open_tensors, write_tensors
 from ..utils.progress import tracked
-from .samples import Sample, Samples
+from .training import Sample, Samples, load_sample
 
 SAVE_EVERY = 30  # seconds
 
@@ -34,8 +34,8 @@ def fit(
         for group, rate in zip(optimiser.param_groups, rates, strict=True):
             group["lr"] = rate * min(1, 3 * (1 - update / updates))
         optimiser.zero_grad()
-        for number in random.Random(f"{checkpoint.name} {update}").choices(range(len(samples)), k=batch):
-            (loss({name: x.to(device) for name, x in samples[number].items()}) / batch).backward()
+        for sample in random.Random(f"{checkpoint.name} {update}").choices(samples, k=batch):
+            (loss(load_sample(*sample, device)) / batch).backward()
         if not math.isfinite(nn.utils.clip_grad_norm_(network.parameters(), 1)):
             raise FloatingPointError(f"the gradient is not finite at update {update + 1}; lower the learning rate")
         optimiser.step()

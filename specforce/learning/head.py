@@ -3,28 +3,27 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..bench.report import Report, titled_table
 from ..dense_oracle import DenseOracle, dense_drafts
 from ..engine.schedule import Schedule
 from ..engine.video import Video
-from ..jobs.job import Job
-from ..jobs.journal import Journal
-from ..jobs.runner import JobRunner
+from ..jobs.runner import JobRunner, PathLike, Prompts
 from ..method import Denoised, Method, Noise
 from ..models.auxiliary import save_auxiliary
+from ..pipeline import Pipeline
 from ..speculative import SpeculativeForcing
 from ..verifiers import Draft, Learned, Oracle, Verifier
 from ..verifiers.base import Wrapper
 from ..verifiers.learned import FORMAT, Head
 from ..verifiers.oracle import gap
 from .fitting import fit
-from .samples import Sample, Samples, gather
+from .training import Sample, Samples, load_sample, training
 
 TOLERANCES = (0.20, 0.24, 0.28)
 KNEE = 0.1  # of the smooth L1 loss. At torch's 1 the few large gaps drown the small ones, among which thresholds lie
@@ -65,15 +64,6 @@ class _Labelling(Method):
         return DenseOracle(self.verifier).assemble(video, drafts)
 
 
-def _labelled_rollouts(runner: JobRunner, journal: Journal, name: str, jobs: list[Job], verifier: Verifier) -> Samples:
-    def record(job: Job) -> list[Sample]:
-        method = _Labelling(verifier)
-        runner.run(job, method)
-        return method.samples
-
-    return gather(journal, name, jobs, record)
-
-
 def _loss(head: Head, sample: Sample) -> Tensor:
     hidden = sample["hidden"]
     with torch.autocast(hidden.device.type, torch.bfloat16, enabled=hidden.is_cuda):
@@ -95,7 +85,7 @@ def auroc(scores: Tensor, positive: Tensor) -> float | None:
 def accuracy(head: Head, samples: Samples, tolerances: Sequence[float]) -> dict[str, dict[str, float | None]]:
     """By step and tolerance, the AUROC for a gap above the tolerance."""
     pairs: dict[int, list[Tensor]] = {}
-    for sample in map(samples.__getitem__, range(len(samples))):
+    for sample in (load_sample(*stored, "cpu") for stored in samples):
         scores = head(sample["hidden"].to(head.norm.weight)).cpu()
         pairs.setdefault(int(sample["step"]), []).append(torch.stack([scores, sample["gap"]]).flatten(1))
     steps = {step: torch.cat(pairs[step], 1) for step in sorted(pairs)}
@@ -104,49 +94,48 @@ def accuracy(head: Head, samples: Samples, tolerances: Sequence[float]) -> dict[
     }
 
 
-@dataclass
-class HeadTraining:
-    architecture: str = "conv"
-    epsilon: float = 0.24  # of the rollouts
-    updates: int = 2000
-    batch: int = 4
-    rate: float = 1e-3
-    on_policy: bool = False
-    seed: int = 0
-
-    def run(
-        self, runner: JobRunner, jobs: list[Job], held_out: list[Job], journal: Journal, output: Path
-    ) -> dict[str, Any]:
-        device = runner.pipe.model.device
-        with torch.random.fork_rng([]):
-            torch.manual_seed(self.seed)
-            head = Head(runner.pipe.model.config.dim, self.architecture).to(device).channels_last()
-        metadata = {**runner.identity, "architecture": self.architecture}
+def train_verifier(
+    pipe: Pipeline,
+    prompts: Prompts | None = None,
+    *,
+    architecture: str = "conv",
+    epsilon: float = 0.24,
+    on_policy: bool = False,
+    updates: int = 2000,
+    batch: int = 4,
+    rate: float = 1e-3,
+    videos: int = 64,
+    output: PathLike = "verifier.safetensors",
+    seed: int = 200_000,
+    **settings: Any,
+) -> Report:
+    """`specforce train-verifier`: a head for `Learned`, from oracle rollouts under the threshold `epsilon`."""
+    device = pipe.model.device
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        head = Head(pipe.model.config.dim, architecture).to(device).channels_last()
+    recipe = {"architecture": architecture, "epsilon": epsilon, "on_policy": on_policy}
+    recipe |= {"updates": updates, "batch": batch, "rate": rate}
+    with training(JobRunner(pipe, **settings), prompts, videos, seed, output, **recipe) as run:
+        metadata = {**run.runner.identity, "architecture": architecture}
 
         def train(name: str, samples: Samples) -> None:
-            optimiser = torch.optim.Adam(head.parameters(), self.rate)
-            fit(
-                head,
-                optimiser,
-                partial(_loss, head),
-                samples,
-                self.updates,
-                self.batch,
-                journal.path(name, ".safetensors"),
-            )
+            optimiser = torch.optim.Adam(head.parameters(), rate)
+            fit(head, optimiser, partial(_loss, head), samples, updates, batch, run.journal.path(name, ".safetensors"))
 
-        samples = _labelled_rollouts(runner, journal, "oracle rollouts", jobs, Oracle(self.epsilon))
-        tests = _labelled_rollouts(runner, journal, "held-out rollouts", held_out, Oracle(self.epsilon))
+        samples = run.samples("oracle rollouts", run.jobs, partial(_Labelling, Oracle(epsilon)))
+        tests = run.samples("held-out rollouts", run.held_out, partial(_Labelling, Oracle(epsilon)))
         train("first round", samples)
-        if self.on_policy:
-            path = journal.path("first head", ".safetensors")
+        if on_policy:
+            path = run.journal.path("first head", ".safetensors")
             save_auxiliary(path, FORMAT, head, metadata)
-            samples += _labelled_rollouts(runner, journal, "on-policy rollouts", jobs, Learned(path, self.epsilon))
+            samples += run.samples("on-policy rollouts", run.jobs, partial(_Labelling, Learned(path, epsilon)))
             train("second round", samples)
-        save_auxiliary(output, FORMAT, head, metadata)
-        saved = Learned(output).head.network.to(device)
-        return {
-            "parameters": sum(x.numel() for x in head.parameters()),
-            "samples": len(samples),
-            "auroc": accuracy(saved, tests, TOLERANCES),
-        }
+        save_auxiliary(run.output, FORMAT, head, metadata)
+        areas = accuracy(Learned(run.output).head.network.to(device), tests, TOLERANCES)
+    rows = [
+        (f"step {step}", {f"gap > {gap}": "one class" if x is None else f"{x:.3f}" for gap, x in row.items()})
+        for step, row in areas.items()
+    ]
+    table = titled_table(f"AUROC on {len(run.held_out)} videos held out", rows)
+    return run.report(head, table, samples=len(samples), auroc=areas)

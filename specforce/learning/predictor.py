@@ -4,26 +4,27 @@ import copy
 import statistics
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..bench.report import Report, table
 from ..engine.differentiable import DifferentiablePass
 from ..engine.video import Video
 from ..jobs.job import Job
-from ..jobs.journal import Journal
-from ..jobs.runner import JobRunner
+from ..jobs.runner import JobRunner, PathLike, Prompts
 from ..methods import parts
 from ..methods.predictors import FORMAT, Predicting, Predictor
 from ..methods.step_pattern import State, Step
 from ..models.auxiliary import save_auxiliary
+from ..models.precision import precision_of
 from ..models.wan.network import Wan
 from ..ops.attention.reference import active_attention_torch
+from ..pipeline import Pipeline
 from .fitting import fit
-from .samples import Sample, Samples, gather
+from .training import Sample, Samples, load_sample, training
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,11 +103,7 @@ def predictor_loss(predictor: Predictor, model: Wan, sample: Sample) -> Tensor:
 
 @torch.no_grad()
 def _mean_loss(predictor: Predictor, model: Wan, samples: Samples) -> float:
-    losses = []
-    for number in range(len(samples)):
-        sample = {name: x.to(model.device) for name, x in samples[number].items()}
-        losses.append(float(predictor_loss(predictor, model, sample)))
-    return statistics.fmean(losses)
+    return statistics.fmean(float(predictor_loss(predictor, model, load_sample(*x, model.device))) for x in samples)
 
 
 def _optimiser(predictor: Predictor, rate: float) -> torch.optim.Optimizer:
@@ -115,58 +112,54 @@ def _optimiser(predictor: Predictor, rate: float) -> torch.optim.Optimizer:
     return torch.optim.AdamW([{"params": fusion, "lr": rate}, {"params": block, "lr": rate / 10}], rate)
 
 
-def _recorded_rollouts(
-    runner: JobRunner, journal: Journal, name: str, jobs: list[Job], predictor: Predictor, letter: str
-) -> Samples:
-    """Every step after a chunk's first is a `letter`: F for dense rollouts, P for the predictor's own."""
-    frozen = copy.deepcopy(predictor).requires_grad_(False).to(runner.pipe.model.dtype)
-    schedule = "F" + letter * (runner.pipe.schedule.steps - 1)
-
-    def record(job: Job) -> list[Sample]:
-        method = _Recording(frozen, schedule=schedule)
-        runner.run(job, method)
-        return method.samples
-
-    return gather(journal, name, jobs, record)
-
-
-@dataclass
-class PredictorTraining:
-    kind: str = "disca"
-    updates: int = 2000
-    batch: int = 64
-    rate: float = 1e-4  # of the fusion; the block's is a tenth
-    own_rounds: int = 0
-    seed: int = 0
-
-    def run(
-        self, runner: JobRunner, jobs: list[Job], held_out: list[Job], journal: Journal, output: Path
-    ) -> dict[str, Any]:
-        model = runner.pipe.model
-        if not isinstance(model, Wan):
-            raise ValueError(f"a predictor is a copy of a Wan model's block; got {type(model).__name__}")
-        with torch.random.fork_rng([]):
-            torch.manual_seed(self.seed)
-            predictor = Predictor(model.config, self.kind).to(model.device)
-        predictor.block.load_state_dict(model.blocks[predictor.block.layer].state_dict())
+def train_predictor(
+    pipe: Pipeline,
+    prompts: Prompts | None = None,
+    *,
+    kind: str = "disca",
+    own_rounds: int = 0,
+    updates: int = 2000,
+    batch: int = 64,
+    rate: float = 1e-4,
+    videos: int = 64,
+    output: PathLike = "predictor.safetensors",
+    seed: int = 200_000,
+    **settings: Any,
+) -> Report:
+    """`specforce train-predictor`: a predictor for DisCa or ATC. `rate` is the fusion's, and the block's a tenth."""
+    model = pipe.model
+    if not isinstance(model, Wan):
+        raise ValueError(f"a predictor is a copy of a Wan model's block; got {type(model).__name__}")
+    if precision_of(model) != "native":
+        raise ValueError(f"a predictor learns from the native model: leave out --precision {precision_of(model)}")
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        predictor = Predictor(model.config, kind).to(model.device)
+    predictor.block.load_state_dict(model.blocks[predictor.block.layer].state_dict())
+    recipe = {"kind": kind, "own_rounds": own_rounds, "updates": updates, "batch": batch, "rate": rate}
+    with training(JobRunner(pipe, **settings), prompts, videos, seed, output, **recipe) as run:
 
         def labels(name: str, jobs: list[Job], letter: str) -> Samples:
-            return _recorded_rollouts(runner, journal, name, jobs, predictor, letter)
+            """Every step after a chunk's first is a `letter`: F for dense rollouts, P for the predictor's own."""
+            frozen = copy.deepcopy(predictor).requires_grad_(False).to(model.dtype)
+            schedule = "F" + letter * (pipe.schedule.steps - 1)
+            return run.samples(name, jobs, partial(_Recording, frozen, schedule=schedule))
 
         def train(name: str, samples: Samples, rate: float, updates: int) -> None:
-            optimiser = _optimiser(predictor, rate)
             loss = partial(predictor_loss, predictor, model)
-            fit(predictor, optimiser, loss, samples, updates, self.batch, journal.path(name, ".safetensors"))
-
-        tests = labels("held-out rollouts", held_out, "F")
-        losses = {"untrained": _mean_loss(predictor, model, tests)}
-        train("supervised", labels("dense rollouts", jobs, "F"), self.rate, self.updates)
-        losses["supervised"] = _mean_loss(predictor, model, tests)
-        for number in range(1, self.own_rounds + 1):
-            name = f"own rollouts, round {number}"
-            samples = labels(name, jobs[number - 1 :: self.own_rounds] or jobs, "P")
-            train(name, samples, self.rate / 2, -(-self.updates // self.own_rounds))
+            checkpoint = run.journal.path(name, ".safetensors")
+            fit(predictor, _optimiser(predictor, rate), loss, samples, updates, batch, checkpoint)
             losses[name] = _mean_loss(predictor, model, tests)
+
+        tests = labels("held-out rollouts", run.held_out, "F")
+        losses = {"untrained": _mean_loss(predictor, model, tests)}
+        train("supervised", labels("dense rollouts", run.jobs, "F"), rate, updates)
+        for number in range(1, own_rounds + 1):
+            name = f"own rollouts, round {number}"
+            samples = labels(name, run.jobs[number - 1 :: own_rounds] or run.jobs, "P")
+            train(name, samples, rate / 2, -(-updates // own_rounds))
         sizes = {name: getattr(model.config, name) for name in ("ffn_dim", "num_heads", "num_layers")}
-        save_auxiliary(output, FORMAT, predictor, {**runner.identity, **sizes, "kind": self.kind})
-        return {"parameters": sum(x.numel() for x in predictor.parameters()), "held_out_loss": losses}
+        save_auxiliary(run.output, FORMAT, predictor, {**run.runner.identity, **sizes, "kind": kind})
+    rows = [["", f"loss on {len(run.held_out)} dense videos held out"]]
+    rows += [[stage, f"{loss:.4f}"] for stage, loss in losses.items()]
+    return run.report(predictor, table(rows), held_out_loss=losses)

@@ -9,19 +9,20 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from ..bench.report import Report, table
 from ..engine.cache import KVCache
 from ..engine.draft import ChunkDraft, Noise
+from ..engine.request import Request
 from ..engine.schedule import Schedule
 from ..engine.video import Video
 from ..evaluation.fresh_keys import fresh_step
 from ..evaluation.same_history import SameHistory
-from ..jobs.job import Job
-from ..jobs.journal import Journal
-from ..jobs.runner import JobRunner
+from ..jobs.runner import JobRunner, PathLike, Prompts
 from ..method import Denoised, Method
 from ..models.auxiliary import save_auxiliary
 from ..models.base import Generator
 from ..ops.kv_refresh import read_unrotated
+from ..pipeline import Pipeline
 from ..refresh.kv_refresh import KVRefresh, check_can_refresh
 from ..refresh.maps import FORMAT, RefreshMaps, default_rank, feature_count, map_features
 from ..speculative import SpeculativeForcing
@@ -30,8 +31,10 @@ from ..utils.memory import check_fits
 from ..utils.progress import tracked
 from ..verifiers import FixedBudget, Verifier
 from ..verifiers.verification import Verification
+from .training import Training, training
 
 SAVE_EVERY = 60  # seconds. At the 1.3B model's size the sums are 7 GB
+LEAST_SAVING = 0.1  # of mean steps
 RIDGE = 1.0
 ROUNDING = 1e-5  # of the mean diagonal: a further penalty, which covers the rounding of sums in float32
 
@@ -80,6 +83,10 @@ class _Collecting(Method):
     verifier: Verifier
     sums: Sums
 
+    def check(self, model: Generator, request: Request) -> None:
+        if (kernel := request.layout.kernels.attention).cache != "float":
+            raise ValueError(f"fitting reads a cache of floats, which --attention {kernel.name} lacks")
+
     def denoise(self, video: Video, noise: Noise, schedule: Schedule) -> Denoised:
         if video.start == 0:
             return SpeculativeForcing(None).denoise(video, noise, schedule)
@@ -112,65 +119,72 @@ def _keys_and_values(video: Video, layer: int) -> Tensor:
     return read_unrotated(cache.all_keys[layer, None], cache.all_values[layer, None], slots, cos, sin)[0]
 
 
-@dataclass
-class RefreshFitting:
-    mean_steps: float = 1.7  # of the rollouts' fixed budget
-    rank: int | None = None
+def fit_refresh(
+    pipe: Pipeline,
+    prompts: Prompts | None = None,
+    *,
+    mean_steps: float = 1.7,
+    rank: int | None = None,
+    videos: int = 12,
+    output: PathLike = "refresh.safetensors",
+    seed: int = 200_000,
+    **settings: Any,
+) -> Report:
+    """`specforce fit-refresh`: maps for `KVRefresh`, from rollouts under a fixed budget of `mean_steps`."""
+    config = pipe.model.config
+    timesteps = pipe.schedule.timesteps
+    steps = len(timesteps)
+    runner = JobRunner(pipe, **settings)
+    check_can_refresh(pipe.model)
+    if config.num_layers < 2 or steps < 2:
+        raise ValueError("there is nothing to fit for one layer or one step: use --refresh first-layer")
+    if mean_steps > steps - LEAST_SAVING:
+        raise ValueError(
+            f"--mean-steps must be at most {steps - LEAST_SAVING}, so that tokens commit; got {mean_steps:g}"
+        )
+    if (rank or 0) > 2 * config.dim:
+        raise ValueError(f"--rank must be at most twice the model's width, {2 * config.dim}; got {rank}")
+    verifier = FixedBudget.for_mean_steps(pipe.preset.verifier, mean_steps, steps)
+    sizes = {"num_layers": config.num_layers, "channels": config.out_dim, "rank": rank or default_rank(config)}
+    maps = RefreshMaps(steps, config.num_layers, config.dim, config.out_dim, sizes["rank"]).requires_grad_(False)
 
-    def run(
-        self, runner: JobRunner, jobs: list[Job], held_out: list[Job], journal: Journal, output: Path
-    ) -> dict[str, Any]:
-        pipe = runner.pipe
-        config = pipe.model.config
-        timesteps = pipe.schedule.timesteps
-        rank = self.rank or default_rank(config)
-        self._check(runner, rank)
-        verifier = FixedBudget.for_mean_steps(pipe.preset.verifier, self.mean_steps, len(timesteps))
-        maps = RefreshMaps(len(timesteps), config.num_layers, config.dim, config.out_dim, rank).requires_grad_(False)
-
-        sums = self._collect(runner, jobs, verifier, journal.path("sums", ".safetensors"))
-        places = [(step, layer) for step in range(len(timesteps) - 1) for layer in range(config.num_layers - 1)]
+    with training(runner, prompts, videos, seed, output, mean_steps=mean_steps, rank=rank) as run:
+        sums = _collect(run, verifier)
+        if not sums.gram.any():
+            raise ValueError("no token was committed early, so there is nothing to fit: lower --mean-steps")
+        places = [(step, layer) for step in range(steps - 1) for layer in range(config.num_layers - 1)]
         for place in tracked(places, len(places), "solving", "map"):
-            maps.down[place], maps.up[place] = low_rank_ridge(sums.gram[place], sums.cross[place], rank)
-        sizes = {"num_layers": config.num_layers, "channels": config.out_dim, "rank": rank}
-        save_auxiliary(output, FORMAT, maps, {**runner.identity, **sizes, "timesteps": " ".join(map(repr, timesteps))})
-        return {
-            "rank": rank,
-            "parameters": sum(x.numel() for x in maps.parameters()),
-            "held_out_error": self._errors(runner, held_out, verifier, output),
-        }
+            maps.down[place], maps.up[place] = low_rank_ridge(sums.gram[place], sums.cross[place], sizes["rank"])
+        metadata = {**runner.identity, **sizes, "timesteps": " ".join(map(repr, timesteps))}
+        save_auxiliary(run.output, FORMAT, maps, metadata)
+        errors = _errors(run, verifier)
+    rows = [["committed tokens' keys", f"error on {len(run.held_out)} videos held out"]]
+    rows += [[name, f"{error:.4f}"] for name, error in errors.items()]
+    return run.report(maps, table(rows), rank=sizes["rank"], held_out_error=errors)
 
-    def _check(self, runner: JobRunner, rank: int) -> None:
-        check_can_refresh(runner.pipe.model)
-        config = runner.pipe.model.config
-        if config.num_layers < 2 or len(runner.pipe.schedule.timesteps) < 2:
-            raise ValueError("there is nothing to fit for one layer or one step: use --refresh first-layer")
-        if runner.kernels.attention.cache != "float":
-            raise ValueError(
-                f"fitting reads a cache of floats, which --attention {runner.kernels.attention.name} lacks"
-            )
-        if rank > 2 * config.dim:
-            raise ValueError(f"--rank must be at most twice the model's width, {2 * config.dim}; got {rank}")
 
-    def _collect(self, runner: JobRunner, jobs: list[Job], verifier: Verifier, checkpoint: Path) -> Sums:
-        sums = Sums(runner.pipe.model, len(runner.pipe.schedule.timesteps))
-        if checkpoint.exists():
-            sums.restore(checkpoint)
-        saved_at = time.monotonic()
-        left = jobs[sums.videos :]
-        for job in tracked(left, len(left), "collecting", "video"):
-            runner.run(job, _Collecting(verifier, sums))
-            sums.videos += 1
-            if time.monotonic() - saved_at > SAVE_EVERY or sums.videos == len(jobs):
-                sums.save(checkpoint)
-                saved_at = time.monotonic()
-        return sums
+def _collect(run: Training, verifier: Verifier) -> Sums:
+    pipe = run.runner.pipe
+    sums = Sums(pipe.model, len(pipe.schedule.timesteps))
+    checkpoint = run.journal.path("sums", ".safetensors")
+    if checkpoint.exists():
+        sums.restore(checkpoint)
+    saved_at = time.monotonic()
+    left = run.jobs[sums.videos :]
+    for job in tracked(left, len(left), "collecting", "video"):
+        run.runner.run(job, _Collecting(verifier, sums))
+        sums.videos += 1
+        if time.monotonic() - saved_at > SAVE_EVERY or sums.videos == len(run.jobs):
+            sums.save(checkpoint)
+            saved_at = time.monotonic()
+    return sums
 
-    def _errors(self, runner: JobRunner, jobs: list[Job], verifier: Verifier, output: Path) -> dict[str, float]:
-        """Each chunk's distance from the dense one, on the dense rollout's history."""
-        refreshes = {"stale": None, "first layer": KVRefresh(), "fitted": KVRefresh(output)}
-        methods = {name: SpeculativeForcing(verifier, refresh) for name, refresh in refreshes.items()}
-        probes = [SameHistory(methods, {}, job.seed) for job in jobs]
-        for job, probe in tracked(zip(jobs, probes, strict=True), len(jobs), "checking", "video"):
-            runner.run(job, probe)
-        return {name: statistics.fmean(probe.figures(name)["error"] for probe in probes) for name in methods}
+
+def _errors(run: Training, verifier: Verifier) -> dict[str, float]:
+    """Each chunk's distance from the dense one, on the dense rollout's history."""
+    refreshes = {"stale": None, "first layer": KVRefresh(), "fitted": KVRefresh(run.output)}
+    methods = {name: SpeculativeForcing(verifier, refresh) for name, refresh in refreshes.items()}
+    probes = [SameHistory(methods, {}, job.seed) for job in run.held_out]
+    for job, probe in tracked(zip(run.held_out, probes, strict=True), len(probes), "checking", "video"):
+        run.runner.run(job, probe)
+    return {name: statistics.fmean(probe.figures(name)["error"] for probe in probes) for name in methods}

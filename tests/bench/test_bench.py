@@ -2,42 +2,46 @@
 
 import json
 import sys
+import time
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partialmethod
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import save_file
-from specforce.engine.noise import draw_noise
-from specforce.pipeline.tiny_decoder import TinyDecoder, random_weights
-from support import DEVICE, TINY, assert_near, naive_sampler, python, randn, save_folder
+from support import DEVICE, TINY, assert_near, naive_sampler, randn, save_folder, thorough
+from support import status as exit_status
 from torch.utils.flop_counter import FlopCounterMode
 
 from specforce import Stream, Window, stream
-from specforce.bench import end_to_end, kernel_cases, runs, timing
-from specforce.bench.plain_sampler import plain_chunks
-from specforce.bench.workload import PROMPT_ROWS, ReplayedDepths, chunk_flops, clustered_depths
-from specforce.cli import main
+from specforce.bench import end_to_end, runs, throughput, timing
+from specforce.bench.flops import chunk_flops
+from specforce.bench.rollouts import measure
+from specforce.bench.workload import ReplayedDepths, clustered_depths
+from specforce.engine.noise import draw_noise
+from specforce.models.benchmark import PROMPT_ROWS
+from specforce.models.wan.benchmark import plain_chunks
 from specforce.models.wan.network import random_model
+from specforce.pipeline.codec import WanVae
+from specforce.pipeline.tiny_decoder import TinyDecoder, random_weights
 from specforce.pipeline.decoding import decoded
 from specforce.pipeline.media import video_writer
 
 
 @pytest.fixture
-def bench(model, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    save_folder(model, tmp_path / "wan")
-
+def bench(workplace, capsys):
     def run(arguments):
         weights = "" if "--shape" in arguments else "--model wan"
-        status = main(f"bench {weights} --repeats 1 --dtype float32 {arguments}".split())
+        status = exit_status(f"bench {weights} --repeats 1 --dtype float32 {arguments}")
         return status, *capsys.readouterr()
 
     return run
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("mean", [1, 1.01, 1.7, 2.55, 4])
 def test_depth_maps_have_their_mean_in_clusters(mean):
     depths = clustered_depths(mean, (2, 6, 30, 52), 3)
@@ -55,6 +59,7 @@ def test_the_plain_sampler_is_right(model, window):
     assert_near(latents, naive_sampler.sample(model, prompt, noise, window)[0], 2e-5)
 
 
+@pytest.mark.quick
 def test_the_ideal_counts_the_flops_that_are_really_done(model):
     depths, window = clustered_depths(2, (2, 8, 2, 3), 2), Window(2, 1, 5)
     options = {"frames": 8, "size": (4, 6), "window": window, "verifier": ReplayedDepths(depths), "graphs": False}
@@ -66,15 +71,17 @@ def test_the_ideal_counts_the_flops_that_are_really_done(model):
         assert sum(counter.get_flop_counts()["Wan"].values()) == expected
 
 
-def test_the_report_states_its_units_and_derives_its_figures(bench, monkeypatch, tmp_path):
-    time_next = timing.time_next
-    monkeypatch.setattr(timing, "time_next", lambda *args: (0.5, time_next(*args)[1]))
-    status, out, _ = bench("--size 32x48 --batch 2 --json --plot fps.svg --profile trace.json")
+def test_the_report_states_its_units_and_derives_its_figures(bench, workplace, monkeypatch, tmp_path):
+    monkeypatch.setattr(timing, "kernel_split", workplace)
+    monkeypatch.setattr(timing, "timed", lambda device, call, *args: (0.5, call(*args)))
+    status, out, _ = bench(
+        "--size 32x48 --batch 2 --window 3,0,3 --frames 21 --json --plot fps.svg --profile trace.json"
+    )
     report = json.loads(out)
-    assert status == 0 and (report["latent_frames"], report["video_frames"], report["pixels"]) == (21, 81, [32, 48])
+    assert status == 0 and (report["latent_frames"], report["video_frames"], report["pixels"]) == (6, 21, [32, 48])
     assert report["counted"] | {"decoding": False, "clean_pass": True, "warm_up": False} == report["counted"]
     for run in report["runs"]:
-        assert run["fps"] == {"whole_clip": 2 * 81 / 3.5, "full_window": 2 * 12 / 0.5}
+        assert run["fps"] == {"whole_clip": 2 * 21 / 1, "full_window": 2 * 12 / 0.5}
         assert run["chunk_ms"] == {"median": 500, "p99": 500, "first": 500}
         assert run["full_window"]["realised_over_ideal"] == 1 / run["full_window"]["ideal"]
     assert [round(run["mean_steps"], 1) for run in report["runs"]] == [4, 2.6, 1.7]
@@ -87,47 +94,48 @@ def test_the_report_states_its_units_and_derives_its_figures(bench, monkeypatch,
     assert sum(kernel["share"] for kernel in report["kernels"]) == pytest.approx(1)
     assert "<svg" in (tmp_path / "fps.svg").read_text()
     names = {event.get("name") for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
-    assert {"chunk 6", "step 4", "pass: 36 clean rows + 36 rows"} <= names
+    assert {"chunk 1", "step 4", "pass: 36 clean rows + 36 rows"} <= names
 
 
-def test_saved_depths_set_the_shape_and_a_wrong_result_fails(bench, monkeypatch):
+def test_saved_depths_set_the_shape_and_a_wrong_result_fails(bench, change_plain):
     save_file({"depths": torch.full((1, 6, 2, 3), 3, dtype=torch.uint8), "latents": torch.ones(1)}, "saved.safetensors")
     status, out, _ = bench("--depths saved.safetensors --no-ablation")
     assert status == 0 and "21 video frames (6 latent) at 32x48" in out and "3.00 steps" in out
     assert "full window" not in out and "WRONG" not in out
     assert bench("--depths saved.safetensors --size 64x64")[0] == 2
 
-    monkeypatch.setattr(runs, "plain_chunks", lambda *args: (1.01 * latents for latents in plain_chunks(*args)))
+    change_plain(lambda latents: 1.01 * latents)
     status, out, _ = bench("--depths saved.safetensors --no-ablation")
     assert status == 1 and "WRONG" in out
 
 
+def has_speeds():
+    return Path("report.json").exists() and "runs" in json.loads(Path("report.json").read_text())
+
+
 @pytest.mark.parametrize("stopped_in, repeats", [("a repeat", 1), ("the profile", 2)])
 def test_an_interrupted_run_keeps_its_checked_figures(bench, monkeypatch, stopped_in, repeats):
-    time_next = timing.time_next
+    timed = timing.timed
 
     def interrupt(*args):
         raise KeyboardInterrupt
 
     def until_the_first_speeds(*args):
-        return (interrupt if "runs" in json.loads(Path("report.json").read_text()) else time_next)(*args)
+        return (interrupt if has_speeds() else timed)(*args)
 
     monkeypatch.setattr(timing, "kernel_split", interrupt)
     if stopped_in == "a repeat":
-        monkeypatch.setattr(timing, "time_next", until_the_first_speeds)
-    assert bench("--size 32x48 --frames 21 --repeats 2 --no-ablation -o report.json")[0] == 130
+        monkeypatch.setattr(timing, "timed", until_the_first_speeds)
+    status, out, _ = bench("--size 32x48 --frames 21 --repeats 2 --no-ablation -o report.json")
+    assert status == 130 and all(words in out for words in ("cold start", "stopped early", "plain PyTorch"))
     report = json.loads(Path("report.json").read_text())
     assert not report["complete"] and "kernels" not in report and report["cold_start_s"] > 0
     assert [run["repeats"] for run in report["runs"]] == [repeats] * 3
     assert [check["ok"] for check in report["checks"]] == [True] * 3
 
 
-def test_a_wrong_repeat_is_not_hidden_by_a_right_one(bench, monkeypatch):
-    def wrong_at_first(*args):
-        scale = 1 if "runs" in json.loads(Path("report.json").read_text()) else 1.01
-        return (scale * latents for latents in plain_chunks(*args))
-
-    monkeypatch.setattr(runs, "plain_chunks", wrong_at_first)
+def test_a_wrong_repeat_is_not_hidden_by_a_right_one(bench, change_plain):
+    change_plain(lambda latents: latents if has_speeds() else 1.01 * latents)
     status, out, _ = bench("--size 32x48 --frames 21 --repeats 2 --no-ablation -o report.json --json")
     assert status == 1
     assert json.loads(out) == json.loads(Path("report.json").read_text()) and json.loads(out)["complete"]
@@ -139,7 +147,7 @@ def with_decoder(bench, tmp_path):
     return lambda more: bench(f"--model wide --size 16x16 --frames 21 --mean-steps 1 --no-ablation {more}")
 
 
-def test_end_to_end_figures_on_a_made_up_clock(with_decoder, monkeypatch):
+def test_end_to_end_figures_on_a_made_up_clock(with_decoder, change_plain, monkeypatch):
     """A chunk takes 5 s to generate and 2 s to decode, and a frame 1 s to encode."""
     av = pytest.importorskip("av")
     clock = [0.0]
@@ -161,9 +169,8 @@ def test_end_to_end_figures_on_a_made_up_clock(with_decoder, monkeypatch):
             frames_written.append(sum(1 for _ in container.decode(video=0)))
 
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
-    monkeypatch.setattr(end_to_end, "time", timing.time)
     monkeypatch.setattr(Stream, "__next__", lambda self: taking(5, lambda chunk: chunk)(next_chunk(self)))
-    monkeypatch.setattr(runs, "plain_chunks", lambda *args: map(taking(5, torch.clone), plain_chunks(*args)))
+    change_plain(taking(5, torch.clone))
     monkeypatch.setattr(TinyDecoder, "decode", taking(2, TinyDecoder.decode))
     monkeypatch.setattr(end_to_end, "video_writer", slow_writer)
     status, out, _ = with_decoder("--decoder tiny --batch 2 --json")
@@ -188,7 +195,8 @@ def test_a_decoder_from_a_file_without_pyav_and_wrong_frames(with_decoder, monke
         return (replace(chunk, frames=chunk.frames.flip(3)) for chunk in decoded(*args))
 
     monkeypatch.setattr(end_to_end, "decoded", mirrored)
-    status, out, _ = with_decoder("--decoder tiny")
+    status, out, _ = with_decoder("")  # by default the fewest steps are decoded, and come first
+    assert out.split("\n\n")[1].startswith("whole clip, decoding counted")
     assert status == 1 and [line for line in out.splitlines() if "end to end" in line and "WRONG" in line]
 
 
@@ -206,11 +214,11 @@ def test_the_wan_vae_at_its_real_size(with_decoder):
         ("--repeats 0", "--repeats must be at least 1"),
         ("--batch 0", "--batch must be at least 1"),
         ("--layers 2", "--layers changes a random --shape"),
-        ("--plot fps.gif", "--plot must end in"),
+        ("--method teacache", "calibrate"),
+        ("--plot fps.gif", "--plot: must end in"),
         ("--profile nowhere/trace.json", "a folder that exists"),
         ("--size 160000x160000", "GB free"),
-        ("-o report.txt", "--output must end in .json"),
-        ("-o wan/config.json", "overwrite an input"),
+        ("-o report.txt", "--output: must end in .json"),
         ("-o same.json --profile same.json", "must be different files"),
         ("--decoder tiny", "latents of 16 channels; this model's have 3"),
         ("--shape small --decoder tinny", "wan, tiny or a TAEHV file; got tinny"),
@@ -222,20 +230,57 @@ def test_mistakes(bench, mistake, message):
     assert (status, out, error.count("\n")) == (2, "", 1) and message in error
 
 
-def test_cases_have_stable_ids_seeded_inputs_and_checks_that_fail():
-    cases = {case.id: case for case in kernel_cases()}
-    attention = cases["active_attention/wan-1.3b/100"]
-    assert (len(cases), attention.flops, attention.bytes) == (99, 4 * 4680 * 18720 * 1536, 4 * 1536 * (4680 + 18720))
-    for case in kernel_cases("small"):
-        inputs, again = case.inputs(DEVICE), case.inputs(DEVICE)
-        assert all(torch.equal(x, again[name]) for name, x in inputs.items() if torch.is_tensor(x))
-        expected = case.reference(inputs)
-        outputs = case.run(inputs, "torch")
-        case.check(outputs, expected)
-        with pytest.raises(AssertionError, match=case.id):
-            case.check([torch.zeros_like(outputs[0]), *outputs[1:]], expected)
+FEW = {"model": "wan", "size": (32, 48), "frames": 21, "mean_steps": [2], "repeats": 1, "ablate": False}
+FEW |= {"device": DEVICE, "dtype": torch.float32}
 
 
-def test_cases_import_without_a_test_framework():
-    script = "import sys; sys.modules.update(pytest=None, scipy=None); from specforce.bench import kernel_cases"
-    assert python("-c", f"{script}; print(len(kernel_cases()))").stdout == "99\n"
+def test_any_method_is_a_row_with_its_own_steps_and_check(workplace, monkeypatch):
+    methods = ["reuse:FRRF", "training-free:budget=2,refresh=first-layer", "none:clean_pass=no", "oracle:budget=2"]
+    report = measure(methods=methods, **FEW)
+    assert [run["mean_steps"] for run in report["runs"][2:]] == pytest.approx([3, 3, 4, 3], abs=0.06)
+    assert [check["ok"] for check in report["checks"]] == [True] * 6
+    assert all(f"\n{run['method']} " in str(report) for run in report["runs"][2:])
+
+    reference = runs.Run.reference
+    monkeypatch.setattr(
+        runs.Run, "reference", lambda run: reference(replace(run, setup=run.setup.running(clean_pass=True)))
+    )
+    assert [check["ok"] for check in measure(methods=["none:clean_pass=no"], **FEW)["checks"]] == [True, True, False]
+
+
+@pytest.mark.parametrize("backend", ["eager", thorough("inductor")])
+@pytest.mark.parametrize("shape", ["small-world", thorough("small-worldplay")])
+def test_the_plain_sampler_compiles_whole(workplace, monkeypatch, backend, shape):
+    graphs, compile = [], torch.compile
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    if backend == "eager":
+        monkeypatch.setattr(
+            torch, "compile", lambda block, mode, fullgraph: compile(block, backend=counting, fullgraph=fullgraph)
+        )
+    torch.compiler.reset()
+    throughput._compiled.cache_clear()
+    report = measure(**FEW | {"model": None, "shape": shape, "size": (16, 32), "frames": 29}, compile=True)
+    assert all(check["ok"] for check in report["checks"]) and "compiled" in report["checks"][1]["name"]
+    assert report["runs"][0]["whole_clip"]["engine_gain_over_compiled"] > 0 and "plain PyTorch, compiled" in str(report)
+    assert len(graphs) == 2 * (backend == "eager")  # for an empty cache and a filled one, whatever the layers
+
+
+def test_a_world_models_picture_is_encoded_within_each_timed_clip(workplace, monkeypatch):
+    diffusers = pytest.importorskip("diffusers")
+    monkeypatch.setattr(diffusers, "AutoencoderKLWan", narrow := type("Narrow", (diffusers.AutoencoderKLWan,), {}))
+    monkeypatch.setattr(narrow, "__init__", partialmethod(narrow.__init__, base_dim=4, num_res_blocks=1))
+    encode, clock = WanVae.encode, [0.0]
+
+    def slow_encode(*args):
+        clock[0] += 1000
+        return encode(*args)
+
+    monkeypatch.setattr(WanVae, "encode", slow_encode)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0] + time.perf_counter()))
+    world = {"model": None, "shape": "small-world", "layers": 1, "size": (16, 16), "frames": 13, "mean_steps": [1]}
+    for row in measure(**FEW | world, decoder="wan")["end_to_end"]["runs"]:
+        assert row["stages"]["conditioning"]["share"] > 0.9 and row["fps"] < 13 / 1000 and row["first_frame_ms"] > 1e6

@@ -5,8 +5,8 @@ import json
 import pytest
 from support import status
 
-from specforce import Engine
-from specforce.bench import streams, timing
+from specforce import Engine, Stream
+from specforce.bench import timing
 
 TOY = "bench --streams 3 --shape small --layers 1 --size 32x32 --window 1,0,2 --frames 5 --repeats 1 --mean-steps 2"
 TOY += " --backend torch --dtype float32 --json"
@@ -20,9 +20,14 @@ def test_the_figures_follow_from_the_steps_times(monkeypatch, capsys):
         clock[0] += next(seconds)
         return step(engine)
 
+    def timed_chunk(stream):
+        clock[0] += 0.125
+        return next_chunk(stream)
+
+    next_chunk = Stream.__next__
     monkeypatch.setattr(Engine, "step", timed_step)
+    monkeypatch.setattr(Stream, "__next__", timed_chunk)
     monkeypatch.setattr(timing, "now", lambda device: clock[0])
-    monkeypatch.setattr(timing, "time_next", lambda chunks, device: (0.125, next(chunks).cpu()))
     assert status(TOY) == 0
     (engine,) = json.loads(capsys.readouterr().out)["engines"]
     assert engine["total_fps"] == pytest.approx(3 * 4 / 0.2) and engine["alone_fps"] == pytest.approx(32)
@@ -32,8 +37,9 @@ def test_the_figures_follow_from_the_steps_times(monkeypatch, capsys):
 
 
 def test_a_stream_that_differs_from_itself_alone_fails_the_run(monkeypatch):
-    stream = streams.stream
-    monkeypatch.setattr(streams, "stream", lambda *args, **options: stream(*args, **options | {"seed": 99}))
+    assert status(f"{TOY} --method training-free:budget=2") == 0
+    add = Engine.add
+    monkeypatch.setattr(Engine, "add", lambda *args, **options: add(*args, **options | {"seed": 99}))
     assert status(TOY) == 1
 
 

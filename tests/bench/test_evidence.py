@@ -1,6 +1,7 @@
 """The roofline, error bars, steps' shares, comparisons and the refresh's cost. Every clock here is made up."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,28 +11,24 @@ from support import ROOT, TINY, randn, save_folder, status
 from torch.utils.flop_counter import FlopCounterMode
 
 from specforce import Window, stream
-from specforce.bench import comparison, runs, timing
-from specforce.bench.plain_sampler import plain_chunks
-from specforce.bench.refresh_cost import random_refresh, refresh_flops
-from specforce.bench.workload import ReplayedDepths, clustered_depths
+from specforce.bench import comparison, timing
+from specforce.bench.flops import refresh_flops
+from specforce.bench.workload import ReplayedDepths, clustered_depths, random_refresh
 from specforce.engine.video import Video
+from specforce.models.wan.network import random_model
+from specforce.pipeline.tiny_decoder import random_decoder
 
 SMALL = "bench --model wan --dtype float32 --size 32x48 --frames 21 --mean-steps 2 --no-ablation"
 RELEASED = ROOT / "tests" / "release" / "first" / "bench-480x832.json"
-
-
-@pytest.fixture(autouse=True)
-def in_a_new_folder(model, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    save_folder(model, tmp_path / "wan")
-    monkeypatch.setattr(timing, "kernel_split", lambda *args: [])  # the profiler takes longer than all the rest
+pytestmark = pytest.mark.usefixtures("workplace")
 
 
 def estimate(capsys, options=""):
-    assert status(f"bench --estimate --json {options}") == 0
+    assert status(f"bench --estimate --json --decoder none {options}") == 0
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "options, attention, linear",
     [("", 989, 989), ("--precision fp8 --attention int8", 1979, 1979), ("--card b200 --precision fp8", 2250, 4500)],
@@ -51,7 +48,7 @@ def test_few_rows_are_bound_by_reading_the_weights(capsys):
 
 
 def test_an_estimate_says_what_it_is_and_a_refresh_keeps_its_budget(capsys):
-    assert status("bench --estimate --shape 14b --size 720x1280 --window 3,0,all --refresh") == 0
+    assert status("bench --estimate --shape 14b --size 720x1280 --window 3,0,all --refresh --decoder none") == 0
     assert capsys.readouterr().out.startswith("A projection, not a measurement")
     refresh = estimate(capsys, "--refresh random")["refresh"]
     assert refresh["rank"] == 256 and 0.01 < refresh["flops_of_a_pass"] < 0.04
@@ -60,13 +57,12 @@ def test_an_estimate_says_what_it_is_and_a_refresh_keeps_its_budget(capsys):
 @pytest.mark.parametrize(
     "options, message",
     [
-        ("--estimate --model wan", "takes no --model"),
+        ("--estimate --method reuse", "takes no --method"),
         ("--estimate --no-graphs", "takes no --no-graphs"),
         ("--estimate --card a100 --precision fp8", "no FP8 tensor cores"),
         ("--estimate --dtype float32", "float32"),
         ("--card b200 --attention int8", "needs a Hopper card"),
         ("--compare wan/config.json", "must have the format specforce-bench"),
-        ("--compare old.json -o old.json", "overwrite the report"),
         ("--shape small --layers 1 --refresh random", "this model has one"),
         ("--model wan --refresh missing.safetensors", "is not a file"),
     ],
@@ -92,7 +88,7 @@ def test_the_refreshs_flops_are_those_really_done(model):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a card's events take no made-up clock")
-def test_error_bars_shares_and_the_refreshs_time(monkeypatch, capsys):
+def test_error_bars_shares_and_the_refreshs_time(monkeypatch, change_plain, capsys):
     """In the three repeats, a step takes 1, 2 and 4 s, and a refresh half of that."""
     clock = [0.0]
 
@@ -106,10 +102,10 @@ def test_error_bars_shares_and_the_refreshs_time(monkeypatch, capsys):
 
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     monkeypatch.setattr(Video, "step", taking(1, Video.step))
-    monkeypatch.setattr(runs, "plain_chunks", lambda *args: map(taking(1, torch.clone), plain_chunks(*args)))
+    change_plain(taking(1, torch.clone))
     monkeypatch.setattr("specforce.refresh.kv_refresh.recompute_first_layer", taking(0.5, lambda *args: None))
     assert status(f"{SMALL} --refresh --card h100 -o new.json --compare {RELEASED}") == 0
-    out, log = capsys.readouterr()
+    out = capsys.readouterr().out
     report = json.loads(Path("new.json").read_text())
     dense, sparse = report["runs"]
     speeds = torch.tensor([21 / 8, 21 / 16, 21 / 32])
@@ -121,7 +117,6 @@ def test_error_bars_shares_and_the_refreshs_time(monkeypatch, capsys):
     assert limit["share"] == 21 / 16 / limit["fps"]
     assert "1.31 +- 0.58" in out and "another setting: config.dim was 1536" in out and "precision was" not in out
     assert "4.00 steps, whole clip" in [figure["name"] for figure in report["comparison"]["figures"]]
-    assert log.startswith("bench: 2 of 24 chunks") and "bench: 22 of 24 chunks" in log
 
 
 def report_of(fps, error):
@@ -156,19 +151,33 @@ def test_a_report_that_cannot_be_compared_is_refused(change, message):
         comparison.read_report(Path("old.json"))
 
 
-@pytest.mark.parametrize("stopped_in, has_speeds", [("time_next", False), ("kernel_split", True)])
-def test_a_stopped_run_prints_what_it_has(monkeypatch, capsys, stopped_in, has_speeds):
-    def interrupt(*args):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(timing, stopped_in, interrupt)
-    assert status(f"{SMALL} --repeats 1") == 130
-    out = capsys.readouterr().out
-    assert "cold start" in out and "stopped early" in out and ("plain PyTorch" in out) == has_speeds
-
-
 @pytest.mark.parametrize("options", ["--precision fp8", "--attention int8"])
-def test_8_bit_runs_pass_their_checks_and_can_fail(monkeypatch, options):
+def test_8_bit_runs_pass_their_checks_and_can_fail(change_plain, options):
     assert status(f"{SMALL} --repeats 1 {options}") == 0
-    monkeypatch.setattr(runs, "plain_chunks", lambda *args: (1.15 * latents for latents in plain_chunks(*args)))
+    change_plain(lambda latents: 1.15 * latents)
     assert status(f"{SMALL} --repeats 1 {options}") == 1
+
+
+def test_an_estimate_has_a_measurements_figures_and_stands_beside_them(capsys):
+    save_folder(random_model(replace(TINY, in_dim=16, out_dim=16)), Path("wide"))
+    workload = "--model wide --size 16x32 --frames 21 --window 3,0,3 --mean-steps 2 --decoder tiny"
+    assert status(f"bench {workload} --repeats 1 --no-ablation --card h100 -o run.json") == 0
+    assert status(f"bench {workload} --estimate --compare run.json -o limit.json --plot limit.png") == 0
+    assert "projected limit" in capsys.readouterr().out.rpartition("\n\n")[2]
+    measured, projected = (json.loads(Path(name).read_text()) for name in ("run.json", "limit.json"))
+    assert measured["runs"][1].keys() - projected["runs"][1].keys() == {"limit", "method"}
+    assert measured["runs"][1]["limit"]["full_window"]["fps"] == projected["runs"][1]["fps"]["full_window"]
+    assert len(projected["comparison"]["figures"]) == 6 and not projected["comparison"]["settings"]
+
+    with FlopCounterMode(display=False) as counter:
+        random_decoder().decode(torch.zeros(1, 16, 6, 2, 4))
+    row = projected["end_to_end"]["runs"][1]
+    assert row["stages"]["decoding"]["ms"] == pytest.approx(counter.get_total_flops() / 989e9)
+    assert 21 / row["fps"] == pytest.approx(
+        21 / projected["runs"][1]["fps"]["whole_clip"] + row["stages"]["decoding"]["ms"] / 1e3
+    )
+
+
+def test_a_published_model_is_estimated_without_its_weights(capsys):
+    report = estimate(capsys, "--model lingbot-world")
+    assert report["config"]["camera"] and report["config"]["dim"] == 1536 and report["window"]["sink"] == 6

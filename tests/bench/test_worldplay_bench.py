@@ -9,8 +9,8 @@ from support import DEVICE, status
 from support.worldplay import TINY
 
 from specforce import Window
-from specforce.bench.workload import chunk_flops
-from specforce.cli.bench import SHAPES
+from specforce.bench.flops import chunk_flops
+from specforce.bench.workload import SHAPES
 
 
 @pytest.mark.parametrize("steps, ideal", [(3, 1.16), (2, 1.39), (1, 1.73)])

@@ -4,10 +4,11 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from support import DEVICE, python, save_folder, status
+from support import DEVICE, ROOT, python, save_folder, status
 
 from specforce import generate
 from specforce.cli import COMMANDS
+from specforce.jobs import write_videos
 from specforce.ops import norm
 from specforce.verifiers import TrainingFree
 
@@ -36,10 +37,11 @@ def test_generate_saves_what_the_api_gives(model, prompt, backend, capsys):
     assert report["backend"].startswith(backend) and safe_open("latents.safetensors", "pt").metadata()["version"] == "1"
 
 
+@pytest.mark.quick
 def test_generate_prints_steps_and_speed(prompt, capsys):
     assert status(f"{GENERATE} --verifier None --window 3,0,ALL") == 0
     printed = capsys.readouterr().out
-    assert "mean steps 4.00" in printed and "FPS" in printed
+    assert "mean steps 4.00" in printed and "decoding not counted" in printed
     assert status(f"{GENERATE} --budget 0.5,0.25,0.25 --no-graphs") == 0
     assert "mean steps 3.00" in capsys.readouterr().out  # four in the first chunk, two in the second
 
@@ -49,6 +51,7 @@ def test_generate_prints_steps_and_speed(prompt, capsys):
     [
         ("--frames 20", "such as 9 or 21; got 20"),
         ("--size 60x100", "multiples of 16, such as 64x96"),
+        ("--size 832*480", "480x832 for 832 wide, or 832x480"),
         ("--size 160000x160000", "GB free"),
         ("--window 3,3,3", "room for a chunk"),
         ("--model nowhere", "a file, a folder or one of demo"),
@@ -70,11 +73,23 @@ def test_a_mistake_is_one_line_and_loses_nothing(prompt, tmp_path, capsys, mista
     assert (tmp_path / "latents.safetensors").read_text() == "earlier work" and len(list(tmp_path.iterdir())) == 3
 
 
-def test_triton_on_a_cpu_says_how(prompt):
-    result = python("-m", "specforce", *GENERATE.split(), "--device", "cpu", "--backend", "triton")
-    assert result.returncode == 2 and "TRITON_INTERPRET=1" in result.stderr and result.stderr.count("\n") == 1
+def test_a_new_process_under_an_ascii_locale(tmp_path):
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONPATH": str(ROOT)}
+    (tmp_path / "p.txt").write_text("red \u2014 ball", "utf-8")
+    script = """
+import os, specforce.cli as cli
+small = "generate --device cpu --size 16x16 --frames 3".split()
+dash = os.fsdecode(b"red \\xe2\\x80\\x94 ball")
+for more in ([dash, "-o", dash + ".gif"], ["--prompts", "p.txt"], [os.fsdecode(b"caf\\xe9")], ["--backend", "triton"]):
+    print("status", cli.main(small + more))
+"""
+    result = python("-c", script, cwd=tmp_path, **locale)
+    assert [line[-1] for line in result.stdout.splitlines() if line.startswith("status")] == list("0022"), result.stderr
+    bad_text, no_triton = result.stderr.splitlines()
+    assert "locale" in bad_text and "TRITON_INTERPRET=1" in no_triton
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_has_an_example(command, capsys):
     assert status(f"{command} --help") == 0
@@ -93,3 +108,13 @@ def test_doctor_finds_a_wrong_kernel(monkeypatch, capsys):
     assert status("doctor") == 1
     (failure,) = [line for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
     assert failure.split()[:2] == ["rms_norm", "torch"]
+
+
+@pytest.mark.quick
+def test_a_command_is_a_function_whose_headline_counts_decoding(demo, tmp_path):
+    output = tmp_path / "two.gif"
+    report = write_videos(demo, [["red", "white"]], output, method="training-free:budget=2", frames=6, size=(16, 16))
+    assert output.is_file() and report["later_mean_steps"] == pytest.approx(2, abs=0.03)
+    assert report["counts_decoding"] == {"end_to_end_fps": True, "fps": False}
+    speeds = [line.partition(":")[0] for line in str(report).splitlines() if "FPS" in line]
+    assert speeds == ["end to end, decoding counted", "decoding not counted"]

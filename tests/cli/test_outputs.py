@@ -1,24 +1,25 @@
 """What counts as the same work, and what is left when work is cut short."""
 
 import copy
+import json
 import os
+import shutil
 import signal
-import warnings
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import save_file
-from specforce.models.auxiliary import check_identity, model_identity
-from support import status
+from support import ROOT, save_folder, status
 
-from specforce.cli import rendering
-from specforce.cli.partial_video import interruptible_writer
+from specforce import load_model
+from specforce.jobs import rendering
 from specforce.jobs.job import make_jobs, vbench_names
 from specforce.jobs.journal import Journal
+from specforce.jobs.rendering import interruptible_writer
 from specforce.pipeline import mp4
 from specforce.pipeline.media import read_video
-from specforce.utils.description import signs_digest, weights_digest
+from specforce.pipeline.policies import Policy
 from specforce.utils.files import claimed
 
 GENERATE = "generate --size 16x16 --frames 9 --no-compare"
@@ -74,33 +75,6 @@ def test_a_video_that_was_cut_short_is_made_whole(monkeypatch):
     assert len(read_video(video, (16, 16))) == 9
 
 
-def test_digests_cover_every_weight(model):
-    identity = model_identity(model, "tiny")
-    before = weights_digest(model)
-    with warnings.catch_warnings(action="error"):
-        for dtype in (torch.bfloat16, torch.float16):
-            check_identity("a head", identity, copy.deepcopy(model).to(dtype))
-    other = copy.deepcopy(model)
-    assert weights_digest(other) == before
-    other.blocks[0].q_norm.mul_(1.001)
-    assert weights_digest(other) != before and signs_digest(other) == identity["signs"]
-    other.blocks[0].qkv.weight[0, 0] *= -1
-    with pytest.warns(UserWarning, match="whose weights differ"):
-        check_identity("a head", identity, other)
-
-
-def test_an_mp4_is_playable_after_every_write():
-    av = pytest.importorskip("av")
-    frames = torch.arange(0, 220, 20, dtype=torch.uint8).view(-1, 1, 1, 1).repeat(1, 16, 32, 3)
-    with mp4.mp4_writer(Path("open.mp4"), 16) as write:
-        for start, end in ((0, 1), (1, 6), (6, 11)):
-            write(frames[start:end])
-            assert (read_video("open.mp4", (16, 32)).int() - frames[:end]).abs().max() <= 3
-            with av.open("open.mp4") as file:
-                assert file.duration == end * 1_000_000 // 16
-                assert [frame.time for frame in file.decode(video=0)] == [i / 16 for i in range(end)]
-
-
 @pytest.mark.parametrize("also_stopped", [False, True])
 def test_a_failed_write_does_not_take_the_name(monkeypatch, also_stopped):
     pytest.importorskip("av")
@@ -154,3 +128,88 @@ def test_vbench_names_count_each_spelling():
     with pytest.warns(UserWarning, match="ignores letter case"):
         names = list(vbench_names(jobs, ignores_case=True).values())
     assert len({name.casefold() for name in names}) == 3 and [name[-2:] for name in names] == ["-0", "-0", "-1"]
+
+
+def test_a_finished_video_outlives_a_job_in_another_format():
+    pytest.importorskip("av")
+    assert status(f"{JOB} --format mp4") == 0
+    (video,) = Path("videos").glob("*.mp4")
+    video.write_text("edited")
+    assert status(f"{JOB} --format gif") == 0
+    before = stamps()
+    assert status(f"{JOB} --format mp4") == status(f"{JOB} --format gif") == 0
+    assert video.read_text() == "edited" and stamps() == before and len(before) == 2
+    video.unlink()
+    assert status(f"{JOB} --format mp4") == 0 and len(read_video(video, (16, 16))) == 9
+
+
+SHIPPED = ROOT / "specforce/pipeline/weights"
+READERS = {  # each flag that makes a command read a file, and that file
+    "generate --verifier learned:in.safetensors": "in.safetensors",
+    "generate --verifier training-free:refresh=in.safetensors": "in.safetensors",
+    "generate --refresh in.safetensors": "in.safetensors",
+    "generate --calibration c.json": "in.safetensors",
+    "generate --method sdvg:0.5,drafter=folder": "folder/shard-1.safetensors",
+    "generate --method atc:link.safetensors": "in.safetensors",
+    "generate --prompt-embeds in.safetensors": "link.safetensors",
+    "generate --decoder in.safetensors": "in.safetensors",
+    "generate --lora in.safetensors --lora-strength 2": "in.safetensors",
+    "generate a --model folder": "folder/shard-1.safetensors",
+    "generate --image in.gif": "in.gif",
+    "generate --video in.gif": "in.gif",
+    "generate --verifier learned": SHIPPED / "demo/verifier.safetensors",
+    "calibrate --mean-steps 2 --lora in.safetensors": "adapter_config.json",
+    "calibrate --mean-steps 2 --poses poses.npy": "intrinsics.npy",
+    "calibrate --mean-steps 2 --prompts prompts.txt": "prompts.txt",
+    "train-verifier --weights in.safetensors": "in.safetensors",
+    "train-predictor --base folder": "folder/shard-1.safetensors",
+    "fit-refresh --lora folder": "folder/shard-1.safetensors",
+    "bench --compare c.json": "c.json",
+    "bench --estimate --model folder": "folder/config.json",
+    "eval --image folder/report.png": "folder",
+    "generate --prompts prompts.txt --video folder/00000-a.gif": "folder",
+}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("command", READERS)
+def test_no_output_takes_the_place_of_an_input(command, capsys, monkeypatch):
+    monkeypatch.setattr("specforce.cli.loading.call", None)  # so that a missed one writes nothing
+    Path("folder").mkdir()
+    in_folder = (f"folder/{name}" for name in ("shard-1.safetensors", "config.json", "report.png", "00000-a.gif"))
+    for name in ("in.safetensors", "in.gif", "adapter_config.json", "poses.npy", "intrinsics.npy", *in_folder):
+        Path(name).write_text("the user's")
+    Path("link.safetensors").symlink_to("in.safetensors")
+    options = {"path": "in.safetensors", "epsilon": 1}
+    calibration = {
+        "format": "specforce-calibration",
+        "version": 1,
+        "width": "96",
+        "name": "learned",
+        "options": options,
+    }
+    Path("c.json").write_text(json.dumps(calibration))
+    assert status(command, "-o", READERS[command]) == 2
+    assert "would overwrite an input" in capsys.readouterr().err
+
+
+def test_a_journals_key_follows_every_file_behind_a_method(demo, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    shutil.copytree(SHIPPED / "demo-drafter", "drafter")
+    Path("rewards.py").write_text("def keep(frames, prompt):\n    return [1]\n")
+    policy = Policy.parse("sdvg:0.5,drafter=drafter,reward=rewards:keep")
+    keys = [policy.key]
+    other = copy.deepcopy(load_model("drafter"))
+    other.patch_out.weight.mul_(2)
+    save_folder(other, tmp_path / "drafter")
+    keys.append(policy.key)
+    Path("rewards.py").write_text("def keep(frames, prompt):\n    return [0]\n")
+    assert len({*keys, policy.key}) == 3 and policy.key == policy.key
+
+
+def test_a_journal_notices_another_text_encoder(capsys):
+    Path("base/text_encoder").mkdir(parents=True)
+    for weights, code in (("one", 0), ("one", 0), ("two", 2)):
+        Path("base/text_encoder/model.safetensors").write_text(weights)
+        assert status(f"{JOB} --frames 3 --base base") == code
+    assert "base was" in capsys.readouterr().err

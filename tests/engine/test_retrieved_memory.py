@@ -6,10 +6,10 @@ from support import DEVICE, assert_near, randn
 from support.worldplay import BAR, TINY, random_prompt, random_scene
 
 from specforce import Engine, KVRefresh, Schedule, Window, generate, methods, open_video, verifiers, warm_up
-from specforce.bench.plain_worldplay import plain_worldplay_chunks
 from specforce.engine.schedule import FOUR_STEPS
 from specforce.models.families import random_model
 from specforce.models.hy_worldplay.pose_strings import random_pose_string
+from specforce.models.hy_worldplay.benchmark import plain_chunks
 from specforce.models.precision import with_precision
 from specforce.speculative import SpeculativeForcing
 from specforce.verifiers import FixedBudget, FixedDepths, TrainingFree
@@ -27,7 +27,7 @@ def worldplay():
 def test_a_batch_of_unequal_prompts_is_the_plain_sampler(worldplay, seed, frames, size):
     prompt = torch.cat([random_prompt(5, 2), random_prompt(3, 0)])
     scene = random_scene(random_pose_string(seed, frames - 1), size)
-    plain = torch.cat(list(plain_worldplay_chunks(worldplay, prompt, frames, scene)), 2)
+    plain = torch.cat(list(plain_chunks(worldplay, prompt, frames, None, None, scene)), 2)
     assert_near(generate(worldplay, prompt, conditioning=scene).latents, plain, BAR)
 
 

@@ -16,9 +16,8 @@ from support import DEVICE, WORLD, assert_near, randn, status
 
 from specforce import Window, generate
 from specforce.evaluation import metrics
-from specforce.evaluation.calibration import save_calibration, solve
-from specforce.evaluation.comparison import even_depths
-from specforce.evaluation.policies import Policy
+from specforce.evaluation.calibration import solve
+from specforce.evaluation.comparison import Comparison, even_depths
 from specforce.generation import Result
 from specforce.jobs.runner import JobRunner
 from specforce.learning import fitting
@@ -26,6 +25,7 @@ from specforce.learning.head import auroc
 from specforce.learning.predictor import _Recording, predict
 from specforce.methods.predictors import Predictor
 from specforce.models.wan.network import random_model
+from specforce.pipeline.policies import Policy
 from specforce.verifiers import FixedDepths
 from specforce.world import Camera, Scene, poses_from_actions
 
@@ -61,6 +61,7 @@ def kill_at(monkeypatch, owner, name, call):
     return calls
 
 
+@pytest.mark.quick
 def test_measures_match_other_libraries():
     theirs = pytest.importorskip("skimage.metrics")
     a = torch.randint(256, (2, 20, 24, 3), dtype=torch.uint8)
@@ -78,6 +79,7 @@ def test_measures_match_other_libraries():
     assert metrics.drift(torch.tensor([1, 3, 5, 7, 99]), 1) == 2 and metrics.drift(torch.ones(3), 1) is None
 
 
+@pytest.mark.quick
 def test_the_search_and_the_baselines_cost():
     assert solve(lambda x: 1 + 3 / (1 + 2**x), 1.7, known := {}) == pytest.approx(1.716, abs=0.06) and len(known) < 8
     assert solve(lambda x: 3 if x < -1 else 2, 2.8, {}) < -1
@@ -102,7 +104,8 @@ def test_generate_takes_what_calibrate_finds_after_a_kill(command, monkeypatch, 
 def test_a_calibration_file_runs_no_code(command, demo, capsys):
     Path("judge.py").write_text("open('imported', 'w')\ndef keep(frames, prompt):\n    return [1]\n")
     policy = Policy.parse("sdvg:0.5,reward=judge:keep")
-    save_calibration(Path("c.json"), policy, model_identity(demo.model, "demo"), {})
+    header = {"format": "specforce-calibration", "version": 1, **model_identity(demo.model, "demo")}
+    Path("c.json").write_text(json.dumps(header | {"name": policy.name, "options": policy.options}))
     assert status("generate --calibration c.json") == 2 and not Path("imported").exists()
     assert "may not run code" in capsys.readouterr().err
     assert command("generate --calibration c.json --method sdvg:reward=judge:keep")["full_passes"] == 4
@@ -163,12 +166,13 @@ def test_eval(command, demo, monkeypatch):
     line = "eval --prompts prompts.txt --mean-steps 2 --calibration-videos 1 --refresh no"
     line += " --quality judge:brightness --lpips --format gif --side-by-side 1"
     line += " --verifier training-free --method naive:schedule=FF-- --method sdvg:0.5 --method none:clean_pass=no"
-    calls = kill_at(monkeypatch, sys.modules["specforce.cli.evaluate"].Comparison, "__call__", 2)
+    calls = kill_at(monkeypatch, Comparison, "__call__", 2)
     assert status(f"{line} {SMALL}") == 130
     report = command(line)
     rows = report["rows"]
     assert len(calls) == 7 and len(rows) == 11 and report == json.loads(Path("eval/report.json").read_text())
     assert rows["none:clean_pass=no"]["error"]["mean"] is None and rows["none:clean_pass=no"]["psnr"]["mean"] < 60
+    assert all(0 < row["end_to_end_fps"]["mean"] < row["fps"]["mean"] for row in rows.values())
     assert rows["random depths @2"]["steps"] == rows["training-free @2"]["steps"]
     assert [rows["every step"][name]["mean"] for name in ("psnr", "ssim", "lpips", "speed_up")] == [120, 1, 0, 1]
 
@@ -225,7 +229,9 @@ def test_eval(command, demo, monkeypatch):
         ("eval --frames 3", "two chunks"),
         ("eval --mean-steps 7", "at most the schedule's 4"),
         ("eval --quality math:nothing", "module:function"),
+        ("eval --quality math:sin --quality cmath:sin", "a column already"),
         ("train-verifier --updates 0", "at least 1"),
+        ("fit-refresh --mean-steps 4", "at most 3.9"),
     ],
 )
 def test_a_mistake_is_one_line_and_leaves_nothing(command, capsys, line, message):
@@ -234,6 +240,7 @@ def test_a_mistake_is_one_line_and_leaves_nothing(command, capsys, line, message
     assert message in error and error.count("\n") == 1 and not os.listdir()
 
 
+@pytest.mark.quick
 def test_a_policy_survives_its_text():
     policy = Policy.parse(" Training_Free : 0.123456789, Chunk-Wise=Yes,clean_pass=off")
     assert policy.options == {"redundancy": 0.123456789, "chunk_wise": True, "clean_pass": False}

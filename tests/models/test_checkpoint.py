@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 from support import DEVICE, checkpoint_of, save_folder
 
 from specforce import load_model
-from specforce.cli.bench import SHAPES
+from specforce.models.families import shapes
 from specforce.models.families import outline
 from specforce.models.wan.names import checkpoint_views, stored_shape
 
@@ -175,7 +175,7 @@ def test_every_entry_of_a_lora_is_applied_or_named(model):
 
 
 @pytest.mark.parametrize(
-    "config, tensors, parameters", [(SHAPES["14b"], 1095, 14_288_491_584), (SHAPES["lingbot"], 1071, 1_709_502_016)]
+    "config, tensors, parameters", [(shapes()["14b"], 1095, 14_288_491_584), (shapes()["lingbot"], 1071, 1_709_502_016)]
 )
 def test_published_shapes_are_read_off_the_tensors(monkeypatch, config, tensors, parameters):
     weights = {

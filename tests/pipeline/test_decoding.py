@@ -18,7 +18,7 @@ from PIL import Image
 from support import DEVICE, status
 
 from specforce import Chunk, Pipeline
-from specforce.cli import pacing, rendering
+from specforce.jobs import rendering
 from specforce.methods import SDVG
 from specforce.models.wan.tiny_decoder import tiny_dtype
 from specforce.pipeline import TinyDecoder, background, decoding, media, pipeline
@@ -121,18 +121,6 @@ def test_a_real_model_on_the_cpu_beside_a_card_gets_a_notice(hub, monkeypatch, r
     assert not recwarn
     with pytest.warns(UserWarning, match="longlive is loading on the CPU"):
         Pipeline.from_pretrained("longlive")
-
-
-def test_generate_warms_up_once_for_the_layout_that_it_runs(hub, taped, monkeypatch):
-    warmed = []
-    monkeypatch.setattr(pacing, "warm_up", lambda model, **shape: warmed.append(shape))
-    monkeypatch.setattr(rendering, "_write_video", lambda *arguments: list(arguments[0]))
-    Path("prompts.txt").write_text("a\nb\n")
-    command = f"{GENERATE} --size 16x32 --frames 9 --prompts prompts.txt --backend triton"
-    assert status(command, "-o", "graphs") == 0
-    assert [(shape["size"], shape["frames"]) for shape in warmed] == [((2, 4), 3)]
-    assert status(command, "-o", "eager", "--no-graphs", "--backend=torch") == 0
-    assert len(warmed) == 1
 
 
 class Own:

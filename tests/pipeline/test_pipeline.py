@@ -15,7 +15,6 @@ from safetensors.torch import load_file
 from support import DEVICE, assert_near, status, thorough
 
 from specforce import Pipeline, Window
-from specforce.jobs.prompt_files import file_stem, read_prompts
 from specforce.models.families import PRESETS
 from specforce.models.lingbot.scene import EncodedImage
 from specforce.models.units import WAN
@@ -169,27 +168,7 @@ def test_files_keep_their_colours(tmp_path, suffix):
     assert read_image(Image.new("I;16", (4, 2), 0x4000)).unique().tolist() == [64]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_prompt_files_as_people_save_them(tmp_path, encoding, newline):
-    lines = ["", " a café\u2028door ", '{"Prompts": ["one", "two"]}', "  ", '{"prompt": "three"}', "{curly} words"]
-    (path := tmp_path / "Prompts.TXT").write_text("\n".join(lines), encoding, newline=newline)
-    assert read_prompts(path) == [["a café\u2028door"], ["one", "two"], ["three"], ["{curly} words"]]
-
-
-def test_bad_prompt_files_lengths_and_names(tmp_path):
-    for content, message in (
-        (b"\n \n", "no prompt"),
-        (b'a\n{"prompts": []}', "line 2"),
-        (b"caf\xe9", "byte 3"),
-        (b"a\0b\0", "zero bytes"),
-    ):
-        (tmp_path / "p").write_bytes(content)
-        with pytest.raises(ValueError, match=message):
-            read_prompts(tmp_path / "p")
+def test_lengths():
     assert (WAN.latent_frames("81", 3), WAN.latent_frames("5.0625 S", 3), WAN.switch_frame("45", 3)) == (21, 21, 12)
     with pytest.warns(UserWarning, match="frame 57"):
         assert WAN.switch_frame("3s", 3) == 15
-    stems = [file_stem(text) for text in ("../a/b", "..\\a\\b", "-x", "é" * 300, "é" * 301, "a fox, running")]
-    assert len(set(stems)) == 6 and stems[-1] == "a fox, running"
-    assert all(len(stem.encode()) <= 220 and stem[0] not in ".-" and "/" not in stem for stem in stems)

@@ -83,7 +83,7 @@ def test_the_command_writes_an_mp4_from_a_string_or_a_file(still, tmp_path):
         ("--actions w-5", "such as 3 or 7"),
         ("--actions w-3 --frames 29", "ends after 13 frames"),
         ("--poses w-31", "goes in --actions"),
-        ("--frames endless", "a video that ends"),
+        ("--frames endless", "needs a length"),
         ("--method naive:steps=2,clean_pass=no", "takes no clean_pass=False"),
         ("--decoder tiny", "another VAE's"),
     ],

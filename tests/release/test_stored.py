@@ -13,9 +13,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from stored import FIRST, SECOND
 
-from specforce.bench import report as bench_report
+from specforce.bench import comparison
 from specforce.bench.machine import device_name
-from specforce.evaluation import report as eval_report
+from specforce.bench.report import Report
 from specforce.jobs.journal import Journal
 from specforce.ops.attention_table import load_table
 
@@ -131,13 +131,22 @@ def test_bench_replays_saved_depths(monkeypatch):
     assert report["runs"][-1]["mean_steps"] == depths.double().mean() < 4
 
 
-@pytest.mark.parametrize("name, module", [("bench", bench_report), ("eval", eval_report)])
-def test_reports_render(name, module, tmp_path):
-    report = read(FIRST / f"{name}.json")
-    assert module.as_text(report) + "\n" == (FIRST / f"{name}.txt").read_text("utf-8")
-    pytest.importorskip("matplotlib")
-    module.save_plot(report, tmp_path / "plot.svg")
-    assert report["device"] in (tmp_path / "plot.svg").read_text("utf-8")
+REPORTS = [
+    *(FIRST / name for name in ("bench", "bench-480x832", "eval")),
+    *(SECOND / name for name in ("bench", "bench-estimate", "bench-streams", "eval")),
+]
+
+
+@pytest.mark.parametrize(
+    "path", [path.with_suffix(".json") for path in REPORTS], ids=lambda path: f"{path.parent.name}-{path.stem}"
+)
+def test_a_report_opens_whole(path):
+    released = read(path)
+    assert Report.load(path, released["format"]) == released
+    if released["format"] == comparison.FORMAT:
+        changes = comparison.compare(comparison.read_report(path), released)
+        assert changes["figures"][0]["old_fps"] == released["plain"]["fps"]["whole_clip"]
+        assert len(changes["figures"]) > len(released["runs"]) and not changes["unmatched"] and not changes["settings"]
 
 
 def test_an_attention_table_is_read(monkeypatch):

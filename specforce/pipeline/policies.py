@@ -1,27 +1,32 @@
 """Verifiers and methods as text, NAME[:VALUE,OPTION=VALUE,...], for command lines and calibration files."""
 
+import ast
 import inspect
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 from ..generation import as_method
 from ..method import Method
-from ..methods.catalogue import CATALOGUE, Entry, Target, Values, boolean, find_entry
+from ..methods.catalogue import CATALOGUE, Entry, Parsers, Target, Values, boolean, find_entry, find_function
 from ..methods.verifier_entries import DEFAULT_ENTRY
+from ..models.auxiliary import check_identity
 from ..models.base import Generator
-from ..pipeline import Pipeline, demo
 from ..refresh.kv_refresh import KVRefresh
 from ..utils.files import file_digest
-from ..verifiers import ChunkWise, Verifier
-from .user_classes import class_entry
+from ..utils.inputs import content_digest
+from ..verifiers import ChunkWise, FixedBudget, Verifier
+from . import demo
+from .pipeline import Pipeline
 
 FIRST_LAYER = "first-layer"
 BEST_REFRESH = "yes"  # the maps that ship with the model, or else the first layer
 FORMS: dict[object, str] = {float: "NUMBER", int: "INTEGER", boolean: "yes|no"}
+PARSERS: Parsers = {"bool": boolean, "int": int, "float": float, "str": str}  # by a constructor's annotation
 
 
 @dataclass(frozen=True)
@@ -30,9 +35,13 @@ class Policy:
 
     name: str
     options: dict[str, Any] = field(default_factory=dict)
+    shares: Sequence[float] | None = None  # of a fixed budget: those kept after each step but the last
+    calibration: tuple[Path, dict[str, Any]] | None = None  # the file that it is from, and the model that is for
 
     @classmethod
-    def parse(cls, text: str) -> "Policy":
+    def parse(cls, text: "str | Policy") -> "Policy":
+        if isinstance(text, Policy):
+            return text
         name, _, rest = text.partition(":")
         named_class = re.fullmatch(r"([A-Za-z_][\w.]*:[A-Za-z_]\w*)(?:[:,](.*))?", text.strip())
         if named_class and name.strip().lower().replace("_", "-") not in CATALOGUE:
@@ -80,15 +89,37 @@ class Policy:
         return self.options.get("chunk_wise", "share" in self.options)
 
     @property
+    def inputs(self) -> list[str]:
+        """Besides `files`, all that may name something to read: its other options' text, and its code's source."""
+        texts = {name: value for name, value in self.options.items() if isinstance(value, str)}
+        code = [texts[name] for name in self.entry.code_options if re.search("[.:]", texts.get(name, ""))]
+        code += [self.name] if ":" in self.name else []
+        others = [text for name, text in texts.items() if name not in ("path", "refresh")]
+        return [*others, *(source_file(find_function(name)) for name in code)]
+
+    @property
     def key(self) -> str:
-        """For a journal: it changes with the content of a file that the policy names."""
-        files = list(self.files.values())
-        if ":" in self.name:
-            files.append(Path(inspect.getfile(self.entry.build)))
-        return " ".join([str(self), *map(file_digest, files)])
+        """For a journal: it changes with the content of any file that the policy names."""
+        return " ".join([str(self), *map(file_digest, self.files.values()), *content_digest(*self.inputs).split()])
 
     def updated(self, **options: Any) -> "Policy":
         return replace(self, options=self.options | options)
+
+    def with_refresh(self, refresh: str) -> "Policy":
+        if not self.is_verifier:
+            raise ValueError(f"--refresh needs a verifier; got {self.name}")
+        policy = self.updated(refresh=refresh)
+        if "refresh" in policy.files and not policy.files["refresh"].is_file():
+            raise FileNotFoundError(f"--refresh must name a file, or {FIRST_LAYER}; got {refresh}")
+        return policy
+
+    def with_budget(self, mean_steps: float | None, shares: Sequence[float] | None) -> "Policy":
+        if not self.is_verifier or self.is_chunk_wise:
+            cure = f"for {self}, use `specforce calibrate`"
+            raise ValueError(f"--mean-steps and --budget need a token-wise verifier; {cure}")
+        if "budget" in self.options or None not in (shares, mean_steps):
+            raise ValueError("give one budget: --mean-steps or --budget")
+        return replace(self, shares=shares) if shares else self.updated(budget=mean_steps)
 
     @property
     def entry(self) -> Entry:
@@ -101,7 +132,7 @@ class Policy:
     @property
     def is_open(self) -> bool:
         """Whether its cost is still to be chosen: it has knobs, and neither they nor a budget are set."""
-        if self.is_verifier and "budget" in self.options:
+        if self.is_verifier and (self.shares or "budget" in self.options):
             return False
         knobs = self.entry.knobs
         return bool(knobs) and not any(knob in self.options for knob in knobs)
@@ -121,6 +152,8 @@ class Policy:
         return self.updated(**{knob: float(f"{value:.5g}") for knob, value in knobs.items()})
 
     def method(self, pipe: Pipeline) -> Method:
+        if self.calibration:
+            check_identity(*self.calibration, pipe.model)
         entry = self.entry
         target = _target(pipe)
         own_options = {key: value for key, value in self.options.items() if key in entry.options}
@@ -141,6 +174,8 @@ class Policy:
         if not self.is_chunk_wise:
             if "share" in self.options:
                 raise ValueError("share is a chunk-wise rule; got chunk_wise=no")
+            if self.shares:
+                return FixedBudget(verifier, self.shares)
             return verifier if budget is None else target.budgeted(verifier, budget)
         if budget is not None:
             raise ValueError("a budget chooses single tokens, so it does not go with chunk_wise; calibrate a threshold")
@@ -157,12 +192,17 @@ class Policy:
 DEFAULT_POLICY = Policy(DEFAULT_ENTRY.name)
 
 
+def source_file(code: Any) -> str:
+    """Of the module that defines a function, a class or an object's class; empty if it has no file."""
+    return getattr(inspect.getmodule(code), "__file__", None) or ""
+
+
 def _is_refresh_word(option: str, value: str) -> bool:
     return option == "refresh" and str(value).lower() in (FIRST_LAYER, BEST_REFRESH)
 
 
 def _entry(name: str) -> Entry:
-    return class_entry(name) if ":" in name else find_entry(name)
+    return _class_entry(name) if ":" in name else find_entry(name)
 
 
 def _target(pipe: Pipeline) -> Target:
@@ -177,10 +217,45 @@ def _target(pipe: Pipeline) -> Target:
         polynomial=preset.polynomial,
         drafter=preset.drafter,
         reward=f"{demo.__name__}:sprite_match" if preset.folder else None,
-        load_model=partial(_load_beside, pipe),
+        load_model=lambda name: _load_beside(pipe, name, content_digest(name)),
     )
 
 
 @lru_cache(1)  # calibration builds a method anew for each trial
-def _load_beside(pipe: Pipeline, name: str) -> Generator:
+def _load_beside(pipe: Pipeline, name: str, digest: str) -> Generator:
     return Pipeline.from_pretrained(name, device=pipe.model.device, dtype=pipe.model.dtype).model
+
+
+@cache
+def _class_entry(name: str) -> Entry:
+    """Of a user's own verifier or method, named module:Class. Its options are the arguments of its constructor."""
+    rule = f"a verifier or method must be one of {', '.join(sorted(CATALOGUE))}, or a module:Class"
+    try:
+        found = find_function(name)
+    except (ImportError, ValueError) as error:
+        raise ValueError(f"{rule}; got {name} ({error})") from None
+    if not (inspect.isclass(found) and issubclass(found, Verifier | Method)) or inspect.isabstract(found):
+        raise ValueError(f"{name} must be a subclass of Verifier or Method that defines its abstract methods")
+    parameters = inspect.signature(found).parameters.values()
+    named = [one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
+    return Entry(
+        name,
+        found,
+        options={one.name: PARSERS.get(_type_name(one), _literal) for one in named},
+        required=tuple(one.name for one in named if one.default is one.empty),
+        is_verifier=issubclass(found, Verifier),
+    )
+
+
+def _type_name(parameter: inspect.Parameter) -> str:
+    if parameter.annotation is parameter.empty:
+        return "bool" if isinstance(parameter.default, bool) else ""
+    return getattr(parameter.annotation, "__name__", str(parameter.annotation))
+
+
+def _literal(text: str) -> Any:
+    """A number or another Python literal; any other text stays text."""
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text

@@ -1,0 +1,152 @@
+"""What verifiers and methods gain and lose, beside baselines of equal cost."""
+
+import importlib.util
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from ..bench.report import Report
+from ..jobs.job import Job, digest, vbench_names
+from ..jobs.ranks import Ranks
+from ..jobs.runner import FEWER_FRAMES, JobRunner, PathLike, Prompts
+from ..methods.catalogue import find_function
+from ..pipeline import Pipeline
+from ..pipeline.demo import sprite_match
+from ..pipeline.media import check_video_output
+from ..pipeline.policies import BEST_REFRESH, DEFAULT_POLICY, Policy, source_file
+from ..speculative import SpeculativeForcing
+from ..utils.inputs import content_digest
+from . import metrics, summary
+from .calibration import Calibrator, check_mean_steps
+from .comparison import DENSE, Comparison, Figures, Row
+from .rows import method_rows, yardstick_rows
+
+LEVELS = (1.7, 2.5)
+CALIBRATION_SEEDS = 100_000  # after the evaluation's own
+NO_REFRESH = "no"
+WRITTEN_FILES = ("report.*", "videos/*/*", "side-by-side/*/*")  # in the output folder
+
+
+def evaluate(
+    pipe: Pipeline,
+    prompts: Prompts | None = None,
+    *,
+    methods: Sequence[str | Policy] = (DEFAULT_POLICY,),
+    mean_steps: Sequence[float] | None = None,
+    videos: int | None = None,
+    calibration_videos: int = 8,
+    refresh: str | None = None,
+    quality: Sequence[str | metrics.Quality] = (),
+    lpips: bool = False,
+    format: str | None = None,
+    side_by_side: int = 2,
+    output: PathLike = "eval",
+    seed: int = 0,
+    group: Any = None,
+    **settings: Any,
+) -> Report:
+    """`specforce eval`. The report, its plot and the videos go into the folder `output`, from which it resumes."""
+    output = Path(output)
+    format = format or ("mp4" if importlib.util.find_spec("av") else "gif")
+    check_video_output(f".{format}")
+    qualities = _qualities(quality or [sprite_match if pipe.preset.folder else metrics.sharpness])
+    fidelities: dict[str, metrics.Fidelity] = {"psnr": metrics.psnr, "ssim": metrics.ssim}
+    if lpips:
+        fidelities["lpips"] = metrics.load_lpips(pipe.model.device)
+    steps = pipe.schedule.steps
+    levels = mean_steps or (LEVELS if max(LEVELS) <= steps else [(1 + steps) / 2])
+    levels = [check_mean_steps(level, steps) for level in dict.fromkeys(levels)]
+
+    runner = JobRunner(pipe, **settings)
+    jobs = runner.jobs(prompts, seed, videos)
+    trial_jobs = runner.jobs(prompts, seed + len(jobs) + CALIBRATION_SEEDS, calibration_videos)
+    runner.expect_studied([*trial_jobs, *jobs])
+    pipe.check_pixels_fit(runner.request(trial_jobs[0]), FEWER_FRAMES)
+    policies = [Policy.parse(method) for method in methods]
+    refreshed = _refreshed(runner, trial_jobs[0], policies, refresh)
+
+    ranks = Ranks(group)
+    description = runner.description(seed=seed)
+    judges = [f"{name} {content_digest(source_file(judge))}" for name, judge in qualities.items()] if quality else None
+    plan = {"mean_steps": levels, "quality": judges, "lpips": lpips, "format": format, "side_by_side": side_by_side}
+    plan |= {"method": [policy.key for policy in policies + refreshed], "prompts": digest(repr(jobs + trial_jobs))}
+    ranks.check_same(description | plan)
+    with runner.journal(output / ".journal", description, ranks) as journal:
+        calibrator = Calibrator(runner, trial_jobs, journal, ranks)
+        # Each group has its own entries in the journal, which serve a later call that changes another group.
+        groups = [
+            method_rows(policies, levels, calibrator, with_baselines=True),
+            method_rows(refreshed, levels, calibrator, with_baselines=False),
+            yardstick_rows(levels, calibrator),
+        ]
+        rows = [row for group in groups for row in group]
+        runner.warm_up(jobs[0], SpeculativeForcing(None))
+        for row in rows:
+            runner.warm_up(jobs[0], row.method, row.policy.clean_pass)
+        paired = {job.name for job in jobs[: max(side_by_side, 0)]}
+        names = vbench_names(jobs, ignores_case=(output / ".JOURNAL").exists())
+        suffix = None if format == "none" else f".{format}"
+        comparison = Comparison(runner, rows, fidelities, qualities, output, suffix, paired, names)
+
+        parts = []
+        for group in filter(None, groups):  # a key names all that its figures depend on, the device that timed them too
+            labels = [(row.label, row.policy.key) for row in group]
+            key = repr((labels, list(fidelities), judges, format, runner.setting["device"]))
+            keyed_jobs = {f"{key} {job.key} {job.name in paired}": job for job in jobs}
+            parts.append(ranks.share(keyed_jobs, replace(comparison, rows=group), journal, "evaluating"))
+        results = [reduce(_joined, video) for video in zip(*parts, strict=True)]
+        report = summary.make_report(runner, rows, list(qualities), jobs, results, levels)
+        if ranks.rank == 0:
+            summary.save(report, output)
+    return report
+
+
+def _qualities(judges: Sequence[str | metrics.Quality]) -> dict[str, metrics.Quality]:
+    """Each by its name without the module."""
+    qualities = {}
+    for judge in judges:
+        name = judge.replace(":", ".").rpartition(".")[2] if isinstance(judge, str) else judge.__name__
+        if name in (*qualities, *summary.COLUMNS, *summary.RATIOS):
+            raise ValueError(f"a quality function cannot be named {name}, which is a column already")
+        qualities[name] = find_function(judge) if isinstance(judge, str) else judge
+    return qualities
+
+
+def _refreshed(runner: JobRunner, job: Job, policies: list[Policy], refresh: str | None) -> list[Policy]:
+    """Each policy that leaves stale keys, with the refresh; without one, with the model's own maps if it has any.
+
+    Every policy is checked here, since a mistake would otherwise show after hours of calibration.
+    """
+
+    def checked(policy: Policy) -> Row:
+        guess = policy.turned(runner.pipe, 0) if policy.is_open else policy
+        row = Row(policy.text(), policy, guess.method(runner.pipe))
+        runner.check(job, row.method, policy.clean_pass)
+        return row
+
+    stale = [row.policy for row in map(checked, policies) if row.leaves_stale_keys]
+    stale = [policy for policy in stale if "refresh" not in policy.options]
+    if str(refresh).lower() == NO_REFRESH or not (refresh or runner.pipe.refresh_maps):
+        return []
+    if refresh and not stale:
+        wanted = "a token-wise verifier that is no oracle and has no refresh yet"
+        raise ValueError(f"--refresh needs {wanted}; got {', '.join(map(str, policies))}")
+    try:
+        return [checked(policy.with_refresh(str(refresh or BEST_REFRESH))).policy for policy in stale]
+    except ValueError as error:  # another schedule or cache than the maps are for
+        if refresh:
+            raise
+        warnings.warn(f"there are no rows with a refresh, since {error}", stacklevel=1)
+        return []
+
+
+def _joined(figures: Figures, more: Figures) -> Figures:
+    """One video's rows from two comparisons. Each timed its own dense rollout, so times are put on one scale."""
+    rows = dict(figures)
+    for label, row in more.items():
+        scales = {name: figures[DENSE][name] / more[DENSE][name] for name in ("seconds", "denoising_seconds")}
+        rows.setdefault(label, row | {name: row[name] * scale for name, scale in scales.items()})
+    return rows

@@ -1,0 +1,164 @@
+"""An evaluation's figures over all its videos: as data, a table, CSV and a plot."""
+
+import importlib.util
+import math
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..bench.report import Report, kernels_text, plot, titled_table, write_csv
+from ..jobs.job import Job
+from ..jobs.runner import JobRunner
+from . import advice
+from .comparison import DENSE, Figures, Row
+from .metrics import estimate, ratio_estimate
+
+COLUMNS = {  # each figure's heading and decimals
+    "steps": ("steps", 2),
+    "full_passes": ("full", 1),
+    "cheap_passes": ("cheap", 1),
+    "refresh_steps": ("refresh", 2),
+    "end_to_end_fps": ("FPS", 1),
+    "fps": ("w/o decoding", 1),
+    "speed_up": ("speed-up", 2),
+    "denoising_speed_up": ("w/o clean", 2),
+    "error": ("error", 3),
+    "choice_error": ("choice", 3),
+    "stale_error": ("stale", 3),
+    "error_over_uniform": ("/uniform", 2),
+    "error_over_best": ("/best", 2),
+    "psnr": ("PSNR", 1),
+    "ssim": ("SSIM", 3),
+    "lpips": ("LPIPS", 3),
+}
+PLAIN = (
+    "steps",
+    "full_passes",
+    "cheap_passes",
+    "refresh_steps",
+    "end_to_end_fps",
+    "fps",
+)  # shown without a standard error
+RATIOS = ("seconds", "decoding_seconds", "video_frames", "denoising_seconds", "uniform_error")  # not shown
+KEY = (
+    "steps: a token's, after the first chunk. full, cheap: a video's passes, and those of a predictor or drafter.\n"
+    "FPS counts decoding, after generating. w/o decoding and the speed-ups are of the generator alone.\n"
+    "error: from the dense chunk, on the same history; /uniform: over that of uniform steps at the same cost.\n"
+    "PSNR and the columns after it are of free rollouts. ± is the standard error over videos.\n"
+    "choice, stale: the error that fresh keys would leave, and the rest. refresh: its FLOPs, in steps.\n"
+    "/best: the error over that of the best uniform schedules at the same FLOPs."
+)
+
+
+def make_report(
+    runner: JobRunner,
+    rows: list[Row],
+    qualities: list[str],
+    jobs: list[Job],
+    results: list[Figures],
+    levels: Sequence[float],
+) -> Report:
+    summary = {label: _summary(results, label, runner.pipe.schedule.steps) for label in results[0]}
+    for row in rows:  # the dense history hides what is lost without a clean pass
+        for label in () if row.policy.clean_pass else (row.label, *(row.baselines or ())):
+            summary[label] |= {name: estimate([]) for name in summary[label] if "error" in name and name in COLUMNS}
+    steps = {label: figures["steps"]["mean"] for label, figures in summary.items()}
+    missed = [row.label for row in rows if row.level and abs(steps[row.label] - row.level) > advice.MISS]
+    videos = zip(jobs, results, strict=True)
+    entries = {
+        "format": "specforce-eval",
+        "version": 1,
+        **runner.setting,
+        "counts_decoding": {"end_to_end_fps": True, "fps": False},
+        "qualities": qualities,
+        "policies": {row.label: str(row.policy) for row in rows},
+        "rows": summary,
+        "videos": [{"prompts": job.prompts, "seed": job.seed, "rows": result} for job, result in videos],
+        "missed": {label: steps[label] for label in missed},
+        "best": advice.best_options(summary, {row.label: row.policy for row in rows if not row.is_oracle}, levels),
+    }
+    return Report(entries, as_text)
+
+
+def _summary(videos: list[Figures], label: str, steps: int) -> dict[str, Any]:
+    def column(name: str, label: str = label) -> list[Any]:
+        return [video[label].get(name) for video in videos]
+
+    names = {name: None for video in videos for figures in video.values() for name in figures}
+    frames = column("video_frames")
+    times = list(zip(column("seconds"), column("decoding_seconds"), strict=True))
+    decoded = all(decoding for _, decoding in times)  # a journal may hold videos whose decoding was not timed
+    return {name: estimate(column(name)) for name in names if name not in RATIOS} | {
+        "end_to_end_fps": ratio_estimate(frames, list(map(sum, times))) if decoded else estimate([]),
+        "fps": ratio_estimate(frames, column("seconds")),
+        "speed_up": ratio_estimate(column("seconds", DENSE), column("seconds")),
+        "denoising_speed_up": ratio_estimate(column("denoising_seconds", DENSE), column("denoising_seconds")),
+        "error_over_uniform": ratio_estimate(column("error"), column("uniform_error")),
+        "error_over_best": advice.over_best_uniform(videos, label, steps),
+    }
+
+
+def as_text(report: dict[str, Any]) -> str:
+    rows = report["rows"]
+    names = [name for name in {**COLUMNS, **rows[DENSE]} if name in rows[DENSE] and name != "same_history_steps"]
+    names = [name for name in names if any(row[name]["mean"] for row in rows.values()) or name in report["qualities"]]
+    cells = [(label, dict(_cell(name, row[name]) for name in names)) for label, row in rows.items()]
+    videos = f"{len(report['videos'])} videos of {report['video_frames']} frames"
+    setting = f"{report['model']}, {videos}, on {report['device']}; {kernels_text(report)}"
+    return "\n\n".join([setting, titled_table("", cells), KEY, _advice(report)])
+
+
+def _advice(report: dict[str, Any]) -> str:
+    lines = [f"{label} missed its budget: it ran {steps:.2f} mean steps" for label, steps in report["missed"].items()]
+    for option in report["best"]:
+        lines.append(f"best within {option['mean_steps']:g} mean steps: {_option(report, option)}")
+        if plain := option["plain"]:
+            lines.append(f"for their FLOPs, plain fewer steps are as good or better: {_option(report, plain)}")
+    return "\n".join(lines)
+
+
+def _option(report: dict[str, Any], option: dict[str, Any]) -> str:
+    row = report["rows"][option["row"]]
+    error, steps, speed_up = (row[name]["mean"] for name in ("error", "steps", "speed_up"))
+    figures = f"error {error:.3f} at {steps:.2f} steps, {speed_up:.2f}x as fast"
+    return f"{option['row']} ({figures})\n    {option['flags']}"
+
+
+def _cell(name: str, figure: dict[str, float | None]) -> tuple[str, str]:
+    heading, decimals = COLUMNS.get(name, (name, 3))
+    mean, error = ("" if figure[part] is None else f"{figure[part]:.{decimals}f}" for part in ("mean", "error"))
+    return heading, f"{mean}±{error.removeprefix('0')}" if error and name not in PLAIN else mean
+
+
+def save(report: Report, folder: Path) -> None:
+    report.save(folder / "report.json")
+    names = list(report["rows"][DENSE])
+    lines = [["version", "row", *(name + part for name in names for part in ("", " standard error"))]]
+    for label, row in report["rows"].items():
+        lines.append([report["version"], label, *(row[name][part] for name in names for part in ("mean", "error"))])
+    write_csv(folder / "report.csv", lines)
+    if importlib.util.find_spec("matplotlib"):
+        save_plot(report, folder / "report.png")
+    else:
+        warnings.warn("there is no plot without matplotlib: pip install matplotlib, and run this again", stacklevel=1)
+
+
+def save_plot(report: dict[str, Any], path: Path) -> None:
+    """Fidelity against time. Rows that differ only in their cost are joined."""
+    families: dict[str, list[dict[str, Any]]] = {}
+    for label, row in report["rows"].items():
+        if label != DENSE:
+            families.setdefault(re.sub(r" @?[\d.]+$", "", label), []).append(row)
+    titles = {"error": "error on the same history (lower is better)", "psnr": "PSNR of free rollouts, dB"}
+    with plot(path, 11, 4.2 + 0.2 * math.ceil(len(families) / 3)) as figure:
+        for axes, (name, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
+            for i, (family, rows) in enumerate(families.items()):
+                known = [(row["speed_up"]["mean"], row[name]) for row in rows if row[name]["mean"] is not None]
+                if points := sorted((1 / speed_up, y["mean"], y["error"] or 0) for speed_up, y in known):
+                    style = {"color": f"C{i}", "marker": "os^D"[i // 10 % 4], "capsize": 2, "linewidth": 1}
+                    axes.errorbar(*zip(*points, strict=True), label=family if name == "psnr" else None, **style)
+            axes.set(xlabel="measured generator time, as a share of the dense sampler's", ylabel=title)
+        figure.suptitle(f"{report['model']} on {report['device']}")
+        figure.legend(loc="outside lower center", ncols=3, fontsize="small")

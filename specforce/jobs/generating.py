@@ -1,0 +1,162 @@
+"""Prompts into video files."""
+
+import statistics
+import warnings
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..bench.report import Report, kernels_text
+from ..pipeline import Pipeline
+from ..pipeline.media import SUFFIXES, check_video_output
+from ..pipeline.policies import DEFAULT_POLICY, Policy
+from ..utils.description import describe
+from ..utils.files import check_output
+from .job import Job, digest, file_stem
+from .journal import Journal
+from .ranks import Ranks
+from .rendering import COUNTS_DECODING, Renderer
+from .runner import JobRunner, PathLike, Prompts
+
+FORMATS = (*SUFFIXES, ".safetensors")
+VIDEO_FILES = "[0-9][0-9][0-9][0-9][0-9]*-*"  # in a folder of videos
+
+
+def write_videos(
+    pipe: Pipeline,
+    prompts: Prompts | Tensor,
+    output: PathLike,
+    *,
+    method: str | Policy = DEFAULT_POLICY,
+    format: str | None = None,
+    compare: bool = False,
+    seed: int = 0,
+    group: Any = None,
+    parallel: str | None = None,
+    **settings: Any,
+) -> Report:
+    """`specforce generate`: one video into the file `output`, or with a `format`, each into that folder.
+
+    A folder's finished videos are not made again. `prompts` may be embeddings [B, L, text_dim] for one file.
+    """
+    output = Path(output)
+    policy = Policy.parse(method)
+    suffix = check_destination(output, format, compare)
+    shares_stream = parallel == "stream" if parallel else not format
+    ranks = Ranks(group)
+    if ranks.count > 1 and not (shares_stream or format):
+        raise ValueError("--parallel prompts needs --prompts")
+    runner = JobRunner(pipe, **settings)
+    if runner.is_endless and (format or suffix != ".mp4"):
+        raise ValueError("--frames must be a length here, such as 81 or 5s; only one .mp4 can be endless")
+    if shares_stream:
+        runner.options["group"] = group
+    if isinstance(prompts, Tensor):
+        runner.embeds = prompts.to(pipe.model.device)
+        prompts = pipe.prompts[:1] or ["embeddings"]  # they need only a name
+    jobs = runner.jobs(prompts, seed)
+    if len(jobs) > 1 and not format:
+        raise ValueError(f"a file holds one video, so give a folder and a format for {len(jobs)}; got {output}")
+    runner.expect(jobs)
+    renderer = Renderer(runner, policy, compare, writes=ranks.rank == 0 or not shares_stream)
+
+    entries = {"version": 1, "policy": str(policy)}
+    description = {}
+    if format or ranks.count > 1:  # a lone video is compared with nothing, and hashing weights takes time
+        choices = {"policy": policy.key, "budget": policy.shares, "compare": compare}
+        description = runner.description(seed=seed, **entries | choices, method=describe("", renderer.method))
+        work = {"prompts": digest(repr(jobs)), "format": suffix, "parallel": shares_stream}
+        ranks.check_same(description | work | {"a prompt file": bool(format)})
+    if format:
+        _tell_if_uncalibrated(policy, pipe)
+        with runner.journal(output / ".journal", description, ranks) as journal:
+            files = _unless_finished(jobs, suffix, journal, ranks)
+            results = ranks.share(files, lambda file: renderer.render(*file), journal, "videos", shares_stream)
+        figures = {"output": str(output), "videos": len(jobs), **_averages(results), "each": results}
+    else:
+        with ranks.claimed(output):
+            figures = renderer.render(jobs[0], output)
+        _tell_if_uncalibrated(policy, pipe)  # afterwards, so that an error is the only line printed
+    counted = {name: counts for name, counts in COUNTS_DECODING.items() if name in figures}
+    return Report(entries | runner.setting | {"ranks": ranks.count, **figures, "counts_decoding": counted}, _text)
+
+
+def check_destination(output: Path, format: str | None, compare: bool) -> str:
+    """The suffix of the files to write."""
+    suffix = f".{format}" if format else output.suffix.lower()
+    if not format:
+        check_output(output)
+    elif output.is_file() or output.suffix.lower() in FORMATS:
+        raise ValueError(f"with --prompts the output is a folder, and --format chooses its files; got {output}")
+    if suffix not in FORMATS:
+        raise ValueError(f"the output must end in {', '.join(FORMATS)}; got {format or output}")
+    if compare and suffix not in SUFFIXES:
+        raise ValueError(f"--compare makes a video, .gif or .mp4; got {suffix}")
+    check_video_output(suffix)
+    return suffix
+
+
+def _unless_finished(jobs: list[Job], suffix: str, journal: Journal, ranks: Ranks) -> dict[str, tuple[Job, Path]]:
+    """Each job and its file, by the key that the journal has if that very file was finished and is still there."""
+    folder = journal.folder.parent
+    written = {key: folder / Path(entry["output"]).name for key, entry in journal.entries().items()}
+    finished = {key: path.name for key, path in written.items() if path.exists()}
+    everywhere = {key: name for known in ranks.gather(finished) for key, name in known.items()}
+    if not (journal.version == 1 and any(job.key in everywhere for job in jobs)):  # then runs could share a folder
+        _check_same_prompts(everywhere, jobs, folder)
+    for key in written.keys() - finished.keys():
+        journal.path(key).unlink(missing_ok=True)
+    ranks.gather(None)  # ranks may share the journal, so none starts before all have done that
+
+    files = {}
+    for number, job in enumerate(jobs):
+        key = job.key + suffix  # but a video's first format has the bare key
+        if key not in everywhere and everywhere.get(job.key, suffix).endswith(suffix):
+            key = job.key
+        files[key] = job, folder / f"{number:05}-{file_stem(job.prompts[0], 60)}-{digest(job.key)[:6]}{suffix}"
+    return files
+
+
+def _check_same_prompts(finished: dict[str, str], jobs: list[Job], folder: Path) -> None:
+    """A prompt file may grow or shrink at its end. A video's number may not pass to another prompt or seed."""
+    for key, name in sorted(finished.items(), key=lambda item: item[1]):
+        number = int(name.partition("-")[0])
+        if number < len(jobs) and not key.startswith(now := jobs[number].key):
+            change = f"it was {key[:200]} and is now {now[:200]}"
+            cure = "remove it, or choose another output"
+            raise ValueError(f"{folder / name} has another prompt or seed ({change}); {cure}")
+
+
+def _tell_if_uncalibrated(policy: Policy, pipe: Pipeline) -> None:
+    if policy.is_verifier and policy.is_open and not (pipe.preset.calibrated and policy.entry.has_preset_thresholds):
+        cure = "use --mean-steps, or `specforce calibrate`"
+        warnings.warn(f"the thresholds are not calibrated for {pipe.name}: {cure}", stacklevel=1)
+
+
+def _averages(results: list[dict[str, Any]]) -> dict[str, float]:
+    averages = {}
+    for name in ("mean_steps", "later_mean_steps", "seconds", "fps", "end_to_end_fps"):
+        if None not in (values := [result.get(name) for result in results]):
+            mean: Any = statistics.harmonic_mean if name.endswith("fps") else statistics.fmean
+            averages[name] = mean(values)
+    return averages
+
+
+def _text(report: Report) -> str:
+    what = f"{report['videos']} x {report['video_frames']} frames of {report['model']} on {report['device']}"
+    steps = f"mean steps {report['mean_steps']:.2f}"
+    if report.get("later_mean_steps") not in (None, report["mean_steps"]):
+        steps += f", {report['later_mean_steps']:.2f} after the first chunk"
+    if shares := report.get("depth_shares"):
+        steps += f" (depth 1 to {len(shares)}: {', '.join(f'{share:.0%}' for share in shares)})"
+    lines = [f"{what}; {kernels_text(report)}", steps]
+    for name, counted in (("end_to_end_fps", "end to end, decoding counted"), ("fps", "decoding not counted")):
+        if name in report:
+            line = f"{counted}: {report[name]:.1f} FPS" + (
+                " a rank" if "each" in report and report["ranks"] > 1 else ""
+            )
+            if dense := report.get(f"dense_{name}"):
+                line += f" against {dense:.1f} with every step, in turns: speed-up {report[name] / dense:.2f}x"
+            lines.append(line)
+    return "\n".join([*lines, f"saved {report['output']}"])

@@ -1,0 +1,218 @@
+"""One job into one file, written as it is generated."""
+
+import itertools
+import time
+import uuid
+import warnings
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..engine.request import Request
+from ..generation import Stream, collect
+from ..pipeline.codec import WanVae
+from ..pipeline.decoding import DecodingTime, decoded
+from ..pipeline.media import Write, check_video_output, video_writer
+from ..pipeline.panels import LABEL, enlargement, side_by_side
+from ..pipeline.policies import Policy
+from ..rollout import Chunk
+from ..speculative import SpeculativeForcing
+from ..utils.files import write_tensors
+from ..utils.memory import check_fits
+from ..utils.progress import tracked
+from .job import Job
+from .runner import FEWER_FRAMES, JobRunner
+
+LATENTS = {"format": "specforce-latents", "version": 1}
+COUNTS_DECODING = {"end_to_end_fps": True, "dense_end_to_end_fps": True, "fps": False, "dense_fps": False}
+STEM_CHARACTERS = 50  # of the output's, so that a partial file's longer name is still allowed
+EVERY_STEP = SpeculativeForcing(None)
+Turns = Iterable[tuple[Chunk, ...]]  # the method's chunk, and in a comparison the dense one
+
+
+class Tally:
+    """The generator's time and depths. Each chunk ends with a read from the device, so the host's clock is right."""
+
+    def __init__(self, steps: int) -> None:
+        self.seconds = 0.0
+        self.cheap_passes = 0.0
+        self.full_passes = 0.0
+        self.counts = torch.zeros(2, steps + 1, dtype=torch.int64)  # of tokens by depth: in the first chunk, and later
+
+    def watch(self, chunks: Stream[Any], given: int) -> Generator[Chunk, None, None]:
+        with closing(chunks):
+            began = time.perf_counter()
+            for chunk in chunks:
+                depths = chunk.depths.cpu()
+                self.seconds += time.perf_counter() - began
+                if chunk.start >= given:
+                    self.counts[min(chunk.start, 1)] += depths.flatten().bincount(minlength=self.counts.shape[1])
+                    self.full_passes += float(depths.double().mean())
+                    self.cheap_passes += chunk.cheap_passes
+                yield chunk
+                began = time.perf_counter()
+
+    def figures(self) -> dict[str, Any]:
+        def mean(counts: torch.Tensor) -> float | None:
+            return int(counts @ torch.arange(len(counts))) / int(counts.sum()) if counts.any() else None
+
+        return {
+            "mean_steps": mean(self.counts.sum(0)),
+            "later_mean_steps": mean(self.counts[1]),
+            "depth_shares": (self.counts.sum(0)[1:] / self.counts.sum()).tolist(),
+            "full_passes": self.full_passes,
+            "cheap_passes": self.cheap_passes,
+            "seconds": self.seconds,
+        }
+
+
+class Renderer:
+    """If it `compares`, the dense sampler runs in turns with the method, and both are shown beside the depth map."""
+
+    def __init__(self, runner: JobRunner, policy: Policy, compares: bool, writes: bool) -> None:
+        self.runner = runner
+        self.pipe = runner.pipe
+        self.policy = policy
+        self.method = policy.method(runner.pipe)
+        self.compares = compares
+        self.writes = writes  # else this rank only takes its part in the passes
+        self._has_told = False
+
+    def render(self, job: Job, output: Path) -> dict[str, Any]:
+        pipe = self.pipe
+        request = self.runner.request(job)
+        as_latents = output.suffix.lower() == ".safetensors"
+        self._check_fits(request, output, as_latents)
+        decodes = self.writes and not as_latents
+        codec = pipe.codec if decodes else None
+        if not self.runner.is_warm:
+            self._warm_up(job, decodes)
+
+        tally, dense = (Tally(pipe.schedule.steps) for _ in range(2))
+        decoding = DecodingTime()
+        streams = [tally.watch(self.runner.chunks(job, self.method, self.policy.clean_pass), request.given)]
+        if self.compares:
+            streams.append(dense.watch(self.runner.chunks(job, EVERY_STEP), request.given))
+        if codec is not None:
+            clocks = zip(streams, (decoding, DecodingTime()), strict=False)
+            streams = [decoded(chunks, codec, pipe.model.device, spent) for chunks, spent in clocks]
+        total_chunks = request.frames and -(-request.frames // pipe.window.chunk)
+        began = time.perf_counter()
+        turns = tracked(zip(*streams, strict=True), total_chunks, "generating", "chunk")
+        if decodes:
+            with self._watching_the_pace(decoding, tally):
+                self._write_video(turns, output)
+        elif self.writes:
+            self._write_latents(turns, job, output)
+        else:
+            for _ in turns:
+                pass
+
+        units = pipe.preset.units
+        batch = request.layout.batch
+        frames = batch * (units.video_frames(request.frames or 0) - units.video_frames(request.given))
+        figures = {"output": str(output), "videos": batch, **tally.figures(), "fps": frames / tally.seconds}
+        if self.compares:
+            figures |= {"dense_fps": frames / dense.seconds, "speed_up": dense.seconds / tally.seconds}
+        if decodes:
+            seconds = tally.seconds + decoding.seconds if self.compares else time.perf_counter() - began
+            figures |= {"decoding_seconds": decoding.seconds, "end_to_end_fps": frames / seconds}
+        if decodes and self.compares:
+            figures["dense_end_to_end_fps"] = frames / (dense.seconds + decoding.seconds)
+        return figures
+
+    def _check_fits(self, request: Request, output: Path, as_latents: bool) -> None:
+        layout = request.layout
+        units = self.pipe.preset.units
+        if as_latents:
+            numbers = layout.batch * request.channels * (request.frames or 0) * layout.size[0] * layout.size[1]
+            size = 3 * 4 * numbers  # float32, and saving makes copies
+            check_fits(size, torch.device("cpu"), f"saving {request.frames} latent frames", FEWER_FRAMES)
+            return
+        if layout.batch > 1:
+            raise ValueError(f"a video file holds one video; got {layout.batch} embeddings. Save them as .safetensors")
+        height, width = (units.pixels * side for side in layout.size)
+        if self.compares:
+            scale = enlargement(height)
+            height = scale * height + LABEL
+            width = 3 * scale * width
+        frames = units.video_frames(request.frames) if request.frames else torch.inf
+        check_video_output(output.suffix, frames * height * width)
+
+    def _warm_up(self, job: Job, decodes: bool) -> None:
+        """First-call costs would count against one side of a comparison, and on a card against the FPS."""
+        runner = self.runner
+        device = self.pipe.model.device
+        runner.warm_up(job, self.method, self.policy.clean_pass)
+        if not (self.compares or device.type == "cuda"):
+            return
+        with closing(runner.chunks(job, self.method, self.policy.clean_pass)) as stream:
+            first = [next(stream)]
+            if self.compares:  # while that stream is open, the dense one gets a cache and graphs of its own
+                runner.warm_up(job, EVERY_STEP)
+            first += itertools.islice(stream, 1)  # a later chunk has other shapes in the decoder
+        if decodes:
+            list(decoded((chunk for chunk in first), self.pipe.codec, device))
+
+    @contextmanager
+    def _watching_the_pace(self, decoding: DecodingTime, tally: Tally) -> Iterator[None]:
+        """On a GPU the decoder and the generator overlap and slow each other, but the larger job still takes longer."""
+        try:
+            yield
+        finally:  # an endless video ends by Ctrl-C
+            if decoding.seconds > tally.seconds and isinstance(self.pipe.codec, WanVae) and not self._has_told:
+                self._has_told = True
+                times = f"decoding took longer than generating ({decoding.seconds:.1f} s against {tally.seconds:.1f} s)"
+                warnings.warn(f"{times}; --decoder tiny is much faster, with a softer picture", stacklevel=1)
+
+    def _write_latents(self, turns: Turns, job: Job, output: Path) -> None:
+        request = self.runner.request(job)
+        result = collect((chunks[0] for chunks in turns), request)
+        verifier = self.method.verifier if isinstance(self.method, SpeculativeForcing) else self.method
+        settings = {"size": request.layout.size, "window": self.runner.window, "seed": job.seed, "verifier": verifier}
+        write_tensors(output, {"latents": result.latents, "depths": result.depths.to(torch.uint8)}, LATENTS | settings)
+
+    def _write_video(self, turns: Turns, output: Path) -> None:
+        label = "Speculative Forcing" if self.policy.is_verifier else self.policy.name
+        overlap = not self.compares  # in a comparison, the encoder would slow the method's turn and never the dense one
+        with interruptible_writer(output, self.pipe.preset.units.fps, overlap) as write:
+            for chunks in turns:
+                frames, *dense = (chunk.frames[0] for chunk in chunks if chunk.frames is not None)
+                if dense:
+                    panels = {"every step": dense[0], label: frames}
+                    frames = side_by_side(panels, chunks[0].depths[0], self.pipe.schedule.steps)
+                write(frames)
+
+
+@contextmanager
+def interruptible_writer(output: Path, fps: int, overlap: bool = True) -> Iterator[Write]:
+    """A video that is cut short takes the output's name if no earlier file has it, and no write has failed."""
+    suffix = output.suffix
+    output = output.resolve()
+    partial = output.with_name(f"{output.stem[:STEM_CHARACTERS]}.partial-{uuid.uuid4().hex[:12]}{suffix}")
+    stopped = None
+    try:
+        with video_writer(partial, fps, overlap) as write:
+            try:
+                yield write
+            except BaseException as error:  # held back, so that the writer can raise an error of its own
+                stopped = error
+    except BaseException as error:
+        if suffix.lower() == ".gif" and isinstance(error, Exception):  # unlike an MP4, it is of use only when whole
+            partial.unlink(missing_ok=True)
+        _keep(partial, partial)
+        raise
+    if stopped is not None:
+        _keep(partial, partial if output.exists() else output)
+        raise stopped
+    partial.replace(output)
+
+
+def _keep(partial: Path, name: Path) -> None:
+    if partial.exists() and partial.stat().st_size:
+        warnings.warn(f"the frames so far are in {partial.replace(name)}", stacklevel=1)
+    else:
+        partial.unlink(missing_ok=True)

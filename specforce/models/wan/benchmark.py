@@ -1,0 +1,144 @@
+"""Wan and LingBot-World in `specforce bench`: their shapes, their work, and the baseline in plain PyTorch.
+
+The baseline is how one would write the sampler without this package: SDPA, a cache that is concatenated, 512 text
+keys. It has none of the original code's float64 rotation or host reads, so it is the faster of the two.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...engine.conditioning import Conditioning
+from ...engine.noise import draw_noise
+from ...engine.schedule import FOUR_STEPS
+from ...engine.window import Window
+from ...ops.rope import rope_angles, rotate
+from ..benchmark import PROMPT_ROWS, Benchmark, Terms
+from ..patches import join_channels, to_latents, to_tokens, token_positions
+from .config import RAY_CHANNELS, WanConfig
+from .network import Wan
+
+CLEAN_PASS = -1  # in place of a step's index: the modulation's last row is for timestep 0
+SMALL = WanConfig(dim=256, ffn_dim=1472, num_heads=2, num_layers=2, text_dim=64)
+Pair = tuple[Tensor, Tensor]
+
+
+def terms(config: WanConfig) -> Terms:
+    dim = config.dim
+    return Terms(
+        block=6 * dim * dim + 2 * dim * config.ffn_dim,
+        embedding=4 * config.in_dim * dim,
+        head=4 * config.out_dim * dim,
+        once=config.camera * (4 * RAY_CHANNELS * dim + (2 + 4 * config.num_layers) * dim * dim),
+        text_keys=min(PROMPT_ROWS + 1, config.text_len),
+    )
+
+
+@torch.inference_mode()
+def plain_chunks(
+    model: Wan,
+    prompt: Tensor,
+    frames: int,
+    size: tuple[int, int],
+    window: Window,
+    conditioning: Conditioning | None = None,
+    wrap: Callable[..., Any] = lambda block: block,
+) -> Iterator[Tensor]:
+    config = model.config
+    grid = (size[0] // 2, size[1] // 2)
+    times = torch.tensor([*FOUR_STEPS.timesteps, 0.0], dtype=torch.float64, device=model.device)
+    modulation = model.modulation(times).to(model.dtype)
+    run_block = wrap(_block)
+    text = model.embed_text(F.pad(prompt, (0, 0, 0, config.text_len - prompt.shape[1])))
+    texts = []
+    for block in model.blocks:
+        k, v = block.text_kv(text).chunk(2, 2)
+        texts.append((_heads(config, k, block.text_k_norm), _heads(config, v)))
+    cache = [(k[:, :0], v[:, :0]) for k, v in texts]
+
+    def forward(x: Tensor, step: int) -> Tensor:
+        if model.camera is not None:  # like the original, in every pass
+            x = join_channels(x, scene[0])
+            embedding = model.camera.embed(scene[1])
+        x = model.patch_in(x.to(model.dtype))
+        for i, block in enumerate(model.blocks):
+            camera = None if model.camera is None else model.camera.blocks[i](embedding)
+            x, k, v = run_block(
+                config, block, x, modulation[step, 6 * i : 6 * i + 6], angles, cache[i], texts[i], camera
+            )
+            if step == CLEAN_PASS:
+                cache[i] = extended(cache[i][0], k), extended(cache[i][1], v)
+        shift, scale = modulation[step, -2:]
+        return model.patch_out(F.layer_norm(x, (config.dim,), eps=config.eps) * scale + shift)
+
+    def extended(old: Tensor, new: Tensor) -> Tensor:
+        """With room for the next chunk."""
+        x = torch.cat([old, new], 1)
+        per_frame = grid[0] * grid[1]
+        excess = 0 if window.size is None else x.shape[1] - (window.size - window.chunk) * per_frame
+        sink = window.sink * per_frame
+        return torch.cat([x[:, :sink], x[:, sink + excess :]], 1) if excess > 0 else x
+
+    for start in range(0, frames, window.chunk):
+        chunk = range(start, start + window.chunk)
+        draft = torch.zeros((), device=model.device)
+        positions = token_positions(torch.arange(chunk.start, chunk.stop, device=model.device), grid)
+        angles = rope_angles(positions, config.head_dim)
+        inputs = () if conditioning is None else conditioning.inputs(chunk.start, chunk.stop)
+        scene = [to_tokens(x).to(model.dtype).expand(len(prompt), -1, -1) for x in inputs]
+        for step, sigma in enumerate(FOUR_STEPS.sigmas):
+            noise = to_tokens(draw_noise(range(len(prompt)), chunk, step, (config.out_dim, *size), model.device))
+            x = (1 - sigma) * draft + sigma * noise
+            draft = x - sigma * forward(x, step).float()
+        yield to_latents(draft, grid)
+        if chunk.stop < frames:
+            forward(draft, CLEAN_PASS)
+
+
+def _block(
+    config: WanConfig, block: Any, x: Tensor, modulation: Tensor, angles: Pair, cache: Pair, text: Pair, camera: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The residual stream, and the chunk's own keys and values."""
+
+    def norm(x: Tensor, *affine: Tensor) -> Tensor:
+        return F.layer_norm(x, (config.dim,), *affine, eps=config.eps)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+    shift1, scale1, gate1, shift2, scale2, gate2 = modulation
+    q, k, v = block.qkv(norm(x) * scale1 + shift1).chunk(3, 2)
+    q = rotate(_heads(config, q, block.q_norm).float(), *angles).to(x.dtype)
+    k = rotate(_heads(config, k, block.k_norm).float(), *angles).to(x.dtype)
+    v = _heads(config, v)
+    x = x + gate1 * block.out(attend(q, torch.cat([cache[0], k], 1), torch.cat([cache[1], v], 1)))
+    if camera is not None:
+        scale, shift = camera.chunk(2, 2)
+        x = (1 + scale) * x + shift
+    q = _heads(config, block.text_q(norm(x, block.norm_weight[0], block.norm_bias[0])), block.text_q_norm)
+    x = x + block.text_out(attend(q, *text))
+    return x + gate2 * block.ffn_out(F.gelu(block.ffn_in(norm(x) * scale2 + shift2), approximate="tanh")), k, v
+
+
+def _heads(config: WanConfig, x: Tensor, weight: Tensor | None = None) -> Tensor:
+    x = x if weight is None else F.rms_norm(x, (config.dim,), weight, config.eps)
+    return x.unflatten(2, (config.num_heads, -1))
+
+
+BENCHMARK = Benchmark(
+    shapes={
+        "small": SMALL,
+        "1.3b": WanConfig(),
+        "14b": WanConfig(dim=5120, ffn_dim=13824, num_heads=40, num_layers=40),
+    },
+    terms=terms,
+    plain_chunks=plain_chunks,
+)
+LINGBOT = BENCHMARK._replace(
+    shapes={"lingbot": WanConfig(in_dim=36, camera=True), "small-world": replace(SMALL, in_dim=36, camera=True)}
+)

@@ -1,0 +1,28 @@
+import pytest
+from support import save_folder
+
+from specforce.bench import runs, timing
+
+
+@pytest.fixture
+def workplace(model, tmp_path, monkeypatch):
+    """A new folder with the tiny model as `wan`. Only its `kernel_split` profiles, which takes longer than the rest."""
+    monkeypatch.chdir(tmp_path)
+    save_folder(model, tmp_path / "wan")
+    kernel_split = timing.kernel_split
+    monkeypatch.setattr(timing, "kernel_split", lambda *args: [])
+    return kernel_split
+
+
+@pytest.fixture
+def change_plain(monkeypatch):
+    """Call it with a function that each chunk of the plain sampler goes through."""
+    start = runs.Run.start
+
+    def install(change):
+        def changed(run):
+            return ((change(latents) if run.plain else latents, depths) for latents, depths in start(run))
+
+        monkeypatch.setattr(runs.Run, "start", changed)
+
+    return install
