@@ -13,8 +13,9 @@ from measure import DEVICE, ON_CARD
 
 from specforce.bench.machine import device_name
 from specforce.bench.report import table
+from specforce.models.families import random_model
 from specforce.models.wan.config import WanConfig
-from specforce.models.wan.network import Wan, random_model
+from specforce.models.wan.network import Wan
 
 ROWS: dict[str, list[dict[str, Any]]] = defaultdict(list)
 

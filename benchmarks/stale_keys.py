@@ -10,8 +10,8 @@ import sys
 from collections import defaultdict
 
 from specforce import KVRefresh, Pipeline, Schedule
+from specforce.dense_oracle import FreshKeys
 from specforce.engine.video import Video
-from specforce.evaluation.fresh_keys import with_fresh_keys
 from specforce.evaluation.metrics import chunk_error, estimate, ratio_estimate
 from specforce.method import Denoised, Method, Noise
 from specforce.speculative import SpeculativeForcing
@@ -39,9 +39,8 @@ class SameDepths(Method):
         for name, refresh in self.refreshes.items():
             latents = SpeculativeForcing(replay, refresh).denoise(video, noise, schedule).latents
             self.errors[name].append(chunk_error(latents, dense.latents))
-        self.errors["all recomputed"].append(
-            chunk_error(with_fresh_keys(video, noise, schedule, depths), dense.latents)
-        )
+        fresh = FreshKeys(video, noise, schedule, replay).run()
+        self.errors["all recomputed"].append(chunk_error(fresh.latents, dense.latents))
         return dense
 
 

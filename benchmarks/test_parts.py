@@ -11,19 +11,18 @@ from typing import Any
 import pytest
 import torch
 from measure import DEVICE, ON_CARD
-from specforce.bench.refresh_cost import random_refresh
 
-from specforce import Window, open_video, stream, warm_up
+from specforce import Window, open_video, stream
 from specforce.bench import timing
 from specforce.bench.cases import relative_error
 from specforce.bench.figures import refresh_figures
 from specforce.bench.runs import Run, Setup, time_runs
-from specforce.bench.throughput import tolerance
-from specforce.bench.workload import clustered_depths
+from specforce.bench.workload import clustered_depths, random_refresh
 from specforce.methods import FlowCache, MotionCache
-from specforce.models.loading.names import checkpoint_views
+from specforce.models.families import random_model
 from specforce.models.wan.config import WanConfig
-from specforce.models.wan.network import Wan, random_model
+from specforce.models.wan.names import checkpoint_views
+from specforce.models.wan.network import Wan
 from specforce.utils.files import write_tensors
 from specforce.verifiers.learned import Head
 
@@ -65,13 +64,13 @@ def test_the_refresh(benchmark: Any, report: Report, rehearse: bool, model: Wan)
         model = random_model(replace(model.config, num_layers=2), device=DEVICE, dtype=model.dtype)
     setup = Setup(model, 1, frames, size, Window(), refresh=random_refresh(model))
     depths = clustered_depths(1.7, (1, frames, size[0] // 2, size[1] // 2), 3)
-    reference = Run(replace(setup, backend="torch", graphs=False), depths)
-    time_runs([reference], 1)
-    warm_up(model, refresh=setup.refresh, **setup.shape)
-    dense, sparse = Run(setup), Run(setup, depths)
-    benchmark.pedantic(time_runs, ([dense, sparse], 1), rounds=1)
-    assert sparse.error(reference) <= tolerance(setup)
-    report("refresh", pixels=f"{8 * size[0]}x{8 * size[1]}", **refresh_figures(sparse, dense))
+    dense, sparse = Run(setup), setup.replaying(depths)
+    sparse.warm_up()
+    dense.warm_up()
+    benchmark.pedantic(time_runs, ([dense, sparse],), rounds=1)
+    assert setup.check("the refresh", [sparse.error(sparse.reference())])["ok"]
+    figures = refresh_figures(model.config, setup.refresh.rank, sparse.times, dense.times)
+    report("refresh", pixels=f"{8 * size[0]}x{8 * size[1]}", **figures)
 
 
 class OneFrameMoves(FlowCache):
@@ -102,9 +101,8 @@ def test_methods_that_skip_tokens(benchmark: Any, report: Report, rehearse: bool
 
     def in_turns() -> None:
         for name, chunks in streams.items():
-            began = timing.now(DEVICE)
-            chunk = next(chunks)
-            seconds[name].append(timing.now(DEVICE) - began)
+            took, chunk = timing.timed(DEVICE, next, chunks)
+            seconds[name].append(took)
             steps[name].append(float(chunk.depths.float().mean()))
 
     benchmark.pedantic(in_turns, rounds=rounds)

@@ -12,11 +12,11 @@ from measure import DEVICE, ON_CARD
 from specforce import Window, free_workspaces, generate, stream, warm_up
 from specforce.bench import timing
 from specforce.bench.cases import relative_error
-from specforce.bench.runs import Run, Setup
-from specforce.bench.throughput import TOLERANCES
-from specforce.bench.workload import ReplayedDepths, chunk_flops, clustered_depths
+from specforce.bench.flops import chunk_flops
+from specforce.bench.runs import TOLERANCES, Run, Setup
+from specforce.bench.workload import ReplayedDepths, clustered_depths
 from specforce.engine.schedule import FOUR_STEPS
-from specforce.models.loading.names import checkpoint_views
+from specforce.models.wan.names import checkpoint_views
 from specforce.models.wan.network import Wan
 
 Report = Callable[..., None]
@@ -51,8 +51,8 @@ def test_first_chunk_beside_diffusers(benchmark: Any, report: Report, rehearse: 
 
     def in_turns() -> None:
         results = (call() for call in (lambda: generate(model, prompt, noise=noise).latents, with_diffusers))
-        ours, got = timing.time_next(results, DEVICE)
-        other, want = timing.time_next(results, DEVICE)
+        ours, got = timing.timed(DEVICE, next, results)
+        other, want = timing.timed(DEVICE, next, results)
         assert relative_error(got, want.double()) < TOLERANCES[model.dtype]
         rounds.append([ours, other])
 
@@ -66,12 +66,12 @@ def test_ten_times_the_length(benchmark: Any, report: Report, rehearse: bool, mo
     size = (4, 4) if rehearse else LONG_CLIP_SIZE
     window = Window()
     depths = clustered_depths(1.7, (1, 210, size[0] // 2, size[1] // 2), 3)
-    short, long = (Run(Setup(model, 1, frames, size, window), depths[:, :frames]) for frames in (21, 210))
+    short, long = (Setup(model, 1, frames, size, window).replaying(depths[:, :frames]) for frames in (21, 210))
     warm_up(model, size=size)
 
     def peak_of(run: Run) -> tuple[int | None, list[torch.Tensor]]:
         timing.reset_peak_memory(DEVICE)
-        first = [latents.cpu() for i, latents in enumerate(run.start()) if i < 7]
+        first = [latents.cpu() for i, (latents, _) in enumerate(run.start()) if i < 7]
         return timing.peak_memory(DEVICE), first
 
     short_peak, start = peak_of(short)
@@ -87,8 +87,8 @@ def test_ten_times_the_length(benchmark: Any, report: Report, rehearse: bool, mo
         clip = itertools.islice(short.start(), 3, None)
         next(clip)
         for _ in range(3):
-            early.append(timing.time_next(clip, DEVICE)[0])
-            late.append(timing.time_next(chunks, DEVICE)[0])
+            early.append(timing.timed(DEVICE, next, clip)[0])
+            late.append(timing.timed(DEVICE, next, chunks)[0])
         del clip  # frees its workspace for the next
     free_workspaces(model)
     report(
@@ -125,7 +125,7 @@ def test_realised_over_ideal(benchmark: Any, report: Report, rehearse: bool, mod
 
     def in_turns() -> None:
         for mean, chunks in streams.items():
-            took, latents = timing.time_next(chunks, DEVICE)
+            took, latents = timing.timed(DEVICE, next, chunks)
             assert latents.isfinite().all()
             seconds[mean].append(took)
 

@@ -12,10 +12,11 @@ from measure import DEVICE, ON_CARD
 from specforce import Engine, Window, free_workspaces, stream, warm_up
 from specforce.bench import timing
 from specforce.bench.cases import relative_error
+from specforce.bench.runs import TOLERANCES
 from specforce.bench.streams import RepeatedDepths
-from specforce.bench.throughput import TOLERANCES
 from specforce.bench.workload import clustered_depths
-from specforce.models.wan.network import Wan, random_model
+from specforce.models.families import random_model
+from specforce.models.wan.network import Wan
 
 Report = Callable[..., None]
 STREAMS = 4

@@ -16,15 +16,15 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..models.base import Config
-from ..models.pending import random_camera
+from ..engine.generator import Config
+from ..models.family import Decoder
+from ..models.units import WAN
+from ..models.wan.tiny_decoder import TinyDecoder, random_decoder, tiny_dtype
+from ..models.wan.tiny_network import LATENT_CHANNELS
+from ..models.wan.vae import WanVae
 from ..pipeline import Pipeline
-from ..pipeline.codec import Decoder, WanVae
 from ..pipeline.decoding import decoded
 from ..pipeline.media import video_writer
-from ..pipeline.tiny_decoder import TinyDecoder, random_decoder, tiny_dtype
-from ..pipeline.tiny_network import LATENT_CHANNELS
-from ..pipeline.units import WAN
 from ..utils.codec_output import PendingFrames
 from ..utils.extras import VIDEO, need
 from . import timing
@@ -71,7 +71,7 @@ class DecoderChoice:
             pipe = copy.copy(self.pipe)
             pipe.codec = self.vae
             image = torch.zeros(*(WAN.pixels * side for side in setup.size), 3, dtype=torch.uint8)
-            scene = {"image": image, "camera": random_camera(pipe, 0, setup.frames), "size": setup.size}
+            scene = {"image": image, "camera": pipe.family.random_camera(0, setup.frames), "size": setup.size}
             conditioning = pipe.request(setup.prompt(), None, frames=setup.frames, verifier=None, **scene)[
                 0
             ].conditioning
@@ -87,13 +87,14 @@ def choose_decoder(
     pipe: Pipeline | None = None,
 ) -> DecoderChoice | None:
     """For wan, tiny, none or the path of a TAEHV file. What could not be loaded is refused now."""
-    is_too_slow = pipe is not None and config.camera and device.type == "cpu"  # its picture's encoding takes minutes
+    encodes = pipe is not None and pipe.family.has_camera
+    is_too_slow = encodes and device.type == "cpu"  # its picture's encoding takes minutes
     choice = str(asked or ("tiny" if config.out_dim == LATENT_CHANNELS and not is_too_slow else "none"))
     if choice.lower() == "none":
         return None
     if config.out_dim != LATENT_CHANNELS:
         raise ValueError(f"a decoder takes latents of {LATENT_CHANNELS} channels; this model's have {config.out_dim}")
-    if choice.lower() == "wan" or (config.camera and pipe is not None):
+    if choice.lower() == "wan" or encodes:
         need("diffusers", VIDEO)
     if choice.lower() not in NAMES:
         if not Path(choice).expanduser().is_file():

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..engine.generator import Config
 from ..engine.window import Window
-from ..models.base import Config
-from ..pipeline.units import WAN
+from ..models.units import WAN
 from .flops import STEPS, chunk_flops, ideal_long_video, refresh_flops, step_work
 from .timing import quantiles_ms, standard_error
 

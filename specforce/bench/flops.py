@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..engine.generator import Config
 from ..engine.window import Window
-from ..models.base import Config
 from ..models.benchmark import Terms
-from ..models.pending import benchmark_of
+from ..models.families import family_of
 from ..refresh.maps import feature_count
 
 STEPS = 4
@@ -34,7 +34,7 @@ class PassWork(NamedTuple):
 
 
 def terms_of(config: Config) -> Terms:
-    return benchmark_of(config).terms(config)
+    return family_of(config).benchmark.terms(config)
 
 
 def step_work(config: Config, videos: int, rows: int, keys: int, is_clean: bool = False) -> PassWork:

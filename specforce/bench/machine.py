@@ -34,14 +34,19 @@ def versions() -> dict[str, Any]:
     return {**ours, "torch": str(torch.__version__), "triton": triton, "cuda": torch.version.cuda}
 
 
-def running_on(model: Any, kernels: Any) -> dict[str, str]:
+def running_on(model: Any, backend: str, attention: str) -> dict[str, str]:
     """What every command's report says of the device and the arithmetic."""
-    from ..models.precision import precision_of  # late, as the tuner imports this file without the models
+    from ..engine.attention import resolve_kernels  # late, as the tuner imports this file without the engine
+    from ..models.precision import precision_of
 
+    try:
+        kernels = resolve_kernels(model, backend, attention)
+    except RuntimeError as error:  # to a command, a kernel that cannot run here is a mistake in its arguments
+        raise ValueError(error) from None
     return {
         "device": device_name(model.device),
         "dtype": str(model.dtype).removeprefix("torch."),
         "precision": precision_of(model),
         "backend": backend_name(kernels.backend),
-        "attention": kernels.asked_attention,
+        "attention": attention,
     }

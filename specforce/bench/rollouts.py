@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from ..engine.generator import traits_of
 from ..engine.workspace import free_workspaces
-from ..models.loading.checkpoint import usable_device
-from ..models.traits import traits_of
+from ..models.families import family_of
 from ..pipeline.policies import Policy
-from ..pipeline.presets import PRESETS, preset_like
 from ..refresh.kv_refresh import KVRefresh
 from ..refresh.maps import default_rank
+from ..utils.memory import usable_device
 from ..utils.progress import tracked
 from . import comparison, tables
 from .end_to_end import choose_decoder, project_end_to_end
@@ -23,7 +23,7 @@ from .flops import STEPS, terms_of
 from .machine import device_name, running_on, versions
 from .report import Report
 from .roofline import CARDS, DEFAULT_CARD, Roofline, card_problem
-from .runs import Run, Setup, chosen_kernels
+from .runs import Run, Setup
 from .streams import Streams
 from .throughput import Throughput
 from .workload import FIRST_LAYER, RANDOM_MAPS, Workload, check_counts, check_room
@@ -64,7 +64,7 @@ def measure(
 
     pipe = work.pipeline(device, dtype)
     model = pipe.model
-    kernels = chosen_kernels(model, backend, work.attention)
+    machine = running_on(model, backend, work.attention)
     maps = work.depth_maps(model.config, pipe.window.chunk, on_gpu)
     batch, frames, rows, columns = shape = maps[0].shape
     check_room(256 * (2 * (len(maps) + len(methods)) + 8) * shape.numel(), "keeping each run's latents")
@@ -88,7 +88,7 @@ def measure(
     header = {
         "format": comparison.FORMAT,
         "version": 1,
-        **running_on(model, kernels),
+        **machine,
         "device_type": device.type,
         "versions": versions(),
         "ranks": ranks,
@@ -116,17 +116,9 @@ def estimate(
     work = Workload(**workload)
     if problem := card_problem(card, work.precision, work.attention):
         raise ValueError(problem)
-    preset = PRESETS.get(str(work.model).lower())
-    if work.model and not (preset and preset.repo):
-        pipe = work.pipeline(torch.device("cpu"), torch.bfloat16)
-        name, config, window = pipe.name, pipe.model.config, pipe.window
-    else:
-        work.shape = {"lingbot-world": "lingbot", "hy-worldplay": "hy-worldplay"}.get(str(work.model), work.shape)
-        name, config = work.random_shape(on_gpu=True)
-        name, window = f"shape {name}", work.window or (preset or preset_like(config)).window
-    if terms_of(config).memory_pass and (
-        work.refresh or work.attention == "int8" or window != preset_like(config).window
-    ):
+    name, config, window = work.outline()
+    is_unusual = work.refresh or work.attention == "int8" or window != family_of(config).default.window
+    if terms_of(config).memory_pass and is_unusual:
         raise ValueError(f"{name} takes no --refresh, no --attention int8 and no other --window")
 
     maps = work.depth_maps(config, window.chunk, on_gpu=True)
@@ -137,7 +129,7 @@ def estimate(
     report = Report(header | work.entries(name, config, window, maps[0].shape), tables.as_text)
     report["runs"] = [run_figures(config, times, clips[0], {}) for times in clips]
     report["limits"] = [roofline.limits(times) for times in clips]
-    if choice := choose_decoder(decoder or ("tiny" if config.out_dim == 16 else None), config):
+    if choice := choose_decoder(decoder, config):
         report["end_to_end"] = project_end_to_end(choice, clips, CARDS[card].tflops)
     if work.refresh:
         file = None if work.refresh in (FIRST_LAYER, RANDOM_MAPS) else work.refresh
@@ -162,5 +154,5 @@ def _card(asked: str | None, device: torch.device, dtype: torch.dtype, work: Wor
 def _counted(config: Any, verifier: bool) -> dict[str, bool]:
     """In every FPS but those end to end."""
     history = "memory_pass" if terms_of(config).memory_pass else "clean_pass"
-    picture = {"image_encoding": False} if config.camera else {}
+    picture = {"image_encoding": False} if family_of(config).has_camera else {}
     return {"verifier": verifier, history: True, "decoding": False, **picture, "text_encoder": False, "warm_up": False}

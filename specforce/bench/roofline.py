@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..engine.generator import Config
 from ..engine.window import Window
-from ..models.base import Config
 from .figures import Times
 from .flops import PassWork, chunk_passes
 

@@ -9,19 +9,18 @@ import torch
 from torch import Tensor
 
 from ..engine.arguments import check_request
-from ..engine.options import Kernels, resolve_kernels
+from ..engine.generator import Generator, traits_of
 from ..engine.request import Request
 from ..engine.window import Window
 from ..generation import Stream, start_stream
 from ..method import Method
-from ..models.base import Generator
 from ..models.benchmark import PROMPT_ROWS
-from ..models.pending import benchmark_of, stand_in_conditioning, warm_up_for
+from ..models.families import family_of
 from ..models.precision import precision_of
-from ..models.traits import traits_of
 from ..refresh.kv_refresh import KVRefresh
 from ..speculative import SpeculativeForcing
 from ..verifiers import FixedDepths
+from ..warmup import warm_up_for
 from . import timing
 from .cases import relative_error
 from .figures import Times
@@ -33,6 +32,12 @@ TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # A value near a tie of 8-bit rounding falls either way, by a whole step of the format, and later layers add to that.
 EIGHT_BIT_TOLERANCE = 1e-1
 BARE = {"backend": "torch", "attention": "auto", "graphs": False, "merge": False}
+
+
+class _Replaying(SpeculativeForcing):
+    @property
+    def has_fixed_passes(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True)
@@ -59,18 +64,18 @@ class Setup:
 
     @cached_property
     def conditioning(self) -> Any:
-        return stand_in_conditioning(self.model, self.frames, self.size, self.window)
+        return family_of(self.model).random_scene(self.model, self.frames, self.size, self.window.chunk)
 
     def prompt(self) -> Tensor:
         shape = self.batch, min(PROMPT_ROWS, self.model.config.text_len), self.model.config.text_dim
         return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(self.model.device)
 
     def request(self) -> Request:
-        video = {"frames": self.frames, "size": self.size, "window": self.window, "conditioning": self.conditioning}
-        return check_request(self.model, self.prompt(), **video, **self.engine)
+        video: dict[str, Any] = {"frames": self.frames, "size": self.size, "window": self.window}
+        return check_request(self.model, self.prompt(), conditioning=self.conditioning, **video, **self.engine)
 
     def replaying(self, depths: Tensor) -> "Run":
-        return Run(self, SpeculativeForcing(ReplayedDepths(depths), self.refresh))
+        return Run(self, _Replaying(ReplayedDepths(depths), self.refresh))
 
     def check(self, name: str, errors: list[float]) -> dict[str, Any]:
         has_8_bits = precision_of(self.model) == "fp8" or self.engine.get("attention") == "int8"
@@ -103,7 +108,7 @@ class Run:
         setup = self.setup
         if self.plain is None:
             return ((chunk.latents, chunk.depths) for chunk in self.chunks())
-        sampler = benchmark_of(setup.model.config).plain_chunks
+        sampler = family_of(setup.model).benchmark.plain_chunks
         assert sampler is not None
         video = setup.frames, setup.size, setup.window, setup.conditioning
         depths = torch.full((setup.batch, setup.window.chunk, *setup.grid), STEPS)
@@ -120,7 +125,7 @@ class Run:
     def reference(self) -> "Run":
         """The same on the unmerged torch backend. A verifier's choices are replayed, as rounding can change them."""
         method = self.method
-        if type(method) is SpeculativeForcing and method.verifier is not None:
+        if isinstance(method, SpeculativeForcing) and method.verifier is not None:
             method = replace(method, verifier=FixedDepths(self.times.depths))
         reference = Run(self.setup.running(**BARE, group=None), method)
         time_runs([reference])
@@ -155,11 +160,3 @@ def time_runs(runs: list[Run]) -> None:
                 run.depths.append(depths.cpu())
         for chunks in streams:
             next(chunks, None)  # ends it, so that its workspace is free for the next
-
-
-def chosen_kernels(model: Generator, backend: str, attention: str) -> Kernels:
-    """To a command, a kernel that cannot run here is a mistake in its arguments."""
-    try:
-        return resolve_kernels(model, backend, attention)
-    except RuntimeError as error:
-        raise ValueError(error) from None

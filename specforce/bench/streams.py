@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..pipeline.units import WAN
+from ..models.units import WAN
 from ..serving import Engine
 from ..speculative import SpeculativeForcing
 from ..verifiers.base import Draft
@@ -30,9 +30,6 @@ class RepeatedDepths(ReplayedDepths):
     def __init__(self, depths: Tensor) -> None:
         super().__init__(depths)
         self.reads_frame = False
-
-    def check(self, batch: int, frames: int | None, grid: tuple[int, int], steps: int) -> None:
-        """It serves any batch and length."""
 
     def score(self, draft: Draft) -> Tensor:
         return super().score(draft._replace(frame=0)).expand_as(draft.active)

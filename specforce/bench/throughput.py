@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..engine.generator import traits_of
 from ..engine.layout import no_graphs_reason
-from ..models.patches import to_tokens
-from ..models.pending import benchmark_of
-from ..models.traits import traits_of
+from ..engine.patches import to_tokens
+from ..models.families import family_of
 from ..rollout import inference, start_video
 from . import timing
 from .end_to_end import DecoderChoice, measure_end_to_end
@@ -37,7 +37,7 @@ class Throughput:
         self.runs = [self.dense, *map(setup.replaying, maps), *chosen]
         self.fewest = self.runs[len(maps)]
         self.baselines: dict[str, Run] = {}
-        if benchmark_of(setup.model.config).plain_chunks:
+        if family_of(setup.model).benchmark.plain_chunks:
             self.baselines["plain"] = Run(setup, plain=lambda block: block)
             self.baselines |= {"compiled": Run(setup, plain=_compiled)} if compiles else {}
         self.ablation = _ablation(setup, maps[-1]) if ablate else {}
@@ -93,9 +93,8 @@ class Throughput:
             x = to_tokens(latents, traits_of(model).patch)
             video.step(x, 1000.0, video.all_tokens)
             active = video.first_rows(min(SMALL_PASS, video.all_tokens.total))
-            times = [
-                timing.timed(model.device, video.step, x, 625.0, active)[0] for _ in range(25 if self.on_gpu else 3)
-            ]
+            rounds = 25 if self.on_gpu else 3
+            times = [timing.timed(model.device, video.step, x, 625.0, active)[0] for _ in range(rounds)]
         video.close()
         keys = frames * setup.grid[0] * setup.grid[1]
         self.figures["small_pass"] = {"rows": active.total, "keys": keys, "ms": 1e3 * statistics.median(times)}

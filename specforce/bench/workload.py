@@ -11,20 +11,18 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from ..engine.auxiliary import model_identity, save_auxiliary
+from ..engine.generator import Generator
 from ..engine.schedule import FOUR_STEPS
 from ..engine.window import Window
 from ..models import load_model
-from ..models.auxiliary import model_identity, save_auxiliary
-from ..models.base import Generator
-from ..models.networks import random_network
-from ..models.pending import SHAPES, benchmark_of
+from ..models.families import PRESETS, family_of, random_model, shapes
 from ..models.precision import with_precision
+from ..models.units import WAN
 from ..ops.checks import check_int, check_shape
 from ..pipeline import Pipeline
-from ..pipeline.checkpoint_settings import configured_window
 from ..pipeline.policies import FIRST_LAYER
-from ..pipeline.presets import PRESETS, preset_like
-from ..pipeline.units import WAN
+from ..pipeline.weights import configured_window
 from ..refresh.kv_refresh import KVRefresh
 from ..refresh.maps import FORMAT, RefreshMaps, default_rank
 from ..utils.inputs import read_tensor
@@ -69,16 +67,27 @@ class Workload:
             model, name = load_model(self.model, device=device, dtype=dtype), Path(self.model).name
         else:
             shape, config = self.random_shape(device.type == "cuda")
-            model, name = random_network(config, device=device, dtype=dtype), f"random weights, shape {shape}"
-        pipe = Pipeline(with_precision(model, self.precision), preset_like(model.config), name, None, False)
-        pipe.window = self.window or (configured_window(self.model, pipe.window) if self.model else pipe.window)
+            model, name = random_model(config, device=device, dtype=dtype), f"random weights, shape {shape}"
+        pipe = Pipeline(with_precision(model, self.precision), family_of(model).default, name)
+        if self.window or self.model:
+            pipe.window = self.window or configured_window(pipe.family, self.model, pipe.window)
         return pipe
+
+    def outline(self) -> tuple[str, Any, Window]:
+        """The model's name, config and window, for which nothing is downloaded."""
+        if not self.model:
+            shape, config = self.random_shape(on_gpu=True)
+            return f"shape {shape}", config, self.window or family_of(config).default.window
+        if (preset := PRESETS.get(str(self.model).lower())) and preset.config:
+            return str(self.model).lower(), preset.config, self.window or preset.window
+        pipe = self.pipeline(torch.device("cpu"), torch.bfloat16)
+        return pipe.name, pipe.model.config, pipe.window
 
     def random_shape(self, on_gpu: bool) -> tuple[str, Any]:
         shape = self.shape or ("1.3b" if on_gpu else "small")
-        if shape not in SHAPES:
-            raise ValueError(f"--shape must be one of {', '.join(SHAPES)}; got {shape!r}")
-        return shape, replace(SHAPES[shape], num_layers=self.layers or SHAPES[shape].num_layers)
+        if shape not in shapes():
+            raise ValueError(f"--shape must be one of {', '.join(shapes())}; got {shape!r}")
+        return shape, replace(shapes()[shape], num_layers=self.layers or shapes()[shape].num_layers)
 
     def depth_maps(self, config: Any, chunk: int, on_gpu: bool) -> list[Tensor]:
         """Each [B, F, H/2, W/2], with the most steps first."""
@@ -95,7 +104,7 @@ class Workload:
             FixedDepths(depths).check(sizes["B"], sizes["F"], (sizes["H/2"], sizes["W/2"]), STEPS)
             return [depths.long()]
         rows, columns = (30, 52) if on_gpu else (10, 16)
-        usual = {"B": 1, "F": -(-benchmark_of(config).frames // chunk) * chunk, "H/2": rows, "W/2": columns}
+        usual = {"B": 1, "F": -(-family_of(config).benchmark.frames // chunk) * chunk, "H/2": rows, "W/2": columns}
         shape = torch.Size((usual | sizes).values())
         check_room(8 * (2 * len(self.mean_steps) + 8) * shape.numel(), "making the depth maps")
         return [clustered_depths(mean, shape, chunk) for mean in sorted(set(self.mean_steps), reverse=True)]
@@ -146,6 +155,9 @@ def clustered_depths(mean: float, shape: Sequence[int], chunk: int) -> Tensor:
 
 class ReplayedDepths(FixedDepths):
     """Commits at given depths, after doing all of the training-free verifier's work, so that its cost is timed."""
+
+    def check(self, batch: int, frames: int | None, grid: tuple[int, int], steps: int) -> None:
+        """The workload has, and a warm-up replays only the first chunks."""
 
     def commit(self, scores: Tensor, draft: Draft) -> ops.Commit:
         real = TrainingFree()

@@ -8,7 +8,7 @@ from ..bench.roofline import CARDS, DEFAULT_CARD
 from ..bench.tables import save_plot
 from ..bench.workload import RANDOM_MAPS, Workload
 from ..jobs.ranks import Ranks
-from ..models.pending import SHAPES
+from ..models.families import shapes
 from ..pipeline.policies import FIRST_LAYER, Policy
 from ..utils.extras import need
 from . import loading, options
@@ -35,7 +35,7 @@ NAMES = {"--method": "methods", "--no-graphs": "graphs"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = flags(parser.add_mutually_exclusive_group())
     add("--model MODEL", str, "a checkpoint or a preset's name, in place of random weights")
-    add("--shape", SHAPES, "random weights (default: 1.3b on a GPU, else small)")
+    add("--shape", shapes(), "random weights (default: 1.3b on a GPU, else small)")
     add = flags(parser.add_mutually_exclusive_group(), Workload)
     add("--mean-steps LIST", options.numbers, "of the clustered depth maps to replay")
     add("--depths FILE", path, "replay depths saved by `specforce generate`; they set size, frames and batch")

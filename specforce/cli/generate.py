@@ -6,8 +6,8 @@ from typing import Any
 
 from ..evaluation import read_calibration
 from ..jobs.generating import FORMATS, VIDEO_FILES, check_destination, write_videos
+from ..models.families import PRESETS
 from ..pipeline.policies import BEST_REFRESH, DEFAULT_POLICY, FIRST_LAYER, Policy
-from ..pipeline.presets import PRESETS
 from ..utils.inputs import read_tensor
 from . import loading, options
 from .options import flags, path
@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     preset = PRESETS.get(args.model.lower())
-    examples = preset.words.prompts if preset and preset.words else ()  # only the demos have their own words
+    examples = preset.prompts if preset and preset.folder else ()  # a demo, which ships in the package
     sources = [source for source in (args.prompt, args.prompts, args.prompt_embeds) if source]
     if len(sources) > 1:
         raise ValueError("give prompts in one way: as text, with --prompts or with --prompt-embeds")

@@ -15,11 +15,11 @@ from ..jobs import read_prompts
 from ..jobs.ranks import TIMEOUT, joined
 from ..jobs.runner import JobRunner
 from ..models import load_model
+from ..models.families import PRESETS
 from ..models.precision import PRECISIONS
 from ..ops.attention.registry import KERNELS
 from ..ops.backends import BACKENDS
 from ..pipeline import Pipeline
-from ..pipeline.presets import PRESETS
 from . import options
 from .options import count, existing, flags, path, pixels, positive
 

@@ -16,11 +16,11 @@ import torch
 from ..bench.report import Report
 from ..engine.window import Window
 from ..methods.catalogue import CATALOGUE
-from ..models.loading.checkpoint import usable_device
+from ..models.families import PRESETS
 from ..pipeline.policies import Policy
-from ..pipeline.presets import PRESETS
 from ..utils.files import check_output
 from ..utils.inputs import check_spared
+from ..utils.memory import usable_device
 
 MAX_COUNT = 1_000_000
 METHODS = f"NAME[:VALUE,OPTION=VALUE,...], from {', '.join(sorted(CATALOGUE))}; or your own module:Class"

@@ -81,7 +81,7 @@ def _steps_of(full_passes: float, policy: Policy, request: Request) -> float:
     """The mean steps after the first chunk that give a video so many passes."""
     chunks = (request.new_frames or 0) // request.layout.window.chunk
     if policy.options.get("full_first_chunk", True) and not request.given:
-        return (full_passes - request.schedule.steps) / (chunks - 1)
+        return (full_passes - request.config.schedule.steps) / (chunks - 1)
     return full_passes / chunks
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..bench.flops import refresh_flops, step_work
 from ..bench.timing import timed
-from ..dense_oracle import dense_drafts
+from ..dense_oracle import DenseRun, FreshKeys
 from ..engine.request import Request
 from ..engine.schedule import Schedule
 from ..engine.video import Video
@@ -18,7 +18,6 @@ from ..method import Denoised, Method, Noise
 from ..refresh.kv_refresh import KVRefresh
 from ..speculative import SpeculativeForcing
 from ..verifiers import FixedDepths
-from .fresh_keys import with_fresh_keys
 from .metrics import chunk_error
 
 
@@ -56,15 +55,14 @@ class SameHistory(Method):
 
     def denoise(self, video: Video, noise: Noise, schedule: Schedule) -> Denoised:
         video.write_pending()
-        drafts = dense_drafts(video, noise, schedule)
+        drafts = DenseRun(video, noise, schedule).drafts
         results: dict[str, Denoised] = {}
         for name in (*self.methods, *self.randoms):
             if name in self.methods:
                 method = self.methods[name]
             else:
                 depths = shuffled(results[self.randoms[name]].depths, video.window.chunk, self.seed + video.start)
-                chunks_so_far = video.start // video.window.chunk + 1
-                method = SpeculativeForcing(FixedDepths(depths.repeat(1, chunks_so_far, 1, 1)))
+                method = SpeculativeForcing(_replayed(video, depths))
             seconds, results[name] = timed(video.model.device, method.denoise, video, noise, schedule)
             self.seconds[name] += seconds
         if video.start:
@@ -73,7 +71,7 @@ class SameHistory(Method):
                 self.errors[name].append(chunk_error(result.latents, drafts[-1].latents))
                 self.steps[name].append(float(result.depths.double().mean()))
             for name in self.split:
-                fresh = with_fresh_keys(video, noise, schedule, results[name].depths)
+                fresh = FreshKeys(video, noise, schedule, _replayed(video, results[name].depths)).run().latents
                 self.choice_errors[name].append(chunk_error(fresh, drafts[-1].latents))
             for name, method in self.methods.items():
                 if isinstance(method, SpeculativeForcing) and method.refresh is not None:
@@ -96,6 +94,11 @@ class SameHistory(Method):
         if name in self.refresh_steps:
             figures["refresh_steps"] = statistics.fmean(self.refresh_steps[name])
         return figures
+
+
+def _replayed(video: Video, depths: Tensor) -> FixedDepths:
+    """One chunk's depths, for the video's current chunk."""
+    return FixedDepths(depths.repeat(1, video.start // video.window.chunk + 1, 1, 1))
 
 
 def _refresh_steps(video: Video, refresh: KVRefresh, depths: Tensor) -> float:

@@ -13,7 +13,7 @@ import torch
 
 from ..engine.request import Request
 from ..generation import Stream, collect
-from ..pipeline.codec import WanVae
+from ..models.wan.vae import WanVae
 from ..pipeline.decoding import DecodingTime, decoded
 from ..pipeline.media import Write, check_video_output, video_writer
 from ..pipeline.panels import LABEL, enlargement, side_by_side

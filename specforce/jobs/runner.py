@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from ..bench.machine import running_on
-from ..bench.runs import chosen_kernels
+from ..engine.auxiliary import model_identity
 from ..engine.request import Request
 from ..generation import Result, Stream, check_result_fits, collect, start_stream
 from ..method import Method
-from ..models.auxiliary import model_identity
-from ..models.pending import camera_of, random_camera, warm_up_for
 from ..pipeline import Pipeline
+from ..speculative import SpeculativeForcing
 from ..utils.description import weights_digest
 from ..utils.files import file_digest
 from ..utils.inputs import content_digest
+from ..warmup import warm_up_for
 from .job import Job, make_jobs
 from .journal import IMPLIED, Journal
 from .prompt_cache import PromptCache
@@ -59,7 +59,7 @@ class JobRunner:
 
     def __post_init__(self) -> None:
         pipe = self.pipe
-        chosen_kernels(pipe.model, self.backend, self.attention)
+        self._machine = running_on(pipe.model, self.backend, self.attention)
         self.is_endless = str(self.frames).lower() == "endless"
         self.window = replace(pipe.window, relative=pipe.window.relative or self.relative or self.is_endless)
         self.options: dict[str, Any] = {  # the keywords of a Pipeline's call
@@ -99,10 +99,10 @@ class JobRunner:
         if self.intrinsics_size and not self.intrinsics:
             raise ValueError("--intrinsics-size needs --intrinsics")
         if self.poses or (self.actions or "random").lower() != "random":
-            path = self.actions, self.poses, self.intrinsics, self.intrinsics_size
-            self.options["camera"] = camera_of(self.pipe, *path, frames, chunk)
+            path = Path(self.poses) if self.poses else self.actions
+            self.options["camera"] = self.pipe.family.camera(path, frames, chunk, self.intrinsics, self.intrinsics_size)
             frames = frames or self.options["camera"].frames
-        elif self.pipe.model.config.camera or self.actions or self.intrinsics:
+        elif self.pipe.family.has_camera or self.actions or self.intrinsics:
             if self.is_endless or self.intrinsics:
                 raise ValueError("a random camera path needs a length, and takes no --intrinsics")
             self.options["camera"] = "random"
@@ -123,7 +123,7 @@ class JobRunner:
         inputs |= {name: value for name in ("leading_frame", "intrinsics_size") if (value := getattr(self, name))}
         return {
             **self.identity,
-            **running_on(pipe.model, chosen_kernels(pipe.model, self.backend, self.attention)),
+            **self._machine,
             "decoder": _decoder_identity(pipe),
             "window": repr(self.window),
             "schedule": repr(pipe.schedule),
@@ -135,7 +135,7 @@ class JobRunner:
     def description(self, **more: Any) -> dict[str, Any]:
         """All that results depend on besides their own prompts and method. Work may resume on another device."""
         model = self.pipe.model
-        base = self.pipe._base
+        base = self.pipe.base
         parts = base and content_digest(*(part for name in BASE_PARTS for part in sorted(base.glob(name))))
         setting = {name: value for name, value in self.setting.items() if name != "device"}
         return {"weights": weights_digest(model), "config": repr(model.config), "base": parts} | more | setting
@@ -181,12 +181,13 @@ class JobRunner:
         """The last job's is kept, so that its pictures are encoded once for all the methods that run it."""
         if self._last is None or self._last[0] != job.key:
             self._last = job.key, self._new_request(job)
-        return replace(self._last[1], clean_pass=clean_pass)
+        request = self._last[1]
+        return replace(request, config=replace(request.config, clean_pass=clean_pass))
 
     def _new_request(self, job: Job) -> Request:
         options: dict[str, Any] = {**self.options, "verifier": None, "seed": job.seed}
         if options.get("camera") == "random":
-            options["camera"] = random_camera(self.pipe, job.seed, options["frames"])
+            options["camera"] = self.pipe.family.random_camera(job.seed, options["frames"])
         if self.embeds is not None:
             return self.pipe.request(self.embeds, None, **options)[0]
         encoded = self._prompts.get(list(job.prompts.values()))
@@ -198,7 +199,9 @@ class JobRunner:
 
     def check(self, job: Job, method: Method, clean_pass: bool = True) -> None:
         """Raise if the method cannot make this video. It allocates no workspace."""
-        method.check(self.pipe.model, self.request(job, clean_pass))
+        request = self.request(job, clean_pass)
+        request.layout.history.check(self.pipe.model, request)
+        method.check(self.pipe.model, request)
 
     def warm_up(self, job: Job, method: Method, clean_pass: bool = True) -> None:
         """Try the card's kernels if that was never done, and capture the graphs that this method will replay."""
@@ -207,8 +210,9 @@ class JobRunner:
         self.is_warm = True
 
     def chunks(self, job: Job, method: Method, clean_pass: bool = True) -> Stream[Tensor]:
-        if not self.is_warm:
-            self.warm_up(job, method, clean_pass)
+        if not self.is_warm:  # where nothing is timed, other passes are captured as they come
+            self.check(job, method, clean_pass)
+            self.warm_up(job, SpeculativeForcing(None))
         return start_stream(self.pipe.model, self.request(job, clean_pass), method)
 
     def run(self, job: Job, method: Method, clean_pass: bool = True) -> Result:

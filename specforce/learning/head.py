@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..bench.report import Report, titled_table
-from ..dense_oracle import DenseOracle, dense_drafts
+from ..dense_oracle import DenseRun, Replay
+from ..engine.auxiliary import save_auxiliary
 from ..engine.schedule import Schedule
 from ..engine.video import Video
 from ..jobs.runner import JobRunner, PathLike, Prompts
 from ..method import Denoised, Method, Noise
-from ..models.auxiliary import save_auxiliary
 from ..pipeline import Pipeline
 from ..speculative import SpeculativeForcing
 from ..verifiers import Draft, Learned, Oracle, Verifier
@@ -56,12 +56,12 @@ class _Labelling(Method):
     def denoise(self, video: Video, noise: Noise, schedule: Schedule) -> Denoised:
         if video.start == 0:
             return SpeculativeForcing(None).denoise(video, noise, schedule)
-        drafts = dense_drafts(video, noise, schedule)
+        dense = DenseRun(video, noise, schedule)
         if not self.verifier.reads_final:
-            recorder = _RecordingVerifier(self.verifier, drafts[-1].latents, self.samples)
+            recorder = _RecordingVerifier(self.verifier, dense.result.latents, self.samples)
             return SpeculativeForcing(recorder).denoise(video, noise, schedule)
-        self.samples += map(_sample, drafts[:-1])
-        return DenseOracle(self.verifier).assemble(video, drafts)
+        self.samples += map(_sample, dense.drafts[:-1])
+        return Replay(dense, self.verifier).run()
 
 
 def _loss(head: Head, sample: Sample) -> Tensor:

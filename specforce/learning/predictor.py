@@ -11,15 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..bench.report import Report, table
-from ..engine.differentiable import DifferentiablePass
+from ..engine.auxiliary import save_auxiliary
 from ..engine.video import Video
 from ..jobs.job import Job
 from ..jobs.runner import JobRunner, PathLike, Prompts
 from ..methods import parts
 from ..methods.predictors import FORMAT, Predicting, Predictor
 from ..methods.step_pattern import State, Step
-from ..models.auxiliary import save_auxiliary
 from ..models.precision import precision_of
+from ..models.wan.differentiable import DifferentiablePass
+from ..models.wan.family import WanFamily
 from ..models.wan.network import Wan
 from ..ops.attention.reference import active_attention_torch
 from ..pipeline import Pipeline
@@ -41,12 +42,12 @@ class _Recording(Predicting):
         if step.k == 0 or state.before is None:
             return super().flow(video, step, state)
         if step.k == 1:
-            state.block_context = _block_context(video, self.predictor.block.layer)
+            state.block_context = _block_context(video, step, self.predictor.block.layer)
         inputs = {f"input {i}": _stored(x) for i, x in enumerate(self.inputs(video, step, state))}
         target = parts.full_pass(video, step)[1] if step.letter == "P" else None
         flow, computed = super().flow(video, step, state)
         target = _stored(state.anchor if target is None else target)
-        modulation = video.runner.modulation(step.timestep).cpu()
+        modulation = video.modulation(step.timestep).cpu()
         self.samples.append({**inputs, **state.block_context, "target": target, "modulation": modulation})
         return flow, computed
 
@@ -55,12 +56,12 @@ def _stored(x: Tensor) -> Tensor:
     return x.to("cpu", torch.bfloat16, copy=True)
 
 
-def _block_context(video: Video, layer: int) -> Sample:
+def _block_context(video: Video, step: Step, layer: int) -> Sample:
     """All else that the block reads: the history's keys, the prompt's, the positions and the camera."""
-    placement = video.placement
+    segment = video.segment
     workspace = video.runner.workspace
-    is_history = torch.ones(video.kv_len, dtype=torch.bool, device=placement.slots.device)
-    is_history.index_fill_(0, placement.slots[0], False)
+    is_history = torch.ones(video.kv_len, dtype=torch.bool, device=segment.slots.device)
+    is_history.index_fill_(0, segment.slots[0], False)
     text_len = int(workspace.text.lengths[0])
     keys, values = workspace.cache.read(layer, video.kv_len)
     rounded = {
@@ -69,9 +70,9 @@ def _block_context(video: Video, layer: int) -> Sample:
         "text keys": workspace.text.keys[layer][:, :text_len],
         "text values": workspace.text.values[layer][:, :text_len],
     }
-    if video.model.config.camera:
-        rounded["camera"] = workspace.camera[layer]
-    exact = {"cos": placement.cos, "sin": placement.sin, "text bias": workspace.text.last_key_bias}
+    if steering := video.open_pass(step.x, step.timestep).segments[0].steering:
+        rounded["camera"] = steering(layer)
+    exact = {"cos": segment.cos, "sin": segment.sin, "text bias": workspace.text.last_key_bias}
     sample = {name: _stored(x) for name, x in rounded.items()}
     return sample | {name: x.to("cpu", copy=True) for name, x in exact.items()}
 
@@ -128,7 +129,7 @@ def train_predictor(
 ) -> Report:
     """`specforce train-predictor`: a predictor for DisCa or ATC. `rate` is the fusion's, and the block's a tenth."""
     model = pipe.model
-    if not isinstance(model, Wan):
+    if not isinstance(pipe.family, WanFamily):
         raise ValueError(f"a predictor is a copy of a Wan model's block; got {type(model).__name__}")
     if precision_of(model) != "native":
         raise ValueError(f"a predictor learns from the native model: leave out --precision {precision_of(model)}")

@@ -10,17 +10,18 @@ import torch
 from torch import Tensor
 
 from ..bench.report import Report, table
+from ..dense_oracle import FreshKeys
+from ..engine.auxiliary import save_auxiliary
 from ..engine.cache import KVCache
-from ..engine.draft import ChunkDraft, Noise
+from ..engine.draft import Noise
+from ..engine.generator import Generator
 from ..engine.request import Request
-from ..engine.schedule import Schedule
+from ..engine.schedule import Schedule, Step
+from ..engine.tokens import StepOutput
 from ..engine.video import Video
-from ..evaluation.fresh_keys import fresh_step
 from ..evaluation.same_history import SameHistory
 from ..jobs.runner import JobRunner, PathLike, Prompts
 from ..method import Denoised, Method
-from ..models.auxiliary import save_auxiliary
-from ..models.base import Generator
 from ..ops.kv_refresh import read_unrotated
 from ..pipeline import Pipeline
 from ..refresh.kv_refresh import KVRefresh, check_can_refresh
@@ -30,7 +31,6 @@ from ..utils.files import open_tensors, write_tensors
 from ..utils.memory import check_fits
 from ..utils.progress import tracked
 from ..verifiers import FixedBudget, Verifier
-from ..verifiers.verification import Verification
 from .training import Training, training
 
 SAVE_EVERY = 60  # seconds. At the 1.3B model's size the sums are 7 GB
@@ -90,32 +90,31 @@ class _Collecting(Method):
     def denoise(self, video: Video, noise: Noise, schedule: Schedule) -> Denoised:
         if video.start == 0:
             return SpeculativeForcing(None).denoise(video, noise, schedule)
-        chunk = ChunkDraft(video, noise)
-        verification = Verification(self.verifier.for_steps(len(schedule.timesteps)), video)
-        active = video.all_tokens
-        stale: dict[int, Tensor] = {}
-        for step in schedule:
-            output = fresh_step(video, chunk, active, step)
-            is_active = active.mask.flatten()
-            for layer in range(1, video.model.config.num_layers):
-                fresh = _keys_and_values(video, layer)
-                if step.number > 1:
-                    inputs = torch.cat([stale[layer], map_features(chunk.draft, chunk.latest_noise)], 1)
-                    self.sums.add(step.number, layer, inputs[~is_active], (fresh - stale[layer])[~is_active])
-                stale[layer] = torch.where(is_active[:, None], fresh, stale.get(layer, fresh))
+        return _Differences(video, noise, schedule, self.verifier, self.sums).run()
 
-            chunk.update(output, active, step)
-            if step.is_last:
-                chunk.check_finite(step)
-            else:
-                draft = verification.view(chunk.latents(), output, active, step)
-                active = verification.commit(verification.score(draft), draft)
-        return Denoised(chunk.latents(), chunk.depths)
+
+class _Differences(FreshKeys):
+    def __init__(self, video: Video, noise: Noise, schedule: Schedule, verifier: Verifier, sums: Sums) -> None:
+        super().__init__(video, noise, schedule, verifier)
+        self.sums = sums
+        self.stale: dict[int, Tensor] = {}  # by layer
+
+    def forward(self, step: Step) -> StepOutput:
+        output = super().forward(step)
+        committed = ~self.active.mask.flatten()
+        for layer in range(1, self.video.model.config.num_layers):
+            fresh = _keys_and_values(self.video, layer)
+            stale = self.stale.get(layer, fresh)
+            if step.number > 1:
+                inputs = torch.cat([stale, map_features(self.chunk.draft, self.chunk.latest_noise)], 1)
+                self.sums.add(step.number, layer, inputs[committed], (fresh - stale)[committed])
+            self.stale[layer] = torch.where(committed[:, None], stale, fresh)
+        return output
 
 
 def _keys_and_values(video: Video, layer: int) -> Tensor:
     cache = cast(KVCache, video.runner.workspace.cache)
-    slots, cos, sin = (x[0] for x in video.placement[:3])
+    slots, cos, sin = (x[0] for x in video.segment[:3])
     return read_unrotated(cache.all_keys[layer, None], cache.all_values[layer, None], slots, cos, sin)[0]
 
 

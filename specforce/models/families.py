@@ -37,6 +37,11 @@ def family_of_preset(name: str) -> Family | None:
     return next((family for family in FAMILIES if name in family.presets), None)
 
 
+def shapes() -> dict[str, Any]:
+    """The configs that `specforce bench` knows by name."""
+    return {name: config for family in FAMILIES for name, config in family.benchmark.shapes.items()}
+
+
 def outline(config: Any, dtype: torch.dtype) -> Any:
     """A generator that has shapes and no memory."""
     with torch.device("meta"):

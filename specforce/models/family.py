@@ -15,6 +15,7 @@ from ..engine.history import Conditioning
 from ..engine.schedule import FOUR_STEPS, Schedule
 from ..engine.window import LONGLIVE, Window
 from ..verifiers import TrainingFree
+from .benchmark import Benchmark
 from .loading.hub import fetch_folder
 from .loading.sources import Weights
 from .units import WAN, Units
@@ -84,6 +85,7 @@ class Family(ABC):
     network: ClassVar[type]  # a `Generator`, made from a config
     presets: ClassVar[Mapping[str, Preset]]
     default: ClassVar[Preset]  # the settings of a checkpoint that has no name
+    benchmark: ClassVar[Benchmark] = Benchmark()
     has_camera: ClassVar[bool] = False  # it starts from an image and follows a path
     size_follows_image: ClassVar[bool] = False  # unless a call gives one
 

@@ -10,12 +10,12 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+from ..engine.auxiliary import check_identity
+from ..engine.generator import Generator
 from ..generation import as_method
 from ..method import Method
 from ..methods.catalogue import CATALOGUE, Entry, Parsers, Target, Values, boolean, find_entry, find_function
 from ..methods.verifier_entries import DEFAULT_ENTRY
-from ..models.auxiliary import check_identity
-from ..models.base import Generator
 from ..refresh.kv_refresh import KVRefresh
 from ..utils.files import file_digest
 from ..utils.inputs import content_digest

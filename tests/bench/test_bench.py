@@ -21,12 +21,12 @@ from specforce.bench import end_to_end, runs, throughput, timing
 from specforce.bench.flops import chunk_flops
 from specforce.bench.rollouts import measure
 from specforce.bench.workload import ReplayedDepths, clustered_depths
-from specforce.engine.noise import draw_noise
+from specforce.engine.request import draw_noise
 from specforce.models.benchmark import PROMPT_ROWS
+from specforce.models.families import random_model
 from specforce.models.wan.benchmark import plain_chunks
-from specforce.models.wan.network import random_model
-from specforce.pipeline.codec import WanVae
-from specforce.pipeline.tiny_decoder import TinyDecoder, random_weights
+from specforce.models.wan.tiny_decoder import TinyDecoder, random_weights
+from specforce.models.wan.vae import WanVae
 from specforce.pipeline.decoding import decoded
 from specforce.pipeline.media import video_writer
 

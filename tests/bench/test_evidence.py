@@ -15,8 +15,8 @@ from specforce.bench import comparison, timing
 from specforce.bench.flops import refresh_flops
 from specforce.bench.workload import ReplayedDepths, clustered_depths, random_refresh
 from specforce.engine.video import Video
-from specforce.models.wan.network import random_model
-from specforce.pipeline.tiny_decoder import random_decoder
+from specforce.models.families import random_model
+from specforce.models.wan.tiny_decoder import random_decoder
 
 SMALL = "bench --model wan --dtype float32 --size 32x48 --frames 21 --mean-steps 2 --no-ablation"
 RELEASED = ROOT / "tests" / "release" / "first" / "bench-480x832.json"

@@ -10,19 +10,19 @@ from support.worldplay import TINY
 
 from specforce import Window
 from specforce.bench.flops import chunk_flops
-from specforce.bench.workload import SHAPES
+from specforce.models.families import family_of, shapes
 
 
 @pytest.mark.parametrize("steps, ideal", [(3, 1.16), (2, 1.39), (1, 1.73)])
 def test_the_memory_pass_bounds_the_speed_up(steps, ideal):
     def flops(depth):
-        return sum(chunk_flops(SHAPES["hy-worldplay"], Window(4, 4, 24), torch.full((1, 32, 30, 52), depth)))
+        return sum(chunk_flops(shapes()["hy-worldplay"], Window(4, 4, 24), torch.full((1, 32, 30, 52), depth)))
 
     assert flops(4) / flops(steps) == pytest.approx(ideal, abs=0.006)
 
 
 def test_a_run_is_checked_against_the_plain_sampler(monkeypatch, capsys):
-    monkeypatch.setitem(SHAPES, "small-worldplay", replace(TINY, glyph_len=8))
+    monkeypatch.setitem(family_of(TINY).benchmark.shapes, "small-worldplay", replace(TINY, glyph_len=8))
     options = f"--size 16x48 --frames 29 --mean-steps 2 --repeats 1 --no-ablation --device {DEVICE} --dtype float32"
     assert status(f"bench --shape small-worldplay {options} --json") == 0
     report = json.loads(capsys.readouterr().out)

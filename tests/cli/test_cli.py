@@ -54,7 +54,7 @@ def test_generate_prints_steps_and_speed(prompt, capsys):
         ("--size 832*480", "480x832 for 832 wide, or 832x480"),
         ("--size 160000x160000", "GB free"),
         ("--window 3,3,3", "room for a chunk"),
-        ("--model nowhere", "a file, a folder or one of demo"),
+        ("--model nowhere", "a file, a folder or one of "),
         ("--prompt-embeds wan/config.json", "not a whole safetensors file"),
         ("--prompt-embeds wan/diffusion_pytorch_model.safetensors", "a tensor named prompt_embeds"),
         ("-o nowhere/out.safetensors", "a folder that exists"),

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from support import DEVICE, status
 
 from specforce.jobs.job import make_jobs
+from specforce.models.units import WAN
 from specforce.pipeline.media import read_video
-from specforce.pipeline.units import WAN
 
 SMALL = "--size 16x16 --dtype float32"
 CALIBRATION = {"format": "specforce-calibration", "version": 1, "width": "96", "name": "oracle"}

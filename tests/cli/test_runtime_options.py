@@ -19,7 +19,7 @@ COMMANDS = {
     "train-verifier": f"train-verifier {SMALL} --videos 1 --updates 1 --batch 1",
     "train-predictor": f"train-predictor {SMALL} --videos 1 --updates 1 --batch 1",
     "fit-refresh": f"fit-refresh {SMALL} --videos 1",
-    "bench": "bench --device cpu --layers 1 --size 16x16 --frames 9 --repeats 1 --mean-steps 2 --no-ablation --decoder none",
+    "bench": "bench --device cpu --layers 1 --size 16x16 --frames 9 --repeats 1 --no-ablation --decoder none",
 }
 
 

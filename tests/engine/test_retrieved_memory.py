@@ -8,8 +8,8 @@ from support.worldplay import BAR, TINY, random_prompt, random_scene
 from specforce import Engine, KVRefresh, Schedule, Window, generate, methods, open_video, verifiers, warm_up
 from specforce.engine.schedule import FOUR_STEPS
 from specforce.models.families import random_model
-from specforce.models.hy_worldplay.pose_strings import random_pose_string
 from specforce.models.hy_worldplay.benchmark import plain_chunks
+from specforce.models.hy_worldplay.pose_strings import random_pose_string
 from specforce.models.precision import with_precision
 from specforce.speculative import SpeculativeForcing
 from specforce.verifiers import FixedBudget, FixedDepths, TrainingFree

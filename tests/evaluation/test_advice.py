@@ -11,10 +11,10 @@ from support import assert_near, randn, status
 
 from specforce import Schedule, generate, open_video
 from specforce.bench.report import write_csv
+from specforce.dense_oracle import FreshKeys
 from specforce.evaluation import advice, evaluate
-from specforce.evaluation.fresh_keys import with_fresh_keys
 from specforce.evaluation.rows import _patterns
-from specforce.method import Denoised, Method
+from specforce.method import Method
 from specforce.pipeline.policies import Policy
 from specforce.verifiers import FixedDepths
 
@@ -62,7 +62,7 @@ def test_fresh_keys_equal_a_dense_sampler_that_keeps_committed_drafts(model):
 
     class Fresh(Method):
         def denoise(self, video, noise, schedule):
-            return Denoised(with_fresh_keys(video, noise, schedule, depths), depths)
+            return FreshKeys(video, noise, schedule, FixedDepths(depths)).run()
 
     draft, per_latent = torch.zeros_like(noise[0]), depths.repeat_interleave(2, 2).repeat_interleave(2, 3)[:, None]
     with open_video(model, prompt, size=(4, 6)) as video:

@@ -11,10 +11,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from scipy.stats import mannwhitneyu, sem
-from specforce.models.auxiliary import model_identity
 from support import DEVICE, WORLD, assert_near, randn, status
 
 from specforce import Window, generate
+from specforce.engine.auxiliary import model_identity
 from specforce.evaluation import metrics
 from specforce.evaluation.calibration import solve
 from specforce.evaluation.comparison import Comparison, even_depths
@@ -24,7 +24,7 @@ from specforce.learning import fitting
 from specforce.learning.head import auroc
 from specforce.learning.predictor import _Recording, predict
 from specforce.methods.predictors import Predictor
-from specforce.models.wan.network import random_model
+from specforce.models.families import random_model
 from specforce.pipeline.policies import Policy
 from specforce.verifiers import FixedDepths
 from specforce.world import Camera, Scene, poses_from_actions

@@ -6,8 +6,7 @@ from safetensors.torch import save_file
 from support import DEVICE, checkpoint_of, save_folder
 
 from specforce import load_model
-from specforce.models.families import shapes
-from specforce.models.families import outline
+from specforce.models.families import outline, shapes
 from specforce.models.wan.names import checkpoint_views, stored_shape
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"

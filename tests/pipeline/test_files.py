@@ -11,12 +11,12 @@ import torch
 from PIL import Image
 
 from specforce import Pipeline
-from specforce.models.auxiliary import check_identity, model_identity
+from specforce.engine.auxiliary import check_identity, model_identity
+from specforce.models.lingbot.camera import INTRINSICS
 from specforce.pipeline import mp4
 from specforce.pipeline.media import read_video, video_writer
 from specforce.utils.description import signs_digest, weights_digest
 from specforce.world import Camera, Scene, poses_from_actions, random_actions
-from specforce.world.camera import INTRINSICS
 
 
 @pytest.fixture(autouse=True)

@@ -11,16 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine.noise import draw_noise
-from ...engine.posed import PosedConditioning
-from ...engine.recall import recall
+from ...engine.patches import to_latents, to_tokens, token_positions
+from ...engine.request import draw_noise
 from ...engine.schedule import FOUR_STEPS
 from ...engine.window import Window
 from ...ops.rope import rope_angles, rotate
 from ..benchmark import PROMPT_ROWS, Benchmark, Terms
-from ..patches import to_latents, to_tokens, token_positions
-from .config import MEMORY, WorldPlayConfig
+from .config import CHUNK, WorldPlayConfig
+from .memory import MEMORY_TIMESTEP, recall
 from .network import WorldPlay
+from .scene import PosedScene
 
 SMALL = WorldPlayConfig(
     dim=256, ffn_dim=1024, num_heads=2, num_layers=2, words_dim=64, glyph_dim=32, glyph_hidden_dim=64, vision_dim=32
@@ -55,7 +55,7 @@ def plain_chunks(
     frames: int,
     size: tuple[int, int] | None,
     window: Window | None,
-    scene: PosedConditioning,
+    scene: PosedScene,
     wrap: Callable[..., Any] = lambda block: block,
 ) -> Iterator[Tensor]:
     """Like the original, it takes a video at a time. The scene sets the size, and the model the window."""
@@ -65,7 +65,7 @@ def plain_chunks(
 
 
 def _video(
-    model: WorldPlay, run_block: Any, prompt: Tensor, frames: int, scene: PosedConditioning, seed: int
+    model: WorldPlay, run_block: Any, prompt: Tensor, frames: int, scene: PosedScene, seed: int
 ) -> Iterator[Tensor]:
     def forward(latents: Tensor, timestep: float, frames: Frames, cache: Cache) -> tuple[Tensor, Cache]:
         """The flow, and these frames' keys and values. The residual stream is [F, tokens, width]."""
@@ -76,7 +76,7 @@ def _video(
         own = []
         for i, block in enumerate(model.blocks):
             x, k, v = run_block(model.config, block, x, modulation[6 * i : 6 * i + 6], frames, cache[i])
-            own += [(k, v)] if timestep == MEMORY.timestep else []
+            own += [(k, v)] if timestep == MEMORY_TIMESTEP else []
         return model.patch_out(_modulated(model.config, x, *modulation[-2:])).view_as(latents), own
 
     prefix = [
@@ -84,13 +84,13 @@ def _video(
         for k, v in model.text_keys_and_values(prompt, scene.vision.to(model.device))
     ]
     finished: list[Tensor] = []
-    for start in range(0, frames, MEMORY.chunk):
-        chunk = range(start, start + MEMORY.chunk)
-        recalled = recall(MEMORY, scene, start)
+    for start in range(0, frames, CHUNK):
+        chunk = range(start, start + CHUNK)
+        recalled = recall(scene, start)
         cache: Cache = prefix
         if recalled:
             latents = torch.cat([finished[frame] for frame in recalled], 1)
-            _, memory = forward(latents, MEMORY.timestep, _frames(model, scene, recalled, 0), prefix)
+            _, memory = forward(latents, MEMORY_TIMESTEP, _frames(model, scene, recalled, 0), prefix)
             cache = [
                 [torch.cat(pair, 1) for pair in zip(*layer, strict=True)] for layer in zip(prefix, memory, strict=True)
             ]
@@ -99,17 +99,17 @@ def _video(
         for step in FOUR_STEPS:
             flow, _ = forward(x, step.timestep, own, cache)
             x = x + ((step.next_sigma or 0) - step.sigma) * flow.float()
-        finished += x.chunk(MEMORY.chunk, 1)
+        finished += x.chunk(CHUNK, 1)
         yield to_latents(x, scene.size, 1)
 
 
-def _frames(model: WorldPlay, scene: PosedConditioning, numbers: list[int], first_position: int) -> Frames:
+def _frames(model: WorldPlay, scene: PosedScene, numbers: list[int], first_position: int) -> Frames:
     config = model.config
     images, matrices = zip(*(scene.inputs(frame, frame + 1) for frame in numbers), strict=True)
     positions = token_positions(first_position + torch.arange(len(numbers), device=model.device), scene.size)
     return Frames(
         image=to_tokens(torch.cat(images, 2).to(model.device), 1),
-        actions=torch.tensor([scene.action(frame) for frame in numbers], device=model.device),
+        actions=torch.tensor([scene.path.actions[frame] for frame in numbers], device=model.device),
         matrices=torch.cat(matrices).to(model.device),
         angles=rope_angles(positions, config.head_dim, base=config.rope_base, split=config.rope_split),
     )

@@ -15,6 +15,7 @@ from ..loading.folders import WEIGHT_FILES, model_files
 from ..loading.sources import Weights
 from ..poses import check_covers
 from ..units import Units
+from .benchmark import BENCHMARK
 from .config import WorldPlayConfig
 from .config_file import read_config
 from .encoders import IMAGE_PARTS, TEXT_PARTS, HunyuanImageEncoder, HunyuanTextEncoder, covering
@@ -44,6 +45,7 @@ class WorldPlayFamily(Family):
     network = WorldPlay
     default = WORLDPLAY
     presets = {"hy-worldplay": WORLDPLAY}
+    benchmark = BENCHMARK
     has_camera = True
 
     def owns(self, config: object) -> bool:

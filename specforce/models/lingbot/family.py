@@ -14,15 +14,18 @@ from ...engine.schedule import Schedule
 from ...engine.window import Window
 from ...utils.pixels import to_pixels
 from ...verifiers import TrainingFree
+from ..benchmark import Terms
 from ..family import Codec, Parts, Shapes
 from ..loading.sources import Weights
 from ..poses import check_covers
 from ..units import WAN
+from ..wan import benchmark as wan
 from ..wan.config import WanConfig
 from ..wan.family import UNNAMED, WanFamily
 from ..wan.names import add_linear, checkpoint_views
 from .actions import poses_from_actions, random_actions
 from .camera import Camera
+from .history import RAY_CHANNELS
 from .network import LingBot
 from .scene import EncodedImage, Scene, latent_size
 
@@ -43,10 +46,18 @@ LINGBOT = replace(
 )
 
 
+def terms(config: WanConfig) -> Terms:
+    camera_branch = 4 * RAY_CHANNELS * config.dim + (2 + 4 * config.num_layers) * config.dim**2
+    return wan.terms(config)._replace(once=camera_branch)
+
+
 class LingBotFamily(WanFamily):
     network = LingBot
     default = LINGBOT
     presets = {"lingbot-world": LINGBOT}
+    benchmark = wan.BENCHMARK._replace(
+        shapes={"lingbot": LINGBOT.config, "small-world": replace(wan.SMALL, in_dim=36, camera=True)}, terms=terms
+    )
     has_camera = True
     size_follows_image = True
 

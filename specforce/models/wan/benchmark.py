@@ -5,22 +5,20 @@ keys. It has none of the original code's float64 rotation or host reads, so it i
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine.conditioning import Conditioning
-from ...engine.noise import draw_noise
+from ...engine.history import Conditioning
+from ...engine.patches import to_latents, to_tokens, token_positions
+from ...engine.request import draw_noise
 from ...engine.schedule import FOUR_STEPS
 from ...engine.window import Window
 from ...ops.rope import rope_angles, rotate
 from ..benchmark import PROMPT_ROWS, Benchmark, Terms
-from ..patches import join_channels, to_latents, to_tokens, token_positions
-from .config import RAY_CHANNELS, WanConfig
-from .network import Wan
+from .config import WanConfig
 
 CLEAN_PASS = -1  # in place of a step's index: the modulation's last row is for timestep 0
 SMALL = WanConfig(dim=256, ffn_dim=1472, num_heads=2, num_layers=2, text_dim=64)
@@ -33,14 +31,13 @@ def terms(config: WanConfig) -> Terms:
         block=6 * dim * dim + 2 * dim * config.ffn_dim,
         embedding=4 * config.in_dim * dim,
         head=4 * config.out_dim * dim,
-        once=config.camera * (4 * RAY_CHANNELS * dim + (2 + 4 * config.num_layers) * dim * dim),
         text_keys=min(PROMPT_ROWS + 1, config.text_len),
     )
 
 
 @torch.inference_mode()
 def plain_chunks(
-    model: Wan,
+    model: Any,
     prompt: Tensor,
     frames: int,
     size: tuple[int, int],
@@ -61,18 +58,17 @@ def plain_chunks(
     cache = [(k[:, :0], v[:, :0]) for k, v in texts]
 
     def forward(x: Tensor, step: int) -> Tensor:
-        if model.camera is not None:  # like the original, in every pass
-            x = join_channels(x, scene[0])
+        if scene:  # LingBot's camera branch runs in every pass, like the original's
+            x = torch.cat([x.unflatten(2, (4, -1)), scene[0].unflatten(2, (4, -1))], 3).flatten(2)
             embedding = model.camera.embed(scene[1])
         x = model.patch_in(x.to(model.dtype))
+        vectors = modulation[step].split(6)
         for i, block in enumerate(model.blocks):
-            camera = None if model.camera is None else model.camera.blocks[i](embedding)
-            x, k, v = run_block(
-                config, block, x, modulation[step, 6 * i : 6 * i + 6], angles, cache[i], texts[i], camera
-            )
+            camera = model.camera.blocks[i](embedding) if scene else None
+            x, k, v = run_block(config, block, x, vectors[i], angles, cache[i], texts[i], camera)
             if step == CLEAN_PASS:
                 cache[i] = extended(cache[i][0], k), extended(cache[i][1], v)
-        shift, scale = modulation[step, -2:]
+        shift, scale = vectors[-1]
         return model.patch_out(F.layer_norm(x, (config.dim,), eps=config.eps) * scale + shift)
 
     def extended(old: Tensor, new: Tensor) -> Tensor:
@@ -130,15 +126,5 @@ def _heads(config: WanConfig, x: Tensor, weight: Tensor | None = None) -> Tensor
     return x.unflatten(2, (config.num_heads, -1))
 
 
-BENCHMARK = Benchmark(
-    shapes={
-        "small": SMALL,
-        "1.3b": WanConfig(),
-        "14b": WanConfig(dim=5120, ffn_dim=13824, num_heads=40, num_layers=40),
-    },
-    terms=terms,
-    plain_chunks=plain_chunks,
-)
-LINGBOT = BENCHMARK._replace(
-    shapes={"lingbot": WanConfig(in_dim=36, camera=True), "small-world": replace(SMALL, in_dim=36, camera=True)}
-)
+LARGE = WanConfig(dim=5120, ffn_dim=13824, num_heads=40, num_layers=40)
+BENCHMARK = Benchmark({"small": SMALL, "1.3b": WanConfig(), "14b": LARGE}, terms, plain_chunks=plain_chunks)

@@ -14,6 +14,7 @@ from ..family import Codec, Family, Parts, Preset, Shapes
 from ..loading.hub import fetch_file
 from ..loading.sources import Weights
 from . import config_file
+from .benchmark import BENCHMARK
 from .config import WanConfig
 from .names import checkpoint_views
 from .network import Wan
@@ -53,6 +54,7 @@ FRAMEWISE = replace(
 class WanFamily(Family):
     network = Wan
     default = UNNAMED
+    benchmark = BENCHMARK
     presets = {
         "longlive": LONGLIVE,
         "longlive-30s": replace(LONGLIVE, frames=120, verifier=TrainingFree(0.357, 0.235)),
