@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops.checks import INDICES, check_dtype, check_int, check_same, check_shape
 from .copying import CopyDrafter
 from .drafter import Source
 from .generation_config import LogitsProcessors, special_tokens
-from .target import CachedTarget
+from .target import CachedTarget, check_target
 from .verifying import AdaptiveDrafts, WholeDrafts
 
 
@@ -32,16 +33,17 @@ def generate(
     attention_mask: Tensor | None = None,
     *,
     max_new_tokens: int = 128,
-    beta: int = 3,
+    beta: int = 1,
     tau: float = 1.0,
     backend: str = "auto",
     adaptive: bool | None = None,
 ) -> Decoded:
-    """Decode a batch. With `beta=1` the result is the target's greedy output, whatever the drafter.
+    """Decode a batch. The result is the target's greedy output, whatever the drafter, unless `beta` relaxes that.
 
     drafter:   a `CopyDrafter`, a `Drafter`, or any object whose `start(source)` returns a function from the unfinished
                rows' numbers [b], their tokens so far [b, T] (padded on the right) and their lengths [b] to their
                drafts [b, k], in which -1 is no token
+    beta:      above 1, also keep a drafted token that is among the best `beta` and at most `tau` below the best
     adaptive:  verify only as much of each draft as is likely to save time. By default, only with a `CopyDrafter`
     """
     _check_inputs(target, drafter, input_ids, attention_mask)
@@ -53,21 +55,20 @@ def generate(
     drafts = (AdaptiveDrafts if adaptive else WholeDrafts)(check_int("beta", beta, 1), tau, backend)
 
     mask = (input_ids != pad) | (pad in ends) if attention_mask is None else attention_mask.bool()
-    source = Source(input_ids, mask, target.get_encoder()(input_ids=input_ids, attention_mask=mask)[0])
-    propose: Callable[[Tensor, Tensor, Tensor], Tensor] = drafter.start(source)
-    cached_target = CachedTarget(target, source)
+    cached_target = CachedTarget(target, input_ids, mask, pad)
+    propose: Callable[[Tensor, Tensor, Tensor], Tensor] = drafter.start(Source(input_ids, mask, cached_target.states))
 
     rows = torch.arange(len(input_ids), device=input_ids.device)  # the unfinished ones
-    tokens = rows.new_full((len(rows), limit), pad)
+    tokens = rows.new_full((len(rows), 1), start)
     lengths = torch.ones_like(rows)
     rounds = torch.zeros_like(rows)
-    tokens[:, 0] = start
     end_tokens = rows.new_tensor(ends)
     while len(rows):
         row_lengths = lengths[rows]
         longest = int(row_lengths.max())
         proposal = propose(rows, tokens[rows, :longest], row_lengths).long()
-        k = drafts.draft_length(proposal, room=limit - 1 - longest)
+        k = drafts.draft_length(proposal, room=max(0, min(limit - 1, cached_target.positions) - longest))
+        tokens = F.pad(tokens, (0, max(0, longest + k + 1 - tokens.shape[1])), value=pad)
 
         positions = row_lengths[:, None] + torch.arange(k + 1, device=rows.device)
         with_draft = tokens[rows, : longest + k].scatter(1, positions[:, :-1], proposal[:, :k].clamp_min(0))
@@ -90,8 +91,7 @@ def generate(
 
 
 def _check_inputs(target: Any, drafter: Any, input_ids: Tensor, attention_mask: Tensor | None) -> None:
-    if not getattr(getattr(target, "config", None), "is_encoder_decoder", False):
-        raise TypeError(f"target must be an encoder-decoder from transformers; got {type(target).__name__}")
+    check_target(target)
     if isinstance(drafter, type) or not hasattr(drafter, "start"):
         raise TypeError(f"drafter must be an instance with a start method, such as CopyDrafter(); got {drafter!r}")
     check_shape({}, "B L", input_ids=input_ids, attention_mask=attention_mask)

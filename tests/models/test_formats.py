@@ -1,6 +1,7 @@
 """Quantised checkpoints, other layouts, and the settings of a config."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,7 +9,10 @@ from safetensors.torch import save_file
 from support import checkpoint_of, save_folder
 
 from specforce import load_model
+from specforce.models.loading.checkpoint import checkpoint_config
+from specforce.models.loading.hub import fetch_file
 
+pytestmark = pytest.mark.quick
 LAYER = "blocks.0.ffn.0"
 
 
@@ -96,15 +100,36 @@ def with_settings(model, folder, **settings):
         ("window_size", [128, 128]),
         ("image_dim", 1280),
         ("attention_head_dim", 16),
+        ("rope_theta", 256),
+        ("rope_scale", 2),
     ],
 )
 def test_a_setting_that_cannot_be_applied_is_refused(model, tmp_path, name, value):
     with_settings(model, tmp_path, **{name: value})
-    for source in (tmp_path, tmp_path / "diffusion_pytorch_model.safetensors"):
+    usual = tmp_path / "diffusion_pytorch_model.safetensors"
+    (tmp_path / "model.safetensors").hardlink_to(usual)
+    for source in (tmp_path, usual, tmp_path / "model.safetensors"):
         with pytest.raises(ValueError, match=rf"config\.json sets {name}="):
             load_model(source)
 
 
-def test_an_unknown_setting_is_named(model, tmp_path):
-    with pytest.warns(UserWarning, match="not applied: rope_scale$"):
-        load_model(with_settings(model, tmp_path, rope_scale=2, qk_norm=True, model_type="t2v", _class_name="WanModel"))
+def test_harmless_settings_load(model, tmp_path):
+    settings = {"rope_theta": 10000.0, "qk_norm": True, "_class_name": "WanModel", "dtype": "bf16", "a_feature": None}
+    assert checkpoint_config(with_settings(model, tmp_path, **settings)) == load_model(tmp_path).config == model.config
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "longlive_base.pt"])
+def test_a_git_lfs_pointer_is_named(model, tmp_path, name):
+    (tmp_path / name).write_text(
+        f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 5676334208\n"
+    )
+    for arguments in [(tmp_path,), (tmp_path / name,), (checkpoint_of(model), tmp_path / name)]:
+        with pytest.raises(ValueError, match="is a Git LFS pointer"):
+            load_model(*arguments, num_heads=3)
+
+
+def test_a_hubs_error_keeps_its_cause(monkeypatch):
+    error = OSError("401 Client Error. (Request ID: 1)\n\nCannot access gated repo for url x.")
+    monkeypatch.setattr(pytest.importorskip("huggingface_hub"), "hf_hub_download", Mock(side_effect=error))
+    with pytest.raises(OSError, match=r"cannot fetch a/b .*gated repo"):
+        fetch_file("a/b", "c", "weights")

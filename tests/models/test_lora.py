@@ -16,7 +16,7 @@ from specforce import load_model
 
 diffusers = pytest.importorskip("diffusers")
 peft = pytest.importorskip("peft")
-pytestmark = pytest.mark.filterwarnings("ignore:::peft", "ignore:the module given as a LoRA")
+pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 LAYER = "blocks.1.self_attn.k"
 
 
@@ -193,9 +193,10 @@ def test_lora_alpha_overrides_every_form(tmp_path):
     want = output(adapted(lora_alpha=2))
     for args in [(module,), (module.state_dict(),), (peer(), module), (peer(), tmp_path)]:
         assert_same(loaded_output(*args, lora_alpha=2), want)
-    with pytest.warns(UserWarning, match="not its state"):
-        assert_same(loaded_output(module.state_dict()), output(adapted(lora_alpha=4)))
+    with pytest.raises(ValueError, match="neither its alpha nor whether it is merged"):
+        loaded_output(module.state_dict())
     module.merge_adapter()
+    assert_same(loaded_output(module.state_dict(), lora_alpha=0), output(module))
     assert_same(loaded_output(module, lora_alpha=2), want)
 
 
@@ -217,9 +218,9 @@ def test_a_bad_adapter_config_is_named(tmp_path, change, message):
         load_model(peer(), tmp_path / "adapter_model.safetensors", num_heads=2)
 
 
-def change_by(model, lora):
+def change_by(model, lora, **options):
     before = checkpoint_of(model)
-    after = checkpoint_of(load_model(before, lora, num_heads=3))
+    after = checkpoint_of(load_model(before, lora, num_heads=3, **options))
     return {name: after[name] - x for name, x in before.items() if not torch.equal(after[name], x)}
 
 
@@ -235,12 +236,21 @@ CONVERTED = f"diffusion_model.{LAYER}.lora_{{}}.weight", "AB"
         (KOHYA, {"ss_network_alpha": "12.0"}, 2, 0.5),
         (KOHYA, {"ss_network_alpha": "Dynamic"}, 2, 0.5),
         (KOHYA, {"ss_network_alpha": "None"}, None, 1),
-        pytest.param(KOHYA, {"ss_network_alpha": "Dynamic"}, None, 1, marks=pytest.mark.filterwarnings("ignore")),
+        (KOHYA, {"ss_network_alpha": "Dynamic"}, None, "ss_network_alpha=Dynamic"),
+        (KOHYA, {"ss_scale_weight_norms": "2", "guidance_scale": "5", "upscaler": "x", "scale": "1.0"}, None, 1),
+        (("lora_unet_blocks_1.self_attn.k.lora_{}.weight", ("down", "up")), {}, 2, 0.5),
+        (CONVERTED, {"alpha": "2", "rank": "4"}, None, 0.5),
+        (CONVERTED, {"lora_alpha": "8", "network_alpha": "8.0"}, None, 2),
+        (CONVERTED, {"alpha": "2", "lora_alpha": "8"}, None, "different scales"),
+        (CONVERTED, {"lora_scale": "0.5"}, None, "lora_scale=0.5"),
+        (CONVERTED, {"use_rslora": "True"}, None, "use_rslora=True"),
+        (CONVERTED, {"config": '{"r": 4, "lora_alpha": 8}'}, None, "has config="),
         (CONVERTED, {"ss_network_alpha": "12"}, None, 3),
         (CONVERTED, {"ss_network_alpha": "12", "ss_network_module": "networks.lora_wan"}, None, 1),
     ],
 )
-def test_kohyas_scales(model, tmp_path, spelling, header, alpha, scale):
+@pytest.mark.quick
+def test_a_scale_in_the_header_is_applied_or_refused(model, tmp_path, spelling, header, alpha, scale):
     name, factors = spelling
     down = torch.randn(4, 96)
     up = torch.randn(96, 4)
@@ -248,7 +258,31 @@ def test_kohyas_scales(model, tmp_path, spelling, header, alpha, scale):
     if alpha:
         tensors["lora_unet_blocks_1_self_attn_k.alpha"] = torch.tensor(alpha).bfloat16()
     save_file(tensors, tmp_path / "style.safetensors", header)
-    torch.testing.assert_close(change_by(model, tmp_path), {f"{LAYER}.weight": scale * up @ down})
+    if isinstance(scale, str):
+        with pytest.raises(ValueError, match=f"{scale}.*give lora_alpha"):
+            change_by(model, tmp_path)
+        assert change_by(model, tmp_path, lora_alpha=4)
+    else:
+        torch.testing.assert_close(change_by(model, tmp_path), {f"{LAYER}.weight": scale * up @ down})
+
+
+def test_the_lora_beside_a_generator_is_merged_once(model, tmp_path):
+    weights, down, up = checkpoint_of(model), torch.randn(4, 96), torch.randn(96, 4)
+    own = {f"base_model.model.{LAYER}.lora_A.weight": down, f"base_model.model.{LAYER}.lora_B.weight": up}
+    torch.save({"generator": weights, "generator_lora": own, "critic_lora": own}, file := tmp_path / "both.pt")
+    for source, lora, times in [
+        (file, None, 1),
+        (tmp_path, None, 1),
+        (file, file, 1),
+        (file, (file, 0), 0),
+        (file, own, 2),
+        (file, {"generator_lora": own, "lora_alpha": 12, "step": 7}, 3),
+    ]:
+        got = checkpoint_of(load_model(source, lora, num_heads=3))[f"{LAYER}.weight"]
+        torch.testing.assert_close(got, weights[f"{LAYER}.weight"] + times * up @ down)
+    for held, entry in [({"generator_ema": weights, "generator_lora": own}, "generator_ema"), ({"lora": own}, None)]:
+        with pytest.raises(ValueError, match=r"also holds \w*lora, which may not belong"):
+            load_model({"generator": weights, **held}, entry=entry, num_heads=3)
 
 
 def test_differences_take_the_strength(model):

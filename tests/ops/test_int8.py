@@ -12,7 +12,7 @@ from support.hard_inputs import HARD_INPUTS, hard_inputs
 from specforce import KVRefresh, Window, generate, open_video, ops, stream, warm_up
 from specforce.bench import references
 from specforce.bench.cases import relative_error
-from specforce.bench.int8 import INT8_TOLERANCE, int8_call
+from specforce.bench.int8 import INT8_TOLERANCE, filled_store, int8_call
 from specforce.engine import workspace
 from specforce.models.families import random_model
 from specforce.ops.attention import hopper
@@ -74,8 +74,9 @@ def test_attention_against_float64(on_hopper, backend, lengths, counts):
 def test_offsets_outliers_and_sinks(on_hopper, backend, kind):
     if backend == "triton":
         on_hopper(sms=1)
-    q, k, v = hard_inputs(kind, rows=16, keys=4096 if backend == "torch" else 1024)
-    assert relative_error(int8_call(q, k, v, backend)(), *references.active_attention(q, k, v)) < HARD_INPUTS[kind]
+    q, k, v = hard_inputs(kind, rows=16, keys=4096)
+    got = filled_store(k, v, "torch").attention(0, q, ints([4096]), None, None, backend).view(q.shape)
+    assert relative_error(got, *references.active_attention(q, k, v)) < HARD_INPUTS[kind]
 
 
 def test_the_kernel_rounds_as_the_definition_does(on_hopper):

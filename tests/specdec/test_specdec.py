@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from knowing import Knowing
 from support import DEVICE, DTYPES, ints, strided
 
 from specforce import ops, specdec
@@ -52,20 +53,6 @@ def test_spec_verify_at_the_edges(backend):
             ops.spec_verify(**{"logits": logits, "draft": ints([[1, 1]] * 4), **options})
 
 
-class Knowing:
-    """Drafts the right answer, with a share of wrong tokens."""
-
-    def __init__(self, answers, k, wrong):
-        self.answers, self.k, self.wrong = torch.nn.functional.pad(answers, (0, k)), k, wrong
-
-    def start(self, source):
-        def propose(rows, prefix, lengths):
-            draft = self.answers[rows].gather(1, lengths[:, None] + torch.arange(self.k, device=DEVICE))
-            return draft.where(torch.rand(draft.shape, device=DEVICE) >= self.wrong, 5)
-
-        return propose
-
-
 @pytest.fixture(params=["t5", "bart"])
 def tiny(request):
     """Relative positions, and a short table of absolute ones."""
@@ -84,6 +71,7 @@ def tiny(request):
     return transformers.AutoModelForSeq2SeqLM.from_config(config).eval().to(DEVICE), ids.to(DEVICE)
 
 
+@pytest.mark.quick
 def test_any_drafter_gives_the_greedy_output(tiny):
     target, ids = tiny
     common = target.generate(ids, attention_mask=ids > 0, max_new_tokens=14)[:, 3:].flatten().bincount().argsort()[-2]
@@ -96,7 +84,7 @@ def test_any_drafter_gives_the_greedy_output(tiny):
         specdec.CopyDrafter(),
         Knowing(greedy, 3, 0),
     ):
-        got = specdec.generate(target, drafter, ids, max_new_tokens=14, beta=1)
+        got = specdec.generate(target, drafter, ids, max_new_tokens=14)
         assert torch.equal(got.sequences, greedy)
     assert len(got.lengths.unique()) > 1 and torch.equal(got.rounds, (got.lengths + 3) // 4)
 
@@ -201,6 +189,7 @@ def test_glancing_reveals_a_share_of_the_count_of_wrong_masks():
     assert revealed.sum(1).tolist() == [3, 2, 0] and not (revealed & ~inside).any()
 
 
+@pytest.mark.thorough
 def test_the_real_t5_small():
     transformers = pytest.importorskip("transformers")
     try:

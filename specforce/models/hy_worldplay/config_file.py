@@ -1,11 +1,11 @@
 """A checkpoint's config: from its tensors' shapes, and from HunyuanVideo 1.5's config.json if there is one."""
 
 import re
-import warnings
 from pathlib import Path
 from typing import Any
 
 from ...utils.files import read_json
+from ..loading.sources import check_settings
 from .config import WorldPlayConfig
 from .names import CAMERA_OUT
 
@@ -77,8 +77,6 @@ def _check_entries(file: Path | None, entries: dict[str, Any], sizes: dict[str, 
     for name, value in entries.items():
         if name in from_shapes and value != from_shapes[name]:
             raise ValueError(f"{file} sets {name}={value!r}, but the tensors have {from_shapes[name]}")
-        if name in FIXED and value != FIXED[name]:
-            raise ValueError(f"{file} sets {name}={value!r}, which cannot be applied: only {FIXED[name]!r} can")
-    known = {*from_shapes, *FIXED, *ROPE, *WITHOUT_EFFECT}
-    if unknown := [name for name, value in entries.items() if name not in known and value and name[:1] != "_"]:
-        warnings.warn(f"{file} has settings that are unknown and not applied: {', '.join(unknown)}", stacklevel=5)
+    check_settings(
+        file, entries, {name: (value,) for name, value in FIXED.items()}, {*from_shapes, *ROPE, *WITHOUT_EFFECT}
+    )

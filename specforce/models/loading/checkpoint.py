@@ -1,7 +1,6 @@
 """Loading a generator."""
 
 import math
-import warnings
 from collections import defaultdict
 from typing import Any
 
@@ -14,8 +13,8 @@ from ..families import FAMILIES, family_of, outline
 from ..family import Shapes
 from ..precision import check_precision, with_precision
 from ..shared import allocate
-from .lora import Loras, Update, as_loras, merge, read_lora, split_own_lora
-from .sources import ADAPTERS, GENERATORS, Source, Weights
+from .lora import Loras, Update, as_loras, merge, read_lora, split_own_lora, with_held_lora
+from .sources import GENERATORS, Source, Weights
 
 
 def load_model(
@@ -33,7 +32,7 @@ def load_model(
 
     path:        a published folder, a .safetensors or .pt file, a state dict, or a module that has one
     lora:        an adapter in any of those forms, a pair (adapter, strength), or a list of either. They are merged,
-                 like those that a module or state dict holds itself
+                 like those that the weights hold themselves. One with a `generator_lora` entry replaces a file's own
     entry:       which of a file's generators, if it has several, such as "generator_ema"
     num_heads:   needed only without a config, if heads are not 128 wide
     lora_alpha:  sets the scale of every adapter to lora_alpha / rank, in place of its own
@@ -47,8 +46,7 @@ def load_model(
     device = usable_device(device)
     loras = as_loras(lora)
     weights = Weights(path, GENERATORS, entry)
-    if ADAPTERS[0] in weights.held_entries and not loras:
-        warnings.warn(f"{weights.origin} also holds {ADAPTERS[0]}: to merge it, give it as lora too", stacklevel=2)
+    loras = with_held_lora(loras, path, weights, entry)
     entries, updates = split_own_lora(path, weights, lora_alpha)
     found = {name: weights.shapes[stored] for name, stored in entries.items()}
     model = outline(read_config(weights, found, num_heads), dtype)
@@ -70,6 +68,12 @@ def load_model(
                 tensor = merge(tensor, by_layer[name], device)
             view.copy_(tensor.reshape(view.shape))
     return with_precision(model, precision)
+
+
+def checkpoint_config(path: Source, entry: str | None = None, num_heads: int | None = None) -> Any:
+    """The config that `load_model` would find, from the headers alone."""
+    weights = Weights(path, GENERATORS, entry)
+    return read_config(weights, weights.shapes, num_heads)
 
 
 def read_config(weights: Weights, shapes: Shapes, num_heads: int | None = None) -> Any:

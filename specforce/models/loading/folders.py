@@ -18,7 +18,7 @@ SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".gguf")
 def model_files(path: Path) -> tuple[list[Path], Path | None]:
     """The weights of a checkpoint's file or folder, and its config if it has one."""
     if not path.is_dir():
-        return [path], _config(path.parent) if path.name == WEIGHT_FILES[0] else None
+        return [path], _config(path.parent) if path.name in WEIGHT_FILES else None
     for folder in (path / name for name in SUBFOLDERS):
         for name in WEIGHT_FILES:
             if (index := folder / f"{name}.index.json").is_file():

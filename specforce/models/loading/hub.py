@@ -20,5 +20,5 @@ def _fetch(download: Callable[[Any], str], repo: str, instead: str) -> Path:
     try:
         return Path(download(hub))
     except Exception as error:  # its errors share no base, and differ from release to release
-        cause = str(error).strip().partition("\n")[0]
+        cause = " ".join(str(error).split())[:600]  # "not found" and "gated" come after its first line
         raise OSError(f"cannot fetch {repo} ({cause}); give a local copy as {instead} (--{instead})") from error

@@ -5,8 +5,9 @@ import os
 import pickle
 import re
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from .names import wan_name
 Source = str | os.PathLike[str] | Mapping[str, Any] | nn.Module
 GENERATORS = ("generator", "generator_ema", "model")
 ADAPTERS = ("generator_lora",)
+WITHOUT_EFFECT = ("architectures", "dtype", "gradient_checkpointing", "torch_dtype", "transformers_version")
 REOPENINGS = 32  # a mapped file's pages count as this process's memory until it is closed, so it is opened anew
 
 
@@ -32,7 +34,7 @@ class Weights:
     def __init__(self, source: Source, entries: tuple[str, ...], entry: str | None = None) -> None:
         self.config: Path | None = None
         self.files: list[Path] = []
-        self.metadata: dict[str, str] = {}  # from the headers of safetensors files
+        self.metadata: dict[str, str] = {}  # the headers of safetensors files, or the numbers beside a state dict
         self.held_entries: set[str] = set()  # all the state dicts that the source holds by name
         self.origin: object = "the module" if isinstance(source, nn.Module) else "the state dict"
         loaders: list[Callable[[], Any]]
@@ -90,6 +92,7 @@ class Weights:
         content = loader()
         if isinstance(content, Mapping):
             self.held_entries |= {name for name, value in content.items() if isinstance(value, Mapping)}
+            self.metadata |= {str(name): str(value) for name, value in content.items() if isinstance(value, Real)}
         else:
             self.metadata |= content.metadata() or {}
         opened = choose(content)
@@ -123,12 +126,26 @@ def parse_settings(text: str | bytes, origin: str) -> dict[str, Any]:
     return settings
 
 
+def check_settings(
+    file: object, entries: Mapping[str, Any], fixed: Mapping[str, tuple[Any, ...]], known: Collection[str]
+) -> None:
+    """Refuse a config's setting that has none of its `fixed` values, or that is on and is not `known`."""
+    for name, value in entries.items():
+        if name in fixed and value not in fixed[name]:
+            raise ValueError(f"{file} sets {name}={value!r}, which cannot be applied: only {fixed[name][0]!r} can")
+        if value and not (name in fixed or name in known or name in WITHOUT_EFFECT or name.startswith("_")):
+            raise ValueError(f"{file} sets {name}={value!r}, which is unknown: remove it if it changes no result")
+
+
 def _open(path: Path) -> Any:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is neither a file nor a folder")
     with path.open("rb") as file:
-        if file.read(4) == b"GGUF":
-            raise quantised.refusal(path, "a GGUF file")
+        start = file.read(64)
+    if start.startswith(b"GGUF"):
+        raise quantised.refusal(path, "a GGUF file")
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{path} is a Git LFS pointer, and not the weights: fetch them with `git lfs pull`")
     if path.suffix.lower() == ".safetensors":
         return open_tensors(path)
     if not zipfile.is_zipfile(path):

@@ -1,14 +1,13 @@
 """A checkpoint's config: from its tensors' shapes, and from a config.json in Wan's words or in diffusers'."""
 
 import re
-import warnings
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from ...ops.checks import check_int
 from ...utils.files import read_json
-from ..loading.sources import Weights
+from ..loading.sources import Weights, check_settings
 from .config import WanConfig
 
 HEAD_DIM = 128  # of every published model
@@ -26,13 +25,13 @@ FIXED: dict[str, tuple[Any, ...]] = {  # the values that describe the network wh
     "qk_norm": (True, "rms_norm_across_heads"),
     "cross_attn_norm": (True,),
     "window_size": ([-1, -1],),
+    "rope_theta": (10000, None),
     "image_dim": (None,),
     "added_kv_proj_dim": (None,),
     "pos_embed_seq_len": (None,),
     "quantization_config": (None,),
 }
 WINDOW = {"num_frame_per_block": "chunk", "sink_size": "sink", "local_attn_size": "size"}  # of the causal models
-WITHOUT_EFFECT = ("rope_max_seq_len", "torch_dtype", "dtype", "architectures", "transformers_version")
 
 
 def read_config(weights: Weights, shapes: dict[str, list[int]], num_heads: int | None, camera: bool) -> WanConfig:
@@ -70,14 +69,8 @@ def read_sizes(file: Path, camera: bool) -> dict[str, Any]:
     if entries.get("num_heads") is None:
         raise ValueError(f"{file} is not a Wan config: it lacks num_heads")
     fixed = FIXED | {"model_type": ("t2v", "i2v") if camera else ("t2v",)}
-    for name, values in fixed.items():
-        if name in entries and entries[name] not in values:
-            raise ValueError(f"{file} sets {name}={entries[name]!r}, which cannot be applied: only {values[0]!r} can")
-
     sizes = [field.name for field in fields(WanConfig)]
-    known = {*sizes, *fixed, *WINDOW, *WITHOUT_EFFECT, "attention_head_dim"}
-    if unknown := [name for name, value in entries.items() if name not in known and value and name[:1] != "_"]:
-        warnings.warn(f"{file} has settings that are unknown and not applied: {', '.join(unknown)}", stacklevel=5)
+    check_settings(file, entries, fixed, {*sizes, *WINDOW, "attention_head_dim", "rope_max_seq_len"})
     return {name: entries[name] for name in (*sizes, "attention_head_dim") if entries.get(name) is not None}
 
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-import warnings
+import re
 from collections.abc import Sequence
 from numbers import Real
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..folders import adapter_file
-from ..sources import ADAPTERS, Source, Weights
+from ..sources import ADAPTERS, Source, Weights, first_few
 from .live import LiveAdapters
 from .scales import Scales, config_beside
 from .stored import ENTRY, stored_updates
@@ -60,11 +60,22 @@ def read_lora(lora: Lora, shapes: Shapes, alpha: float | None) -> list[Update]:
     weights = open_lora(lora.source)
     alpha = None if lora.keeps_alpha else alpha
     if live := _live(lora.source, weights):
-        if not (updates := live.all_updates(shapes, alpha)):
-            warnings.warn("the module given as a LoRA has no adapter in effect, so it changes nothing", stacklevel=3)
+        updates = live.all_updates(shapes, alpha)
     else:
         updates = stored_updates(weights, list(weights.shapes), shapes, alpha)
     return [update._replace(scale=update.scale * float(lora.strength)) for update in updates]
+
+
+def with_held_lora(loras: list[Lora], source: Source, weights: Weights, entry: str | None) -> list[Lora]:
+    """These, after the LoRA that a checkpoint holds beside its generator, unless one of them takes its place."""
+    held = sorted(name for name in map(str, weights.held_entries) if re.fullmatch(r"(generator\w*_)?lora\w*", name))
+    if not held or any(open_lora(lora.source).held_entries.intersection(ADAPTERS) for lora in loras):
+        return loras
+    if held != list(ADAPTERS) or entry not in (None, "generator"):
+        problem = f"{weights.origin} also holds {first_few(held)}, which may not belong to the chosen generator"
+        cure = f"give a file with a {ADAPTERS[0]} entry as lora (--lora), with a strength of 0 to leave it out"
+        raise ValueError(f"{problem}: {cure}")
+    return [Lora(weights.files[0] if weights.files else source, keeps_alpha=bool(loras)), *loras]
 
 
 def split_own_lora(source: Source, weights: Weights, alpha: float | None) -> tuple[dict[str, str], list[Update]]:
@@ -79,11 +90,10 @@ def split_own_lora(source: Source, weights: Weights, alpha: float | None) -> tup
     if not tensors:
         raise ValueError(f"{weights.origin} is a LoRA, not a model: give it as lora (--lora)")
     updates = stored_updates(weights, own, shapes, alpha)
-    if alpha is None and any(".lora_A." in name for name in own) and Scales(weights, None).config is None:
-        problem = (
-            f"{weights.origin} holds a PEFT adapter but not its state, so it is taken as unmerged, with alpha = rank"
-        )
-        warnings.warn(f"{problem}: pass the module itself, or lora_alpha", stacklevel=3)
+    is_peft = any(".lora_A." in name for name in own) and not any(name.endswith(".alpha") for name in own)
+    if is_peft and not Scales(weights, alpha).is_stated:
+        problem = f"{weights.origin} holds a PEFT adapter, but neither its alpha nor whether it is merged"
+        raise ValueError(f"{problem}: pass the module itself, or give lora_alpha (--lora-alpha), 0 if it is merged")
     return tensors, updates
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 from ....utils.files import read_json
@@ -12,18 +12,28 @@ from .peft_config import PeftConfig
 CONFIG_FILE = "adapter_config.json"
 DIFFUSERS_METADATA = "lora_adapter_metadata"
 KOHYA_ALPHA = "ss_network_alpha"
+ALPHAS = (KOHYA_ALPHA, "alpha", "lora_alpha", "network_alpha")  # in a header
+# Any other entry with such a word in its name, or with an alpha inside it, may set a scale in a way that is unknown.
+SCALE_NAME = re.compile(r"(?<![a-z])(alphas?|scale|scaling|strength|multiplier|rs_?lora)(?![a-z])", re.IGNORECASE)
+INNER_ALPHA = re.compile(r"""["'](\w+_)?alpha["']\s*:""")
+OF_TRAINING = re.compile(r"^ss_|guidance|cfg|loss|noise|grad|sampl", re.IGNORECASE)
+CURE = "give lora_alpha (--lora-alpha), which sets the scale to alpha / rank"
 SAVED_PREFIX = re.compile(r"^(base_model\.model|transformer|diffusion_model)\.")
 
 
 class Scales:
-    """The first of these decides: the caller's alpha, a layer's alpha tensor, the file's header, a config beside it."""
+    """The caller's alpha decides, else a layer's alpha tensor, else the header and the config, which must agree."""
 
     def __init__(self, lora: Weights, alpha: float | None) -> None:
         self.lora = lora
         self.alpha = alpha
         self.config = _peft_config(lora)
-        if alpha is not None and self.config and self.config.is_rank_stabilised:
-            warnings.warn(f"{lora.origin} is an rsLoRA, but lora_alpha sets its scale to alpha / rank", stacklevel=2)
+        if alpha is None:
+            self._refuse_unknown_scales()
+
+    @property
+    def is_stated(self) -> bool:
+        return self.alpha is not None or self.config is not None or bool(self.lora.metadata.keys() & ALPHAS)
 
     def of(self, down: str, alpha_tensor: str | None) -> float:
         """The scale of the layer that has these entries."""
@@ -35,9 +45,12 @@ class Scales:
             if alpha.numel() != 1 or not alpha.isfinite():
                 raise ValueError(f"{alpha_tensor} in {self.lora.origin} must be one finite number; got {alpha}")
             return float(alpha) / rank
+        stated = {alpha / rank for alpha in self._header_alphas(down)}
         if self.config:
-            return self.config.scale(self._peft_name(down).partition(".lora")[0], rank)
-        return (self._kohya_alpha(down) or rank) / rank
+            stated.add(self.config.scale(self._peft_name(down).partition(".lora")[0], rank))
+        if len(stated) > 1:
+            raise ValueError(f"{self.lora.origin} states different scales for {down}, {sorted(stated)}: {CURE}")
+        return stated.pop() if stated else 1
 
     def saves_whole(self, name: str) -> bool:
         return self.config is not None and self.config.saves_whole(self._peft_name(name))
@@ -45,21 +58,29 @@ class Scales:
     def _peft_name(self, name: str) -> str:
         return SAVED_PREFIX.sub("", self.lora.stored_name(name))
 
-    def _kohya_alpha(self, down: str) -> float | None:
+    def _header_alphas(self, down: str) -> Iterator[float]:
         header = self.lora.metadata
-        text = header.get(KOHYA_ALPHA, "None")
         # musubi-tuner's converter to lora_A and lora_B multiplies the scale into them, and copies the old header.
-        if text == "None" or (".lora_A." in down and header.get("ss_network_module", "").endswith("lora_wan")):
-            return None
-        try:
-            alpha = float(text)
-        except ValueError:  # such as "Dynamic", after resizing
-            alpha = math.nan
-        if math.isfinite(alpha):
-            return alpha
-        problem = f"{self.lora.origin} has {KOHYA_ALPHA}={text} and layers without an alpha"
-        warnings.warn(f"{problem}; theirs is taken to be the rank, unless you give lora_alpha", stacklevel=2)
-        return None
+        is_converted = ".lora_A." in down and header.get("ss_network_module", "").endswith("lora_wan")
+        for name in ALPHAS:
+            if header.get(name, "None") == "None" or (name == KOHYA_ALPHA and is_converted):
+                continue
+            try:
+                alpha = float(header[name])
+            except ValueError:  # such as "Dynamic", after resizing
+                alpha = math.nan
+            if not math.isfinite(alpha):
+                raise ValueError(f"{self.lora.origin} has {name}={header[name]} and layers without an alpha: {CURE}")
+            if alpha or name != KOHYA_ALPHA:  # kohya's 0 means the rank
+                yield alpha
+
+    def _refuse_unknown_scales(self) -> None:
+        for name, text in self.lora.metadata.items():
+            if name in (*ALPHAS, DIFFUSERS_METADATA) or OF_TRAINING.search(name):
+                continue
+            neutral = ("", "none", "false") if "alpha" in name.lower() else ("", "none", "false", "1", "1.0")
+            if (SCALE_NAME.search(name) and text.lower() not in neutral) or INNER_ALPHA.search(text):
+                raise ValueError(f"{self.lora.origin} has {name}={text[:60]}, which may set its scale: {CURE}")
 
 
 def config_beside(file: Path) -> Path:

@@ -2,16 +2,12 @@
 
 import re
 from collections import defaultdict
-from functools import partial
-
-import torch
-from torch import Tensor
 
 from ....utils.files import first_few
 from ..sources import Weights
 from .peft_config import MERGE_FIRST
 from .scales import Scales
-from .updates import Change, Shapes, Update, full_rank, low_rank
+from .updates import Shapes, Update, full_rank, low_rank
 
 PARTS = {
     "lora_A.weight": "down",
@@ -81,22 +77,10 @@ def _by_module(names: list[str], shapes: Shapes) -> tuple[dict[str, dict[str, st
     left_over = []
     for name in names:
         if match := ENTRY.fullmatch(name):
-            parts = modules[from_kohya.get(KOHYA_PREFIX.sub("", match["module"]), match["module"])]
+            parts = modules[from_kohya.get(KOHYA_PREFIX.sub("", match["module"]).replace(".", "_"), match["module"])]
             part = match["other"] or PARTS.get(f"{match['factor']}.{match['tensor']}")
             if part and part not in parts:
                 parts[part] = name
                 continue
         left_over.append(name)
     return modules, left_over
-
-
-def lora_changes(lora: Weights, names: list[str], shapes: Shapes, alpha: float | None) -> list[tuple[str, Change]]:
-    """`stored_updates` as the first release gave them: the float32 amounts to add to each tensor."""
-    updates = stored_updates(lora, names, shapes, alpha)
-    if whole := [update.layer for update in updates if update.replaces]:
-        raise ValueError(f"{lora.origin} replaces {first_few(whole)}: give it to load_model")
-    return [(update.layer, partial(_scaled, update)) for update in updates]
-
-
-def _scaled(update: Update, device: torch.device) -> Tensor:
-    return update.scale * update.change(device)
