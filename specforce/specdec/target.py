@@ -1,5 +1,6 @@
 """The target's passes, and the cache that they share."""
 
+import inspect
 import sys
 from typing import Any
 
@@ -41,6 +42,8 @@ class CachedTarget:
         self.pad = pad
         self.encoded = model.get_encoder()(input_ids=input_ids, attention_mask=mask, return_dict=True)
         self.cache = EncoderDecoderCache(DynamicCache(), DynamicCache())  # a sliding window's could not be cropped
+        arguments = inspect.signature(getattr(model, "get_base_model", lambda: model)().forward).parameters
+        self._cache_name = "cache" if "cache" in arguments else "past_key_values"  # by release
         self.cached = 0  # tokens of each row
         config = getattr(model.config, "decoder", model.config)
         sizes = (getattr(config, f"max_{side}position_embeddings", None) for side in ("decoder_", ""))
@@ -58,7 +61,7 @@ class CachedTarget:
         # Within a pass, some families give a padding token no position. Greedy search runs it alone, where it has one.
         columns = torch.arange(self.cached, tokens.shape[1], device=ids.device)
         ends = ((ids == self.pad) & (columns < positions[:, -1:] - 1)).any(0).nonzero()[:, 0] + 1
-        given = {"encoder_outputs": self.encoded, "attention_mask": self.mask, "past_key_values": self.cache}
+        given = {"encoder_outputs": self.encoded, "attention_mask": self.mask, self._cache_name: self.cache}
         parts = [
             self.model(decoder_input_ids=part, **given, use_cache=True, return_dict=True).logits
             for part in ids.tensor_split(ends.tolist(), 1)

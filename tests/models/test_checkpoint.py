@@ -6,8 +6,7 @@ from safetensors.torch import save_file
 from support import DEVICE, checkpoint_of, save_folder
 
 from specforce import load_model
-from specforce.models.families import outline, shapes
-from specforce.models.wan.names import checkpoint_views, stored_shape
+from specforce.models.families import family_of, outline, shapes
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 
@@ -177,9 +176,9 @@ def test_every_entry_of_a_lora_is_applied_or_named(model):
     "config, tensors, parameters", [(shapes()["14b"], 1095, 14_288_491_584), (shapes()["lingbot"], 1071, 1_709_502_016)]
 )
 def test_published_shapes_are_read_off_the_tensors(monkeypatch, config, tensors, parameters):
-    weights = {
-        name: x.reshape(stored_shape(name, x)) for name, x in checkpoint_views(outline(config, torch.bfloat16)).items()
-    }
+    family = family_of(config)
+    with family.checkpoint_views(outline(config, torch.bfloat16)) as views:
+        weights = {name: x.reshape(family.stored_shape(name, x)) for name, x in views.items()}
     assert (len(weights), sum(x.numel() for x in weights.values())) == (tensors, parameters)
     monkeypatch.setattr("specforce.models.loading.checkpoint.allocate", lambda model, device: model)
     assert load_model(weights).config == config

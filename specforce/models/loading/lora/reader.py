@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ....utils.files import first_few
 from ..folders import adapter_file
-from ..sources import ADAPTERS, Source, Weights, first_few
+from ..sources import ADAPTERS, Source, Weights
 from .live import LiveAdapters
 from .scales import Scales, config_beside
 from .stored import ENTRY, stored_updates
