@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 from specforce.models import family_of
 from specforce.models.families import PRESETS, random_model
 from specforce.models.wan.config import WanConfig
-from specforce.models.wan.family import BASE, TINY_DECODER
+from specforce.models.wan.family import BASE, TEXT_ENCODER, TINY_DECODER
 from specforce.models.wan.tiny_decoder import random_weights
 from specforce.utils.files import write_tensors
 
@@ -33,7 +33,24 @@ def snapshot(cache: Path, repo: str) -> Path:
     return folder / "snapshots" / COMMIT
 
 
-def write_base(folder: Path) -> None:
+def wan_text_weights(model: UMT5EncoderModel) -> dict[str, torch.Tensor]:
+    """Under the names of Wan's T5Encoder."""
+    weights = {"token_embedding.weight": model.shared.weight, "norm.weight": model.encoder.final_layer_norm.weight}
+    for i, block in enumerate(model.encoder.block):
+        attention, ffn = block.layer
+        parts = {f"attn.{name}": getattr(attention.SelfAttention, name) for name in "qkvo"} | {
+            "pos_embedding.embedding": attention.SelfAttention.relative_attention_bias,
+            "norm1": attention.layer_norm,
+            "norm2": ffn.layer_norm,
+            "ffn.gate.0": ffn.DenseReluDense.wi_0,
+            "ffn.fc1": ffn.DenseReluDense.wi_1,
+            "ffn.fc2": ffn.DenseReluDense.wo,
+        }
+        weights |= {f"blocks.{i}.{name}.weight": part.weight for name, part in parts.items()}
+    return weights
+
+
+def write_base(folder: Path, text_encoder_file: Path) -> None:
     tokenizer = Tokenizer(
         models.Unigram([(x, 0.0) for x in ("<pad>", "</s>", "<unk>", "\u2581", *string.ascii_letters)], 2)
     )
@@ -41,7 +58,9 @@ def write_base(folder: Path) -> None:
     tokenizer.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 1)])
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>").save_pretrained(folder / "tokenizer")
     config = UMT5Config(vocab_size=64, d_model=TEXT_DIM, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
-    UMT5EncoderModel(config).save_pretrained(folder / "text_encoder")
+    encoder = UMT5EncoderModel(config)
+    encoder.save_pretrained(folder / "text_encoder")
+    torch.save(wan_text_weights(encoder), text_encoder_file)
     AutoencoderKLWan(base_dim=4, num_res_blocks=1).save_pretrained(folder / "vae")
 
 
@@ -49,7 +68,7 @@ def write_stand_ins(cache: Path) -> None:
     if cache.exists() and any(cache.iterdir()):
         raise SystemExit(f"{cache} must be new or empty, so that no real model is shadowed")
     torch.manual_seed(0)
-    write_base(snapshot(cache, BASE))
+    write_base(snapshot(cache, BASE), snapshot(cache, TEXT_ENCODER[0]) / TEXT_ENCODER[1])
     repo, file = TINY_DECODER
     write_tensors(snapshot(cache, repo) / file, {name: x.half() for name, x in random_weights().items()})
     write_hunyuan_base(snapshot(cache, PRESETS["hy-worldplay"].base))

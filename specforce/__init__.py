@@ -4,43 +4,27 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import methods, ops, verifiers, world
-    from .custom_sampler import open_video
-    from .engine.schedule import Schedule
-    from .engine.window import Window
-    from .engine.workspace import free_workspaces
-    from .generation import Result, Stream, generate, stream
-    from .integrations.accelerate import accelerate
-    from .models import load_model
-    from .pipeline import Pipeline
-    from .refresh.kv_refresh import KVRefresh
-    from .rollout import Chunk
-    from .serving import Engine
-    from .warmup import warm_up
+    from . import methods as methods
+    from . import ops as ops
+    from . import verifiers as verifiers
+    from . import world as world
+    from .custom_sampler import open_video as open_video
+    from .engine.schedule import Schedule as Schedule
+    from .engine.window import Window as Window
+    from .engine.workspace import free_workspaces as free_workspaces
+    from .generation import Result as Result
+    from .generation import Stream as Stream
+    from .generation import generate as generate
+    from .generation import stream as stream
+    from .integrations.accelerate import accelerate as accelerate
+    from .models import load_model as load_model
+    from .pipeline import Pipeline as Pipeline
+    from .refresh.kv_refresh import KVRefresh as KVRefresh
+    from .rollout import Chunk as Chunk
+    from .serving import Engine as Engine
+    from .warmup import warm_up as warm_up
 
 __version__ = "0.1.0"
-
-__all__ = [
-    "Chunk",
-    "Engine",
-    "KVRefresh",
-    "Pipeline",
-    "Result",
-    "Schedule",
-    "Stream",
-    "Window",
-    "accelerate",
-    "free_workspaces",
-    "generate",
-    "load_model",
-    "methods",
-    "open_video",
-    "ops",
-    "stream",
-    "verifiers",
-    "warm_up",
-    "world",
-]
 
 # Each name loads at its first use, so that `specforce.ops` brings nothing else with it.
 _HOMES = {
@@ -61,6 +45,7 @@ _HOMES = {
     "warm_up": "warmup",
 }
 _PACKAGES = ("bench", "integrations", "methods", "models", "ops", "pipeline", "specdec", "verifiers", "world")
+__all__ = [*_HOMES, "methods", "ops", "verifiers", "world"]
 
 
 def __getattr__(name: str) -> Any:

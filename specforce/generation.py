@@ -19,7 +19,7 @@ from .engine.request import Request
 from .engine.window import LONGLIVE
 from .method import Method
 from .ops.checks import check_type
-from .parallel.agreement import check_same
+from .parallel.exchange import check_same
 from .refresh.kv_refresh import KVRefresh
 from .rollout import Chunk, rollout, start_video
 from .speculative import SpeculativeForcing

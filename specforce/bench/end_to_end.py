@@ -19,12 +19,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from ..engine.generator import Config
 from ..models.family import Decoder
 from ..models.units import WAN
-from ..models.wan.tiny_decoder import TinyDecoder, random_decoder, tiny_dtype
-from ..models.wan.tiny_network import LATENT_CHANNELS
+from ..models.wan.tiny_decoder import LATENT_CHANNELS, TinyDecoder, random_decoder, tiny_dtype
 from ..models.wan.vae import WanVae
 from ..pipeline import Pipeline
 from ..pipeline.decoding import decoded
-from ..pipeline.media import video_writer
+from ..pipeline.writing import video_writer
 from ..utils.codec_output import PendingFrames
 from ..utils.extras import VIDEO, need
 from . import timing

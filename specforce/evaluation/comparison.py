@@ -17,9 +17,9 @@ from ..jobs.job import Job, file_stem
 from ..jobs.runner import JobRunner
 from ..method import Method
 from ..pipeline.decoding import decoded
-from ..pipeline.media import video_writer
 from ..pipeline.panels import side_by_side
 from ..pipeline.policies import Policy
+from ..pipeline.writing import video_writer
 from ..speculative import SpeculativeForcing
 from ..utils.files import replacing
 from ..verifiers import FixedDepths

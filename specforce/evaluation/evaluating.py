@@ -15,8 +15,8 @@ from ..jobs.runner import FEWER_FRAMES, JobRunner, PathLike, Prompts
 from ..methods.catalogue import find_function
 from ..pipeline import Pipeline
 from ..pipeline.demo import sprite_match
-from ..pipeline.media import check_video_output
 from ..pipeline.policies import BEST_REFRESH, DEFAULT_POLICY, Policy, source_file
+from ..pipeline.writing import check_video_output
 from ..speculative import SpeculativeForcing
 from ..utils.inputs import content_digest
 from . import metrics, summary

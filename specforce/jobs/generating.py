@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..bench.report import Report, kernels_text
 from ..pipeline import Pipeline
-from ..pipeline.media import SUFFIXES, check_video_output
 from ..pipeline.policies import DEFAULT_POLICY, Policy
+from ..pipeline.writing import SUFFIXES, check_video_output
 from ..utils.description import describe
 from ..utils.files import check_output
 from .job import Job, digest, file_stem

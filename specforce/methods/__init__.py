@@ -2,13 +2,11 @@
 
 from . import verifier_entries as verifier_entries  # importing a module adds its entries to the catalogue
 from .baselines import Euler, NaiveSteps, Reuse, VelocityReuse
-from .flowcache import FlowCache
-from .motioncache import MotionCache
 from .predictors import ATC, DisCa
 from .sdvg import SDVG, ImageReward
 from .surprise import SurpriseForcing
 from .taylorseer import TaylorSeer
-from .teacache import TeaCache
+from .teacache import FlowCache, MotionCache, TeaCache
 
 __all__ = [
     "ATC",

@@ -3,14 +3,17 @@
 import hashlib
 import math
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ..engine.generator import PassOps
+from ..ops.checks import check_int
 from ..utils.memory import check_fits
 
+MAX_LAYERS = 1024
 Module = TypeVar("Module", bound=nn.Module)
 
 
@@ -72,3 +75,16 @@ def randomised(outline: Module, seed: int, device: torch.device | str) -> Module
         spread = math.sqrt(3 / weight.shape[1]) if name.endswith(".weight") and not is_gain else 0.2
         weight.uniform_(centre - spread, centre + spread, generator=generator)
     return model
+
+
+def check_sizes(config: Any, widest: int) -> None:
+    """Every number of a config, which is a dataclass, must be positive."""
+    for field in fields(config):
+        value = getattr(config, field.name)
+        if field.type is int:
+            check_int(field.name, value, 1)
+        elif field.type is float and (type(value) not in (int, float) or not 0 < value < math.inf):
+            raise ValueError(f"{field.name} must be a positive number; got {value!r}")
+    for name, most in (("dim", widest), ("num_layers", MAX_LAYERS)):
+        if getattr(config, name) > most:
+            raise ValueError(f"{name} must be at most {most}; got {getattr(config, name)}")

@@ -13,8 +13,7 @@ from ..engine.runner import Runner
 from ..engine.segments import OPS, Segment, split_rows
 from ..engine.workspace import Workspace
 from ..utils.description import weights_digest
-from .agreement import check_same
-from .exchange import all_rows, deal, heads_to_rows, rows_to_heads
+from .exchange import all_rows, check_same, deal, heads_to_rows, rows_to_heads
 
 
 class SharedPass(Pass):

@@ -1,10 +1,12 @@
 """Decoding a stream of chunks as it comes."""
 
+import itertools
 import time
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -21,66 +23,49 @@ class DecodingTime:
 
 
 def decoded(
-    chunks: Iterable[Chunk], codec: Decoder, device: torch.device, spent: DecodingTime | None = None
+    chunks: Iterable[Chunk], codec: Decoder, device: torch.device, spent: DecodingTime | None = None, live: bool = False
 ) -> Generator[Chunk, None, None]:
-    """The chunks with their frames. On a GPU, each but the first is decoded while the next is generated."""
-    spent = spent or DecodingTime()
+    """The chunks with their frames.
+
+    On a GPU the next chunk is generated before one is yielded, so that the card never waits for the host. That is not
+    done for the first, for which a viewer is waiting, nor for a `live` stream, whose caller may switch after any chunk.
+    """
+    waiting: list[Callable[[], Chunk]] = []
     with closing(chunks):  # type: ignore[type-var]
-        if device.type == "cuda":
-            yield from _overlapped(chunks, codec, device, spent)
-        else:
-            yield from _in_turns(chunks, codec, spent)
+        started = _started(chunks, codec, device, spent or DecodingTime())
+        for number in itertools.count():
+            try:
+                waiting.append(next(started))
+            except BaseException as error:
+                yield from (finish() for finish in waiting)  # a finished chunk is not lost with the next
+                if isinstance(error, StopIteration):
+                    return
+                raise
+            if waiting[1:] or device.type != "cuda" or number == 0 or live:
+                yield waiting.pop(0)()
 
 
-def _in_turns(chunks: Iterable[Chunk], codec: Decoder, spent: DecodingTime) -> Generator[Chunk, None, None]:
+def _started(
+    chunks: Iterable[Chunk], codec: Decoder, device: torch.device, spent: DecodingTime
+) -> Generator[Callable[[], Chunk], None, None]:
+    """For each chunk, a function that waits for its frames."""
     so_far = DecodedSoFar()
     for chunk in chunks:
-        began = time.perf_counter()
+        began = _mark(device)
         frames, so_far = so_far.frames(codec, chunk.latents)
-        spent.seconds += time.perf_counter() - began
-        yield replace(chunk, frames=frames.wait())
+        yield partial(_finish, chunk, frames, began, _mark(device), spent)
 
 
-@dataclass
-class _InFlight:
-    chunk: Chunk
-    frames: PendingFrames
-    began: torch.cuda.Event
-    ended: torch.cuda.Event
-
-    def finish(self, spent: DecodingTime) -> Chunk:
-        self.ended.synchronize()
-        spent.seconds += self.began.elapsed_time(self.ended) / 1000
-        return replace(self.chunk, frames=self.frames.wait())
+def _mark(device: torch.device) -> Any:
+    if device.type == "cuda":
+        return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
+    return time.perf_counter()
 
 
-def _overlapped(
-    chunks: Iterable[Chunk], codec: Decoder, device: torch.device, spent: DecodingTime
-) -> Generator[Chunk, None, None]:
-    side = _decoding_stream(torch.cuda.current_stream(device).device)
-    so_far = DecodedSoFar()
-    waiting = None
-    try:
-        for index, chunk in enumerate(chunks):
-            side.wait_stream(torch.cuda.current_stream(device))
-            with torch.cuda.stream(side):
-                began = side.record_event(torch.cuda.Event(enable_timing=True))
-                frames, so_far = so_far.frames(codec, chunk.latents)
-                ended = side.record_event(torch.cuda.Event(enable_timing=True))
-            started = _InFlight(chunk, frames, began, ended)
-            if index == 0:  # a viewer is waiting for it, so it does not wait for the second to be generated
-                yield started.finish(spent)
-                continue
-            if waiting is not None:
-                yield waiting.finish(spent)
-            waiting = started
-    finally:
-        side.synchronize()
-    if waiting is not None:
-        yield waiting.finish(spent)
-
-
-@cache
-def _decoding_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all videos. torch caches memory by stream, so each new one would reserve a decoder's worth again."""
-    return torch.cuda.Stream(device)
+def _finish(chunk: Chunk, frames: PendingFrames, began: Any, ended: Any, spent: DecodingTime) -> Chunk:
+    if isinstance(ended, float):
+        spent.seconds += ended - began
+    else:
+        ended.synchronize()
+        spent.seconds += began.elapsed_time(ended) / 1000
+    return replace(chunk, frames=frames.wait())

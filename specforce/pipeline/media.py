@@ -1,9 +1,7 @@
-"""Image and video files. Frames are uint8 [T, H, W, 3]."""
+"""Reading images and videos. Frames are uint8 [T, H, W, 3]."""
 
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +10,8 @@ import torch
 from torch import Tensor
 
 from ..models.units import Units
-from ..utils.extras import VIDEO, need
-from .background import Write, in_background, uninterrupted
 from .clips import clip_frames
-from .mp4 import mp4_writer
 
-SUFFIXES = (".gif", ".mp4")
-MAX_GIF_PIXELS = 1 << 29  # a GIF waits in memory until it is closed
 MAX_READ_FRAMES = 1024
 
 
@@ -59,39 +52,6 @@ def read_video(video: Any, size: tuple[int, int], fps: int | None = None) -> Ten
     if not frames:
         raise ValueError("a video to continue must have frames; got none")
     return torch.cat(frames)
-
-
-def check_video_output(suffix: str, pixels: float = 0) -> None:
-    if suffix.lower() == ".mp4":
-        need("av", VIDEO)
-    elif pixels > MAX_GIF_PIXELS:
-        raise ValueError(f"a GIF holds at most {MAX_GIF_PIXELS:,} pixels in all its frames; write an .mp4")
-
-
-@contextmanager
-def video_writer(path: Path, fps: int, overlap: bool = True) -> Iterator[Write]:
-    """Yields a function that appends frames. However the block ends, the file is playable if it got any."""
-    writer = mp4_writer if path.suffix.lower() == ".mp4" else _gif
-    with writer(path, fps) as write, in_background(write, overlap) as submit:
-        yield submit
-
-
-@contextmanager
-def _gif(path: Path, fps: int) -> Iterator[Write]:
-    from PIL import Image
-
-    images: list[Any] = []
-
-    def write(frames: Tensor) -> None:
-        images.extend(Image.fromarray(frame.numpy()).quantize(dither=Image.Dither.NONE) for frame in frames)
-
-    try:
-        yield write
-    finally:
-        if images:
-            ends = [10 * round(100 * i / fps) for i in range(len(images) + 1)]  # a GIF counts hundredths of a second
-            with uninterrupted():
-                images[0].save(path, save_all=True, append_images=images[1:], duration=np.diff(ends).tolist(), loop=0)
 
 
 def leading_frames(

@@ -224,7 +224,7 @@ class Pipeline:
         def switch(prompt: Prompt) -> None:
             request.switch(self.model, self.encode_prompt(prompt), _texts(prompt, request))
 
-        return Stream(decoded(start_stream(self.model, request, method), codec, self.model.device), switch)
+        return Stream(decoded(start_stream(self.model, request, method), codec, self.model.device, live=True), switch)
 
     def engine(self, **options: Any) -> PipelineEngine:
         """An engine for many live streams, with text in and frames out. The keywords are `specforce.Engine`'s."""

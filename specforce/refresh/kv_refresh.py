@@ -1,6 +1,7 @@
 """Keeping committed tokens' keys and values in step with the tokens that are still active."""
 
 import os
+from contextlib import suppress
 from typing import cast
 
 import torch
@@ -10,6 +11,7 @@ from ..engine.auxiliary import AuxiliaryNetwork
 from ..engine.cache import KVCache
 from ..engine.draft import ChunkDraft
 from ..engine.generator import Generator, traits_of
+from ..engine.passes import Pass
 from ..engine.request import Request
 from ..engine.runner import Runner
 from ..engine.schedule import Schedule, Step
@@ -17,7 +19,6 @@ from ..engine.segments import Segment
 from ..engine.tokens import ActiveTokens, packed
 from ..engine.video import Video
 from ..utils.nvtx import named_range
-from .first_layer import recompute_first_layer
 from .maps import FORMAT, RefreshMaps, map_features, timesteps_in
 
 
@@ -107,3 +108,22 @@ def _correct_later_layers(
         cache.all_keys[1:], cache.all_values[1:], saved, index[0], is_new,
         segment.slots[0], segment.cos[0], segment.sin[0], features, down, up, backend,
     )  # fmt: skip
+
+
+class _Written(Exception):
+    """Ends a model's forward once its first layer has written the cache."""
+
+
+class _FirstLayerPass(Pass):
+    def attend(self, layer: int, qkv: Tensor, q_weight: Tensor, k_weight: Tensor) -> Tensor:
+        self.write_cache(layer, self.segments[0], qkv, q_weight, k_weight)
+        raise _Written
+
+
+def recompute_first_layer(runner: Runner, segment: Segment, mask: Tensor) -> None:
+    """For the rows in a mask [1, N]. All rows are computed, so that the shape never changes."""
+    assert segment.modulation is not None
+    segments = [segment._replace(slots=torch.where(mask, segment.slots, -1))]
+    run = _FirstLayerPass(runner.model.config, segments, runner.workspace)
+    with suppress(_Written):
+        runner.model(runner.model_input(segments), segment.modulation, run)

@@ -29,7 +29,7 @@ class PendingFrames:
         if not self._finite:
             cause = "finite latents" if self._latents.isfinite().all() else "latents that were not finite either"
             raise FloatingPointError(f"{self._origin} must return finite pixels; got NaN or infinity from {cause}")
-        return self._frames
+        return self._frames.clone() if self._copies else self._frames  # out of pinned memory
 
 
 @dataclass(frozen=True)

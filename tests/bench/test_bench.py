@@ -28,7 +28,7 @@ from specforce.models.wan.benchmark import plain_chunks
 from specforce.models.wan.tiny_decoder import TinyDecoder, random_weights
 from specforce.models.wan.vae import WanVae
 from specforce.pipeline.decoding import decoded
-from specforce.pipeline.media import video_writer
+from specforce.pipeline.writing import video_writer
 
 
 @pytest.fixture

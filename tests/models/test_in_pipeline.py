@@ -80,23 +80,6 @@ def test_a_checkpoint_by_path_names_its_settings(model, tmp_path):
     assert pipe.window == Window(1, 0, 21)
 
 
-def wan_text_weights(model):
-    """Under the names of Wan's T5Encoder."""
-    weights = {"token_embedding.weight": model.shared.weight, "norm.weight": model.encoder.final_layer_norm.weight}
-    for i, block in enumerate(model.encoder.block):
-        attention, ffn = block.layer
-        parts = {f"attn.{name}": getattr(attention.SelfAttention, name) for name in "qkvo"} | {
-            "pos_embedding.embedding": attention.SelfAttention.relative_attention_bias,
-            "norm1": attention.layer_norm,
-            "norm2": ffn.layer_norm,
-            "ffn.gate.0": ffn.DenseReluDense.wi_0,
-            "ffn.fc1": ffn.DenseReluDense.wi_1,
-            "ffn.fc2": ffn.DenseReluDense.wo,
-        }
-        weights |= {f"blocks.{i}.{name}.weight": part.weight for name, part in parts.items()}
-    return weights
-
-
 def wan_vae_name(name):
     """Of a tensor of diffusers' VAE, in Wan's WanVAE_."""
     for stage in range(4):
@@ -114,13 +97,13 @@ def wan_vae_name(name):
 def test_wans_own_repository_equals_the_diffusers_folder(hub, tmp_path):
     from diffusers import AutoencoderKLWan
 
-    (base,) = hub.glob("*Wan-AI*/snapshots/*")
-    theirs = Pipeline.from_pretrained("self-forcing")
+    (base,) = hub.glob("*Wan-AI*Diffusers/snapshots/*")
+    theirs = Pipeline.from_pretrained("self-forcing", base=base)
     vae = AutoencoderKLWan(base_dim=4)
     vae.save_pretrained(tmp_path / "diffusers" / "vae")
     theirs.codec = WanVae(tmp_path / "diffusers", CPU, torch.float32)
     shutil.copytree(base / "tokenizer", tmp_path / "google" / "umt5-xxl")
-    torch.save(wan_text_weights(theirs.text_encoder.model), tmp_path / "models_t5_umt5-xxl-enc-bf16.pth")
+    shutil.copy(next(hub.glob("*Wan-AI*/snapshots/*/*.pth")), tmp_path)
     tensors = {wan_vae_name(name): x for name, x in vae.state_dict().items()}
     torch.save(tensors, tmp_path / "Wan2.1_VAE.pth")
 
@@ -134,7 +117,7 @@ def test_wans_own_repository_equals_the_diffusers_folder(hub, tmp_path):
 
 
 def test_pictures_are_encoded_in_float32(hub):
-    (base,) = hub.glob("*Wan-AI*/snapshots/*")
+    (base,) = hub.glob("*Wan-AI*Diffusers/snapshots/*")
     pixels = torch.rand(1, 3, 5, 16, 16) * 2 - 1
     narrow = WanVae(base, CPU, torch.bfloat16)
     latents, _ = narrow.encode(pixels, None)
@@ -145,8 +128,7 @@ def test_pictures_are_encoded_in_float32(hub):
 def test_token_ids_are_those_of_tokenizer_json(hub, tmp_path):
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-    (base,) = hub.glob("*Wan-AI*/snapshots/*")
-    shutil.copytree(base / "text_encoder", tmp_path / "text_encoder")
+    (base,) = hub.glob("*Wan-AI*Diffusers/snapshots/*")
     pieces = ("<pad>", "</s>", "<s>", "<unk>", "\u2581", "a")  # umT5's order
     tokenizer = Tokenizer(models.Unigram([(piece, 0.0) for piece in pieces], 3))
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
@@ -154,7 +136,7 @@ def test_token_ids_are_those_of_tokenizer_json(hub, tmp_path):
     (tmp_path / "tokenizer").mkdir()
     tokenizer.save(str(tmp_path / "tokenizer" / "tokenizer.json"))
     (tmp_path / "tokenizer" / "tokenizer_config.json").write_text('{"tokenizer_class": "T5Tokenizer", "extra_ids": 0}')
-    encoder = TextEncoder(tmp_path, CPU, torch.float32, 512, True)
+    encoder = TextEncoder(tmp_path / "tokenizer", base / "text_encoder", CPU, torch.float32, 512, True)
     assert encoder.tokenizer(["a \U0001f98a", "a"], padding=True).input_ids == [[4, 5, 4, 3, 1], [4, 5, 1, 0, 0]]
 
 

@@ -21,7 +21,8 @@ from specforce import Chunk, Pipeline
 from specforce.jobs import rendering
 from specforce.methods import SDVG
 from specforce.models.wan.tiny_decoder import tiny_dtype
-from specforce.pipeline import TinyDecoder, background, decoding, media, pipeline
+from specforce.pipeline import TinyDecoder, decoding, media, pipeline
+from specforce.pipeline import writing as background
 from specforce.pipeline.media import read_video
 from specforce.utils.pixels import to_frames
 
@@ -181,21 +182,23 @@ def test_a_reward_never_sees_broken_frames():
 
 
 @pytest.fixture
-def streams(monkeypatch):
-    """The CUDA streams that are made. Without a GPU they are stand-ins, on which a chunk takes 250 ms."""
+def events(monkeypatch):
+    """Without a GPU, CUDA's events are stand-ins, between which a chunk takes 250 ms."""
     event = SimpleNamespace(synchronize=list, elapsed_time=lambda end: 250)
-    stand_in = SimpleNamespace(device="cpu", wait_stream=id, synchronize=list, record_event=lambda event: event)
     if DEVICE == "cpu":
         monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: event)
-        monkeypatch.setattr(torch.cuda, "Stream", lambda device: stand_in)
-        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stand_in)
-        monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-    decoding._decoding_stream.cache_clear()
-    yield
-    decoding._decoding_stream.cache_clear()
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(record_event=lambda x: x))
 
 
-def test_on_a_card_the_first_frames_come_at_once_and_later_ones_overlap(streams):
+@pytest.mark.parametrize(
+    "live, fails, order",
+    [
+        (False, False, "make 0, show 0, make 1, make 2, show 1, make 3, show 2, show 3"),
+        (False, True, "make 0, show 0, make 1, make 2, show 1, make 3, show 2, show 3"),
+        (True, False, "make 0, show 0, make 1, show 1, make 2, show 2, make 3, show 3"),
+    ],
+)
+def test_a_card_runs_a_chunk_ahead_unless_the_stream_is_live_and_loses_none(events, live, fails, order):
     log = []
     latents = torch.randn(4, 1, 3, 1, 2, 2, device=DEVICE)
 
@@ -203,17 +206,18 @@ def test_on_a_card_the_first_frames_come_at_once_and_later_ones_overlap(streams)
         for start in range(4):
             log.append(f"make {start}")
             yield Chunk(latents[start], latents[start], start)
+        if fails:
+            raise FloatingPointError
 
     codec = SimpleNamespace(decode=lambda latents, state: (latents.tanh() / (state or 1), (state or 1) + 1))
     spent = decoding.DecodingTime()
-    for _ in range(2):
-        log.clear()
-        for chunk in decoding.decoded(chunks(), codec, torch.device("cuda"), spent):
+    with pytest.raises(FloatingPointError) if fails else nullcontext():
+        for chunk in decoding.decoded(chunks(), codec, torch.device("cuda"), spent, live):
             log.append(f"show {chunk.start}")
             assert torch.equal(chunk.frames, to_frames(latents[chunk.start].tanh() / (chunk.start + 1)).cpu())
-        assert log == ["make 0", "show 0", "make 1", "make 2", "show 1", "make 3", "show 2", "show 3"]
-    assert decoding._decoding_stream.cache_info().misses == 1
-    assert spent.seconds == 2 if DEVICE == "cpu" else spent.seconds > 0
+            assert not chunk.frames.is_pinned()
+    assert ", ".join(log) == order
+    assert spent.seconds == 1 if DEVICE == "cpu" else spent.seconds > 0
 
 
 def test_writing_does_not_hold_up_the_caller_until_the_queue_is_full():

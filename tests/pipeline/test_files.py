@@ -13,8 +13,9 @@ from PIL import Image
 from specforce import Pipeline
 from specforce.engine.auxiliary import check_identity, model_identity
 from specforce.models.lingbot.camera import INTRINSICS
-from specforce.pipeline import mp4
-from specforce.pipeline.media import read_video, video_writer
+from specforce.pipeline import writing as mp4
+from specforce.pipeline.media import read_video
+from specforce.pipeline.writing import video_writer
 from specforce.utils.description import signs_digest, weights_digest
 from specforce.world import Camera, Scene, poses_from_actions, random_actions
 

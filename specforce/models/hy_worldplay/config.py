@@ -1,12 +1,11 @@
 """The sizes of a generator."""
 
-import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
-from ...ops.checks import MAX_WIDTH, check_int
+from ...ops.checks import MAX_WIDTH
 from ...ops.rope import check_split
+from ..shared import check_sizes
 
-MAX_LAYERS = 1024
 CHUNK = 4  # frames that are denoised together
 
 
@@ -31,18 +30,11 @@ class WorldPlayConfig:
     eps: float = 1e-6
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            if field.type is int:
-                check_int(field.name, getattr(self, field.name), 1)
-        if type(self.rope_base) not in (int, float) or not 0 < self.rope_base < math.inf:
-            raise ValueError(f"rope_base must be a positive number; got {self.rope_base!r}")
+        check_sizes(self, widest=MAX_WIDTH // 2)
         if self.dim % (4 * self.num_heads):
             heads = f"num_heads={self.num_heads} heads whose width is a multiple of 4"
             raise ValueError(f"dim must divide into {heads}; got {self.dim}")
         object.__setattr__(self, "rope_split", check_split("rope_split", self.rope_split, self.head_dim))
-        for name, most in (("dim", MAX_WIDTH // 2), ("num_layers", MAX_LAYERS)):
-            if getattr(self, name) > most:
-                raise ValueError(f"{name} must be at most {most}; got {getattr(self, name)}")
 
     @property
     def head_dim(self) -> int:

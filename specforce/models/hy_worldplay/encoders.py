@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ...utils.extras import VIDEO, need
+from ..loading.hub import find_folder, load_part
 from ..offloading import OffloadedEncoder
-from .repository import find_folder, load_part
 from .scene import join_prompt
 
 TEXT_PARTS = ("tokenizer", "text_encoder", "tokenizer_2", "text_encoder_2")

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from .layers import BlockWeights, NumberEmbedder
 from .network import WorldPlay
+from .prefix import BlockWeights, NumberEmbedder
 
 CAMERA_OUT = "img_attn_prope_proj"
 

@@ -10,9 +10,8 @@ from ...engine.generator import PassOps, Traits
 from ...ops.linear import linear_float32
 from ..shared import Network, Residual
 from .config import WorldPlayConfig
-from .layers import BlockWeights, NumberEmbedder
 from .memory import RetrievedMemory
-from .prefix import Prefix
+from .prefix import BlockWeights, NumberEmbedder, Prefix
 
 
 class Block(BlockWeights):

@@ -1,14 +1,49 @@
-"""The rows of the image and the prompt. They never see the video, so they run once, in plain PyTorch."""
+"""The rows of the image and the prompt, which never see the video and so run once, and the layers that both have."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...ops.attention.reference import active_attention_torch
+from ...ops.linear import linear_float32
 from ...ops.norm import rms_norm_torch
 from .config import WorldPlayConfig
-from .layers import BlockWeights, NumberEmbedder
+
+WAVES = 128
+
+
+class NumberEmbedder(nn.Module):
+    """Of timesteps or of actions: from [T] to float32 [T, width]."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.first = nn.Linear(2 * WAVES, dim)
+        self.second = nn.Linear(dim, dim)
+
+    def forward(self, numbers: Tensor, dtype: torch.dtype) -> Tensor:
+        steps = torch.arange(WAVES, dtype=torch.float32, device=numbers.device)
+        angles = numbers.float()[:, None] * torch.exp(-math.log(10000) * steps / WAVES)  # float32, as in training
+        hidden = linear_float32(self.first, torch.cat([angles.cos(), angles.sin()], 1), dtype)
+        return linear_float32(self.second, F.silu(hidden), dtype)
+
+
+class BlockWeights(nn.Module):
+    """One stream's half of a block. Its output layer takes the results of so many `attentions`."""
+
+    def __init__(self, config: WorldPlayConfig, attentions: int) -> None:
+        super().__init__()
+        dim = config.dim
+        self.modulation = nn.Linear(dim, 6 * dim)
+        self.qkv = nn.Linear(dim, 3 * dim)
+        self.out = nn.Linear(attentions * dim, dim)
+        self.ffn_in = nn.Linear(dim, config.ffn_dim)
+        self.ffn_out = nn.Linear(config.ffn_dim, dim)
+        self.q_norm = nn.Parameter(torch.ones(config.head_dim))
+        self.k_norm = nn.Parameter(torch.ones(config.head_dim))
+
 
 REFINER_BLOCKS = 2
 WORDS, GLYPHS, VISION = range(3)  # the entries of `Prefix.kinds`
@@ -20,8 +55,7 @@ class Norm(nn.LayerNorm):
 
 def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """From [N, H, D] to [N, width]."""
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1).flatten(1)
+    return active_attention_torch(q[None], k[None], v[None], None, None, None, q.shape[2] ** -0.5)[0].flatten(1)
 
 
 class VisionProjection(nn.Module):

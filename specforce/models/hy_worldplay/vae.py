@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .repository import load_part
+from ..loading.hub import load_part
 
 History = dict[nn.Module, Tensor]  # what each layer keeps of the frames so far
 

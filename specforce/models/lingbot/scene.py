@@ -33,7 +33,7 @@ class EncodedImage:
         grey = torch.zeros_like(self.pixels).expand(-1, -1, 4, -1, -1)
         latents, state = codec.encode(self.pixels, None)
         self.latents = [latents]
-        while len(self.latents) < min(frames or ENCODER_REACH, ENCODER_REACH) and not self._has_settled():
+        while len(self.latents) < (frames or ENCODER_REACH) and not self._has_settled():
             latents, state = codec.encode(grey, state)
             self.latents.append(latents)
 

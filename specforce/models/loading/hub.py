@@ -1,24 +1,46 @@
-"""Fetching from Hugging Face, or from its cache when offline."""
+"""Published networks: fetching them from Hugging Face or its cache, and loading them with their own libraries."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ...utils.extras import VIDEO, need
+from ...utils.files import first_few
 
 
 def fetch_file(repo: str, file: str, instead: str) -> Path:
-    return _fetch(lambda hub: hub.hf_hub_download(repo, file), repo, instead)
+    with _hub(repo, instead) as hub:
+        return Path(hub.hf_hub_download(repo, file))
 
 
 def fetch_folder(repo: str, patterns: list[str], instead: str) -> Path:
-    return _fetch(lambda hub: hub.snapshot_download(repo, allow_patterns=patterns), repo, instead)
+    with _hub(repo, instead) as hub:
+        return Path(hub.snapshot_download(repo, allow_patterns=patterns))
 
 
-def _fetch(download: Callable[[Any], str], repo: str, instead: str) -> Path:
+@contextmanager
+def _hub(repo: str, instead: str) -> Iterator[Any]:
     hub = need("huggingface_hub", VIDEO)
     try:
-        return Path(download(hub))
+        yield hub
     except Exception as error:  # its errors share no base, and differ from release to release
-        cause = " ".join(str(error).split())[:600]  # "not found" and "gated" come after its first line
+        cause = " ".join(str(error).split())
         raise OSError(f"cannot fetch {repo} ({cause}); give a local copy as {instead} (--{instead})") from error
+
+
+def find_folder(base: Path, name: str) -> Path:
+    if not (base / name).is_dir():
+        raise FileNotFoundError(f"base must be a repository in diffusers' layout; {base} has no folder {name}")
+    return base / name
+
+
+def load_part(base: Path, name: str, library: str, kind: str, **options: Any) -> Any:
+    """The network of class `kind` in a folder. Its library would leave a missing tensor random."""
+    folder = find_folder(base, name)
+    network, loading_info = getattr(need(library, VIDEO), kind).from_pretrained(
+        folder, use_safetensors=True, output_loading_info=True, **options
+    )
+    if missing := sorted(loading_info["missing_keys"]):
+        raise ValueError(f"{folder} is no whole {kind}: it lacks {first_few(missing)}")
+    return network

@@ -1,11 +1,9 @@
 """The sizes of a generator."""
 
-import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
-from ...ops.checks import MAX_WIDTH, check_int
-
-MAX_LAYERS = 1024
+from ...ops.checks import MAX_WIDTH
+from ..shared import check_sizes
 
 
 @dataclass(frozen=True)
@@ -25,11 +23,7 @@ class WanConfig:
     camera: bool = False  # a world model, whose further input channels hold an image
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            if field.type is int:
-                check_int(field.name, getattr(self, field.name), 1)
-        if not isinstance(self.eps, (int, float)) or not 0 < self.eps < math.inf:
-            raise ValueError(f"eps must be a positive number; got {self.eps!r}")
+        check_sizes(self, widest=MAX_WIDTH)
         if self.dim % (2 * self.num_heads):
             raise ValueError(f"dim must divide into num_heads={self.num_heads} heads of even width; got {self.dim}")
         if self.freq_dim % 2:
@@ -38,9 +32,6 @@ class WanConfig:
             rule = "exceed" if self.camera else "equal"
             kind = "world" if self.camera else "text-to-video"
             raise ValueError(f"in_dim must {rule} out_dim={self.out_dim} in a {kind} model; got {self.in_dim}")
-        for name, most in (("dim", MAX_WIDTH), ("num_layers", MAX_LAYERS)):
-            if getattr(self, name) > most:
-                raise ValueError(f"{name} must be at most {most}; got {getattr(self, name)}")
 
     @property
     def head_dim(self) -> int:

@@ -18,12 +18,13 @@ from .benchmark import BENCHMARK
 from .config import WanConfig
 from .names import checkpoint_views
 from .network import Wan
-from .repository import has_part
+from .repository import PARTS, find_part, has_part
 from .text import TextEncoder
 from .tiny_decoder import TinyDecoder, tiny_dtype
 from .vae import WanVae
 
 BASE = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
+TEXT_ENCODER = ("Wan-AI/Wan2.1-T2V-1.3B", PARTS["text_encoder"])  # in bfloat16, and so half the size of the base's
 TINY_DECODER = ("lightx2v/Autoencoders", "taew2_1.safetensors")  # a copy; its author publishes on GitHub
 
 UNNAMED = Preset(base=BASE)
@@ -80,8 +81,10 @@ class WanFamily(Family):
 
     def text_encoder(self, parts: Parts) -> Any:
         model = parts.model
-        base = parts.folder("tokenizer", "text_encoder")
-        return TextEncoder(base, model.device, model.dtype, model.config.text_len, parts.keep_text_encoder)
+        tokenizer = find_part(parts.folder("tokenizer"), "tokenizer")
+        weights = find_part(parts.base, "text_encoder") if parts.base else fetch_file(*TEXT_ENCODER, "base")
+        limit = model.config.text_len
+        return TextEncoder(tokenizer, weights, model.device, model.dtype, limit, parts.keep_text_encoder)
 
     def codec(self, parts: Parts) -> Codec:
         return WanVae(parts.folder("vae"), parts.model.device, parts.model.dtype)

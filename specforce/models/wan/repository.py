@@ -1,4 +1,4 @@
-"""The text encoder and the VAE from Wan's own repository, as the classes that a diffusers folder gives."""
+"""The text encoder and the VAE, from a diffusers folder or from Wan's own repository."""
 
 import re
 from pathlib import Path
@@ -9,10 +9,12 @@ from torch import Tensor, nn
 
 from ...utils.extras import VIDEO, need
 from ...utils.files import check_tensors
+from ..loading.hub import load_part
 from ..loading.sources import Weights
 
 # What stands in place of each folder of diffusers' layout.
 PARTS = {"tokenizer": "google/umt5-xxl", "text_encoder": "models_t5_umt5-xxl-enc-bf16.pth", "vae": "Wan2.1_VAE.pth"}
+ATTENTION = {"attn_implementation": "eager"}  # with SDPA, cuDNN would make a plan for each length of prompt
 TO_TRANSFORMERS = {
     r"^token_embedding\.": "shared.",
     r"^norm\.": "encoder.final_layer_norm.",
@@ -38,8 +40,13 @@ def find_part(base: Path, name: str) -> Path:
     return base / (name if (base / name).is_dir() else PARTS[name])
 
 
-def load_vae(file: Path) -> Any:
+def load_vae(base: Path) -> Any:
     """An AutoencoderKLWan. The latents' statistics are in Wan's code, not its file, and are that class's defaults."""
+    if (file := find_part(base, "vae")).is_dir():
+        vae = load_part(base, "vae", "diffusers", "AutoencoderKLWan")
+        if vae.config.get("patch_size"):
+            raise ValueError(f"{file} must be Wan 2.1's VAE; got one with patches, like Wan 2.2's")
+        return vae
     diffusers = need("diffusers", VIDEO)
     from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
 
@@ -50,7 +57,9 @@ def load_vae(file: Path) -> Any:
 
 
 def load_text_encoder(file: Path, dtype: torch.dtype) -> Any:
-    """A UMT5EncoderModel, whose sizes are read off the tensors."""
+    """A UMT5EncoderModel, from its folder or from Wan's file, whose tensors give its sizes."""
+    if file.is_dir():
+        return load_part(file.parent, file.name, "transformers", "UMT5EncoderModel", dtype=dtype, **ATTENTION)
     transformers = need("transformers", VIDEO)
     tensors = _read(file, dtype)
     vocabulary, width = _shape(file, tensors, "token_embedding.weight")
@@ -64,6 +73,7 @@ def load_text_encoder(file: Path, dtype: torch.dtype) -> Any:
         num_heads=heads,
         relative_attention_num_buckets=buckets,
         feed_forward_proj="gated-gelu",
+        **ATTENTION,
     )
     with torch.device("meta"):
         model = transformers.UMT5EncoderModel(config)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...utils.extras import VIDEO, need
 from ..offloading import OffloadedEncoder
-from .repository import find_part, load_text_encoder
+from .repository import load_text_encoder
 
 
 def clean_prompt(prompt: str) -> str:
@@ -28,24 +28,15 @@ def _load_tokenizer(folder: Path) -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_file=str(file), pad_token="<pad>")
 
 
-def _from_diffusers(folder: Path, dtype: torch.dtype) -> Any:
-    model, loading_info = need("transformers", VIDEO).UMT5EncoderModel.from_pretrained(
-        folder, dtype=dtype, use_safetensors=True, output_loading_info=True
-    )
-    if missing := sorted(loading_info["missing_keys"]):  # it would leave them random
-        raise ValueError(f"{folder} lacks {', '.join(missing[:4])}")
-    return model
-
-
 class TextEncoder(OffloadedEncoder):
     """From prompts to [B, L, text_dim], zero past each prompt's end."""
 
-    def __init__(self, base: Path, device: torch.device, dtype: torch.dtype, limit: int, stays: bool) -> None:
-        self.tokenizer = _load_tokenizer(find_part(base, "tokenizer"))
+    def __init__(
+        self, tokenizer: Path, weights: Path, device: torch.device, dtype: torch.dtype, limit: int, stays: bool
+    ) -> None:
+        self.tokenizer = _load_tokenizer(tokenizer)
         dtype = torch.float32 if dtype == torch.float16 else dtype  # T5 overflows float16
-        source = find_part(base, "text_encoder")
-        model = _from_diffusers(source, dtype) if source.is_dir() else load_text_encoder(source, dtype)
-        super().__init__(model, device, stays)
+        super().__init__(load_text_encoder(weights, dtype), device, stays)
         self.limit = limit
 
     @torch.no_grad()

@@ -6,15 +6,16 @@ import re
 from pathlib import Path
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from ...ops.checks import FLOATS, check_shape
 from ...utils.files import check_tensors
 from ...utils.memory import usable_device
 from ..loading.sources import Weights
-from .tiny_network import LATENT_CHANNELS, TinyNetwork
 
 State = tuple[Tensor, ...]
+LATENT_CHANNELS = 16
 LEAD_IN = 3  # frames that the network makes before a video's first
 FRAMES_AT_ONCE = 4  # latent frames of all videos together; it bounds the activations' memory
 FAMILY = re.compile(r"lighttae|tae(w2|hv|hy|cvx|os|ltx|sd|f1)")
@@ -37,7 +38,7 @@ class TinyDecoder:
     channels = LATENT_CHANNELS
     path: Path | None = None  # that it was loaded from
 
-    def __init__(self, network: TinyNetwork, device: torch.device, dtype: torch.dtype, light: bool = False) -> None:
+    def __init__(self, network: "TinyNetwork", device: torch.device, dtype: torch.dtype, light: bool = False) -> None:
         self.device = device
         self.dtype = dtype
         self.light = light
@@ -119,12 +120,12 @@ def random_decoder(device: torch.device | str = "cpu", dtype: torch.dtype = torc
     return TinyDecoder(network, torch.device(device), dtype)
 
 
-def _outline() -> TinyNetwork:
+def _outline() -> "TinyNetwork":
     with torch.device("meta"):
         return TinyNetwork().requires_grad_(False)
 
 
-def _read_network(path: Path) -> TinyNetwork:
+def _read_network(path: Path) -> "TinyNetwork":
     weights = Weights(path, ("state_dict",))
     network = _outline()
     wanted = {name: list(tensor.shape) for name, tensor in network.state_dict().items()}
@@ -163,3 +164,73 @@ def _check_inputs(latents: Tensor, state: State | None) -> None:
     if state is not None and (len(state[0]), *state[0].shape[2:]) != (len(latents), *latents.shape[3:]):
         earlier = f"batch {len(state[0])} and size {list(state[0].shape[2:])}"
         raise ValueError(f"the state is that of a video of {earlier}; got latents {list(latents.shape)}")
+
+
+class MemoryBlock(nn.Module):
+    """A residual block that also sees its input of the frame before."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.conv = nn.Sequential(
+            _conv(2 * channels, channels),
+            nn.ReLU(inplace=True),
+            _conv(channels, channels),
+            nn.ReLU(inplace=True),
+            _conv(channels, channels),
+        )
+
+    def forward(self, x: Tensor, before: Tensor) -> Tensor:
+        """`before` is each video's frame before the first of `x`."""
+        past = torch.cat([before, x])[: len(x)]
+        return self.conv(torch.cat([x, past], 1)).add_(x).relu_()
+
+
+class Enlarge(nn.Module):
+    """Turns each frame into `frames` frames of twice the height and width.
+
+    The original enlarges before its 1x1 convolution. The two commute, and this order takes a quarter of the work.
+    """
+
+    def __init__(self, channels: int, frames: int) -> None:
+        super().__init__()
+        self.frames = frames
+        self.conv = nn.Conv2d(channels, frames * channels, 1, bias=False)
+
+    def forward(self, x: Tensor, batch: int) -> Tensor:
+        _, channels, height, width = x.shape
+        grown = self.conv(x).permute(0, 2, 3, 1).reshape(-1, batch, height, width, self.frames, channels)
+        in_order = grown.movedim(4, 1).reshape(-1, height, width, channels)
+        return F.interpolate(in_order.permute(0, 3, 1, 2), scale_factor=2, mode="nearest")
+
+
+class TinyNetwork(nn.Module):
+    """A layer's index is that of its keys in the published files, which the `Identity` layers keep in place.
+
+    Activations are [frames * videos, C, H, W], with all videos' first frames first.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.decoder = nn.ModuleList([nn.Identity(), _conv(LATENT_CHANNELS, 256), nn.ReLU(inplace=True)])
+        for channels, frames, narrower in ((256, 1, 128), (128, 2, 64), (64, 2, 64)):
+            self.decoder.extend(MemoryBlock(channels) for _ in range(3))
+            self.decoder.extend([nn.Identity(), Enlarge(channels, frames), _conv(channels, narrower, bias=False)])
+        self.decoder.extend([nn.ReLU(inplace=True), _conv(64, 3)])
+
+    def forward(self, x: Tensor, batch: int, past: tuple[Tensor, ...] | None) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """RGB near [0, 1], and each memory block's last input, which is the `past` of the next call."""
+        last_inputs: list[Tensor] = []
+        for layer in self.decoder:
+            if isinstance(layer, MemoryBlock):
+                before = torch.zeros_like(x[:batch]) if past is None else past[len(last_inputs)]
+                last_inputs.append(x[-batch:].clone())  # a view would keep the whole chunk alive
+                x = layer(x, before)
+            elif isinstance(layer, Enlarge):
+                x = layer(x, batch)
+            else:
+                x = layer(x)
+        return x, tuple(last_inputs)
+
+
+def _conv(inputs: int, outputs: int, bias: bool = True) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, 3, padding=1, bias=bias)

@@ -6,16 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...utils.extras import VIDEO, need
-from .repository import find_part, load_vae
+from .repository import load_vae
 
 
 class WanVae:
     """diffusers' AutoencoderKLWan. Its own calls start a new video each time, so this calls its encoder and decoder."""
 
     def __init__(self, base: Path, device: torch.device, dtype: torch.dtype) -> None:
-        source = find_part(base, "vae")
-        vae = _from_diffusers(source) if source.is_dir() else load_vae(source)
+        vae = load_vae(base)
         self.vae = torch.nn.Module.to(vae, device)
         self.vae.post_quant_conv.to(dtype)  # the encoder stays in float32, as in Wan's code
         self.vae.decoder.to(dtype)
@@ -45,13 +43,3 @@ class WanVae:
         pieces = [self.vae.encoder(x.to(self.device, torch.float32), feat_cache=cache, feat_idx=[0]) for x in groups]
         means = self.vae.quant_conv(torch.cat(pieces, 2)).chunk(2, 1)[0]
         return (means - self.mean) / self.std, cache
-
-
-def _from_diffusers(folder: Path) -> Any:
-    autoencoder = need("diffusers", VIDEO).AutoencoderKLWan
-    vae, loading_info = autoencoder.from_pretrained(folder, use_safetensors=True, output_loading_info=True)
-    if missing := sorted(loading_info["missing_keys"]):
-        raise ValueError(f"{folder} lacks {', '.join(missing[:4])}")
-    if vae.config.get("patch_size"):
-        raise ValueError(f"{folder} must be Wan 2.1's VAE; got one with patches, like Wan 2.2's")
-    return vae
