@@ -25,7 +25,6 @@ class Config:
     text_dim: int = 8
     text_len: int = 16
     eps: float = 1e-6
-    camera: bool = False
 
 
 class AttentionOnly(nn.Module):

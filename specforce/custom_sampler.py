@@ -15,7 +15,7 @@ from .engine.patches import to_latents, to_tokens
 from .engine.request import Request
 from .engine.video import Video
 from .ops.checks import FLOATS, check_dtype, check_int, check_same, check_shape
-from .rollout import Rollout, inference, start_video
+from .rollout import Rollout, check_weights, inference, start_video
 from .utils.keywords import check_keywords
 
 SAMPLERS_OWN = {"schedule", "seed", "noise", "initial_latents"}  # keywords of `stream` that only its sampler reads
@@ -76,6 +76,7 @@ class OpenVideo:
         check_same("device", model=video.all_tokens.mask, latents=latents, active=active)
         if not video.begun:
             with inference(video.model):
+                check_weights(video)
                 self._rollout.update_prompt(video)
         return video
 

@@ -14,6 +14,7 @@ from .engine.runner import Runner
 from .engine.video import Video
 from .engine.workspace import lease
 from .method import Denoised, Method
+from .parallel.exchange import check_same
 from .parallel.sequence import SharedRunner, check_ranks_agree
 from .utils.nvtx import named_range
 
@@ -49,7 +50,11 @@ class Rollout:
     def update_prompt(self, video: Video) -> None:
         """Switch to the prompt that takes effect with this chunk, if there is one."""
         request = self.request
-        if (prompt := request.prompt_at(self.start)) is not None:
+        prompt = request.prompt_at(self.start)
+        if request.config.ranks > 1 and self.start:
+            switch = {"the prompt that is switched to": prompt, "its text": prompt is None or request.texts.get(prompt)}
+            check_same(switch, request.config.group, request.layout.device)
+        if prompt is not None:
             first = video.tracks.index(self.tracks[0])
             switching = [first + b for b in request.switching_videos(self.prompt, prompt)]
             video.set_prompt(prompt, request.config.keep_sink, only=switching)
@@ -92,6 +97,7 @@ def next_chunks(video: Video, rollouts: abc.Sequence[Rollout], method: Method) -
     starts = [each.start for each in rollouts]
     numbers = ", ".join(str(-(-start // video.window.chunk)) for start in starts)
     with inference(model), named_range(f"chunk {numbers}", model.device):
+        check_weights(video)
         for each in rollouts:
             each.update_prompt(video)
         is_given = starts[0] < video.given
@@ -102,6 +108,11 @@ def next_chunks(video: Video, rollouts: abc.Sequence[Rollout], method: Method) -
         Chunk(latents.clone(), depths.clone(), start, made.cheap_passes, None, video.saturation())
         for latents, depths, start in zip(made.latents.split(sizes), made.depths.split(sizes), starts, strict=True)
     ]
+
+
+def check_weights(video: Video) -> None:
+    if video.runner.has_old_weights():
+        raise RuntimeError("the model's weights have changed under a video in progress, whose keys the old ones made")
 
 
 def _given_chunk(video: Video, request: Request) -> Denoised:

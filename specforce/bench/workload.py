@@ -22,7 +22,7 @@ from ..models.units import WAN
 from ..ops.checks import check_int, check_shape
 from ..pipeline import Pipeline
 from ..pipeline.policies import FIRST_LAYER
-from ..pipeline.weights import configured_window
+from ..pipeline.weights import checkpoint_window
 from ..refresh.kv_refresh import KVRefresh
 from ..refresh.maps import FORMAT, RefreshMaps, default_rank
 from ..utils.inputs import read_tensor
@@ -70,7 +70,7 @@ class Workload:
             model, name = random_model(config, device=device, dtype=dtype), f"random weights, shape {shape}"
         pipe = Pipeline(with_precision(model, self.precision), family_of(model).default, name)
         if self.window or self.model:
-            pipe.window = self.window or configured_window(pipe.family, self.model, pipe.window)
+            pipe.window = self.window or checkpoint_window(pipe.family, self.model, pipe.window)
         return pipe
 
     def outline(self) -> tuple[str, Any, Window]:

@@ -2,11 +2,9 @@
 
 import copy
 import os
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -25,14 +23,17 @@ def model_identity(model: Generator, name: str) -> dict[str, str]:
     return {"model": name, "fingerprint": model.fingerprint(), "signs": signs_digest(model), "width": width}
 
 
-def check_identity(what: object, identity: dict[str, str], model: Generator) -> None:
-    """Refuse what was made for another width, and warn of what was made for other weights."""
+def check_identity(what: object, identity: dict[str, str], model: Generator, other_weights: bool = False) -> None:
+    """Refuse what was made for another width; or for other weights, unless the user allows those."""
     if str(identity.get("width")) != str(model.config.dim):
         made_for = f"{identity.get('model')}, of width {identity.get('width')}"
         raise ValueError(f"{what} was made for {made_for}; this model's width is {model.config.dim}")
+    if other_weights:
+        return
     has_other_signs = "signs" in identity and identity["signs"] != signs_digest(model)
     if has_other_signs or identity.get("fingerprint") != model.fingerprint():
-        warnings.warn(f"{what} was made for {identity.get('model')}, whose weights differ from these", stacklevel=2)
+        cure = "make it again for these, or pass other_weights=True (--other-weights)"
+        raise ValueError(f"{what} was made for {identity.get('model')}, whose weights differ from these: {cure}")
 
 
 def save_auxiliary(path: Path, kind: str, network: nn.Module, metadata: dict[str, Any]) -> None:
@@ -43,7 +44,10 @@ def save_auxiliary(path: Path, kind: str, network: nn.Module, metadata: dict[str
 class AuxiliaryNetwork(Generic[Network]):
     """A network from a file. `build` makes its outline from the file's metadata."""
 
-    def __init__(self, path: str | os.PathLike[str], kind: str, build: Callable[[dict[str, str]], Network]) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], kind: str, build: Callable[[dict[str, str]], Network], other_weights: bool
+    ) -> None:
+        self._other_weights = other_weights
         self.path = Path(path).expanduser()
         file = open_tensors(self.path)
         check_format(self.path, file.metadata(), kind, VERSION)
@@ -60,13 +64,9 @@ class AuxiliaryNetwork(Generic[Network]):
         self.network.load_state_dict(tensors, assign=True)
         self.network.requires_grad_(False)
         self._copies: dict[tuple[torch.device, torch.dtype], Network] = {}
-        self._checked: WeakSet[Generator] = WeakSet()
 
     def check(self, model: Generator) -> None:
-        """Once for each model, as its fingerprint takes time and a read from the device."""
-        if model not in self._checked:
-            check_identity(self.path, self.metadata, model)
-            self._checked.add(model)
+        check_identity(self.path, self.metadata, model, self._other_weights)
 
     def described(self) -> dict[str, Any]:
         return {"weights": self.network}

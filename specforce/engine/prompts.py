@@ -1,6 +1,5 @@
 """Checking prompt embeddings, and deciding at which chunk each takes effect."""
 
-import warnings
 from collections.abc import Mapping
 
 import torch
@@ -58,13 +57,12 @@ def is_same_prompt(one: Tensor, other: Tensor) -> bool:
 
 
 def by_chunk(prompts: dict[int, Tensor], frames: int | None, chunk: int, lead: int = 0) -> dict[int, Tensor]:
-    """A switch takes effect at the first chunk that starts at or after it; of several there, the last."""
-    starts = {}
+    """A switch takes effect at the first chunk that starts at or after it. One that never would is refused."""
+    keys: dict[int, int] = {}
     for frame in sorted(prompts):
         start = frame and lead + -(-(frame - lead) // chunk) * chunk
         if frames is not None and start >= frames:
-            message = f"prompt_embeds[{frame}] is ignored: the last chunk starts at frame {frames - chunk}"
-            warnings.warn(message, stacklevel=4)
-        else:
-            starts[start] = prompts[frame]
-    return starts
+            raise ValueError(f"the prompt for frame {frame} comes after the last chunk's start, {frames - chunk}")
+        if keys.setdefault(start, frame) != frame:
+            raise ValueError(f"the prompts for frames {keys[start]} and {frame} fall on one chunk, at frame {start}")
+    return {start: prompts[frame] for start, frame in keys.items()}

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ops
+from ..utils.description import weights_version
 from ..utils.nvtx import named_range
 from .attention import plan_attention
 from .generator import Generator
@@ -24,6 +25,8 @@ class Runner:
         self.workspace = workspace
         self.layout = workspace.layout
         self.watch: Callable[[Tensor], object] | None = None  # see Pass.watch. A replay would not call it
+        self.is_writing_history = False  # it stays so if a pass with clean rows is cut short
+        self._weights = weights_version(model)
         self._modulations: dict[tuple[float, ...], Tensor] = {}
 
     def run(self, *segments: Segment, recurs: bool = True) -> tuple[Tensor, Tensor]:
@@ -35,10 +38,17 @@ class Runner:
         graphs = self.workspace.graphs
         name = " + ".join(f"{segment.rows} {'clean ' * segment.clean}rows" for segment in planned)
         with named_range(f"pass: {name}", self.model.device):
+            self.is_writing_history = segments[0].clean
             if graphs is None or self.watch or not recurs:
-                return self._compute(planned)
-            flow, hidden = graphs.run("pass", self._compute, planned)
-            return flow, hidden
+                flow, hidden = self._compute(planned)
+            else:
+                flow, hidden = graphs.run("pass", self._compute, planned)
+            self.is_writing_history = False
+        return flow, hidden
+
+    def has_old_weights(self) -> bool:
+        """Whether the model has changed since its keys, modulation and graphs were made."""
+        return self._weights != weights_version(self.model)
 
     def execute(self, function: Callable[..., None], *arguments: object) -> None:
         """`function(self, *arguments)`, for work beside the passes that only writes to the workspace."""

@@ -144,6 +144,10 @@ class Video:
             track.start = self.layout.chunk_frames(track.start).stop
         self._segment = None
 
+    def restart_chunk(self) -> None:
+        """Forget the current chunk's steps. Its next first step writes all their keys again."""
+        self._segment = None
+
     def write_pending(self) -> None:
         """Run the clean pass that the current chunk still needs, as a pass of its own."""
         self._history.write_pending()

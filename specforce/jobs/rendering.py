@@ -15,10 +15,9 @@ from ..engine.request import Request
 from ..generation import Stream, collect
 from ..models.wan.vae import WanVae
 from ..pipeline.decoding import DecodingTime, decoded
-from ..pipeline.media import Write
 from ..pipeline.panels import LABEL, enlargement, side_by_side
 from ..pipeline.policies import Policy
-from ..pipeline.writing import check_video_output, video_writer
+from ..pipeline.writing import Write, check_video_output, video_writer
 from ..rollout import Chunk
 from ..speculative import SpeculativeForcing
 from ..utils.files import write_tensors

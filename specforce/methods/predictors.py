@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, InitVar, dataclass, field
 from typing import ClassVar
 
 import torch
@@ -16,7 +16,7 @@ from ..engine.video import Video
 from ..models.wan.config import WanConfig
 from ..models.wan.network import Block, Residual, Wan
 from . import parts
-from .catalogue import Entry, add_entry
+from .catalogue import Entry, Parsers, add_entry, boolean
 from .step_pattern import State, Step, StepPatternMethod
 
 FORMAT = "specforce-predictor"
@@ -98,13 +98,15 @@ class DisCa(Predicting):
     OWN_KINDS: ClassVar[tuple[str, ...]] = KINDS[:1]
     path: str | os.PathLike[str]
     predictor: AuxiliaryNetwork[Predictor] = field(init=False, repr=False)
+    _: KW_ONLY
+    other_weights: InitVar[bool] = False  # use it although it was made for other weights of this width
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, other_weights: bool) -> None:  # type: ignore[override]
         super().__post_init__()
         name = type(self).__name__
         if not self.full_first_chunk:
             raise ValueError(f"{name} always gives the first chunk every step; got full_first_chunk=False")
-        object.__setattr__(self, "predictor", AuxiliaryNetwork(self.path, FORMAT, _outline))
+        object.__setattr__(self, "predictor", AuxiliaryNetwork(self.path, FORMAT, _outline, other_weights))
         if (kind := self.predictor.network.kind) not in self.OWN_KINDS:
             raise ValueError(f"{name} takes a predictor of kind {' or '.join(self.OWN_KINDS)}; {self.path} is {kind}")
 
@@ -129,5 +131,6 @@ class ATC(DisCa):
     OWN_KINDS = KINDS[1:]
 
 
-add_entry(Entry("disca", DisCa, {"path": str, "schedule": str}, required=("path",)))
-add_entry(Entry("atc", ATC, {"path": str, "schedule": str}, required=("path",)))
+OPTIONS: Parsers = {"path": str, "schedule": str, "other_weights": boolean}
+add_entry(Entry("disca", DisCa, OPTIONS, required=("path",)))
+add_entry(Entry("atc", ATC, OPTIONS, required=("path",)))

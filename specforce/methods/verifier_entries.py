@@ -36,7 +36,7 @@ add_entry(
     Entry(
         "learned",
         verifiers.Learned,
-        {"path": str, "ratio": float, "epsilon": float, **SHARED_OPTIONS},
+        {"path": str, "ratio": float, "epsilon": float, "other_weights": boolean, **SHARED_OPTIONS},
         knobs=("epsilon",),
         defaults=lambda target: {"path": target.head, "ratio": target.head_ratio, "epsilon": target.epsilon},
         required=("path",),

@@ -86,6 +86,7 @@ class Family(ABC):
     presets: ClassVar[Mapping[str, Preset]]
     default: ClassVar[Preset]  # the settings of a checkpoint that has no name
     benchmark: ClassVar[Benchmark] = Benchmark()
+    downloads: ClassVar[Mapping[str, Sequence[str]]] = {}  # by repository, the files and folders of its parts
     has_camera: ClassVar[bool] = False  # it starts from an image and follows a path
     size_follows_image: ClassVar[bool] = False  # unless a call gives one
 

@@ -1,5 +1,6 @@
 """Camera poses, as both world models read them."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from zipfile import BadZipFile
 import numpy as np
 from torch import Tensor
 
+from ..utils.files import check_no_pointer
 from .units import Units
 
 MAX_FILE_BYTES = 256 << 20
@@ -20,15 +22,26 @@ def read_array(name: str, value: Any) -> np.ndarray:
         origin = f"{name} ({value})"
         if file.stat().st_size > MAX_FILE_BYTES or not file.is_file():
             raise ValueError(f"{origin} must be a file of at most {MAX_FILE_BYTES >> 20} MiB")
+        check_no_pointer(file)
     try:
         if file is not None:
             value = np.load(file, mmap_mode="r", allow_pickle=False)
+            value = _unzipped(value) if isinstance(value, np.lib.npyio.NpzFile) else value
         array = np.array(value.cpu().numpy() if isinstance(value, Tensor) else value, dtype=np.float64)
-    except (ValueError, TypeError, EOFError, BadZipFile):
-        raise ValueError(f"{origin} must be an array of numbers, or a whole .npy file of one") from None
+    except (ValueError, TypeError, KeyError, EOFError, BadZipFile):
+        forms = "an array of numbers, a whole .npy file of one, or ViPE's .npz with every frame"
+        raise ValueError(f"{origin} must be {forms}") from None
     if not np.isfinite(array).all():
         raise ValueError(f"{origin} must be finite; got NaN or infinity")
     return array
+
+
+def _unzipped(file: Any) -> np.ndarray:
+    """ViPE saves the numbers of the frames beside their data."""
+    with file:
+        if sum(entry.file_size for entry in file.zip.infolist()) > MAX_FILE_BYTES or (np.diff(file["inds"]) != 1).any():
+            raise ValueError
+        return file["data"]
 
 
 def checked_poses(poses: np.ndarray) -> np.ndarray:
@@ -48,3 +61,13 @@ def check_covers(covered: int | None, frames: int | None, units: Units) -> None:
     if covered and frames and covered < frames:
         has, asked = map(units.video_frames, (covered, frames))
         raise ValueError(f"the camera path ends after {has} frames; got {asked}")
+
+
+def rotation(axis: int, degrees: float) -> np.ndarray:
+    """[4, 4], about x, y or z."""
+    cos = math.cos(math.radians(degrees))
+    sin = math.sin(math.radians(degrees))
+    plane = [(axis + 1) % 3, (axis + 2) % 3]
+    motion = np.eye(4)
+    motion[np.ix_(plane, plane)] = [[cos, -sin], [sin, cos]]
+    return motion

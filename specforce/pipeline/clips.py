@@ -3,14 +3,19 @@
 import itertools
 import math
 import statistics
+import struct
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ..utils.extras import VIDEO, need
+from ..utils.files import check_no_pointer
 
 ANIMATIONS = (".gif", ".webp", ".png", ".apng")
+HDR_CURVES = {16: "PQ", 18: "HLG"}  # by FFmpeg's numbers
+WIDE_PRIMARIES = {9: "BT.2020", 11: "DCI-P3", 12: "Display P3"}
 MAX_STORED_FRAMES = 16384  # before resampling
 
 
@@ -22,7 +27,7 @@ def clip_frames(path: Path, fps: int | None) -> Iterator[tuple[Any, int]]:
         raise ValueError(f"{path} must have at most {MAX_STORED_FRAMES} frames; cut it to its end")
     for (frame, _), count in zip(_stored_frames(path), _counts(path, durations, fps), strict=True):
         if count:
-            yield frame if _is_animation(path) else frame.to_image().rotate(frame.rotation, expand=True), count
+            yield frame if _is_animation(path) else _as_shown(path, *frame), count
 
 
 def _counts(path: Path, durations: list[float], fps: int | None) -> list[int]:
@@ -54,30 +59,53 @@ def _stored_frames(path: Path) -> Iterator[tuple[Any, float]]:
     return _animation_frames(path) if _is_animation(path) else _video_frames(path)
 
 
-def _animation_frames(path: Path) -> Iterator[tuple[Any, float]]:
-    from PIL import Image, ImageOps, ImageSequence
+@contextmanager
+def opened_image(path: Path) -> Iterator[Any]:
+    from PIL import Image
 
+    check_no_pointer(path)
     try:
         with Image.open(path) as file:
-            first = int(file.info.get("default_image", False))  # an APNG's picture for viewers that do not animate
-            for frame in itertools.islice(ImageSequence.Iterator(file), first, None):
-                image = ImageOps.exif_transpose(frame)  # this loads it, and only then is a WebP's duration known
-                yield image, frame.info.get("duration", 0) / 1000
+            yield file
     except Image.DecompressionBombError as error:
         raise ValueError(f"{path} is too large: {error}") from None
 
 
+def _animation_frames(path: Path) -> Iterator[tuple[Any, float]]:
+    from PIL import ImageOps, ImageSequence
+
+    with opened_image(path) as file:
+        first = int(file.info.get("default_image", False))  # an APNG's picture for viewers that do not animate
+        for frame in itertools.islice(ImageSequence.Iterator(file), first, None):
+            image = ImageOps.exif_transpose(frame)  # this loads it, and only then is a WebP's duration known
+            yield image, frame.info.get("duration", 0) / 1000
+
+
+def _as_shown(path: Path, frame: Any, aspect: float) -> Any:
+    """A frame of FFmpeg's as a PIL image, with square pixels, mirrored and turned as a player would."""
+    from PIL import Image, ImageOps
+
+    if space := HDR_CURVES.get(frame.color_trc) or WIDE_PRIMARIES.get(frame.color_primaries):
+        raise ValueError(f"{path} is in {space}, and the models know only SDR: export it as SDR, in BT.709")
+    image = Image.fromarray(frame.to_ndarray(format="rgba", width=round(frame.width * aspect), height=frame.height))
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else struct.unpack("5i", bytes(matrix)[:20])
+    return (ImageOps.flip(image) if a * d < b * c else image).rotate(frame.rotation, expand=True)
+
+
 def _video_frames(path: Path) -> Iterator[tuple[Any, float]]:
     av = need("av", VIDEO)
+    check_no_pointer(path)
     try:
         with path.open("rb") as file, av.open(file) as container:  # a name could read as one of FFmpeg's protocols
             if not container.streams.video:
                 raise ValueError(f"{path} has no video stream")
+            aspect = container.streams.video[0].sample_aspect_ratio or 1
             frames: Iterator[Any] = itertools.chain(container.decode(video=0), [None])
             for frame, following in itertools.pairwise(frames):
                 if following is not None and None not in (frame.time, following.time):
-                    yield frame, max(following.time - frame.time, 0)
+                    yield (frame, aspect), max(following.time - frame.time, 0)
                 else:
-                    yield frame, float((frame.duration or 0) * (frame.time_base or 0))
+                    yield (frame, aspect), float((frame.duration or 0) * (frame.time_base or 0))
     except av.FFmpegError as error:
         raise ValueError(f"{path} is not a video that FFmpeg reads: {error.strerror}") from None

@@ -1,5 +1,6 @@
 """Reading images and videos. Frames are uint8 [T, H, W, 3]."""
 
+import io
 import os
 import warnings
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..models.units import Units
-from .clips import clip_frames
+from .clips import clip_frames, opened_image
 
 MAX_READ_FRAMES = 1024
 
@@ -20,11 +21,8 @@ def read_image(image: Any, size: tuple[int, int] | None = None) -> Tensor:
     from PIL import Image, ImageOps
 
     if isinstance(image, str | os.PathLike):
-        try:
-            with Image.open(Path(image).expanduser()) as file:
-                image = ImageOps.exif_transpose(file)
-        except Image.DecompressionBombError as error:
-            raise ValueError(f"{image} is too large: {error}") from None
+        with opened_image(Path(image).expanduser()) as file:
+            image = ImageOps.exif_transpose(file)
     elif not isinstance(image, Image.Image):
         array = np.asarray(image.cpu() if isinstance(image, Tensor) else image)
         if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3:
@@ -32,12 +30,31 @@ def read_image(image: Any, size: tuple[int, int] | None = None) -> Tensor:
                 f"a frame must be a file, a PIL image or uint8 [H, W, 3]; got {array.dtype} {list(array.shape)}"
             )
         image = Image.fromarray(array)
-    if image.mode.startswith("I"):  # 16-bit grey, which convert would clip to white
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    image = image.convert("RGB")
+    image = _as_seen(image)
     if size is not None:
         image = ImageOps.fit(image, size[::-1])
     return torch.from_numpy(np.array(image))[None]
+
+
+def _as_seen(image: Any) -> Any:
+    """What a viewer shows of a PIL image: upright, in sRGB, and on white where it is transparent."""
+    from PIL import Image, ImageCms, ImageOps
+
+    image = ImageOps.exif_transpose(image)
+    profile = image.info.get("icc_profile")
+    if image.mode in ("I", "F") and not 0 <= np.min(image) <= np.max(image) < (1 << 16) * (image.mode == "I"):
+        raise ValueError(f"a picture must have 8 or 16 bits a channel; got one of mode {image.mode}")
+    if image.mode.startswith("I"):  # 16-bit grey, which convert would clip to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    if profile:
+        colours = image.convert({"LA": "L", "1": "L", "L": "L", "CMYK": "CMYK"}.get(image.mode, "RGB"))
+        try:
+            image = ImageCms.profileToProfile(colours, io.BytesIO(profile), ImageCms.createProfile("sRGB"), 1, "RGB")
+        except ImageCms.PyCMSError as error:
+            raise ValueError(f"the picture's colour profile cannot be applied ({error}); save it in sRGB") from None
+    image = image.convert("RGB")
+    return image if alpha is None else Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
 
 
 def read_video(video: Any, size: tuple[int, int], fps: int | None = None) -> Tensor:

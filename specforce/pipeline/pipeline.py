@@ -23,6 +23,7 @@ from ..method import Method
 from ..models import load_model
 from ..models.families import PRESETS, family_of, family_of_preset
 from ..models.family import Codec, Decoder, Parts, Preset
+from ..models.loading.hub import check_published
 from ..models.loading.lora import Loras
 from ..models.loading.sources import Source
 from ..models.offloading import OffloadedEncoder, video_bytes
@@ -34,9 +35,10 @@ from . import demo as demo  # importing it adds its presets
 from .decoding import decoded
 from .media import leading_frames, read_image
 from .streams import PipelineEngine
-from .weights import configured_window, local_checkpoint, notice_of_defaults, preset_weights
+from .weights import checkpoint_window, known_preset, local_checkpoint, preset_weights
 
 PICTURES = ("image", "video", "camera", "leading_frame")  # a call's keywords beside those of `generate`
+MAX_PROMPT = 100_000  # characters, which is far more than a model's tokens hold
 DECODERS = ("wan", "tiny")
 LOADING = ("entry", "num_heads", "lora_alpha", "precision")
 Prompt = str | Sequence[str] | Tensor  # one for all videos, one a video, or embeddings
@@ -84,12 +86,12 @@ class Pipeline:
         schedule: Schedule | None = None,
         **loading: Any,
     ) -> "Pipeline":
-        """Load a preset by name, or a checkpoint by path with LongLive's settings (a world model's with its own).
+        """Load a preset by name, or a checkpoint by path. One that is no preset's file needs its `window`.
 
         dtype:              by default bfloat16 on a GPU and float32 on a CPU
         weights:            a local copy or live module, in place of the preset's downloads, its LoRA among them
         lora:               a LoRA, a pair (LoRA, strength), or a list of either. They join the preset's own, unless
-                            one is a file with a `generator_lora` entry
+                            one is "none" or a file with a `generator_lora` entry
         base:               a diffusers folder with tokenizer/, text_encoder/ and vae/, or Wan's own repository.
                             For HY-WorldPlay it is HunyuanVideo 1.5's diffusers folder
         keep_text_encoder:  leave it on the GPU between prompts, always. By default it stays while there is room
@@ -101,44 +103,37 @@ class Pipeline:
         check_keywords("from_pretrained", loading, (*own_keywords, *LOADING))
         device = usable_device(device)
         dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
-        label = name.lower() if isinstance(name, str) else ""
-        preset = PRESETS.get(label)
         base = _base_folder(base)
         small = _small_decoder(decoder)
-        family = family_of_preset(label)
-        # Before the generator, which takes long to fetch and load.
+        label = known = name.lower() if isinstance(name, str) else ""
+        if label not in PRESETS:
+            weights = checkpoint = local_checkpoint(name, weights)
+            label = checkpoint.resolve().name
+            known = known_preset(checkpoint) or ""
+        preset = PRESETS.get(known, Preset())
+        family = family_of_preset(known)
+
+        # All that can fail comes before the generator, which takes long to fetch and load.
         codec = family.small_decoder(small, device, dtype) if family and small else None
-        if device.type == "cpu" and torch.cuda.is_available() and not (preset and preset.folder):
+        if family and preset.repo and weights is None and base is None:
+            check_published(preset.repo, preset.file, family.downloads)
+        if device.type == "cpu" and torch.cuda.is_available() and not preset.folder:
             cure = 'pass device="cuda" (--device cuda)'
             warnings.warn(f"{name} is loading on the CPU, though there is a GPU: to use it, {cure}", stacklevel=2)
+        weights, loras = preset_weights(known, preset, weights, lora)
+        loading = {"entry": preset.entry} | {key: value for key, value in loading.items() if value is not None}
+        model = load_model(weights, loras, device, dtype, **loading)
 
-        loading = {key: value for key, value in loading.items() if value is not None}
-        if preset is None:
-            weights = checkpoint = local_checkpoint(name, weights)
-        else:
-            weights, lora = preset_weights(label, preset, weights, lora)
-            loading.setdefault("entry", preset.entry)
-        model = load_model(weights, lora, device, dtype, **loading)
-
-        if preset is None:
+        if family is None:
             family = family_of(model)
-            pipe = cls(
-                model,
-                family.default,
-                checkpoint.resolve().name,
-                base or family.base_beside(checkpoint),
-                keep_text_encoder,
-            )
-        elif family and family.owns(model.config):
-            pipe = cls(model, preset, label, base, keep_text_encoder)
-        else:
-            raise ValueError(f"the weights do not fit the preset {name}: they are a {type(model).__name__} network")
-        pipe.window = window or configured_window(family, weights, pipe.window)
-        pipe.schedule = schedule or pipe.schedule
-        if preset is None:
-            notice_of_defaults(
-                pipe.name, None if window or family.has_camera else pipe.window, None if schedule else pipe.schedule
-            )
+            preset = family.default
+            base = base or family.base_beside(checkpoint)
+        elif not family.owns(model.config):
+            raise ValueError(f"the weights do not fit the preset {known}: they are a {type(model).__name__} network")
+        pipe = cls(model, preset, label, base, keep_text_encoder)
+        is_known = bool(known) or preset in family.presets.values()  # a family with one preset knows its checkpoints
+        pipe.window = window or checkpoint_window(family, weights, preset.window if is_known else None)
+        pipe.schedule = schedule or preset.schedule
         if small:
             codec = codec or family.small_decoder(small, device, dtype)
             pipe.codec = pipe._checked(codec)
@@ -172,11 +167,11 @@ class Pipeline:
             raise ValueError(f"{type(codec).__name__} must have the model's {own} channels; got {channels}")
         return codec
 
-    def learned_verifier(self, path: PathLike | None = None) -> Learned:
+    def learned_verifier(self, path: PathLike | None = None, *, other_weights: bool = False) -> Learned:
         """The head at `path`, or the demo's own, with this model's thresholds."""
         if (path := path or self.head) is None:
             raise ValueError(f"{self.name} ships no head: give the path of one from `specforce train-verifier`")
-        return Learned(path, self.preset.epsilon, ratio=self.preset.head_ratio)
+        return Learned(path, self.preset.epsilon, self.preset.head_ratio, other_weights=other_weights)
 
     def encode_prompt(self, prompt: Prompt) -> Tensor:
         """[B, L, text_dim] on the model's device."""
@@ -185,6 +180,8 @@ class Pipeline:
         texts = [prompt] if isinstance(prompt, str) else prompt
         if not (isinstance(texts, Sequence) and texts and all(isinstance(text, str) for text in texts)):
             raise TypeError(f"a prompt must be text, a list with one a video, or embeddings; got {prompt!r}")
+        if (longest := max(map(len, texts))) > MAX_PROMPT:
+            raise ValueError(f"a prompt must have at most {MAX_PROMPT:,} characters; got {longest:,}")
         return self._encode_texts(texts).to(self.model.device)
 
     def encode_each(self, prompts: Sequence[Prompt]) -> list[Tensor]:

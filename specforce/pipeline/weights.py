@@ -1,18 +1,18 @@
-"""The generator that a name stands for, and the window and the schedule that its weights do not record."""
+"""The generator that a name stands for, and the window that its weights do not record."""
 
 import os
-import warnings
 from dataclasses import replace
 from pathlib import Path
 
-from ..engine.schedule import Schedule
 from ..engine.window import Window
 from ..models.families import PRESETS
 from ..models.family import Family, Preset
 from ..models.loading.folders import model_files
 from ..models.loading.hub import fetch_file, fetch_folder
 from ..models.loading.lora import Lora, Loras, as_loras, open_lora
-from ..models.loading.sources import ADAPTERS, Source
+from ..models.loading.sources import ADAPTERS, GENERATORS, Source, Weights
+
+NO_LORA = "none"  # among the LoRAs, it leaves the preset's own out
 
 
 def local_checkpoint(name: str | os.PathLike[str], weights: Source | None) -> Path:
@@ -26,16 +26,26 @@ def local_checkpoint(name: str | os.PathLike[str], weights: Source | None) -> Pa
     return checkpoint
 
 
+def known_preset(checkpoint: Path) -> str | None:
+    """The preset whose published file this is, by its name and, where two share a name, by its folder."""
+    files = {Path(preset.file): name for name, preset in reversed(PRESETS.items()) if preset.file and preset.entry}
+    namesakes = [file for file in files if file.name == checkpoint.name]
+    found = [file for file in namesakes if len(namesakes) == 1 or checkpoint.absolute().match(str(file))]
+    return files[found[0]] if found else None
+
+
 def preset_weights(name: str, preset: Preset, weights: Source | None, lora: Loras | None) -> tuple[Source, list[Lora]]:
     """The generator and its LoRAs. The preset's own LoRA is fetched only with the preset's own generator."""
-    loras = as_loras(lora)
+    given = as_loras(lora)
+    loras = [each for each in given if not (isinstance(each.source, str) and each.source.lower() == NO_LORA)]
     # Every LoRA is opened now, so that a bad one is refused before a download.
-    entries = {entry for given in loras for entry in open_lora(given.source).held_entries}
-    own = None if entries.intersection(ADAPTERS) else preset.lora
+    entries = {entry for each in loras for entry in open_lora(each.source).held_entries}
+    own = None if entries.intersection(ADAPTERS) or len(loras) < len(given) else preset.lora
     if weights is not None:
-        if own and isinstance(weights, str | os.PathLike):
-            state = "and it is not fetched for local weights: see that it is given" if loras else "and none was given"
-            warnings.warn(f"{name} is published with a LoRA, {own}, {state}", stacklevel=3)
+        is_file = isinstance(weights, str | os.PathLike)
+        if own and is_file and ADAPTERS[0] not in Weights(weights, GENERATORS, preset.entry).held_entries:
+            cure = f'give its file as lora (--lora), or "{NO_LORA}" if these weights need none'
+            raise ValueError(f"{name} is published with a LoRA, {own}, which is not fetched for local weights: {cure}")
         return weights, loras
     if preset.repo is None:
         assert preset.folder is not None
@@ -47,28 +57,15 @@ def preset_weights(name: str, preset: Preset, weights: Source | None, lora: Lora
     return fetch_file(preset.repo, preset.file, "weights"), loras
 
 
-def configured_window(family: Family, weights: Source, default: Window) -> Window:
-    """`default`, with whatever the checkpoint's config.json says of the window."""
+def checkpoint_window(family: Family, weights: Source, default: Window | None) -> Window:
+    """Weights do not record their window. It is the preset's `default`, with whatever a config.json says of it."""
     config = model_files(Path(weights).expanduser())[1] if isinstance(weights, str | os.PathLike) else None
-    if config is None:
-        return default
+    said = {} if config is None else family.configured_window(config)
+    if default is None and len(said) < 3:
+        usual = "3,3,12 is LongLive's, and 3,0,21 Self-Forcing's"
+        steps = "unless it takes the usual four steps, give schedule (--timesteps) too"
+        raise ValueError(f"{weights} does not say its window: give window (--window chunk,sink,size; {usual}); {steps}")
     try:
-        return replace(default, **family.configured_window(config))
+        return replace(default or Window(), **said)
     except (TypeError, ValueError) as error:
         raise ValueError(f"the window in {config} cannot be applied ({error}): give window (--window)") from None
-
-
-def notice_of_defaults(name: str, window: Window | None, schedule: Schedule | None) -> None:
-    """Name the settings that a checkpoint got without the caller's word. Those that the caller chose are None."""
-    settings = []
-    cures = []
-    if window is not None:
-        settings.append(f"the window {window.chunk},{window.sink},{window.size} (chunk, sink, size)")
-        cures.append("window= (--window)")
-    if schedule is not None:
-        timesteps = ",".join(f"{timestep:.0f}" for timestep in schedule.timesteps)
-        settings.append(f"{schedule.steps} steps at the shifted timesteps {timesteps}")
-        cures.append("schedule= (--timesteps)")
-    if settings:
-        cure = f"if it was trained otherwise, give {' or '.join(cures)}"
-        warnings.warn(f"{name} is no preset, and runs with {' and '.join(settings)}: {cure}", stacklevel=3)

@@ -28,10 +28,11 @@ class KVRefresh:
     Without it they stay as the token's last step made them. The first layer's are recomputed exactly.
 
     path:  maps from `specforce fit-refresh`, which correct the other layers too
+    other_weights:  use them although they were made for other weights of this width, such as before a LoRA
     """
 
-    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        self.maps = None if path is None else AuxiliaryNetwork(path, FORMAT, RefreshMaps.from_metadata)
+    def __init__(self, path: str | os.PathLike[str] | None = None, *, other_weights: bool = False) -> None:
+        self.maps = None if path is None else AuxiliaryNetwork(path, FORMAT, RefreshMaps.from_metadata, other_weights)
 
     def __repr__(self) -> str:
         return "KVRefresh()" if self.maps is None else f"KVRefresh({self.maps.path.name!r})"

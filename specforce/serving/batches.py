@@ -3,9 +3,12 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+
+from torch import Tensor
 
 from ..engine.generator import Generator
-from ..engine.history import Track
+from ..engine.history import Conditioning, Track
 from ..engine.request import Request
 from ..engine.video import Video
 from ..method import Method
@@ -13,6 +16,22 @@ from ..rollout import Chunk, Rollout, inference, next_chunks, start_video
 from ..utils.codec_output import DecodedSoFar
 
 NO_ROW = -1  # of a stream before its first chunk
+
+
+class ReadAhead(Conditioning):
+    """One stream's conditioning, which keeps the frames that were last asked for and has checked them."""
+
+    def __init__(self, source: Conditioning, blank: Conditioning) -> None:
+        self.size = source.size
+        self._read = lru_cache(1)(source.inputs)
+        self._blank = blank
+
+    def inputs(self, first: int, end: int) -> tuple[Tensor, Tensor]:
+        inputs = self._read(first, end)
+        for got, like in zip(inputs, self._blank.inputs(first, end), strict=True):
+            if got.shape != like.shape:
+                raise ValueError(f"conditioning must give a tensor {list(like.shape)}; got {list(got.shape)}")
+        return inputs
 
 
 @dataclass(eq=False)
@@ -49,9 +68,9 @@ class Batches:
 
     def advance(self, group: Sequence[LiveStream], live: Collection[LiveStream]) -> None:
         """Make the next chunk of each stream of a group."""
-        for stream in group:
-            if stream.track.row == NO_ROW:
-                self.admit(stream, live)
+        group = [stream for stream in group if self._is_ready(stream, live)]
+        if not group:
+            return
         group = sorted(group, key=lambda stream: stream.track.row)
         tracks = [stream.track for stream in group]
         if self._batch is None or self._batch.tracks != tracks:
@@ -64,6 +83,20 @@ class Batches:
             raise
         for stream, chunk in zip(group, chunks, strict=True):
             stream.undelivered = chunk
+
+    def _is_ready(self, stream: LiveStream, live: Collection[LiveStream]) -> bool:
+        """What a stream brings to its next chunk is read before it shares a pass, so that only it can fail for that."""
+        track = stream.track
+        try:
+            if isinstance(track.conditioning, ReadAhead):
+                frames = self.runner.layout.chunk_frames(track.start)
+                track.conditioning.inputs(frames.start, frames.stop)
+        except Exception as error:
+            track.failure = error
+            return False
+        if track.row == NO_ROW:
+            self.admit(stream, live)
+        return True
 
     def admit(self, stream: LiveStream, live: Collection[LiveStream]) -> None:
         """Give the stream a row that no live one has."""
@@ -89,8 +122,12 @@ class Batches:
         self._every_row.close()
 
     def _abandon(self, error: BaseException) -> None:
-        """A pass that stopped halfway leaves its videos' keys half written."""
+        """After an interrupt the chunk is made again, unless the keys of its history were left half written."""
         assert self._batch is not None
+        if not isinstance(error, Exception) and not self.runner.is_writing_history:
+            self._batch.restart_chunk()
+            return
+        self.runner.is_writing_history = False
         for track in self._batch.tracks:
             track.failure = track.failure or RuntimeError(f"a pass was stopped by {error!r}")
         self._batch = None

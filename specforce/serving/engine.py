@@ -21,8 +21,9 @@ from ..ops.checks import check_int
 from ..rollout import Chunk, inference
 from ..utils.files import check_output
 from ..utils.keywords import check_keywords
+from ..utils.signals import uninterrupted
 from ..warmup import rehearse_mixes
-from .batches import NO_ROW, Batches, LiveStream
+from .batches import NO_ROW, Batches, LiveStream, ReadAhead
 from .stream_file import StreamFiles
 from .table import StreamTable
 
@@ -90,7 +91,7 @@ class Engine:
 
     def step(self) -> dict[int, Chunk]:
         """The next chunk of every stream, by id. A stream leaves after its last chunk, or when it fails."""
-        with self._using_cache():
+        with uninterrupted(), self._using_cache():
             streams = self._table.live().values()
             try:
                 for group in self._batches.groups([stream for stream in streams if stream.undelivered is None]):
@@ -99,7 +100,7 @@ class Engine:
                     self._decode(stream)
             finally:
                 self._table.drop_failed()
-            return self._table.deliver()
+        return self._table.deliver()
 
     def switch(self, id: int, prompt_embeds: Tensor) -> None:
         """Use another prompt from the stream's next chunk that starts."""
@@ -113,27 +114,35 @@ class Engine:
         """Write the stream to a safetensors file, as it stands before its next chunk. It stays live until removed."""
         path = Path(path).expanduser()
         check_output(path)
-        files = self._files()
-        with self._using_cache(), inference(self.model):
+        with uninterrupted(), self._using_cache(), inference(self.model):
+            files = self._files()
             stream = self._table.find(id)
             try:
                 self._batches.settle(self._table.live().values())
             finally:
                 self._table.drop_failed()
+            if self._codec is not None:
+                self._decode(stream)
             snapshot = files.snapshot(stream)
         files.write(path, snapshot)
 
-    def load(self, path: str | os.PathLike[str], *, conditioning: Conditioning | None = None) -> int:
-        """The id of a saved stream, which goes on at the next step. A world model's needs its `conditioning` again."""
+    def load(
+        self, path: str | os.PathLike[str], *, conditioning: Conditioning | None = None, other_settings: bool = False
+    ) -> int:
+        """The id of a saved stream, which goes on at the next step. A world model's needs its `conditioning` again.
+
+        other_settings:  go on even if it was saved under another verifier, schedule or type of device
+        """
         self._table.check_room()
         files = self._files()
-        saved = files.read(Path(path).expanduser())
+        saved = files.read(Path(path).expanduser(), other_settings)
         stream = self._new_stream(saved.prompts, saved.seed, saved.frames, conditioning)
-        with self._using_cache(), inference(self.model):
+        with uninterrupted(), self._using_cache(), inference(self.model):
             id = self._table.insert(stream)
             try:
                 if saved.start:
                     self._batches.admit(stream, self._table.live().values())
+                    files.runner = self._batches.runner
                     files.restore(saved, stream)
             except BaseException:
                 self.remove(id)
@@ -173,6 +182,8 @@ class Engine:
             raise ValueError(f"a stream is one video; got a batch of {request.layout.batch}. Add each by itself")
         if self.max_frames is not None and (request.frames or 0) > self.max_frames:
             raise ValueError(f"frames must be at most the engine's max_frames, {self.max_frames}; got {request.frames}")
+        if conditioning is not None and self._every_row.conditioning is not None:
+            conditioning = ReadAhead(conditioning, self._every_row.conditioning)
         return LiveStream(request, [request.layout.history.new_track(NO_ROW, request.layout, conditioning)])
 
     def _files(self) -> StreamFiles:
@@ -185,9 +196,20 @@ class Engine:
             self._cache_lock.acquire()
         try:
             self._table.check_open()
+            if self._batches.runner.has_old_weights():
+                self._take_new_weights()
             yield
         finally:
             self._cache_lock.release()
+
+    def _take_new_weights(self) -> None:
+        """Streams that have started are dropped, since the old weights made their keys."""
+        for stream in self._table.live().values():
+            if stream.track.row != NO_ROW:
+                stream.track.failure = RuntimeError("the model's weights changed under it")
+        self._table.drop_failed()
+        self._batches.close()
+        self._batches = Batches(self.model, self._every_row, self._batches.method)
 
     def _decode(self, stream: LiveStream) -> None:
         chunk = stream.undelivered

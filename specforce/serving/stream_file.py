@@ -1,7 +1,6 @@
 """A suspended stream as one safetensors file. `docs/streams.md` lists its entries."""
 
 import json
-import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,15 +12,17 @@ from ..engine.request import Request
 from ..engine.runner import Runner
 from ..engine.window import MAX_FRAMES
 from ..method import Method
+from ..rollout import Chunk
 from ..utils.codec_output import DecodedSoFar
 from ..utils.description import Description, describe, differences, weights_digest
 from ..utils.files import check_format, check_tensors, open_tensors, write_tensors
 from .batches import LiveStream
 
 FORMAT = "specforce-stream"
-VERSION = 1
+VERSION = 2
 PROMPT = "prompt."  # and the frame at which it takes effect; 0 for the one in effect
 CACHE = "cache."
+CHUNK = "chunk."
 DECODER = "decoder."
 SEQUENCES = {"list": list, "tuple": tuple}
 DIFFERENCE = "{} is {} there and {} here"
@@ -42,6 +43,7 @@ class SavedStream(NamedTuple):
     sink_start: int
     tensors: dict[str, Tensor]  # the history and the cache
     decoded: DecodedSoFar
+    undelivered: dict[str, Tensor]  # the tensors of a chunk that an interrupted step did not return
 
 
 class StreamFiles:
@@ -61,17 +63,19 @@ class StreamFiles:
             "the digest of the model's weights": weights_digest(model),
             "the cache": f"{layout.kernels.attention.cache}, for {layout.kernels.cache_dtype}",
         }
-        # Under other settings it can go on, with a warning.
+        # Under other settings it can go on, if the user says so.
         settings = {"schedule": request.config.schedule, "method": method, "keep_sink": request.config.keep_sink}
+        settings |= {} if request.config.clean_pass else {"clean_pass": False}
         described = describe("", {**settings, "the noise's device": model.device.type})
         self.settings = {name: value for name, value in described.items() if isinstance(value, str)}
 
     def snapshot(self, stream: LiveStream) -> Snapshot:
         """A copy on the CPU. No clean pass may be waiting."""
-        if stream.undelivered is not None:
-            raise RuntimeError("the stream has a chunk that an interrupted step did not return: step, and then save")
         track = stream.track
         tensors = {"position": torch.tensor([track.start, track.sink_start], device="cpu")}
+        for name in ("latents", "depths", "frames"):
+            if (x := getattr(stream.undelivered, name, None)) is not None:
+                tensors[CHUNK + name] = x
         for frame, prompt in _prompts(stream).items():
             tensors[f"{PROMPT}{frame}"] = F.pad(prompt, (0, 0, 0, self.model.config.text_len - prompt.shape[1]))
         metadata = {
@@ -95,7 +99,7 @@ class StreamFiles:
     def write(self, path: Path, snapshot: Snapshot) -> None:
         write_tensors(path, *snapshot)
 
-    def read(self, path: Path) -> SavedStream:
+    def read(self, path: Path, other_settings: bool) -> SavedStream:
         file = open_tensors(path)
         metadata = file.metadata()
         check_format(path, metadata, FORMAT, VERSION)
@@ -116,9 +120,10 @@ class StreamFiles:
         tensors = self._window(path, file, shapes, start)
         prompts = {frame: file.get_tensor(f"{PROMPT}{frame}").to(self.model.device) for frame in prompt_frames}
         decoded = self._decoded(path, file, decoder, start) if start and self.codec is not None else DecodedSoFar()
-        if found := differences(settings, self.settings, DIFFERENCE):
-            warnings.warn(f"{path} goes on under this engine's settings, which differ: {found}", stacklevel=3)
-        return SavedStream(prompts, seed, frames, start, sink_start, tensors, decoded)
+        if not other_settings and (found := differences(settings, self.settings, DIFFERENCE)):
+            raise ValueError(f"{path} was saved under other settings ({found}); to go on, pass other_settings=True")
+        waiting = {name.removeprefix(CHUNK): file.get_tensor(name) for name in shapes if name.startswith(CHUNK)}
+        return SavedStream(prompts, seed, frames, start, sink_start, tensors, decoded, waiting)
 
     def restore(self, saved: SavedStream, stream: LiveStream) -> None:
         """Into a new stream that has been given a row."""
@@ -130,6 +135,11 @@ class StreamFiles:
             view.copy_(saved.tensors[name])
         stream.prompt = stream.request.prompts[0]
         stream.decoded = saved.decoded
+        if saved.undelivered:
+            latents, depths = (saved.undelivered[name].to(self.model.device) for name in ("latents", "depths"))
+            stream.undelivered = Chunk(
+                latents, depths, saved.start - latents.shape[2], 0, saved.undelivered.get("frames")
+            )
         self.runner.write_prompt(stream.prompt, [track.row])
 
     def _cache_views(self, row: int, start: int) -> dict[str, Tensor]:
@@ -141,10 +151,10 @@ class StreamFiles:
             raise ValueError(f"{path} is damaged: it needs a position of two integers")
         start, sink_start = position.tolist()
         window = self.layout.window
-        end = frames if isinstance(frames, int) else MAX_FRAMES
+        end = frames + (CHUNK + "latents" in shapes) if isinstance(frames, int) else MAX_FRAMES
         if not (0 <= start < end and start % window.chunk == 0 and 0 <= sink_start <= start - window.live(start)):
             raise ValueError(f"{path} is damaged: no stream is at frame {start} with its sink at frame {sink_start}")
-        if self.max_frames is not None and start >= self.max_frames:
+        if self.max_frames is not None and start >= self.max_frames + (CHUNK + "latents" in shapes):
             raise ValueError(f"{path} is at frame {start}, and this engine's max_frames is {self.max_frames}")
         return start, sink_start
 
@@ -155,9 +165,13 @@ class StreamFiles:
             history_shape = 1, self.model.config.out_dim, self.layout.window.live(start), *self.layout.size
             wanted = {"history": torch.empty(history_shape, dtype=torch.float32, device="meta")}
             wanted |= self._cache_views(0, start)
-        found = {name: shape for name, shape in shapes.items() if not name.startswith((PROMPT, DECODER, "position"))}
-        check_tensors(path, found, {name: list(x.shape) for name, x in wanted.items()})
-        tensors = {name: file.get_tensor(name) for name in wanted}
+        found = {
+            name: shape for name, shape in shapes.items() if not name.startswith((PROMPT, DECODER, CHUNK, "position"))
+        }
+        tensors = {name: file.get_tensor(name) for name in found}
+        if len(found.get(scale := CACHE + "key_scale", ())) == 2:  # version 1 has one for a head, not for each channel
+            tensors[scale] = tensors[scale][..., None].expand(-1, -1, self.model.config.head_dim)
+        check_tensors(path, *({name: list(x.shape) for name, x in each.items()} for each in (tensors, wanted)))
         for name, x in tensors.items():
             if x.dtype != wanted[name].dtype:
                 raise ValueError(f"{path} is damaged: {name} must be {wanted[name].dtype}; got {x.dtype}")

@@ -14,7 +14,7 @@ class StreamTable:
         self.is_closed = False
         self._streams: dict[int, LiveStream] = {}
         self._next_id = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal's handler may come back in
 
     def live(self) -> dict[int, LiveStream]:
         with self._lock:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 Description = dict[str, Any]  # by dotted name: text, or a tensor
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 MAX_DEPTH = 8  # of objects within objects
 MAX_NAMED = 3  # differences in one message
 _digests: WeakKeyDictionary[Any, tuple[list[Any], dict[Any, str]]] = WeakKeyDictionary()
@@ -70,6 +71,15 @@ def signs_digest(model: Any) -> str:
     return _digest(model, _signs, [weight for weight in model.parameters() if id(weight) not in scales])
 
 
+def weights_version(model: Any) -> list[tuple[int, ...]]:
+    """It changes when a weight is replaced, moved or written to. It reads nothing from the device."""
+    return [(id(x), x.data_ptr(), 0 if x.is_inference() else x._version) for x in model.parameters()]
+
+
+def _plain(weight: Tensor) -> Tensor:
+    return (weight if type(weight) is nn.Parameter else weight.dequantize()).detach().flatten()
+
+
 def _bits(weight: Tensor) -> Any:
     return weight.cpu().contiguous().view(torch.uint8).numpy()
 
@@ -81,15 +91,18 @@ def _signs(weight: Tensor) -> Any:
 
 
 def _digest(model: Any, content: Callable[[Tensor], Any], weights: list[Tensor]) -> str:
-    """Computed once for a model, and again only after a weight was replaced or written to."""
-    state = [(id(x), x.dtype, None if x.is_inference() else x._version) for x in model.parameters()]
+    """Computed once for a model, and again only after a weight has changed.
+
+    A write through `.data` or in inference mode leaves no version behind, so each weight's bits are summed as well.
+    """
+    sums = [x.view(INTEGERS[x.element_size()]).sum() for x in map(_plain, model.parameters())]
+    state = [weights_version(model), *torch.stack(sums).tolist()]
     if model not in _digests or _digests[model][0] != state:
         _digests[model] = state, {}
     known = _digests[model][1]
     if content not in known:
         digest = hashlib.sha256()
         for weight in weights:
-            plain = weight if type(weight) is nn.Parameter else weight.dequantize()
-            digest.update(content(plain.detach().flatten()))
+            digest.update(content(_plain(weight)))
         known[content] = digest.hexdigest()[:16]
     return known[content]

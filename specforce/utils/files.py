@@ -3,8 +3,10 @@
 import hashlib
 import json
 import os
+import shutil
 import uuid
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ import torch
 from torch import Tensor
 
 MAX_JSON_BYTES = 16 << 20
+LFS_POINTER = b"version https://git-lfs"
+CHECKSUM = "specforce-crc32"  # in the metadata of our own files of tensors
 
 
 def read_bytes(path: Path, most: int) -> bytes:
@@ -24,9 +28,19 @@ def read_bytes(path: Path, most: int) -> bytes:
     return data
 
 
+def check_no_pointer(path: Path, data: bytes | None = None) -> None:
+    """A clone without Git LFS has a few lines of text in place of each large file."""
+    if data is None and path.is_file():  # a pipe can be read only once
+        with path.open("rb") as file:
+            data = file.read(len(LFS_POINTER))
+    if data and data.startswith(LFS_POINTER):
+        raise ValueError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """A JSON object, in UTF-8 or UTF-16, with or without a byte-order mark."""
     data = read_bytes(path, MAX_JSON_BYTES)
+    check_no_pointer(path, data)
     try:
         content = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -43,9 +57,21 @@ def open_tensors(path: Path) -> Any:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is not a file")
     try:
-        return safe_open(path, "pt")
+        file = safe_open(path, "pt")
     except SafetensorError as error:
+        check_no_pointer(path)
         raise ValueError(f"{path} is not a whole safetensors file: {error}") from None
+    stated = (file.metadata() or {}).get(CHECKSUM)
+    if stated and stated != _checksum(map(file.get_tensor, sorted(file.keys()))):
+        raise ValueError(f"{path} is damaged: its tensors are not those that were written")
+    return file
+
+
+def _checksum(tensors: Iterable[Tensor]) -> str:
+    crc = 0
+    for x in tensors:
+        crc = zlib.crc32(x.flatten().view(torch.uint8).numpy().data, crc)
+    return f"{crc:08x}"
 
 
 def file_digest(path: Path) -> str:
@@ -74,8 +100,11 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, An
     from safetensors.torch import save
 
     stored = {name: x.detach().cpu().clone(memory_format=torch.contiguous_format) for name, x in tensors.items()}
+    header = {name: str(value) for name, value in (metadata or {}).items()}
+    if header:
+        header[CHECKSUM] = _checksum(stored[name] for name in sorted(stored))
     with replacing(path) as temporary:
-        temporary.write_bytes(save(stored, metadata and {name: str(value) for name, value in metadata.items()}))
+        temporary.write_bytes(save(stored, header or None))
 
 
 def check_output(path: Path) -> None:
@@ -109,11 +138,15 @@ def claimed(output: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path, which takes the place of `path` if the block succeeds."""
+    """Yield a temporary path, which takes the place of `path`, and its permissions, if the block succeeds."""
     path = path.resolve()
     temporary = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
     try:
+        if path.exists():
+            temporary.touch(path.stat().st_mode & 0o777 | 0o600)
         yield temporary
+        if path.exists():
+            shutil.copymode(path, temporary)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)

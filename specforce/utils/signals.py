@@ -5,20 +5,23 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+SIGNALS = signal.valid_signals()
+
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Ctrl-C and SIGTERM wait for the block's end, so that nothing is half written."""
+    """Ctrl-C, SIGTERM and every handler in Python wait for the block's end, so that nothing is half written."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     caught: list[int] = []
-    numbers = [number for number in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(number) is not None]
+    numbers = [number for number in SIGNALS if callable(signal.getsignal(number))]
+    numbers += [signal.SIGTERM] * (signal.getsignal(signal.SIGTERM) == signal.SIG_DFL)
     handlers = {number: signal.signal(number, lambda number, frame: caught.append(number)) for number in numbers}
     try:
         yield
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-    if caught:
-        signal.raise_signal(caught[0])
+        for number in dict.fromkeys(caught):
+            signal.raise_signal(number)

@@ -42,11 +42,16 @@ class Head(nn.Module):
         return F.interpolate(pooled, scale_factor=2)[:, 0, :frames, :rows, :columns]
 
 
+def _outline(entries: dict[str, str]) -> Head:
+    return Head(int(entries["width"]), entries["architecture"])
+
+
 class Learned(Verifier):
     """Accept a draft whose predicted gap is at most `epsilon`.
 
     ratio:  later steps' threshold over the first's. The paper has one for all.
     path:   a head from `specforce train-verifier`. It runs on the model's device and in its dtype
+    other_weights:  use it although it was made for other weights of this width, such as before a LoRA
     """
 
     reads_hidden = True
@@ -60,6 +65,7 @@ class Learned(Verifier):
         *,
         smooth: bool = True,
         full_first_chunk: bool = True,
+        other_weights: bool = False,
     ) -> None:
         check_threshold("epsilon", epsilon)
         check_threshold("ratio", ratio)
@@ -67,7 +73,7 @@ class Learned(Verifier):
         self.epsilon = epsilon
         self.smooth = smooth
         self.full_first_chunk = full_first_chunk
-        self.head = AuxiliaryNetwork(path, FORMAT, lambda entries: Head(int(entries["width"]), entries["architecture"]))
+        self.head = AuxiliaryNetwork(path, FORMAT, _outline, other_weights)
         self.head.network.channels_last()
 
     def __repr__(self) -> str:

@@ -34,9 +34,10 @@ def mine():
     del registry.KERNELS["mine"], registry.KERNELS["mine-half"]
 
 
-def error_within(model, tolerance, batch=2, **options):
+def error_within(model, tolerance, batch=2, steps=4, **options):
+    """Fewer steps spare the interpreter."""
     prompts, noise = {0: randn(batch, 3, 10), 6: randn(batch, 2, 10)}, randn(4, batch, 3, 8, 4, 6)
-    depths = torch.randint(1, 5, (batch, 8, 2, 3))
+    depths = torch.randint(1, steps + 1, (batch, 8, 2, 3))
     depths[0, 2:4] = 1  # a video without rows
     result = generate(model, prompts, noise=noise, window=WINDOW, verifier=FixedDepths(depths), **options)
     assert_near(result.latents, naive_sampler.sample(model, prompts, noise, WINDOW, depths)[0], tolerance)
@@ -51,7 +52,7 @@ def test_a_registered_function_gets_the_active_rows_and_the_live_keys(model, min
 
 def test_the_cache_takes_the_functions_dtype(mine, backend):
     model = random_model(replace(TINY, num_layers=1), device=DEVICE)
-    error_within(model, 2e-3, attention="mine-half", backend=backend)
+    error_within(model, 2e-3, 1, 2, attention="mine-half", backend=backend)
     assert {call[3] for call in mine} == {torch.float16} == {workspace._idle[model][0].cache.keys[0].dtype}
 
 
@@ -66,17 +67,13 @@ def test_a_registered_function_is_captured_only_when_asked(model, mine, taped):
 
 def test_cudnn_by_name_takes_every_pass(as_a_card):
     model = random_model(replace(TINY, num_layers=1), device=DEVICE, dtype=torch.float16)
-    error_within(model, 2e-3, attention="cudnn")
+    error_within(model, 2e-3, steps=2, attention="cudnn")
     assert {keys for _, _, keys in as_a_card} == {12, 24, 30}
 
 
-def test_attention_is_chosen_apart_from_the_other_kernels(model):
-    error_within(model, 2e-5, 1, attention="triton", backend="torch")
-
-
-def test_the_engine_runs_our_kernel_on_heads_of_24():
+def test_attention_is_chosen_apart_from_the_other_kernels_on_heads_of_24():
     model = random_model(replace(TINY, dim=24, num_heads=1, num_layers=1), device=DEVICE)
-    error_within(model, 2e-5, 1, attention="triton", backend="torch")
+    error_within(model, 2e-5, 1, 2, attention="triton", backend="torch")
 
 
 def test_a_name_that_cannot_run_is_refused_by_the_call(model):

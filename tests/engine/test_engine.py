@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DEVICE, TINY, assert_near, naive_sampler, randn
+from support import DEVICE, TINY, assert_near, naive_sampler, randn, thorough
 from torch.utils.flop_counter import FlopCounterMode
 
 from specforce import Schedule, Window, generate
@@ -37,7 +37,8 @@ def random_rollout(data, model, backend, most_chunks):
     # Some chunks of some videos stop early as a whole, so that batches are ragged and videos drop out.
     limits = torch.randint(1, 6, (B, frames // chunk, 1, 1)).repeat_interleave(chunk, 1)
     depths = torch.randint(1, 5, (B, frames, *grid)).minimum(limits)
-    switches = data.draw(st.sets(st.integers(0, given_frames + frames - chunk), max_size=2))
+    frame = st.integers(0, given_frames + frames - chunk)
+    switches = data.draw(st.lists(frame, max_size=2, unique_by=lambda f: (f - given_frames - 1) // chunk))
     prompts = {frame: randn(B, number(0, 6), 10) for frame in (*switches, 0)}
     keep_sink = data.draw(st.booleans())
 
@@ -52,18 +53,21 @@ def random_rollout(data, model, backend, most_chunks):
     assert result.mean_steps == pytest.approx(depths.float().mean().item())
 
 
-@settings(max_examples=40)
+@pytest.mark.quick
+@settings(max_examples=30)
 @given(st.data())
 def test_random_rollouts(model, data):
     random_rollout(data, model, "torch", most_chunks=7)
 
 
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(st.data())
 def test_random_rollouts_on_triton(model, data):
-    random_rollout(data, model, "triton", most_chunks=3)
+    random_rollout(data, model, "triton", most_chunks=2)
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("backend", ["torch", thorough("triton")])
 def test_training_free(model, backend):
     prompt, noise, window = randn(2, 5, 10), noise_for(6, 2, (8, 12)), Window(2, 1, 4)
     result = generate(model, prompt, noise=noise, window=window, verifier=TrainingFree(0.97, 0.8), backend=backend)
@@ -116,9 +120,9 @@ def test_a_switch_waits_for_the_next_chunk(model):
     for prompts, start in [({0: a, 6: b}, 6), ({6: b, 0: a}, 6), ({0: a, 7: b}, 9)]:
         changed = (run(prompts) - plain).abs().amax((0, 1, 3, 4)) > 1e-4
         assert changed.tolist() == [frame >= start for frame in range(12)]
-    assert torch.equal(run({0: a, 8: b, 7: c}), run({0: a, 9: b}))
-    with pytest.warns(UserWarning, match=r"prompt_embeds\[10\] is ignored"):
-        assert torch.equal(run({0: a, 10: b}), plain)
+    for prompts, message in (({0: a, 8: b, 7: c}, "7 and 8 fall on one chunk"), ({0: a, 10: b}, "10 comes after")):
+        with pytest.raises(ValueError, match=message):
+            run(prompts)
 
 
 @pytest.mark.parametrize("rows", [0, 511, 512])

@@ -12,13 +12,15 @@ from support.tape import HOST_TRAFFIC, Tape
 from specforce import Schedule, Window, generate, open_video, stream, warm_up
 from specforce.engine import layout
 from specforce.engine.arguments import check_request
-from specforce.methods import TaylorSeer
+from specforce.generation import prepare
+from specforce.methods import NaiveSteps, TaylorSeer
 from specforce.models.families import random_model
 from specforce.models.wan.network import Wan
 from specforce.ops import tuning
 from specforce.ops.linear import epilogue_is_tanh
 from specforce.rollout import start_video
 from specforce.verifiers import FixedBudget, FixedDepths, TrainingFree
+from specforce.warmup import warm_up_for
 from specforce.world import Camera, Scene, poses_from_actions
 
 # A tape freezes the same arguments whichever backend is behind an operator, and the interpreter is slow.
@@ -61,6 +63,7 @@ def test_replays_serve_other_chunks_active_sets_prompts_and_schedules(model, tap
     assert counts[0] == counts[1] <= 8
 
 
+@pytest.mark.thorough
 def test_replays_on_the_triton_kernels(model, taped):
     options = {"frames": 2, "size": (8, 36), "window": Window(1, 0, 2), "verifier": TrainingFree(0.97, 0.8)}
     prompts = randn(2, 3, 10)
@@ -237,3 +240,26 @@ def test_the_gelu_is_the_tanh_form_everywhere():
     torch.ops.specforce.linear_gelu(x, layer.weight, layer.bias, out, "auto")
     assert_near(out, tanh, 2e-5)
     assert epilogue_is_tanh(torch.device(DEVICE)) == (DEVICE == "cuda")
+
+
+@pytest.mark.parametrize("prompts", [(0,), (0, 4, 20)])
+def test_a_warm_up_for_a_budget_captures_what_its_videos_use_and_no_more(taped, eager_passes, prompts):
+    options = {"size": (24, 48), "window": Window(2, 1, 3, relative=True), "backend": QUICK}  # 576 tokens
+    options |= {"frames": 24, "verifier": FixedBudget(TrainingFree(), (0.6, 0.3, 0.1))}
+    prompts = {frame: randn(1, 3, 10) for frame in prompts}
+    cold, warm = (random_model(replace(TINY, num_layers=1, dim=32, num_heads=1), device=DEVICE) for _ in range(2))
+    generate(cold, prompts, **options)
+    used = len(taped)
+    warm_up_for(warm, *prepare(warm, prompts, None, dict(options)))
+    eager_passes.clear()
+    assert len(taped) == 2 * used
+    generate(warm, prompts, **options)
+    assert len(eager_passes) == len(prompts) - 1  # the switches
+
+
+def test_a_warm_up_asks_for_the_trial_only_when_told_to(as_a_card, monkeypatch):
+    model, asked = random_model(replace(TINY, num_layers=1), device=DEVICE, dtype=torch.float16), []
+    monkeypatch.setattr("specforce.tuner.tune_once", lambda *arguments: asked.append(arguments[1:]))
+    for options in ({}, {"tune": True, "backend": "torch"}, {"tune": True}):
+        warm_up(model, size=(2, 4), frames=1, window=Window(1, 0, 2), method=NaiveSteps(1), **options)
+    assert asked == [(torch.float16, 3, 32, 2, 2)]

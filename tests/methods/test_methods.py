@@ -54,7 +54,7 @@ DEFINED = {
 
 @pytest.mark.parametrize(
     "name, backend, world",
-    [*((name, "torch", w) for name in DEFINED for w in (False, True)), ("motioncache", "triton", False)],
+    [*((name, "torch", w) for name in DEFINED for w in (False, True)), thorough("motioncache", "triton", False)],
 )
 def test_a_batch_matches_the_definition(name, backend, world):
     (method, definition), model = DEFINED[name], random_model(WORLD if world else TINY, device=DEVICE)

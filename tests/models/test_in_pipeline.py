@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import warnings
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from support import DEVICE, checkpoint_of, save_folder, status
 from specforce import Pipeline
 from specforce.engine.schedule import Schedule
 from specforce.engine.window import Window
+from specforce.models.families import PRESETS
 from specforce.models.wan.text import TextEncoder
 from specforce.models.wan.vae import WanVae
 
@@ -37,7 +37,8 @@ def test_a_presets_lora_stays_beside_a_users(hub):
     check(own + 1.5 * up @ down, lora=[(style, 0.5)], lora_alpha=6)
     check(2 * own, lora_alpha=8)
     check(up @ down, lora={"generator_lora": style})
-    with pytest.warns(UserWarning, match="not fetched for local weights"):
+    check(up @ down, lora=["none", style], weights=folder / "longlive_base.pt")
+    with pytest.raises(ValueError, match="not fetched for local weights"):
         check(up @ down, lora=style, weights=folder / "longlive_base.pt")
 
 
@@ -68,16 +69,37 @@ def test_loras_and_timesteps_on_the_command_line(demo, tmp_path, monkeypatch, ca
         assert message in capsys.readouterr().err
 
 
-def test_a_checkpoint_by_path_names_its_settings(model, tmp_path):
+def test_a_checkpoint_by_path_needs_its_window(model, tmp_path):
     config = save_folder(model, tmp_path) / "config.json"
-    with pytest.warns(UserWarning, match=r"window 3,3,12 .* 1000,938,833,625: .*--window.*--timesteps"):
-        Pipeline.from_pretrained(tmp_path, device=DEVICE)
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"local_attn_size": 9, "sink_size": 1}))
-    with pytest.warns(UserWarning, match=r"window 3,1,9 \(chunk, sink, size\): [^:]*--window\)$"):
-        assert Pipeline.from_pretrained(tmp_path, device=DEVICE, schedule=Schedule.shifted()).window == Window(3, 1, 9)
-    with warnings.catch_warnings(action="error"):
-        pipe = Pipeline.from_pretrained(tmp_path, device=DEVICE, window=Window(1, 0, 21), schedule=Schedule.shifted())
-    assert pipe.window == Window(1, 0, 21)
+    for said in ({}, {"local_attn_size": 9, "sink_size": 1}):
+        config.write_text(json.dumps(json.loads(config.read_text()) | said))
+        with pytest.raises(ValueError, match=r"does not say its window.*--window.*--timesteps"):
+            Pipeline.from_pretrained(tmp_path)
+    assert Pipeline.from_pretrained(tmp_path, window=Window(1, 0, 21)).window == Window(1, 0, 21)
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_frame_per_block": 2}))
+    assert Pipeline.from_pretrained(tmp_path).window == Window(2, 1, 9)
+
+
+@pytest.mark.parametrize("name", ["self-forcing", "causal-forcing", "causal-forcing-framewise", "lingbot-world"])
+def test_a_published_file_by_path_gets_its_presets_settings(hub, name):
+    preset = PRESETS[name]
+    (snapshot,) = hub.glob(f"*{preset.repo.replace('/', '--')}/snapshots/*")
+    assert Pipeline.from_pretrained(snapshot / (preset.file or "")).preset is preset
+
+
+def test_two_presets_files_of_one_name_are_not_guessed_at(hub):
+    shutil.copy(next(hub.glob("*/snapshots/*/framewise/causal_forcing.pt")), ".")
+    with pytest.raises(ValueError, match="does not say its window"):
+        Pipeline.from_pretrained("causal_forcing.pt")
+
+
+def test_a_missing_part_is_found_before_the_generator_is_fetched(hub, monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda repo: ["tokenizer/tokenizer.json"])
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_: pytest.fail("it was fetched"))
+    with pytest.raises(OSError, match=r"cannot fetch Wan-AI.*lacks vae"):
+        Pipeline.from_pretrained("self-forcing")
 
 
 def wan_vae_name(name):

@@ -51,7 +51,8 @@ def test_rows_are_dealt_evenly(segments, ranks):
 
 
 @pytest.mark.parametrize(
-    "job, count", [thorough("same", 2), ("same", 4), pytest.param("golden", 2, marks=needs_golden)]
+    "job, count",
+    [("same", 2), thorough("same", 4), pytest.param("golden", 2, marks=[needs_golden, pytest.mark.thorough])],
 )
 def test_one_stream(job, count):
     outcomes = [
@@ -73,6 +74,7 @@ def test_a_rank_that_dies_or_hangs_ends_the_others(pause):
     assert first.returncode and ("in agree" in error or "NCCL" in error)
 
 
+@pytest.mark.thorough
 def test_a_killed_prompt_job_resumes_on_other_ranks(demo, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("prompts.txt").write_text("\n".join([*demo.prompts, '{"prompts": ["red", "white"]}']))

@@ -68,9 +68,8 @@ def test_intrinsics_of_another_picture_size():
     expected = Camera(poses).rays(0, 4, (2, 4))
     torch.testing.assert_close(Camera(poses, full_hd, image_size=(1080, 1920)).rays(0, 4, (2, 4)), expected)
     unknown = Camera(poses, full_hd)
-    with pytest.warns(UserWarning, match="1080x1920"):
-        torch.testing.assert_close(unknown.for_picture(1080, 1920).rays(0, 4, (2, 4)), expected)
-    with pytest.warns(UserWarning, match="suit one of 1079x1919"):
+    torch.testing.assert_close(unknown.for_picture(1080, 1920).rays(0, 4, (2, 4)), expected)
+    with pytest.raises(ValueError, match="suit one of 1079x1919"):
         Scene(torch.zeros(1, 20, 4, 2, 4), unknown.for_picture(720, 1280))
     assert Camera(poses).for_picture(1080, 1920).intrinsics == list(INTRINSICS)
 
@@ -105,8 +104,11 @@ def test_digests_cover_every_weight(model):
     other.blocks[0].q_norm.mul_(1.001)
     assert weights_digest(other) != before and signs_digest(other) == identity["signs"]
     other.blocks[0].qkv.weight[0, 0] *= -1
-    with pytest.warns(UserWarning, match="whose weights differ"):
+    with pytest.raises(ValueError, match="whose weights differ"):
         check_identity("a head", identity, other)
+    before = weights_digest(other)
+    other.blocks[1].out.bias.data.add_(1)  # this leaves no version behind
+    assert weights_digest(other) != before
 
 
 def test_an_mp4_is_playable_after_every_write():

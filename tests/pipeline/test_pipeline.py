@@ -122,11 +122,12 @@ def test_continuing_and_switching_on_the_command_line(demo, tmp_path, monkeypatc
 
 def test_local_paths_and_what_is_missing(hub, monkeypatch, tmp_path):
     fetched = load()
-    (models,), (base,) = hub.glob("*LongLive*/snapshots/*/models"), hub.glob("*Wan-AI*/snapshots/*")
+    (models,), (base,) = hub.glob("*LongLive*/snapshots/*/models"), hub.glob("*Wan-AI*Diffusers/snapshots/*")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     local = load(weights=models / "longlive_base.pt", lora=models / "lora.pt", base=base)
-    with pytest.warns(UserWarning, match="published with a LoRA"):
-        bare = load(weights=models / "longlive_base.pt")
+    with pytest.raises(ValueError, match="published with a LoRA"):
+        load(weights=models / "longlive_base.pt")
+    bare = load(weights=models / "longlive_base.pt", lora="none")
     with pytest.warns(UserWarning, match="not calibrated for longlive"):
         assert local("a", frames=3, size=(2, 2)).frames.shape[1] == 9
     own = [pipe.model.blocks[0].qkv.weight for pipe in (fetched, local, bare)]

@@ -1,6 +1,7 @@
 """The tiny decoder against the original's output, and the files that it comes in."""
 
 import os
+import shutil
 
 import pytest
 import torch
@@ -104,7 +105,11 @@ def test_the_light_variant_is_known_by_name_and_takes_the_vaes_scale(decoder, fi
     os.link(file, blob := tmp_path / "0123abcd")
     (cached := tmp_path / "LightTAEW2_1.SafeTensors").symlink_to(blob.name)
     (alias := tmp_path / "decoder.safetensors").symlink_to(cached)
-    for path, light in ((cached, None), (alias, None), (file, True)):
+    (tmp_path / "lighttaew2_1").mkdir()
+    os.link(file, in_folder := tmp_path / "lighttaew2_1" / "model.safetensors")
+    with pytest.raises(ValueError, match="do not tell taew2_1 from lighttaew2_1"):
+        TinyDecoder.load(shutil.copy(file, tmp_path / "model.safetensors"))
+    for path, light in ((in_folder, None), (cached, None), (alias, None), (file, True)):
         assert (sample(TinyDecoder.load(path, DEVICE, light=light)) - sample(decoder, std, mean)).abs().max() <= BAR
     assert torch.equal(sample(TinyDecoder.load(cached, DEVICE, light=False)), sample(decoder))
 

@@ -10,6 +10,7 @@ from support import DEVICE, assert_near, randn, status
 
 from specforce import Pipeline, generate
 from specforce.models.families import PRESETS
+from specforce.models.hy_worldplay.encoders import covering
 from specforce.models.hy_worldplay.pose_strings import poses_from_string
 from specforce.models.loading.hub import fetch_file
 from specforce.pipeline.media import read_image, read_video
@@ -47,7 +48,7 @@ def test_a_call_is_diffusers_encoders_then_the_engine_then_its_vae(pipe, still):
     prompt = 'a sign says "OPEN"'
     result = pipe(prompt, image="still.png", camera="w-3, right-4", size=(1, 3), verifier=None)
 
-    theirs, vae = pipe._image_encoder.theirs, pipe.codec.vae
+    theirs, vae = pipe._parts.loaded["image encoder"].theirs, pipe.codec.vae
     encoded = pipe.text_encoder.theirs.encode_prompt(prompt, DEVICE)
     assert encoded[1].sum() == len(prompt) and encoded[3].sum() == len('Text "OPEN". ') + 1
     cropped = still.resize((853, 480), Image.Resampling.LANCZOS).crop((2, 0, 850, 480))
@@ -85,7 +86,7 @@ def test_the_command_writes_an_mp4_from_a_string_or_a_file(still, tmp_path):
         ("--poses w-31", "goes in --actions"),
         ("--frames endless", "needs a length"),
         ("--method naive:steps=2,clean_pass=no", "takes no clean_pass=False"),
-        ("--decoder tiny", "another VAE's"),
+        ("--decoder tiny", "is for Wan's latents"),
     ],
 )
 def test_a_mistake_is_named(still, capsys, options, message):
@@ -95,11 +96,10 @@ def test_a_mistake_is_named(still, capsys, options, message):
 
 def test_a_checkpoints_path_gets_the_presets_settings(hub):
     file = fetch_file(PRESET.repo, PRESET.file, "weights")
-    with pytest.warns(UserWarning, match="is no preset"):
-        assert Pipeline.from_pretrained(file).preset is PRESET
+    assert Pipeline.from_pretrained(file).preset is PRESET
     with pytest.raises(ValueError, match="do not fit the preset self-forcing: they are a WorldPlay"):
         Pipeline.from_pretrained("self-forcing", weights=file)
 
 
 def test_an_image_of_the_right_size_is_left_as_it_is(still):
-    assert torch.equal(read_image(still, (36, 64), lanczos=True), read_image(still))
+    assert torch.equal(covering(read_image(still)[0], (36, 64)), read_image(still)[0])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import DEVICE, TINY, WORLD, assert_near, naive_sampler, randn, status
 from support.tape import HOST_TRAFFIC, Tape
 
-from specforce import KVRefresh, Schedule, Window, generate, methods, ops, stream, warm_up
+from specforce import Engine, KVRefresh, Schedule, Window, generate, methods, ops, stream, warm_up
 from specforce.bench import references
 from specforce.engine.auxiliary import model_identity, save_auxiliary
 from specforce.learning import refresh as fitting
@@ -89,7 +89,7 @@ def test_what_it_cannot_serve_is_refused(model, tmp_path):
         with pytest.raises((ValueError, TypeError), match=message):
             stream(model, randn(1, 3, 10), **{"refresh": KVRefresh(path)} | options)
     deeper = random_model(replace(TINY, num_layers=3), device=DEVICE)
-    with pytest.warns(UserWarning, match="weights differ"), pytest.raises(ValueError, match="num_layers=2"):
+    with pytest.raises(ValueError, match="weights differ"):
         stream(deeper, randn(1, 3, 10), verifier=TrainingFree(), refresh=KVRefresh(path))
 
 
@@ -121,3 +121,25 @@ def test_fitting_helps_and_resumes(tmp_path, monkeypatch, capsys):
     assert [status(command, "resumed.safetensors") for _ in range(2)] == [130, 0] and saved == [1, 2, 3]
     whole, resumed = (KVRefresh(f"{name}.safetensors").maps.network for name in ("whole", "resumed"))
     assert torch.equal(whole.down, resumed.down) and torch.equal(whole.up, resumed.up)
+
+
+def test_without_a_clean_pass_a_video_does_not_follow_its_neighbour(model):
+    prompts, noise = randn(2, 3, 10), randn(4, 2, 3, 6, 4, 4)
+    depths = torch.randint(1, 5, (2, 6, 2, 2))
+    depths[0].clamp_(max=2)
+
+    def run(videos):
+        options = {"verifier": FixedDepths(depths[:videos]), "refresh": KVRefresh(), "clean_pass": False}
+        return generate(model, prompts[:videos], noise=noise[:, :videos], **options).latents[0]
+
+    assert_near(run(2), run(1), 2e-5)
+
+
+def test_an_engine_keeps_one_table_of_stale_keys_for_any_number_of_streams(demo):
+    verifier = FixedBudget(demo.verifier)
+    engine = Engine(demo.model, size=(4, 4), max_streams=3, verifier=verifier, refresh=KVRefresh(demo.refresh_maps))
+    for _ in range(4):
+        if len(engine.streams) < 3:
+            engine.add(demo.encode_prompt("red"))
+        engine.step()
+    assert len(engine._batches.runner.workspace._kept) == 1

@@ -225,27 +225,34 @@ def test_other_threads_join_switch_and_leave_during_a_step(model):
         assert_as_alone(model, viewer, options)
 
 
-def test_an_interrupted_step_drops_its_batch_and_loses_no_other_chunk(model):
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+def test_an_interrupt_loses_nothing_and_an_error_only_its_batch(model, error):
     class Interrupting(FixedDepths):
         armed = False
 
         def score(self, draft):
             if self.armed and draft.history is None:
-                raise KeyboardInterrupt
+                raise error
             return super().score(draft)
 
     options = {"size": SIZE, "window": Window(1, 1, 3), "verifier": Interrupting(2), "backend": QUICK}
     engine, viewer = Engine(model, **options), Viewer({0: prompt()}, 0, None, None)
     old = engine.add(viewer.prompts)
     viewer.chunks.append(engine.step()[old])
-    new = engine.add(prompt())
+    newcomer = Viewer({0: prompt()}, 0, None, None)
+    new = engine.add(newcomer.prompts)
     options["verifier"].armed = True
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(error):
         engine.step()
     options["verifier"].armed = False
-    viewer.chunks += [engine.step()[old], engine.step()[old]]
-    with pytest.raises(KeyError, match=r"was dropped.*KeyboardInterrupt"):
-        engine.switch(new, prompt())
+    steps = [engine.step(), engine.step()]
+    viewer.chunks += [chunks[old] for chunks in steps]
+    if error is KeyboardInterrupt:
+        newcomer.chunks += [chunks[new] for chunks in steps]
+        assert_as_alone(model, newcomer, options)
+    else:
+        with pytest.raises(KeyError, match=r"was dropped.*ZeroDivisionError"):
+            engine.switch(new, prompt())
     assert_as_alone(model, viewer, options)
 
 
@@ -295,3 +302,16 @@ def test_bad_calls_are_refused_and_take_no_place(model):
     engine.close()
     with pytest.raises(RuntimeError, match="closed"):
         engine.step()
+
+
+def test_a_live_pose_that_is_not_finite_drops_only_its_own_stream():
+    def path(frame):
+        return torch.eye(4) * (torch.nan if frame > 2 else 1)
+
+    model, options = random_model(WORLD, device=DEVICE), {"size": SIZE, "window": Window(2, 2, 6), "backend": QUICK}
+    engine, viewer = Engine(model, **options), Viewer({0: prompt()}, 0, None, scene(0))
+    bad = engine.add(prompt(), conditioning=Scene(randn(1, 5, 8, *SIZE), Camera(path, divisor=1)))
+    good = engine.add(viewer.prompts, conditioning=viewer.scene)
+    viewer.chunks += [engine.step()[good] for _ in range(3)]
+    assert list(engine.failures) == [bad] and "finite" in str(engine.failures[bad])
+    assert_as_alone(model, viewer, options)

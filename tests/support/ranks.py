@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from specforce import Window, generate
+from specforce import Window, generate, stream
 from specforce.engine import workspace
 from specforce.methods import MotionCache, TaylorSeer
 from specforce.models.families import random_model
@@ -99,6 +99,13 @@ def same(group):
     ]:
         with pytest.raises(ValueError, match=message):
             generate(generator, prompts, group=group, **usual, **options)
+
+    chunks = stream(model, prompts[0], group=group, **usual)
+    next(chunks)
+    if odd:
+        chunks.switch(prompts[6])
+    with pytest.raises(ValueError, match="differ in the prompt that is switched to"):
+        next(chunks)
 
     if group.size() == 2:
         small, options = randn(1, 3, 10), {"frames": 2, "size": (2, 6), "window": Window(1, 0, 2)}

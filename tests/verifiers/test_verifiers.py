@@ -77,8 +77,10 @@ def test_a_head_belongs_to_its_model(head_file, tmp_path):
     options = {"frames": 3, "size": (2, 2), "verifier": Learned(head_file)}
     with pytest.raises(ValueError, match=r"made for tiny, of width 96; this model's width is 192"):
         generate(random_model(replace(TINY, dim=192), device=DEVICE), randn(1, 1, 10), **options)
-    with pytest.warns(UserWarning, match="weights differ"):
+    with pytest.raises(ValueError, match="weights differ"):
         generate(random_model(TINY, seed=5, device=DEVICE), randn(1, 1, 10), **options)
+    options["verifier"] = Learned(head_file, other_weights=True)
+    assert generate(random_model(TINY, seed=5, device=DEVICE), randn(1, 1, 10), **options).mean_steps == 4
     for metadata, message in (
         ({"format": FORMAT, "version": "2"}, "upgrade"),
         (None, "must have the format"),

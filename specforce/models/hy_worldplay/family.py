@@ -37,7 +37,7 @@ WORLDPLAY = Preset(
     frames=32,
     units=HUNYUAN,
     patch=1,
-    base="hunyuanvideo-community/HunyuanVideo-1.5-480p_i2v",
+    base="hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_i2v",
 )
 
 
@@ -46,6 +46,7 @@ class WorldPlayFamily(Family):
     default = WORLDPLAY
     presets = {"hy-worldplay": WORLDPLAY}
     benchmark = BENCHMARK
+    downloads = {WORLDPLAY.base: (*TEXT_PARTS, *IMAGE_PARTS, "vae")}
     has_camera = True
 
     def owns(self, config: object) -> bool:

@@ -75,7 +75,13 @@ def _check_length(frames: int) -> int:
 def _read_pose_file(file: Path) -> tuple[np.ndarray, np.ndarray]:
     poses: list[np.ndarray] = []
     intrinsics: list[np.ndarray] = []
-    for name, entry in read_json(file).items():
+    entries = list(read_json(file).items())
+    names = [name for name, _ in entries]
+    if names == sorted(names) and all(map(str.isdecimal, names)):  # a tool that sorts keys as text puts 10 before 2
+        entries.sort(key=lambda item: int(item[0]))
+    if len(entries) % CHUNK == 1 and entries[1:]:  # as in the original's own file, whose last pose is not used
+        entries.pop()
+    for name, entry in entries:
         for key, side, arrays in (("extrinsic", 4, poses), ("K", 3, intrinsics)):
             what = f"{key} of entry {name!r} in {file}"
             if not isinstance(entry, dict) or not isinstance(entry.get(key), list):

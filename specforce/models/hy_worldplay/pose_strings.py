@@ -1,10 +1,11 @@
 """HY-WorldPlay's pose strings, such as "w-3, right-8, d-4"."""
 
-import math
 import random
 import re
 
 import numpy as np
+
+from ..poses import rotation
 
 STRIDE = 0.08
 DEGREES = 3
@@ -32,16 +33,11 @@ def poses_from_string(text: str) -> np.ndarray:
 
 
 def _motion(name: str) -> np.ndarray:
+    axis, sign = (MOVES | TURNS)[name]
+    if name in TURNS:
+        return rotation(axis, sign * DEGREES)
     motion = np.eye(4)
-    if name in MOVES:
-        axis, sign = MOVES[name]
-        motion[axis, 3] = sign * STRIDE
-        return motion
-    axis, sign = TURNS[name]
-    cos = math.cos(math.radians(DEGREES))
-    sin = math.sin(math.radians(DEGREES)) * sign
-    plane = [(axis + 1) % 3, (axis + 2) % 3]
-    motion[np.ix_(plane, plane)] = [[cos, -sin], [sin, cos]]
+    motion[axis, 3] = sign * STRIDE
     return motion
 
 

@@ -2,8 +2,9 @@
 
 import copy
 import math
-import warnings
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,9 +24,11 @@ OFF_CENTRE = 0.05  # of an image's centre: a principal point that is further fro
 class Camera:
     """A camera path, as its motion from each latent frame to the next.
 
-    poses:         camera to world in OpenCV's axes, [N, 4, 4] with one a video frame, or a .npy file of that. For an
-                   endless or a live path, a function from a latent frame to its pose, which needs `divisor`
-    intrinsics:    fx, fy, cx, cy for an image of 832x480: [4] or [N, 4], of which the first counts, or a .npy file
+    poses:         camera to world in OpenCV's axes, [N, 4, 4] with one a video frame, or a .npy file, ViPE's
+                   .npz or a folder with poses.npy. For an endless or a live path, a function from a latent frame to
+                   its pose, which needs `divisor`
+    intrinsics:    fx, fy, cx, cy for an image of 832x480: [4] or [N, 4], of which the first counts, or a file. By
+                   default those beside the poses' file, or else a shipped example's
     video_frames:  use at most so many poses
     chunk:         the latent frames are rounded down to a multiple of it, and the whole path is squeezed into them
     divisor:       of the translations; by default the longest, so that the path's unit does not matter
@@ -42,6 +45,9 @@ class Camera:
         divisor: float | None = None,
         image_size: tuple[int, int] | None = None,
     ) -> None:
+        if isinstance(poses, str | os.PathLike):
+            poses, companion = _pose_files(Path(poses).expanduser())
+            intrinsics = companion if intrinsics is None else intrinsics
         values = read_array("intrinsics", INTRINSICS if intrinsics is None else intrinsics)
         if values.shape[-1:] != (4,) or values.ndim > 2 or not values.size or values.flat[:2].min() <= 0:
             raise ValueError(f"intrinsics must be fx, fy, cx, cy as [4] or [N, 4], with fx, fy > 0; got {values.shape}")
@@ -70,16 +76,15 @@ class Camera:
         """With its intrinsics rescaled, if their principal point shows that they are in this picture's pixels."""
         if self._is_size_known or self._is_centred(*REFERENCE) or not self._is_centred(height, width):
             return self
-        warnings.warn(f"the intrinsics are taken to be in the image's own pixels, {height}x{width}", stacklevel=2)
         camera = copy.copy(self)
         camera._rescale(height, width)
         return camera
 
-    def tell_if_off_centre(self) -> None:
+    def check_size_is_known(self) -> None:
         if not (self._is_size_known or self._is_centred(*REFERENCE)):
             _, _, cx, cy = self.intrinsics
             doubt = f"the intrinsics are read for a picture of 480x832, but suit one of {2 * cy:.0f}x{2 * cx:.0f}"
-            warnings.warn(f"{doubt}; give their image_size (--intrinsics-size)", stacklevel=3)
+            raise ValueError(f"{doubt}; give their image_size (--intrinsics-size)")
 
     def described(self) -> dict[str, Any]:
         """A live path is not known in advance."""
@@ -120,6 +125,13 @@ class Camera:
         rotated = (motions[:, :3, :3, None, None] * directions).sum(2)
         rays = torch.cat([motions[:, :3, 3, None, None].expand_as(rotated), rotated], 1)
         return F.pixel_unshuffle(rays, 8).transpose(0, 1)[None]
+
+
+def _pose_files(path: Path) -> tuple[Path, Path | None]:
+    """The poses, and the intrinsics that LingBot-World or ViPE has saved with them."""
+    poses = path / "poses.npy" if path.is_dir() else path
+    companions = poses.with_name("intrinsics.npy"), poses.absolute().parent.parent / "intrinsics" / poses.name
+    return poses, next((file for file in companions if file.is_file()), None)
 
 
 def _resample(poses: np.ndarray, frames: int) -> np.ndarray:

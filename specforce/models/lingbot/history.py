@@ -89,5 +89,5 @@ class SteeredRing(Ring):
         channels = model.config.in_dim - model.config.out_dim
         check_shape(sizes | {"C": channels}, "batch C F H W", conditioning_image=image)
         check_shape(sizes | {"C": RAY_CHANNELS}, "batch C F H W", conditioning_rays=rays)
-        image, rays = (to_tokens(x.to(model.device)).to(model.dtype) for x in (image, rays))
+        image, rays = (self.runner.agree(to_tokens(x.to(model.device)).to(model.dtype)) for x in (image, rays))
         return image, rays

@@ -58,7 +58,7 @@ class Scene(RayConditioning):
 
     def __init__(self, image: Tensor | EncodedImage, camera: Camera) -> None:
         check_type("camera", camera, Camera, "a specforce.world.Camera")
-        camera.tell_if_off_centre()
+        camera.check_size_is_known()
         self.image = image
         self.camera = camera
         self.frames = camera.frames

@@ -1,6 +1,6 @@
 """Published networks: fetching them from Hugging Face or its cache, and loading them with their own libraries."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,17 @@ def fetch_file(repo: str, file: str, instead: str) -> Path:
 def fetch_folder(repo: str, patterns: list[str], instead: str) -> Path:
     with _hub(repo, instead) as hub:
         return Path(hub.snapshot_download(repo, allow_patterns=patterns))
+
+
+def check_published(repo: str, file: str | None, others: Mapping[str, Sequence[str]]) -> None:
+    """Unless a generator is in the cache already, find the files and folders of the `others` that it will need."""
+    hub = need("huggingface_hub", VIDEO)
+    is_cached = hub.try_to_load_from_cache(repo, file or "model.safetensors.index.json")
+    for other, names in () if is_cached or hub.constants.HF_HUB_OFFLINE else others.items():
+        with _hub(other, "base"):
+            found = {part for path in hub.list_repo_files(other) for part in (path, path.partition("/")[0])}
+            if missing := [name for name in names if name not in found]:
+                raise FileNotFoundError(f"it lacks {first_few(missing)}")
 
 
 @contextmanager

@@ -56,6 +56,7 @@ class WanFamily(Family):
     network = Wan
     default = UNNAMED
     benchmark = BENCHMARK
+    downloads = {BASE: ("tokenizer", "vae"), TEXT_ENCODER[0]: TEXT_ENCODER[1:]}
     presets = {
         "longlive": LONGLIVE,
         "longlive-30s": replace(LONGLIVE, frames=120, verifier=TrainingFree(0.357, 0.235)),

@@ -18,7 +18,6 @@ State = tuple[Tensor, ...]
 LATENT_CHANNELS = 16
 LEAD_IN = 3  # frames that the network makes before a video's first
 FRAMES_AT_ONCE = 4  # latent frames of all videos together; it bounds the activations' memory
-FAMILY = re.compile(r"lighttae|tae(w2|hv|hy|cvx|os|ltx|sd|f1)")
 OTHER_VAES = re.compile(r"tae(w2[_.-]?2|hv|hy|cvx|os|ltx|sd|f1)")
 OUR_VAE = re.compile(r"taew2[_.-]?1")
 # Of each channel of Wan 2.1's latents, as in its VAE's config.
@@ -58,7 +57,7 @@ class TinyDecoder:
         """Load `taew2_1` or `lighttaew2_1` from a .safetensors or .pth file.
 
         light:  whether it is `lighttaew2_1`, which takes latents on the VAE's own scale. The tensors do not tell, so
-                by default the file's name does. With True or False the name is not looked at
+                by default its name or its folder's does. True or False settles it
         """
         if dtype not in FLOATS:
             raise ValueError(f"dtype must be one of {', '.join(map(str, FLOATS))}; got {dtype!r}")
@@ -66,9 +65,7 @@ class TinyDecoder:
         path = Path(path).expanduser()
         if not path.is_file():
             raise FileNotFoundError(f"a tiny decoder must be a .safetensors or .pth file; {path} is not a file")
-        if light is None:
-            light = _is_light(path)
-        decoder = cls(_read_network(path), device, dtype, light)
+        decoder = cls(_read_network(path), device, dtype, _is_light(path) if light is None else light)
         decoder.path = path
         return decoder
 
@@ -144,17 +141,17 @@ def _read_network(path: Path) -> "TinyNetwork":
 
 
 def _is_light(path: Path) -> bool:
-    """By the first telling name along a chain of links. In Hugging Face's cache only the link has one."""
-    named = path
-    while named.is_symlink() and not FAMILY.search(named.name.lower()):
-        named = named.parent / named.readlink()
-    name = named.name.lower()
-    if OTHER_VAES.search(name) and not OUR_VAE.search(name):
-        raise ValueError(
-            f"{named} is, by its name, a tiny decoder for another VAE, and would make nonsense of Wan 2.1's latents. "
-            "Use taew2_1 or lighttaew2_1; if it is one of those, name it so"
-        )
-    return "lighttae" in name
+    """By the first telling name: the file's, those along its chain of links, and then their folders'."""
+    chain = [path.absolute()]
+    while chain[-1].is_symlink():
+        chain.append(chain[-1].parent / chain[-1].readlink())
+    for name in (each.name.lower() for each in (*chain, *(link.parent for link in chain))):
+        if OUR_VAE.search(name):
+            return "lighttae" in name
+        if OTHER_VAES.search(name):
+            raise ValueError(f"{path} is, by the name {name}, a tiny decoder for another VAE than Wan 2.1's")
+    cure = "put one of those in the name of the file or of its folder, or pass light= to TinyDecoder.load"
+    raise ValueError(f"the tensors of {path} do not tell taew2_1 from lighttaew2_1: {cure}")
 
 
 def _check_inputs(latents: Tensor, state: State | None) -> None:
