@@ -14,7 +14,6 @@ from ..jobs.ranks import Ranks
 from ..jobs.runner import FEWER_FRAMES, JobRunner, PathLike, Prompts
 from ..methods.catalogue import find_function
 from ..pipeline import Pipeline
-from ..pipeline.demo import sprite_match
 from ..pipeline.policies import BEST_REFRESH, DEFAULT_POLICY, Policy, source_file
 from ..pipeline.writing import check_video_output
 from ..speculative import SpeculativeForcing
@@ -52,7 +51,7 @@ def evaluate(
     output = Path(output)
     format = format or ("mp4" if importlib.util.find_spec("av") else "gif")
     check_video_output(f".{format}")
-    qualities = _qualities(quality or [sprite_match if pipe.preset.folder else metrics.sharpness])
+    qualities = _qualities(quality or [pipe.preset.quality or metrics.sharpness])
     fidelities: dict[str, metrics.Fidelity] = {"psnr": metrics.psnr, "ssim": metrics.ssim}
     if lpips:
         fidelities["lpips"] = metrics.load_lpips(pipe.model.device)

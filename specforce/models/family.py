@@ -60,6 +60,7 @@ class Preset:
     calibrated: bool = False  # else the thresholds are the paper's
     polynomial: tuple[float, float] | None = None  # TeaCache's, where the study of the caching methods fitted one
     prompts: tuple[str, ...] = ()  # examples, which the commands take by default
+    quality: str | None = None  # module:function that scores frames against their prompt, for `eval` and SDVG
     drafter: str | None = None  # the preset that SDVG takes by default
     base: str = ""  # the repository that has the encoders and the VAE
 

@@ -107,6 +107,7 @@ DEMO = Preset(
     head_ratio=1.7,
     calibrated=True,
     prompts=HILL_WORDS.prompts,
+    quality=f"{__name__}:sprite_match",
     drafter="demo-drafter",
 )
 DEMO_PAN = replace(

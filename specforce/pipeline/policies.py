@@ -20,7 +20,6 @@ from ..refresh.kv_refresh import KVRefresh
 from ..utils.files import file_digest
 from ..utils.inputs import content_digest
 from ..verifiers import ChunkWise, FixedBudget, Verifier
-from . import demo
 from .pipeline import Pipeline
 
 FIRST_LAYER = "first-layer"
@@ -216,7 +215,7 @@ def _target(pipe: Pipeline) -> Target:
         head_ratio=preset.head_ratio,
         polynomial=preset.polynomial,
         drafter=preset.drafter,
-        reward=f"{demo.__name__}:sprite_match" if preset.folder else None,
+        reward=preset.quality,
         load_model=lambda name: _load_beside(pipe, name, content_digest(name)),
     )
 

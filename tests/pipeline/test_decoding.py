@@ -21,7 +21,7 @@ from specforce import Chunk, Pipeline
 from specforce.jobs import rendering
 from specforce.methods import SDVG
 from specforce.models.wan.tiny_decoder import tiny_dtype
-from specforce.pipeline import TinyDecoder, decoding, media, pipeline
+from specforce.pipeline import TinyDecoder, decoding, pipeline, writing
 from specforce.pipeline import writing as background
 from specforce.pipeline.media import read_video
 from specforce.utils.pixels import to_frames
@@ -45,7 +45,7 @@ def forbid(monkeypatch, name):
 def test_the_tiny_decoder_needs_the_vae_only_to_encode(hub, monkeypatch):
     pipe = load(decoder="Tiny")
     with monkeypatch.context() as patch:
-        forbid(patch, "WanVae")
+        patch.setattr(pipe.family, "codec", lambda parts: pytest.fail("the VAE was loaded"))
         result = pipe("a", frames=6, **SMALL)
     whole = TinyDecoder.load(tiny_file(hub), DEVICE).decode(result.latents, None)[0]
     assert (result.frames.int() - to_frames(whole).cpu()).abs().max() <= 1
@@ -74,7 +74,7 @@ def test_a_bad_decoder_is_refused_before_the_generator_is_fetched(hub, monkeypat
         ("longlive", "small", "wan, tiny or"),
         ("longlive", None, "got NoneType"),
         ("longlive", "empty.pth", "not a whole file"),
-        ("demo", "tiny", "folded pixels"),
+        ("demo", "tiny", "for Wan's latents"),
     ):
         with pytest.raises((ValueError, OSError, TypeError), match=message):
             load(name, decoder=decoder)
@@ -254,7 +254,7 @@ def test_no_frames_are_encoded_while_a_comparison_is_timed(monkeypatch, tmp_path
         log.append("given")
         return panels["every step"]
 
-    monkeypatch.setattr(media, "_gif", slow_gif)
+    monkeypatch.setattr(writing, "_gif", slow_gif)
     monkeypatch.setattr(rendering, "side_by_side", logged_panels)
     assert status("generate --size 16x16 --frames 6 --compare -o", str(tmp_path / "both.gif")) == 0
     assert log == ["given", "written"] * 2
