@@ -68,7 +68,7 @@ def test_in_a_pipeline(network):
 def test_in_eval(network, capsys):
     line = "eval --model toy --prompts prompts.txt --videos 2 --calibration-videos 1 --mean-steps 2 --format none"
     assert status(line, "--json") == 0
-    assert json.loads(capsys.readouterr().out)["rows"]["training-free @2"]["error"] > 0
+    assert json.loads(capsys.readouterr().out)["rows"]["training-free @2"]["error"]["mean"] > 0
 
 
 def test_in_bench(network, capsys):
