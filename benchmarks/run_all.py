@@ -3,13 +3,15 @@
 python benchmarks/run_all.py FOLDER
 
 Each result is written when it is measured, and FOLDER/summary.md follows within seconds. A stage that fails or overruns
-does not stop the rest. Without a GPU the same stages run as a rehearsal, at toy sizes in Triton's interpreter.
+does not stop the rest, and a second call on the folder runs those that have not passed. Without a GPU the same stages
+run as a rehearsal, at toy sizes in Triton's interpreter.
 """
 
 import argparse
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -28,10 +30,12 @@ import torch  # noqa: E402
 from live_log import troubled_tests  # noqa: E402
 
 from specforce.bench.machine import device_name, versions  # noqa: E402
-from specforce.utils.files import replacing  # noqa: E402
+from specforce.ops.tuning_record import record_path  # noqa: E402
+from specforce.utils.files import read_json, replacing  # noqa: E402
 
 REFRESH = 5  # seconds between rewrites of the summary
 REHEARSAL_STRETCH = 4  # a rehearsal checks that the stages run, so a slow CPU must not fail it
+SAME = ("on_card", "rehearsal", "device", "versions", "commit")  # in the calls that share a folder
 INTERRUPTED = "CUT SHORT (interrupted)"
 
 
@@ -42,39 +46,39 @@ class Stage(NamedTuple):
     environment: dict[str, str] = {}
 
 
-def stages(on_card: bool, scratch: str) -> list[Stage]:
+def stages(on_card: bool, scratch: str, rehearse: bool = False) -> list[Stage]:
     """The most valuable figures come first, after the build and the tuning that they rest on."""
-    workers = min(8, os.cpu_count() or 1)
     pytest = "-m pytest -q -p no:cacheprovider -p benchmarks.live_log --tb=short"
     suite = pytest + " --benchmark-quiet --results={out}/benchmarks.jsonl"
-    bench = "-m specforce bench --decoder tiny -o {out}/bench.json --plot {out}/fps.png --profile {out}/trace.json"
-    eight_bits = "-m specforce bench --precision fp8 --attention int8 --no-ablation -o {out}/bench-8-bit.json"
-    streams = "-m specforce bench --streams 5 --mean-steps 1.7 --repeats 1 -o {out}/bench-streams.json"
-    if on_card:
-        build = "--inplace"
-        tune = "-m specforce tune --seconds 120 --table {out}/attention-table.json"
-        tests = f"-n {workers} -m not(compiles)"
-        sanitizer = ""
-    else:
+    bench = "-m specforce bench"
+    build = "--inplace"
+    tune = "-m specforce tune --seconds 115 --table {out}/attention-table.json"
+    tests = f"-n {min(8, os.cpu_count() or 1)}"
+    sanitizer = ""
+    if rehearse:
+        suite += " --rehearse"
+        bench += " --size 64x64 --layers 1 --window 3,0,3 --frames 21 --repeats 1"
         build = "--help"
-        tune = "benchmarks/rehearse_tune.py"
-        tests = "--collect-only -m not(compiles)"
+        tune = f"{tune} --heads 1 --keys 256 --rows 128" if on_card else "benchmarks/rehearse_tune.py"
+        tests = "--collect-only"
         sanitizer = "torch"
-        suite = f"{suite} --rehearse"
-        toy = "--size 64x64 --layers 1 --window 3,0,3 --frames 21 --repeats 1"
-        bench = f"{bench} {toy}"
-        eight_bits = f"{eight_bits} {toy}"
-        streams = f"{streams} {toy} --backend torch"
+    eager = f"{bench} --no-compile"
+    clips = eager + " --decoder tiny -o {out}/bench.json --plot {out}/fps.png --profile {out}/trace.json"
+    eight_bits = eager + " --precision fp8 --attention int8 --no-ablation -o {out}/bench-8-bit.json"
+    streams = bench + " --streams 5 --mean-steps 1.7 --repeats 1 -o {out}/bench-streams.json"
+    compiled = bench + " --compile --mean-steps 1.7 --decoder none --no-ablation -o {out}/bench-compiled.json"
+    cold = {"TRITON_CACHE_DIR": scratch}  # an empty cache: a real cold start
     return [
-        Stage("build", 35, f"setup.py build_ext {build}", {"SPECFORCE_CUDA": "1"} if on_card else {}),
-        Stage("tune", 130, tune),
-        Stage("bench", 125, bench, {"TRITON_CACHE_DIR": scratch}),  # an empty cache: a real cold start
-        Stage("bench-8-bit", 60, eight_bits, {"TRITON_CACHE_DIR": scratch}),
-        Stage("streams", 50, streams, {"TRITON_CACHE_DIR": scratch}),
-        Stage("kernels", 50, f"{suite} benchmarks/test_kernels.py"),
-        Stage("engine", 55, f"{suite} benchmarks/test_parts.py benchmarks/test_rollouts.py benchmarks/test_streams.py"),
-        Stage("tests", 55, f"{pytest} {tests}"),
-        Stage("sanitizer", 20, f"benchmarks/sanitize.py {sanitizer}", {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),
+        Stage("build", 35, f"setup.py build_ext {build}", {} if rehearse else {"SPECFORCE_CUDA": "1"}),
+        Stage("tune", 125, tune),
+        Stage("bench", 110, clips, cold),
+        Stage("bench-8-bit", 55, eight_bits, cold),
+        Stage("streams", 45, streams if on_card else f"{streams} --backend torch", cold),
+        Stage("kernels", 45, f"{suite} benchmarks/test_kernels.py"),
+        Stage("engine", 45, f"{suite} benchmarks/test_parts.py benchmarks/test_rollouts.py benchmarks/test_streams.py"),
+        Stage("compiled", 60, compiled, cold | ({"TORCHDYNAMO_DISABLE": "1"} if rehearse else {})),
+        Stage("tests", 45, f"{pytest} {tests} -m not(compiles)"),
+        Stage("sanitizer", 15, f"benchmarks/sanitize.py {sanitizer}", {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),
     ]
 
 
@@ -116,32 +120,49 @@ def output_of(*command: str) -> str:
         return "unknown"
 
 
-def run_stages(todo: list[Stage], out: Path, on_card: bool) -> bool:
-    environment = {
-        **os.environ,
-        "PYTHONUNBUFFERED": "1",
-        "HF_HUB_OFFLINE": "1",
-        "SPECFORCE_CACHE": str(out),  # the stages after `tune` run by its record, and the user's own stays as it is
-        "SPECFORCE_ATTENTION_TABLE": "",
-        "TRITON_INTERPRET": str(int(not on_card)),
-    }
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+def open_run(out: Path, on_card: bool, rehearse: bool) -> dict[str, Any]:
+    """What run.json says: of this machine and checkout, and of the stages that earlier calls on the folder ran."""
     card = "driver_version,clocks.max.sm,clocks.max.mem,clocks.sm,power.limit"
-    run: dict[str, Any] = {
+    run = {
         "version": 1,
         "on_card": on_card,
+        "rehearsal": rehearse,
         "device": device_name(torch.device("cuda" if on_card else "cpu")),
         "driver_and_clocks": output_of("nvidia-smi", f"--query-gpu={card}", "--format=csv") if on_card else "no card",
         "versions": versions(),
         "commit": output_of("git", "describe", "--always", "--dirty"),
         "stages": [],
     }
+    out.mkdir(parents=True, exist_ok=True)
+    if not any(out.iterdir()):
+        return run
+    if not (out / "run.json").is_file():
+        raise ValueError(f"{out} is neither empty nor the folder of an earlier run")
+    earlier = read_json(out / "run.json")
+    if others := [name for name in SAME if earlier.get(name) != run[name]]:
+        raise ValueError(f"{out} holds a run with another {others[0]}, {earlier.get(others[0])}: choose a new folder")
+    return run | {"stages": earlier["stages"]}
+
+
+def run_stages(todo: list[Stage], out: Path, run: dict[str, Any]) -> bool:
+    own_record = record_path(run["device"])
+    if own_record.exists() and "tune" not in (stage.name for stage in todo) and not (out / own_record.name).exists():
+        shutil.copy(own_record, out)
+    environment = {
+        **os.environ,
+        "PYTHONUNBUFFERED": "1",
+        "HF_HUB_OFFLINE": "1",
+        "SPECFORCE_CACHE": str(out),  # the stages after `tune` run by its record, and the user's own stays as it is
+        "SPECFORCE_ATTENTION_TABLE": "",
+        "TRITON_INTERPRET": str(int(not run["on_card"])),
+    }
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     deadline = time.monotonic()
     for stage in todo:
         began = time.monotonic()
         deadline += stage.seconds
         entry = {"name": stage.name, "outcome": "unfinished"}
-        run["stages"].append(entry)
+        run["stages"] = [*(other for other in run["stages"] if other["name"] != stage.name), entry]
         entry["outcome"] = run_stage(stage, out, environment, deadline, partial(write_progress, run, out, began))
         write_progress(run, out, began)
         print(f"{stage.name}: {entry['outcome']} in {entry['seconds']:.0f} s", flush=True)
@@ -153,24 +174,29 @@ def run_stages(todo: list[Stage], out: Path, on_card: bool) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path, help="a new or empty folder")
+    parser.add_argument("folder", type=Path, help="a new or empty folder, or that of a run to resume")
     parser.add_argument(
-        "--only", nargs="+", choices=[stage.name for stage in stages(True, "")], help="they share the time"
+        "--only",
+        nargs="+",
+        choices=[stage.name for stage in stages(True, "")],
+        help="run these, even if they have passed",
     )
+    parser.add_argument("--rehearse", action="store_true", help="use toy sizes on a GPU too, and give no figure")
     args = parser.parse_args()
     on_card = torch.cuda.is_available()
-    if args.folder.exists() and (not args.folder.is_dir() or any(args.folder.iterdir())):
-        parser.error(f"{args.folder} is not an empty folder, and results of two runs must not mix")
-    args.folder.mkdir(parents=True, exist_ok=True)
+    rehearse = args.rehearse or not on_card
+    try:
+        run = open_run(args.folder, on_card, rehearse)
+    except (ValueError, OSError) as error:
+        parser.error(str(error))
+    passed = [stage["name"] for stage in run["stages"] if stage["outcome"] == "passed"]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's time limit acts as Ctrl-C does
     with tempfile.TemporaryDirectory() as scratch:
-        every = stages(on_card, scratch)
-        todo = [stage for stage in every if not args.only or stage.name in args.only]
-        stretch = sum(stage.seconds for stage in every) / sum(stage.seconds for stage in todo)
-        if not on_card:
-            stretch *= REHEARSAL_STRETCH
-        todo = [stage._replace(seconds=stage.seconds * stretch) for stage in todo]
-        return 0 if run_stages(todo, args.folder.resolve(), on_card) else 1
+        every = stages(on_card, scratch, rehearse)
+        todo = [stage for stage in every if (stage.name in args.only if args.only else stage.name not in passed)]
+        total = sum(stage.seconds for stage in every) * (REHEARSAL_STRETCH if rehearse else 1)
+        todo = [stage._replace(seconds=total * stage.seconds / sum(each.seconds for each in todo)) for stage in todo]
+        return 0 if run_stages(todo, args.folder.resolve(), run) else 1
 
 
 if __name__ == "__main__":

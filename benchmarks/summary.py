@@ -1,5 +1,6 @@
 """The one page that ends `run_all.py`: each H100 target, its figure, and whether it is met."""
 
+import contextlib
 import json
 import operator
 from collections.abc import Callable
@@ -24,6 +25,7 @@ class Results:
         self.benches = _read(folder / "bench.json", by_line=False)
         self.eight_bit_benches = _read(folder / "bench-8-bit.json", by_line=False)
         self.stream_benches = _read(folder / "bench-streams.json", by_line=False)
+        self.compiled_benches = _read(folder / "bench-compiled.json", by_line=False)
         self.records = [record for path in folder.glob("tuning-*.json") for record in _read(path, by_line=False)]
 
     @property
@@ -85,12 +87,16 @@ def targets() -> list[Target]:
     usual = [case for case in kernel_cases() if case.op == "active_attention" and not case.form]
     percents = [int(case.id.rpartition("/")[2]) for case in usual]
     return [
+        Target("FPS end to end at 1.7 mean steps, the tiny decoder counted, whole clip", "≥", 70,
+               lambda r: r.end_to_end(1.7)["fps"]),
         *(
-            Target(f"FPS at {steps} mean steps", "≥", fps, lambda r, steps=steps: r.run(steps)["fps"]["full_window"])
+            Target(f"FPS at {steps} mean steps, decoding not counted", "≥", fps,
+                   lambda r, steps=steps: r.run(steps)["fps"]["full_window"])
             for steps, fps in ((4, 50), (2.55, 71), (1.7, 93))
         ),
         *(
-            Target(f"FPS at {steps} mean steps with FP8 and int8", "≥", fps, lambda r, n=steps: r.eight_bit_fps(n))
+            Target(f"FPS at {steps} mean steps with FP8 and int8, decoding not counted", "≥", fps,
+                   lambda r, n=steps: r.eight_bit_fps(n))
             for steps, fps in ((4, 66), (2.55, 93), (1.7, 122))
         ),
         Target("the Hopper kernel from 512 rows, least TFLOP/s", "≥", 620,
@@ -100,9 +106,9 @@ def targets() -> list[Target]:
                lambda r: r.least_tflops("int8"), needs_card=True),
         Target("realised over ideal, the lower of the two", "≥", 0.97,
                lambda r: min(r.run(steps)["full_window"]["realised_over_ideal"] for steps in (2.55, 1.7))),
-        Target("FPS end to end at 1.7 mean steps with the tiny decoder, whole clip", "≥", 70,
-               lambda r: r.end_to_end(1.7)["fps"]),
-        Target("of five live streams at 1.7 mean steps, those above 16 FPS", "≥", 5,
+        Target("our four steps over the plain sampler under torch.compile", "≥", 1,
+               lambda r: _checked(r.compiled_benches[0])["runs"][0]["full_window"]["engine_gain_over_compiled"]),
+        Target("of five live streams at 1.7 mean steps, those above 16 FPS, decoding not counted", "≥", 5,
                lambda r: _checked(r.stream_benches[0])["engines"][0]["real_time_streams"]),
         Target("a pass with 128 rows, ms", "≤", 3.5, lambda r: r.bench["small_pass"]["ms"]),
         Target("our attention up to 64 rows, least share of copy bandwidth", "≥", 0.75,
@@ -128,18 +134,19 @@ def targets() -> list[Target]:
 
 
 def page(run: dict[str, Any], folder: Path) -> str:
-    results = Results(folder, "wan-1.3b" if run["on_card"] else "small")
+    measured = not run["rehearsal"]
+    results = Results(folder, "wan-1.3b" if measured else "small")
     rows = []
     for name, comparison, bound, figure, needs_card in targets():
         try:
             value = figure(results)
             met = "met" if COMPARISONS[comparison](value, bound) else "**missed**"
-            outcome = f"{value:.4g} | {met}" if run["on_card"] else "not measured | rehearsed"
+            outcome = f"{value:.4g} | {met}" if measured else "not measured | rehearsed"
         except LookupError:
-            outcome = "not measured | needs a card" if needs_card and not run["on_card"] else "not measured |"
+            outcome = "not measured | needs a card" if needs_card and not measured else "not measured |"
         rows.append(f"| {name} | {comparison} {bound} | {outcome} |")
     lines = [
-        f"# {run['device']}" + ("" if run["on_card"] else ": a rehearsal, with no GPU figure"),
+        f"# {run['device']}" + ("" if measured else ": a rehearsal, with no GPU figure"),
         "",
         f"- commit: {run['commit']}",
         f"- versions: {', '.join(f'{name} {version}' for name, version in run['versions'].items() if version)}",
@@ -153,7 +160,7 @@ def page(run: dict[str, Any], folder: Path) -> str:
         "|---|---|---|",
         *(f"| {stage['name']} | {stage['outcome']} | {stage['seconds']:.0f} |" for stage in run["stages"]),
     ]
-    if run["on_card"] and results.records:
+    if measured and results.records:
         lines += ["", *(f"- {finding}" for finding in findings(results.records[0]))]
     troubled = [
         f"- {state} in {stage['name']}: `{test}`"
@@ -182,8 +189,6 @@ def _read(path: Path, by_line: bool) -> list[Any]:
     text = path.read_text() if path.exists() else ""
     values = []
     for part in text.splitlines() if by_line else [text]:
-        try:
+        with contextlib.suppress(ValueError):
             values.append(json.loads(part))
-        except ValueError:
-            break
     return values

@@ -71,11 +71,9 @@ class DecoderChoice:
             pipe.codec = self.vae
             image = torch.zeros(*(WAN.pixels * side for side in setup.size), 3, dtype=torch.uint8)
             scene = {"image": image, "camera": pipe.family.random_camera(0, setup.frames), "size": setup.size}
-            conditioning = pipe.request(setup.prompt(), None, frames=setup.frames, verifier=None, **scene)[
-                0
-            ].conditioning
-            for start in range(0, setup.frames, setup.window.chunk) if conditioning else ():
-                conditioning.inputs(start, start + setup.window.chunk)
+            request: Any = pipe.request(setup.prompt(), None, frames=setup.frames, verifier=None, **scene)[0]
+            for start in range(0, setup.frames, setup.window.chunk):
+                request.conditioning.inputs(start, start + setup.window.chunk)
 
 
 def choose_decoder(
@@ -168,7 +166,7 @@ def _stages_alone(run: Run, decoder: DecoderChoice) -> tuple[dict[str, float], T
     for latents in (latents.to(device) for latents in run.latents):
         took, (pixels, state) = timing.timed(device, decoder.codec.decode, latents, state)
         seconds["decoding"] += took
-        took, frames = timing.timed(device, lambda *pair: PendingFrames(*pair, "the decoder").wait(), pixels, latents)
+        took, frames = timing.timed(device, lambda x, z: PendingFrames(x, z, "the decoder").wait(), pixels, latents)
         seconds["copying"] += took
         pieces.append(frames.clone())
 

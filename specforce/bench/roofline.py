@@ -50,7 +50,9 @@ class Roofline(NamedTuple):
     def times(self, depths: Tensor) -> Times:
         """Of a clip with these depths, as if it had been timed once."""
         chunks = [list(map(self._seconds, passes)) for passes in chunk_passes(self.config, self.window, depths)]
-        steps = [{f"step {n}": [sum(parts.values())] for n, parts in enumerate(chunk, 1)} for chunk in chunks]
+        steps: list[Any] = [
+            {f"step {n}": [sum(parts.values())] for n, parts in enumerate(chunk, 1)} for chunk in chunks
+        ]
         return Times(self.window, depths, [[sum(sum(parts.values()) for parts in chunk) for chunk in chunks]], [steps])
 
     def beside(self, measured: Times) -> dict[str, Any]:

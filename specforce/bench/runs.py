@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..engine.arguments import check_request
-from ..engine.generator import Generator, traits_of
+from ..engine.generator import traits_of
 from ..engine.request import Request
 from ..engine.window import Window
 from ..generation import Stream, start_stream
@@ -42,7 +42,7 @@ class _Replaying(SpeculativeForcing):
 
 @dataclass(frozen=True)
 class Setup:
-    model: Generator
+    model: Any
     batch: int
     frames: int
     size: tuple[int, int]

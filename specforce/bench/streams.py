@@ -63,7 +63,8 @@ class Streams:
         model = setup.model
         options = {name: value for name, value in setup.engine.items() if name != "group"}
         latencies: dict[int, list[float]] = defaultdict(list)
-        alone_seconds, errors, depths = [], [], []
+        alone_seconds, depths = [], []
+        errors: list[float] = []
         agree = True  # rounding can change a chosen method's decisions, and the check ends where it does
         run.warm_up()
         engine = Engine(

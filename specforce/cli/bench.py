@@ -9,7 +9,7 @@ from ..bench.tables import save_plot
 from ..bench.workload import RANDOM_MAPS, Workload
 from ..jobs.ranks import Ranks
 from ..models.families import shapes
-from ..pipeline.policies import FIRST_LAYER, Policy
+from ..pipeline.policies import FIRST_LAYER
 from ..utils.extras import need
 from . import loading, options
 from .options import ending, flags, path
@@ -40,13 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--mean-steps LIST", options.numbers, "of the clustered depth maps to replay")
     add("--depths FILE", path, "replay depths saved by `specforce generate`; they set size, frames and batch")
     add = flags(parser, measure)
-    add(
-        "--verifier --method SPEC",
-        Policy.parse,
-        f"a row; repeat it. {options.METHODS}",
-        dest="methods",
-        action="append",
-    )
+    options.add_method(parser, "a row; repeat it for more", dest="methods", action="append")
     add("--layers N", int, "another depth for --shape")
     add("--size HxW", options.pixels, "pixels (default: 480x832 on a GPU, else 160x256)")
     add("--frames LENGTH", str, "video frames or seconds (default: 81; 93 or 125 for a world model)")
@@ -95,7 +89,8 @@ def run(args: argparse.Namespace) -> int:
             keep(estimate(**options.keywords(args, estimate, Workload)))
         else:
             with loading.runtime(args) as (device, dtype, group), Ranks(group).claimed(args.output):
-                given = options.keywords(args, measure, Workload) | {"device": device, "dtype": dtype, "group": group}
+                given = options.keywords(args, measure, Workload)
+                given |= {"device": device, "dtype": dtype, "group": group}
                 measure(**given, watch=lambda report: keep(report, Ranks(group).rank))
     finally:
         for report in reports:  # also after Ctrl-C

@@ -3,7 +3,6 @@
 import argparse
 
 from ..evaluation import calibrate
-from ..pipeline.policies import Policy
 from . import loading, options
 from .options import flags, positive
 
@@ -15,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--mean-steps STEPS", float, "a token's, in the chunks after the first")
     add("--full PASSES", positive, "or the full passes of a whole video")
     add = flags(parser, calibrate)
-    add("--verifier --method SPEC", Policy.parse, options.METHODS, dest="method")
+    options.add_method(parser, "what to calibrate (default: training-free)")
     add("--ratio X", positive, "the training-free verifier's stability over its redundancy (default: the model's)")
     add("--videos N", options.count, "in each trial; half as many again check it")
     add("-o --output FILE", options.path, "the calibration")

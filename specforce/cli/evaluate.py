@@ -3,7 +3,7 @@
 import argparse
 
 from ..evaluation.evaluating import LEVELS, NO_REFRESH, WRITTEN_FILES, evaluate
-from ..pipeline.policies import BEST_REFRESH, FIRST_LAYER, Policy
+from ..pipeline.policies import BEST_REFRESH, FIRST_LAYER
 from . import loading, options
 from .options import count
 
@@ -12,13 +12,7 @@ EXAMPLE = "specforce eval --mean-steps 1.7,2.5 --method training-free --method t
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = options.flags(parser, evaluate)
-    add(
-        "--verifier --method SPEC",
-        Policy.parse,
-        f"a row; repeat it. {options.METHODS}",
-        dest="methods",
-        action="append",
-    )
+    options.add_method(parser, "a row; repeat it for more", dest="methods", action="append")
     about = f"each row without a threshold is calibrated to each (default: {LEVELS[0]},{LEVELS[1]} for four steps)"
     add("--mean-steps LIST", options.numbers, about)
     add("--videos N", count, "going round the prompts (default: one a prompt)")

@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compare", action=argparse.BooleanOptionalAction, help=about)
     add("--parallel", ("prompts", "stream"), "what torchrun's ranks share (default: a file's prompts, or the stream)")
 
-    add = flags(parser.add_argument_group("what saves steps"), write_videos)
-    add("--verifier --method SPEC", Policy.parse, options.METHODS, dest="method")
+    add = flags(group := parser.add_argument_group("what saves steps"))
+    options.add_method(group, f"by default {DEFAULT_POLICY}")
     add("--calibration FILE", path, "or what `specforce calibrate` saved")
     add("--mean-steps STEPS", float, "a fixed budget with this mean, which needs no calibration")
     add("--budget SHARES", options.numbers, "or the shares kept after each step but the last, such as 0.4,0.2,0.1")

@@ -98,8 +98,9 @@ def call(args: argparse.Namespace, function: Callable[..., Report], **given: Any
     _check_before_loading(args)
     given = {"prompts": args.prompts and read_prompts(args.prompts)} | given
     with runtime(args) as (device, dtype, group):
-        loading = options.keywords(args, Pipeline.from_pretrained, load_model) | {"device": device, "dtype": dtype}
-        pipe = Pipeline.from_pretrained(args.model, schedule=_schedule(args), **loading)
+        loading = options.keywords(args, Pipeline.from_pretrained, load_model)
+        loading |= {"device": device, "dtype": dtype, "schedule": _schedule(args)}
+        pipe = Pipeline.from_pretrained(args.model, **loading)
         ranks = {} if group is None else {"group": group}
         return function(pipe, **options.keywords(args, function, JobRunner) | ranks | given)
 

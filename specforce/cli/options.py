@@ -23,7 +23,6 @@ from ..utils.inputs import check_spared
 from ..utils.memory import usable_device
 
 MAX_COUNT = 1_000_000
-METHODS = f"NAME[:VALUE,OPTION=VALUE,...], from {', '.join(sorted(CATALOGUE))}; or your own module:Class"
 NO_INPUTS = ("output", "plot", "profile", "prompt", "command")  # flags
 
 
@@ -54,6 +53,11 @@ def flags(parser: Any, *functions: Callable[..., Any]) -> Callable[..., None]:
         parser.add_argument(*names, help=about, **more)
 
     return add
+
+
+def add_method(parser: Any, about: str, **more: Any) -> None:
+    forms = f"NAME[:VALUE,OPTION=VALUE,...], from {', '.join(sorted(CATALOGUE))}; or your own module:Class"
+    flags(parser)("--verifier --method SPEC", Policy.parse, f"{about}: {forms}", **{"dest": "method"} | more)
 
 
 def keywords(args: argparse.Namespace, *functions: Callable[..., Any]) -> dict[str, Any]:

@@ -105,7 +105,7 @@ def evaluate(
 
 def _qualities(judges: Sequence[str | metrics.Quality]) -> dict[str, metrics.Quality]:
     """Each by its name without the module."""
-    qualities = {}
+    qualities: dict[str, metrics.Quality] = {}
     for judge in judges:
         name = judge.replace(":", ".").rpartition(".")[2] if isinstance(judge, str) else judge.__name__
         if name in (*qualities, *summary.COLUMNS, *summary.RATIOS):

@@ -4,12 +4,17 @@ import importlib
 import json
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
-from support import ROOT
+from support import DEVICE, ROOT, thorough
 
 from specforce.tuner.calls import Shape
 from specforce.tuner.choices import choose
+
+FAKE_CARD = ROOT.parent / "shared/tools/fake-cuda/run"
+MEASURED = {"rehearsal": False, "device": "x", "commit": "y", "versions": {}, "driver_and_clocks": "z", "stages": []}
 
 
 @pytest.fixture
@@ -28,7 +33,7 @@ def test_a_failed_or_slow_stage_does_not_stop_the_rest(run_all, tmp_path):
         run_all.Stage("broken", 300, "-c exit(3)"),
         run_all.Stage("last", 300, "-c print('{out}')"),
     ]
-    assert not run_all.run_stages(todo, tmp_path, on_card=False)
+    assert not run_all.run_stages(todo, tmp_path, run_all.open_run(tmp_path / "new", on_card=False, rehearse=True))
     outcomes = [stage["outcome"] for stage in json.loads((tmp_path / "run.json").read_text())["stages"]]
     assert outcomes == ["CUT SHORT (out of time)", "FAILED (exit status 3)", "passed"]
     assert (tmp_path / "last.log").read_text().strip() == str(tmp_path)
@@ -52,7 +57,7 @@ def test_endless():
 """
 
 
-@pytest.mark.parametrize("workers", ["", "-p xdist -n 1"])
+@pytest.mark.parametrize("workers", ["", thorough("-p xdist -n 1")])
 def test_a_killed_test_run_names_its_failed_and_running_tests(run_all, tmp_path, workers):
     (tmp_path / "test_killed.py").write_text(KILLED_SUITE)
     suite = f"-m pytest -q -p benchmarks.live_log {workers} --rootdir={{out}} {{out}}/test_killed.py"
@@ -60,7 +65,7 @@ def test_a_killed_test_run_names_its_failed_and_running_tests(run_all, tmp_path,
     todo = [run_all.Stage("tests", 120, suite, told), run_all.Stage("later", 120, "-c pass")]
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     try:
-        assert not run_all.run_stages(todo, tmp_path, on_card=False)
+        assert not run_all.run_stages(todo, tmp_path, run_all.open_run(tmp_path / "new", on_card=False, rehearse=True))
     finally:
         signal.signal(signal.SIGINT, handler)
 
@@ -73,7 +78,11 @@ def test_a_killed_test_run_names_its_failed_and_running_tests(run_all, tmp_path,
 
 def test_the_summary_is_there_while_a_stage_runs(run_all, tmp_path):
     (tmp_path / "wait.py").write_text("import os, sys\nwhile not os.path.exists(sys.argv[1]): pass")
-    assert run_all.run_stages([run_all.Stage("waits", 60, "{out}/wait.py {out}/summary.md")], tmp_path, on_card=False)
+    assert run_all.run_stages(
+        [run_all.Stage("waits", 60, "{out}/wait.py {out}/summary.md")],
+        tmp_path,
+        run_all.open_run(tmp_path / "new", on_card=False, rehearse=True),
+    )
 
 
 @pytest.mark.parametrize("checks", [[True], [True, False], [], None])
@@ -85,7 +94,7 @@ def test_verdicts_on_a_made_up_partial_report(run_all, tmp_path, checks):
     (tmp_path / "bench.json").write_text(json.dumps(bench))
     line = {"kind": "kernels", "case": "commit/wan-1.3b/100", "implementation": "cuda", "device_us": 21.0}
     (tmp_path / "benchmarks.jsonl").write_text(json.dumps(line) + '\n{"kind": "cut sho')
-    run = {"on_card": True, "device": "x", "commit": "y", "versions": {}, "driver_and_clocks": "z", "stages": []}
+    run = MEASURED
     page = run_all.summary.page(run, tmp_path)
     for verdict in ("≥ 50 | 51 | met |", "≥ 71 | 70 | **missed** |", "≥ 70 | 72 | met |"):
         assert (verdict in page) == (checks == [True])
@@ -110,10 +119,55 @@ def test_verdicts_on_a_made_up_tuning_record(run_all, tmp_path, outcome):
     (tmp_path / "tuning-x.json").write_text(json.dumps(record))
     bench = {"runs": [{"mean_steps": 1.7, "fps": {"full_window": 121.0}}], "checks": [{"ok": True}]}
     (tmp_path / "bench-8-bit.json").write_text(json.dumps(bench))
-    run = {"on_card": True, "device": "x", "commit": "y", "versions": {}, "driver_and_clocks": "z", "stages": []}
+    run = MEASURED
     verdicts = {
         "passed": ["≥ 620 | 640 | met |", "< 1 | 0.75 | met |"],
         "wrong": ["≥ 620 | not measured | |", "< 1 | 1.5 | **missed** |", "- hopper: wrong: why"],
     }
     for verdict in (*verdicts[outcome], "≥ 800 | 1024 | met |", "≥ 122 | 121 | **missed** |"):
         assert verdict in run_all.summary.page(run, tmp_path)
+
+
+def test_a_second_call_resumes_and_only_uses_the_tuning_record(run_all, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SPECFORCE_CACHE", str(tmp_path))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    ran = []
+
+    def run_stage(stage, out, environment, *_):
+        ran.append(stage.name)
+        (out / f"{stage.name}.log").touch()
+        assert environment["SPECFORCE_CACHE"] == str(out)
+        return {"bench": "FAILED", "streams": run_all.INTERRUPTED}.get(stage.name, "passed") if is_first else "passed"
+
+    def call(*arguments):
+        ran.clear()
+        monkeypatch.setattr("sys.argv", ["run_all.py", *arguments])
+        return run_all.main()
+
+    monkeypatch.setattr(run_all, "run_stage", run_stage)
+    record = run_all.record_path(run_all.open_run(tmp_path / "only", DEVICE == "cuda", True)["device"])
+    record.write_text("the user's")
+    is_first = True
+    assert call("all") == 1 and ran[-1] == "streams" and not list(tmp_path.glob("all/tuning*"))
+    is_first = False
+    assert call("all") == 0 and ran[:3] == ["bench", "streams", "kernels"]
+    assert call("all") == 0 and not ran
+    assert (tmp_path / "all/summary.md").read_text("utf-8").count("| passed |") == 10
+    assert call("only", "--only", "bench") == 0 and (tmp_path / "only" / record.name).read_text() == "the user's"
+    monkeypatch.setattr(run_all, "versions", lambda: {"torch": "another"})
+    for folder in ("all", "."):
+        with pytest.raises(SystemExit):
+            call(folder)
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(DEVICE == "cuda", reason="run_all.py runs these tests there")
+@pytest.mark.parametrize("launcher", [sys.executable, FAKE_CARD], ids=["cpu", "fake card"])
+def test_every_stage_passes_its_rehearsal_and_every_target_finds_its_figure(launcher, tmp_path):
+    if not os.path.exists(launcher):
+        pytest.skip("needs ../shared/tools/fake-cuda")
+    result = subprocess.run([launcher, ROOT / "benchmarks/run_all.py", "--rehearse", tmp_path], capture_output=True)
+    logs = "\n".join(log.read_text()[-1500:] for log in tmp_path.glob("*.log"))
+    assert result.returncode == 0, logs
+    assert "not measured | |" not in (tmp_path / "summary.md").read_text("utf-8")

@@ -100,8 +100,8 @@ def _block(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The residual stream, and the chunk's own keys and values."""
 
-    def norm(x: Tensor, *affine: Tensor) -> Tensor:
-        return F.layer_norm(x, (config.dim,), *affine, eps=config.eps)
+    def norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+        return F.layer_norm(x, (config.dim,), weight, bias, eps=config.eps)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))

@@ -1,0 +1,74 @@
+"""Every command and example with a card, at toy sizes: on a CPU, under ../shared/tools/fake-cuda."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from support import ROOT
+
+FAKE_CARD = ROOT.parent / "shared/tools/fake-cuda/run"
+pytestmark = [pytest.mark.thorough, pytest.mark.skipif(not FAKE_CARD.exists(), reason="needs ../shared/tools")]
+SMALL = "--size 16x16 --frames 6"
+CLIP = "--size 32x32 --layers 2 --repeats 1 --mean-steps 2"
+COMMANDS = [
+    f"generate {SMALL}",
+    f"generate red white {SMALL} --mean-steps 2 --refresh --no-compare -o two.mp4",
+    f"generate {SMALL} --frames 9 --video two.mp4 --prompts prompts.txt --method teacache:0.1 --precision fp8",
+    f"generate {SMALL} --method sdvg:0.5 -o latents.safetensors",
+    "generate fox --model longlive --size 32x32 --frames 21 --mean-steps 2 --decoder tiny -o wan.mp4",
+    "generate fox --model lingbot-world --image still.png --size 32x32 --frames 29 --mean-steps 2 -o world.mp4",
+    "generate fox --model hy-worldplay --image still.png --size 32x32 --frames 29 --mean-steps 2 -o play.mp4",
+    f"calibrate {SMALL} --mean-steps 2.5 --videos 1",
+    f"eval {SMALL} --videos 1 --calibration-videos 1 --mean-steps 2 --method training-free:budget=2 --method reuse",
+    f"train-verifier {SMALL} --videos 1 --updates 2 --batch 1 --on-policy",
+    f"train-predictor {SMALL} --videos 1 --updates 2 --batch 1 --own-rounds 1",
+    f"fit-refresh {SMALL} --videos 1",
+    f"bench --shape small {CLIP} --window 3,0,3 --frames 21 --method reuse --refresh random --plot p.png",
+    f"bench --shape small {CLIP} --window 3,0,3 --frames 9 --streams 2 --method training-free:budget=2",
+    f"bench --shape small-world {CLIP} --size 16x16 --frames 13 --no-ablation",
+    f"bench --shape small-worldplay {CLIP} --frames 29 --no-ablation",
+]
+SCRIPT = """
+import json, sys, fake_cuda, specforce.cli, specforce.tuner
+
+trials = []
+specforce.tuner.tune_once = lambda *shape: trials.append(shape)
+for command in sys.argv[1:]:
+    trials.clear()
+    before = fake_cuda.report()
+    status = specforce.cli.main([*command.split(), "--device", "cuda"])
+    counts = {name: fake_cuda.report()[name] - before[name] for name in ("captures", "replays")}
+    print("\\noutcome", json.dumps({"command": command, "status": status, "trials": len(trials), **counts}), flush=True)
+"""
+
+
+def on_the_card(*arguments, cwd, **more):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TORCHDYNAMO_DISABLE": "1", "HF_HUB_OFFLINE": "1", **more}
+    environment["PATH"] = os.path.dirname(sys.executable) + os.pathsep + environment["PATH"]
+    result = subprocess.run([FAKE_CARD, *arguments], cwd=cwd, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
+    return result
+
+
+def test_every_command_tries_the_kernels_and_replays_its_graphs(stand_in_cache, tmp_path):
+    from PIL import Image
+
+    Image.new("RGB", (32, 32), "teal").save(tmp_path / "still.png")
+    (tmp_path / "prompts.txt").write_text("red\nwhite\n")
+    result = on_the_card("-c", SCRIPT, *COMMANDS, cwd=tmp_path, HF_HUB_CACHE=str(stand_in_cache))
+    lines = [line.removeprefix("outcome") for line in result.stdout.splitlines() if line.startswith("outcome")]
+    outcomes = [json.loads(line) for line in lines]
+    assert [each["command"] for each in outcomes] == COMMANDS
+    failed = [each for each in outcomes if each["status"] or not (each["trials"] and each["replays"])]
+    assert not failed, result.stderr[-4000:]
+
+
+EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if not path.name.startswith("stand_ins")]
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_an_example(example, stand_in_cache, tmp_path):
+    on_the_card(example, cwd=tmp_path, HF_HUB_CACHE=str(stand_in_cache), FAKE_CUDA_REPORT="report.json")
+    assert json.loads((tmp_path / "report.json").read_text())["peak_reserved_bytes"]
