@@ -31,13 +31,17 @@ COMMANDS = [
     f"bench --shape small-worldplay {CLIP} --frames 29 --no-ablation",
 ]
 SCRIPT = """
-import json, sys, fake_cuda, specforce.cli, specforce.tuner
+import json, sys, fake_cuda, torch.nn.functional as F, specforce.cli, specforce.tuner
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+attention = F.scaled_dot_product_attention
+with_gradient = sdpa_kernel(SDPBackend.MATH)(attention)  # the fake card has no fused backward pass
 trials = []
 specforce.tuner.tune_once = lambda *shape: trials.append(shape)
 for command in sys.argv[1:]:
     trials.clear()
     before = fake_cuda.report()
+    F.scaled_dot_product_attention = with_gradient if "predictor" in command else attention
     status = specforce.cli.main([*command.split(), "--device", "cuda"])
     counts = {name: fake_cuda.report()[name] - before[name] for name in ("captures", "replays")}
     print("\\noutcome", json.dumps({"command": command, "status": status, "trials": len(trials), **counts}), flush=True)
@@ -65,10 +69,18 @@ def test_every_command_tries_the_kernels_and_replays_its_graphs(stand_in_cache, 
     assert not failed, result.stderr[-4000:]
 
 
-EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if not path.name.startswith("stand_ins")]
+EXAMPLE = """
+import runpy, sys, fake_cuda, torch, specforce
+
+specforce.Pipeline.from_pretrained.__kwdefaults__["device"] = "cuda"
+torch.set_default_device("cuda")
+for path in sys.argv[1:]:
+    runpy.run_path(path, run_name="__main__")
+assert fake_cuda.report()["replays"]
+"""
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
-def test_an_example(example, stand_in_cache, tmp_path):
-    on_the_card(example, cwd=tmp_path, HF_HUB_CACHE=str(stand_in_cache), FAKE_CUDA_REPORT="report.json")
-    assert json.loads((tmp_path / "report.json").read_text())["peak_reserved_bytes"]
+def test_every_example(tmp_path):
+    scripts = [path for path in sorted(ROOT.glob("examples/*.py")) if not path.name.startswith("stand_ins")]
+    on_the_card("-c", EXAMPLE, *scripts, cwd=tmp_path)
+    on_the_card("-m", "pytest", "-q", "tests/integrations", "-k", "example", cwd=ROOT)  # that one needs a pipeline
