@@ -11,8 +11,8 @@ from . import ops
 from .engine.arguments import check_batch_size, check_request
 from .engine.config import VideoOptions
 from .engine.generator import Generator
-from .engine.patches import to_latents, to_tokens
 from .engine.request import Request
+from .engine.tokens import to_latents, to_tokens
 from .engine.video import Video
 from .ops.checks import FLOATS, check_dtype, check_int, check_same, check_shape
 from .rollout import Rollout, check_weights, inference, start_video

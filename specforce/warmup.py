@@ -1,34 +1,28 @@
 """Paying a shape's one-time costs before its first video."""
 
-from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from typing_extensions import Unpack
 
 from .engine.arguments import blank_request, check_model, check_size
-from .engine.draft import ChunkDraft
 from .engine.generator import Generator, traits_of
-from .engine.layout import Layout
-from .engine.patches import to_latents
 from .engine.request import Request
 from .engine.ring import Ring
 from .engine.runner import Runner
-from .engine.schedule import FOUR_STEPS
+from .engine.schedule import Schedule
 from .engine.video import Video
-from .generation import Options, pop_method, start_stream
-from .method import Method
-from .refresh.kv_refresh import ChunkRefresh, KVRefresh
-from .rollout import inference, start_video
+from .generation import Options, pop_method
+from .method import Denoised, Method, Noise, Sampler
+from .refresh.kv_refresh import KVRefresh
+from .rollout import Rollout, inference, next_chunks, start_video
 from .speculative import SpeculativeForcing
 from .utils.keywords import check_keywords
 from .utils.progress import tracked
 from .verifiers import FixedBudget, TrainingFree
 
-Task = Callable[[], object]
 CONTENT = {"seed", "noise", "initial_latents", "conditioning"}  # keywords of `stream` that a warm-up has no use for
 
 
@@ -65,154 +59,116 @@ def warm_up_for(model: Generator, request: Request, method: Method, tune: bool =
         sizes = layout.heads, model.config.head_dim, layout.chunk_tokens // layout.batch
         tune_once(model.device, model.dtype, *sizes, layout.frames * layout.frame_tokens)
     request = replace(request, noise=None, conditioning=layout.history.blank(model, layout.size))
-    if method.has_fixed_passes and _has_one_time_costs(layout):
-        short = _shortened(request)
-        with closing(start_stream(model, short, method)) as chunks:
-            for _ in tracked(chunks, len(layout.chunk_starts(short.frames or 0)), "warming up", "chunk"):
-                pass
-    else:
-        with closing(start_video(model, request)) as video:
-            refresh = getattr(method, "refresh", None)
-            _run(video.runner, _Rehearsal(video.runner, request, refresh, layout.batch).tasks())
+    videos = [_Rehearsal(_shortened(request), method)] if method.has_fixed_passes else _every_kind(request, method)
+    with closing(start_video(model, request)) as video:
+        _play(video.runner, videos)
 
 
-def _has_one_time_costs(layout: Layout) -> bool:
-    return layout.pads_rows or layout.kernels.backend == "triton"
-
-
-def _enough_frames(layout: Layout) -> int:
-    """Until the window is full, and then twice more: a relative window's first rotation is not merged."""
-    if not issubclass(layout.history, Ring):  # nothing is rotated, and its clean passes are costly
-        return layout.window_lengths * layout.window.chunk
-    return (2 if layout.window.size is None else layout.window_lengths + 2) * layout.window.chunk
-
-
-def _shortened(request: Request) -> Request:
-    """It meets every pass that the whole request would. One switch on a full window stands for all the later ones."""
-    end = request.given + _enough_frames(request.layout)
-    prompts = {min(start, end): prompt for start, prompt in request.prompts.items()}
-    frames = end + request.layout.window.chunk * (end in prompts)
-    return replace(request, frames=min(frames, request.frames or frames), prompts=prompts)
-
-
-def rehearse_mixes(runner: Runner, request: Request, refresh: KVRefresh | None) -> None:
-    """The same for an engine: every number of streams, and a full house whose windows differ."""
-
-    def tasks() -> Iterator[Task]:
-        full = _Rehearsal(runner, request, refresh, request.layout.batch)
-        yield from full.tasks()
-        yield from full.staggered()
-        for videos in reversed(range(1, request.layout.batch)):
-            yield from _Rehearsal(runner, request, refresh, videos).tasks()
-
-    _run(runner, tasks())
+def warm_up_mixes(runner: Runner, request: Request, method: Method) -> None:
+    """The same for an engine: a full house, one whose first video is ahead of the others, and every smaller number."""
+    layout = request.layout
+    videos = _every_kind(request, method)
+    starts = layout.chunk_starts(_shortened(request).frames or 0)
+    for rehearsal in videos[:2] if layout.batch > 1 else ():
+        dense = rehearsal._replace(method=_AnyPass(sweeps=False))
+        videos += [dense._replace(lead=lead) for lead in starts[1:2] + starts[-2:-1]]  # before and after its sink turns
+    for count in reversed(range(1, layout.batch)):  # their sparse passes are those of a full house
+        fewer = replace(request, seeds=request.seeds[:count], prompts={0: request.prompts[0][:count]})
+        videos += _every_kind(fewer, method, sweeps=False)
+    _play(runner, videos)
     with inference(runner.model):
         runner.workspace.cache.begin_video()
 
 
-def _run(runner: Runner, tasks: Iterable[Task]) -> None:
-    if _has_one_time_costs(runner.layout):
+class _Rehearsal(NamedTuple):
+    """A short video."""
+
+    request: Request
+    method: Method
+    lead: int = 0  # the frame at which the batch's first video starts
+
+
+def _play(runner: Runner, videos: list[_Rehearsal]) -> None:
+    layout = runner.layout
+    if not (layout.pads_rows or layout.kernels.backend == "triton"):  # nothing is slower the first time
+        return
+    for request, method, lead in tracked(videos, len(videos), "warming up", "video"):
+        tracks = [layout.history.new_track(row, layout, request.conditioning) for row in range(len(request.seeds))]
+        tracks[0].start = lead
         with inference(runner.model):
-            todo = list(tasks)
-            for task in tracked(todo, len(todo), "warming up", "pass"):
-                task()
+            runner.workspace.cache.begin_video()
+            video = Video(runner, request.config, tracks, given=request.given)
+            method.begin(video, request)
+        progress = Rollout(request, tracks)
+        while not progress.is_finished:
+            next_chunks(video, [progress], method)
 
 
-class _Rehearsal:
-    """Every kind of pass that a video can meet, as short videos that take turns on one workspace."""
+def _shortened(request: Request) -> Request:
+    """It meets every pass that the whole request would. One switch on a full window stands for all the later ones."""
+    layout = request.layout
+    chunk = layout.window.chunk
+    chunks = layout.window_lengths
+    if issubclass(layout.history, Ring):  # twice more, since a relative window's first rotation is not merged
+        chunks = 2 if layout.window.size is None else chunks + 2
+    end = request.given + chunks * chunk
+    prompts = {min(start, end): prompt for start, prompt in request.prompts.items()}
+    frames = end + chunk * (end in prompts)
+    return replace(request, frames=min(frames, request.frames or frames), prompts=prompts)
 
-    def __init__(self, runner: Runner, request: Request, refresh: KVRefresh | None, videos: int) -> None:
-        self.refresh = refresh
-        self.runner = runner
-        self.layout = runner.layout
-        self.request = replace(request, seeds=request.seeds[:videos])
-        self.videos = videos
-        self.prompt = request.prompts[0][:videos]
-        self.tokens = self.request.noise_tokens(0, 0)
-        self.rows = videos * self.tokens.shape[1]
-        self.latents = to_latents(self.tokens, self.layout.grid, self.layout.traits.patch)
-        enough = _enough_frames(self.layout)
-        self.starts = self.layout.chunk_starts(min(enough, request.frames or enough))
 
-    def tasks(self) -> Iterator[Task]:
-        # Graphs share one memory pool, and smaller passes fit in what larger ones have left: merged passes go first.
-        yield from self._stepped(merge=True)
-        yield from self._stepped(merge=False)
-        if issubclass(self.layout.history, Ring):  # else given frames and a switch have no passes of their own
-            yield from self._given_and_switched()
+def _every_kind(request: Request, method: Method, sweeps: bool = True) -> list[_Rehearsal]:
+    """All that a video of this shape can meet. Smaller graphs fit in the memory of larger ones, so those go first."""
+    layout = request.layout
+    prompt = request.prompts[0]
+    plain = _shortened(replace(request, prompts={0: prompt}))
+    dense = _AnyPass(sweeps=False)
 
-    def staggered(self) -> Iterator[Task]:
-        """Dense passes in which the first video is ahead of the others."""
-        for merge in (True, False) if self.videos > 1 else ():
-            for lead in self.starts[1:2] + self.starts[-2:-1]:  # before its sink is rotated, and after
-                video = self._video(merge)
-                video.tracks[0].start = lead
-                for _ in range(min(2, len(self.starts) - self.starts.index(lead))):
-                    yield partial(self._step, video, self.rows)
-                    yield partial(self._step, video, self.rows)
-                    yield partial(self._finish, video)
+    def configured(request: Request, **changes: Any) -> Request:
+        return replace(request, config=replace(request.config, **changes))
 
-    def _stepped(self, merge: bool) -> Iterator[Task]:
-        video = self._video(merge)
-        yield partial(video.set_prompt, self.prompt)
-        for number, start in enumerate(self.starts, 1):
-            if start >= self.layout.lead:
-                yield partial(self._step, video, self.rows)
-                yield from () if merge else self._later_steps(video, number)
-            yield partial(self._finish, video)
+    thorough = _AnyPass(sweeps, verifies=True, refresh=getattr(method, "refresh", None))
+    videos = [_Rehearsal(configured(plain, merge=True), dense), _Rehearsal(configured(plain, merge=False), thorough)]
+    starts = layout.chunk_starts(plain.frames or 0)
+    if issubclass(layout.history, Ring) and starts[1:]:
+        given = torch.zeros((len(prompt), request.channels, starts[-1], *layout.size), device=layout.device)
+        headed = replace(plain, initial=given)
+        videos += [_Rehearsal(configured(headed, merge=merge), dense) for merge in (True, False)]
 
-    def _later_steps(self, video: Video, number: int) -> Iterator[Task]:
-        """Of the video's chunk `number`, from 1."""
-        layout = self.layout
-        yield partial(self._step, video, self.rows)
-        if number <= 2 + layout.lead:
-            yield partial(self._verify, video)
-        if number == 1 + layout.lead and self.refresh is not None:
-            yield partial(self._refresh, video, self.refresh)
+        # A switch runs eagerly, but each size of its rewrite has a cuDNN plan.
+        early = starts[: layout.window_lengths] if layout.has_few_window_lengths else [0]
+        for keep_sink, switches in ((False, [0, starts[-1]]), (True, [*early, starts[-1]])):
+            switched = replace(headed, prompts=dict.fromkeys(switches, prompt))
+            videos += [_Rehearsal(configured(switched, keep_sink=keep_sink), dense)]
+    return videos
+
+
+@dataclass(frozen=True, eq=False)
+class _AnyPass(Method):
+    """It stands in for a method whose passes may have any size.
+
+    sweeps:    run a pass of each row bucket
+    verifies:  run the kernels of the verifiers and of the `refresh` too
+    """
+
+    sweeps: bool
+    verifies: bool = False
+    refresh: KVRefresh | None = None
+
+    def denoise(self, video: Video, noise: Noise, schedule: Schedule) -> Denoised:
+        layout = video.layout
+        number = -(-video.tracks[0].start // layout.window.chunk)  # from 0
+        steps = list(schedule)
+        denoised = Sampler(video, noise, schedule.only(range(1, min(2, len(steps)) + 1))).run()
+        if self.verifies and number <= 1:
+            never = TrainingFree(-1, -1, full_first_chunk=False)
+            nearly_all = FixedBudget.for_mean_steps(never, max(len(steps) - 0.5, 1), len(steps))
+            SpeculativeForcing(nearly_all if number else never, self.refresh).denoise(video, noise, schedule)
 
         # A sparse pass depends on the window's length only once it is full, unless its kernel needs that on the host.
-        is_just_full = layout.window.size is not None and number == layout.window_lengths
-        needs_length = layout.kernels.attention.host_lengths and number <= layout.window_lengths
-        has_own_buckets = layout.chunk_tokens > 1 and self.videos == layout.batch  # fewer videos use the same graphs
-        if has_own_buckets and (number == 1 + layout.lead or is_just_full or needs_length):
+        is_just_full = layout.window.size is not None and number + 1 == layout.window_lengths
+        needs_length = layout.kernels.attention.host_lengths and number < layout.window_lengths
+        if self.sweeps and layout.chunk_tokens > 1 and (number == layout.lead or is_just_full or needs_length):
             for rows in (*reversed(layout.row_buckets), 1):
-                yield partial(self._step, video, min(rows, layout.chunk_tokens - 1))
-
-    def _given_and_switched(self) -> Iterator[Task]:
-        """A prompt switch runs eagerly, but each size of its rewrite has a cuDNN plan. The largest goes first."""
-        prompt = self.prompt
-        video = self._video(merge=True)
-        for _ in self.starts[:-1]:
-            yield partial(self._finish, video)
-            yield video.write_pending
-        yield partial(video.set_prompt, prompt, keep_sink=False)
-        yield partial(video.set_prompt, prompt, keep_sink=True)
-
-        if self.layout.has_few_window_lengths:
-            filling = self._video(merge=True)
-            for _ in self.starts[: self.layout.window_lengths - 1]:
-                yield partial(self._finish, filling)
-                yield partial(filling.set_prompt, prompt)
-
-    def _video(self, merge: bool) -> Video:
-        layout = self.layout
-        tracks = [layout.history.new_track(row, layout, self.request.conditioning) for row in range(self.videos)]
-        return Video(self.runner, replace(self.request.config, merge=merge), tracks)
-
-    def _step(self, video: Video, rows: int) -> Tensor:
-        return video.step(self.tokens, FOUR_STEPS.timesteps[0], video.first_rows(rows)).flow
-
-    def _finish(self, video: Video) -> None:
-        video.finish(self.latents[:, :, : len(self.layout.chunk_frames(video.tracks[0].start))])
-
-    def _refresh(self, video: Video, refresh: KVRefresh) -> None:
-        chunk = ChunkDraft(video, lambda step: self.tokens)
-        chunk.draft.copy_(self.tokens)
-        second_step = list(FOUR_STEPS)[1]
-        ChunkRefresh(refresh, video).apply(chunk, video.first_rows(0), second_step)
-
-    def _verify(self, video: Video) -> None:
-        """Compile the kernels of the sampler and the verifiers. These thresholds and budgets commit nothing."""
-        never = TrainingFree(-1, -1, full_first_chunk=False)
-        method = SpeculativeForcing(FixedBudget(never, (1, 1, 1)) if video.start else never)
-        method.denoise(video, partial(self.request.noise_tokens, video.start), FOUR_STEPS)
+                video.step(noise(0), steps[0].timestep, video.first_rows(min(rows, layout.chunk_tokens - 1)))
+        return denoised

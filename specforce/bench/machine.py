@@ -37,7 +37,7 @@ def versions() -> dict[str, Any]:
 def running_on(model: Any, backend: str, attention: str) -> dict[str, str]:
     """What every command's report says of the device and the arithmetic."""
     from ..engine.attention import resolve_kernels  # late, as the tuner imports this file without the engine
-    from ..models.precision import precision_of
+    from ..models.shared import precision_of
 
     try:
         kernels = resolve_kernels(model, backend, attention)

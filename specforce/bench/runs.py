@@ -16,7 +16,7 @@ from ..generation import Stream, start_stream
 from ..method import Method
 from ..models.benchmark import PROMPT_ROWS
 from ..models.families import family_of
-from ..models.precision import precision_of
+from ..models.shared import precision_of
 from ..refresh.kv_refresh import KVRefresh
 from ..speculative import SpeculativeForcing
 from ..verifiers import FixedDepths

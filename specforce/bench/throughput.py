@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..engine.generator import traits_of
 from ..engine.layout import no_graphs_reason
-from ..engine.patches import to_tokens
+from ..engine.tokens import to_tokens
 from ..models.families import family_of
 from ..rollout import inference, start_video
 from . import timing

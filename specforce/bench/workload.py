@@ -17,7 +17,7 @@ from ..engine.schedule import FOUR_STEPS
 from ..engine.window import Window
 from ..models import load_model
 from ..models.families import PRESETS, family_of, random_model, shapes
-from ..models.precision import with_precision
+from ..models.shared import with_precision
 from ..models.units import WAN
 from ..ops.checks import check_int, check_shape
 from ..pipeline import Pipeline

@@ -16,7 +16,7 @@ from ..jobs.ranks import TIMEOUT, joined
 from ..jobs.runner import JobRunner
 from ..models import load_model
 from ..models.families import PRESETS
-from ..models.precision import PRECISIONS
+from ..models.shared import PRECISIONS
 from ..ops.attention.registry import KERNELS
 from ..ops.backends import BACKENDS
 from ..pipeline import Pipeline

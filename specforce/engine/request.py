@@ -14,8 +14,8 @@ from .config import EngineConfig
 from .generator import Generator
 from .history import Conditioning
 from .layout import Layout
-from .patches import to_tokens
 from .prompts import check_batch, check_prompt, is_same_prompt
+from .tokens import to_tokens
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Request:
 
     def switching_videos(self, before: Tensor | None, prompt: Tensor) -> list[int]:
         """Those whose prompt changes. A switch that changes none can only mean to write every window again."""
-        videos = list(range(self.layout.batch))
+        videos = list(range(len(self.seeds)))
         if before is None or len(videos) == 1 or self.switches_all:
             return videos
         old_texts = self.texts.get(before)

@@ -6,16 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .cache import AttentionCache, KVCache, TextCache
+from .cache import AttentionCache, Int8Cache, KVCache, TextCache
 from .generator import Generator
 from .history import History, Track, last_frames
-from .int8_cache import Int8Cache
 from .layout import Layout
-from .patches import to_tokens, token_positions
 from .segments import Segment, SinkRotation
-from .tokens import on_device, packed
+from .tokens import on_device, packed, to_tokens, token_positions
 
-CACHES: dict[str, type[KVCache | Int8Cache]] = {"float": KVCache, "int8": Int8Cache}  # by `AttentionKernel.cache`
 Spans = dict[Track, range]  # equally many frames of each track. Its window ends with them
 
 
@@ -26,7 +23,7 @@ class Ring(History):
         window = layout.window
         shape = layout.batch, layout.frames * layout.frame_tokens, layout.heads, config.head_dim
         rotated_slots = window.sink * layout.frame_tokens if window.relative else 0
-        kind = CACHES[layout.kernels.attention.cache]
+        kind = KVCache if layout.kernels.attention.cache == "float" else Int8Cache
         cache = kind(config.num_layers, shape, layout.kernels.cache_dtype, device, rotated_slots)
         text_shape = layout.batch, config.text_len, config.num_heads, config.head_dim
         return cache, TextCache(config.num_layers, text_shape, model.dtype, device)

@@ -19,9 +19,9 @@ from ..method import Denoised, Method, Noise
 from ..pipeline import Pipeline
 from ..speculative import SpeculativeForcing
 from ..verifiers import Draft, Learned, Oracle, Verifier
+from ..verifiers.ablations import gap
 from ..verifiers.base import Wrapper
 from ..verifiers.learned import FORMAT, Head
-from ..verifiers.oracle import gap
 from .fitting import fit
 from .training import Sample, Samples, load_sample, training
 

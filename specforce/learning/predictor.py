@@ -18,7 +18,7 @@ from ..jobs.runner import JobRunner, PathLike, Prompts
 from ..methods import parts
 from ..methods.predictors import FORMAT, Predicting, Predictor
 from ..methods.step_pattern import State, Step
-from ..models.precision import precision_of
+from ..models.shared import precision_of
 from ..models.wan.differentiable import DifferentiablePass
 from ..models.wan.family import WanFamily
 from ..models.wan.network import Wan

@@ -1,6 +1,5 @@
 """Other ways to speed up the sampler, on the same engine and noise. Pass one as `method=`; see docs/methods.md."""
 
-from . import verifier_entries as verifier_entries  # importing a module adds its entries to the catalogue
 from .baselines import Euler, NaiveSteps, Reuse, VelocityReuse
 from .predictors import ATC, DisCa
 from .sdvg import SDVG, ImageReward

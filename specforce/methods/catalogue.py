@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
+from .. import verifiers
 from ..engine.generator import Generator
 from ..method import Method
-from ..verifiers import FixedBudget, TrainingFree, Verifier
+from ..models.family import Preset
+from ..verifiers import FixedBudget, Verifier
 
 Parsers = dict[str, Callable[[str], Any]]  # by option, from its text to its value
 Values = dict[str, Any]  # by option
@@ -33,13 +35,8 @@ class Target:
 
     model: Generator
     steps: int
-    verifier: TrainingFree
-    epsilon: float
+    preset: Preset
     head: Path | None  # a learned verifier's weights
-    head_ratio: float
-    polynomial: tuple[float, float] | None
-    drafter: str | None
-    reward: str | None
     load_model: Callable[[str], Generator]  # another preset or checkpoint, on the same device and in the same dtype
 
     def budgeted(self, verifier: Verifier, mean_steps: float) -> Verifier:
@@ -121,3 +118,54 @@ def find_function(name: str) -> Callable[..., Any]:
     if not module or not callable(found := getattr(importlib.import_module(module), function, None)):
         raise ValueError(f"a function must be named as module:function, and be there; got {name!r}")
     return found
+
+
+SHARED_OPTIONS: Parsers = {"smooth": boolean, "full_first_chunk": boolean}
+
+
+def _training_free_defaults(target: Target) -> Values:
+    return {"redundancy": target.preset.verifier.redundancy, "stability": target.preset.verifier.stability}
+
+
+def _one_threshold(name: str, verifier: type[verifiers.Verifier]) -> Entry:
+    return Entry(
+        name,
+        verifier,
+        {"epsilon": float, **SHARED_OPTIONS},
+        knobs=("epsilon",),
+        defaults=lambda target: {"epsilon": target.preset.epsilon},
+        is_verifier=True,
+    )
+
+
+DEFAULT_ENTRY = add_entry(
+    Entry(
+        "training-free",
+        verifiers.TrainingFree,
+        {"redundancy": float, "stability": float, **SHARED_OPTIONS},
+        knobs=("redundancy", "stability"),
+        defaults=_training_free_defaults,
+        is_verifier=True,
+        has_preset_thresholds=True,
+    )
+)
+add_entry(
+    Entry(
+        "learned",
+        verifiers.Learned,
+        {"path": str, "ratio": float, "epsilon": float, "other_weights": boolean, **SHARED_OPTIONS},
+        knobs=("epsilon",),
+        defaults=lambda target: {
+            "path": target.head,
+            "ratio": target.preset.head_ratio,
+            "epsilon": target.preset.epsilon,
+        },
+        required=("path",),
+        is_verifier=True,
+        has_preset_thresholds=True,
+    )
+)
+add_entry(_one_threshold("oracle", verifiers.Oracle))
+add_entry(_one_threshold("temporal-difference", verifiers.TemporalDifference))
+add_entry(_one_threshold("channel-variance", verifiers.ChannelVariance))
+add_entry(Entry("none", lambda: None))

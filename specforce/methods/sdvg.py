@@ -152,7 +152,7 @@ def _arguments(options: Values, target: Target) -> Values:
         ENTRY.refuse_without("reward")
     for budget, role in (("budget", "verifier"), ("drafter_budget", "drafter_verifier")):
         if budget in options:
-            options[role] = target.budgeted(target.verifier, options.pop(budget))
+            options[role] = target.budgeted(target.preset.verifier, options.pop(budget))
     options["drafter"] = target.load_model(options["drafter"])
     reward = options.get("reward")
     if not reward:
@@ -178,7 +178,7 @@ ENTRY = add_entry(
         },
         knobs=("threshold",),
         turn=lambda amount: {"threshold": 0.5 - amount / 2},  # a lower threshold keeps more drafts
-        defaults=lambda target: {"drafter": target.drafter, "reward": target.reward},
+        defaults=lambda target: {"drafter": target.preset.drafter, "reward": target.preset.quality},
         required=("drafter",),
         arguments=_arguments,
         code_options=("reward",),

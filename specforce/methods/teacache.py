@@ -93,7 +93,7 @@ class TeaCache(StepPatternMethod):
 
 
 def _preset_polynomial(target: Target) -> Values:
-    slope, offset = target.polynomial or (1.0, 0.0)
+    slope, offset = target.preset.polynomial or (1.0, 0.0)
     return {"slope": slope, "offset": offset}
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, NamedTuple, TypeVar
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from ..engine.generator import PassOps
-from ..ops.checks import check_int
+from ..ops.checks import MAX_WIDTH, check_int
+from ..ops.fp8 import Fp8Linear, tensor_core_problem
 from ..utils.memory import check_fits
 
 MAX_LAYERS = 1024
@@ -25,12 +27,31 @@ class Residual(NamedTuple):
     gate: Tensor | None = None
 
 
+def attend(block: Any, stream: Residual, scale: Tensor, shift: Tensor, run: PassOps) -> tuple[Tensor, Tensor]:
+    """A block's residual stream and its self-attention. In the last layer, both lack the clean rows."""
+    x, y = run.norm(*stream, scale, shift, feeds=block.qkv)
+    attended = run.attend(block.layer, run.linear(block.qkv, y, transient=True), block.q_norm, block.k_norm)
+    return x[:, x.shape[1] - attended.shape[1] :], attended
+
+
 class Network(nn.Module):
     """Blocks between a patch embedding and a head, each with six vectors of the modulation. It holds weights only."""
 
     patch_in: nn.Linear
     patch_out: nn.Linear
     blocks: Any
+
+    @property
+    def device(self) -> torch.device:
+        return self._own_weight().device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._own_weight().dtype
+
+    def _own_weight(self) -> Tensor:
+        """One that no quantiser or wrapper of linear layers replaces."""
+        return self.blocks[0].q_norm
 
     def forward(self, tokens: Tensor, modulation: Tensor, run: PassOps) -> tuple[Tensor, Tensor]:
         """The flow and the last hidden state of the rows that are not clean."""
@@ -41,7 +62,7 @@ class Network(nn.Module):
         return self.head(stream, vectors[-2:], run)
 
     def embed(self, tokens: Tensor) -> Residual:
-        return Residual(self.patch_in(tokens.to(self.dtype)))  # type: ignore[arg-type]
+        return Residual(self.patch_in(tokens.to(self.dtype)))
 
     def head(self, stream: Residual, modulation: Sequence[Tensor], run: PassOps) -> tuple[Tensor, Tensor]:
         shift, scale = modulation
@@ -88,3 +109,33 @@ def check_sizes(config: Any, widest: int) -> None:
     for name, most in (("dim", widest), ("num_layers", MAX_LAYERS)):
         if getattr(config, name) > most:
             raise ValueError(f"{name} must be at most {most}; got {getattr(config, name)}")
+
+
+PRECISIONS = ("native", "fp8")
+# Those that run on every row of every pass. The prompt's keys are computed once, and stay as they are.
+FP8_LAYERS = ("qkv", "out", "text_q", "text_out", "ffn_in", "ffn_out")
+
+
+def check_precision(precision: str) -> None:
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision must be {' or '.join(PRECISIONS)}; got {precision!r}")
+
+
+def precision_of(model: nn.Module) -> str:
+    return "fp8" if any(isinstance(module, Fp8Linear) for module in model.modules()) else "native"
+
+
+def with_precision(model: Any, precision: str) -> Any:
+    """Convert a native model in place, one layer at a time."""
+    check_precision(precision)
+    if precision == "native":
+        return model
+    if model.config.ffn_dim > MAX_WIDTH:
+        raise ValueError(f"precision='fp8' takes an FFN at most {MAX_WIDTH} wide; got {model.config.ffn_dim}")
+    for block in model.blocks:
+        for name in FP8_LAYERS:
+            if hasattr(block, name):
+                setattr(block, name, Fp8Linear(getattr(block, name)))
+    if model.device.type == "cuda" and (problem := tensor_core_problem(model.blocks[0].ffn_in.weight, model.dtype)):
+        warnings.warn(f"precision='fp8' is emulated, and slow, without FP8 tensor cores: {problem}", stacklevel=3)
+    return model

@@ -27,14 +27,14 @@ from ..models.loading.hub import check_published
 from ..models.loading.lora import Loras
 from ..models.loading.sources import Source
 from ..models.offloading import OffloadedEncoder, video_bytes
+from ..serving import Engine
+from ..utils.codec_output import to_pixels
 from ..utils.keywords import check_keywords
 from ..utils.memory import check_fits, usable_device
-from ..utils.pixels import to_pixels
 from ..verifiers import Learned, Verifier
 from . import demo as demo  # importing it adds its presets
 from .decoding import decoded
 from .media import leading_frames, read_image
-from .streams import PipelineEngine
 from .weights import checkpoint_window, known_preset, local_checkpoint, preset_weights
 
 PICTURES = ("image", "video", "camera", "leading_frame")  # a call's keywords beside those of `generate`
@@ -151,7 +151,7 @@ class Pipeline:
 
     @cached_property
     def codec(self) -> Decoder:
-        return self._checked(self.family.codec(self._parts))
+        return self._own_codec
 
     def _encoding_codec(self) -> Any:
         """The codec, or the model's own if that one only decodes."""
@@ -192,6 +192,10 @@ class Pipeline:
         with encoder.visit() if isinstance(encoder, OffloadedEncoder) else nullcontext():
             return [self.encode_prompt(prompt) for prompt in prompts]
 
+    def _by_frame(self, prompt: Prompt | Mapping[int, Prompt]) -> dict[int, Tensor]:
+        prompts = dict(prompt) if isinstance(prompt, Mapping) else {0: prompt}
+        return dict(zip(prompts, self.encode_each(list(prompts.values())), strict=True))
+
     def _encode_texts(self, texts: Sequence[str]) -> Tensor:
         with suppress(torch.OutOfMemoryError):
             return self.text_encoder(texts)
@@ -223,7 +227,7 @@ class Pipeline:
 
         return Stream(decoded(start_stream(self.model, request, method), codec, self.model.device, live=True), switch)
 
-    def engine(self, **options: Any) -> PipelineEngine:
+    def engine(self, **options: Any) -> Engine:
         """An engine for many live streams, with text in and frames out. The keywords are `specforce.Engine`'s."""
         return PipelineEngine(self, **{"size": self.size} | self._with_defaults(options))
 
@@ -236,8 +240,7 @@ class Pipeline:
             options["size"] = self.size
 
         prompts = dict(prompt) if isinstance(prompt, Mapping) else {0: prompt}
-        embeds = dict(zip(prompts, self.encode_each(list(prompts.values())), strict=True))
-        request, method = prepare(self.model, embeds, default_frames, options)
+        request, method = prepare(self.model, self._by_frame(prompts), default_frames, options)
         for start, tensor in request.prompts.items():
             latest = max(frame for frame in prompts if frame <= start)
             request.texts[tensor] = _texts(prompts[latest], request)
@@ -284,6 +287,23 @@ class Pipeline:
         frame_bytes = 3 * request.layout.frame_tokens * (request.layout.traits.patch * units.pixels) ** 2
         size = request.layout.batch * units.video_frames(request.frames or 0) * frame_bytes
         check_fits(2 * size, torch.device("cpu"), f"the pixels of {request.frames} latent frames", cure)
+
+
+class PipelineEngine(Engine):
+    """From `Pipeline.engine`. Prompts may be text, and every chunk has its frames, from its stream's decoder state."""
+
+    def __init__(self, pipe: Pipeline, **options: Any) -> None:
+        codec = pipe.codec
+        super().__init__(pipe.model, **options)
+        self._pipe = pipe
+        self._codec = codec
+
+    def add(self, prompt: Any, seed: int = 0, frames: int | None = None, *, conditioning: Any = None) -> int:
+        self._table.check_room()  # before the text encoder runs
+        return super().add(self._pipe._by_frame(prompt), seed, frames, conditioning=conditioning)
+
+    def switch(self, id: int, prompt: Prompt) -> None:
+        super().switch(id, self._pipe.encode_prompt(prompt))
 
 
 def _small_decoder(decoder: PathLike) -> str | Path | None:

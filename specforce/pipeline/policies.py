@@ -14,8 +14,17 @@ from ..engine.auxiliary import check_identity
 from ..engine.generator import Generator
 from ..generation import as_method
 from ..method import Method
-from ..methods.catalogue import CATALOGUE, Entry, Parsers, Target, Values, boolean, find_entry, find_function
-from ..methods.verifier_entries import DEFAULT_ENTRY
+from ..methods.catalogue import (
+    CATALOGUE,
+    DEFAULT_ENTRY,
+    Entry,
+    Parsers,
+    Target,
+    Values,
+    boolean,
+    find_entry,
+    find_function,
+)
 from ..refresh.kv_refresh import KVRefresh
 from ..utils.files import file_digest
 from ..utils.inputs import content_digest
@@ -205,19 +214,10 @@ def _entry(name: str) -> Entry:
 
 
 def _target(pipe: Pipeline) -> Target:
-    preset = pipe.preset
-    return Target(
-        model=pipe.model,
-        steps=pipe.schedule.steps,
-        verifier=preset.verifier,
-        epsilon=preset.epsilon,
-        head=pipe.head,
-        head_ratio=preset.head_ratio,
-        polynomial=preset.polynomial,
-        drafter=preset.drafter,
-        reward=preset.quality,
-        load_model=lambda name: _load_beside(pipe, name, content_digest(name)),
-    )
+    def load_model(name: str) -> Generator:
+        return _load_beside(pipe, name, content_digest(name))
+
+    return Target(pipe.model, pipe.schedule.steps, pipe.preset, pipe.head, load_model)
 
 
 @lru_cache(1)  # calibration builds a method anew for each trial

@@ -22,10 +22,9 @@ from ..rollout import Chunk, inference
 from ..utils.files import check_output
 from ..utils.keywords import check_keywords
 from ..utils.signals import uninterrupted
-from ..warmup import rehearse_mixes
-from .batches import NO_ROW, Batches, LiveStream, ReadAhead
+from ..warmup import warm_up_mixes
+from .batches import NO_ROW, Batches, LiveStream, ReadAhead, StreamTable
 from .stream_file import StreamFiles
-from .table import StreamTable
 
 
 class StreamOptions(MethodOptions, EngineOptions, total=False):
@@ -156,7 +155,7 @@ class Engine:
             if any(stream.track.row != NO_ROW for stream in self._table.live().values()):
                 raise RuntimeError("warm_up would overwrite the running streams' cache: call it before the first step")
             self._batches.settle(())
-            rehearse_mixes(self._batches.runner, self._every_row, getattr(self._batches.method, "refresh", None))
+            warm_up_mixes(self._batches.runner, self._every_row, self._batches.method)
 
     def close(self) -> None:
         """End every stream, and give the cache back to the model's pool."""

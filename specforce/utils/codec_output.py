@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .pixels import to_frames
-
 WAN_STRIDE = 4
 
 
@@ -91,3 +89,13 @@ def _origin(codec: Any) -> str:
 
 def _describe(value: object) -> str:
     return f"{value.dtype} {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+
+
+def to_frames(pixels: Tensor) -> Tensor:
+    """From a codec's floats [B, 3, T, H, W] in [-1, 1] to uint8 [B, T, H, W, 3]."""
+    levels = (127.5 * (pixels.float() + 1)).round().clamp(0, 255)
+    return levels.permute(0, 2, 3, 4, 1).to(torch.uint8, memory_format=torch.contiguous_format)
+
+
+def to_pixels(frames: Tensor) -> Tensor:
+    return frames.permute(0, 4, 1, 2, 3) / 127.5 - 1

@@ -1,11 +1,10 @@
 """Verifiers decide which tokens have converged. They hold no state of a video, so rollouts may share one."""
 
-from .ablations import ChannelVariance, ChunkWise, TemporalDifference
+from .ablations import ChannelVariance, ChunkWise, Oracle, TemporalDifference
 from .base import Draft, Verifier
 from .fixed_budget import FixedBudget
 from .fixed_depths import FixedDepths
 from .learned import Learned
-from .oracle import Oracle
 from .training_free import TrainingFree
 
 __all__ = [

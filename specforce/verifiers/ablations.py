@@ -1,4 +1,4 @@
-"""The signals and rules that the paper compares its verifiers with. It names them; the formulas are ours."""
+"""The oracle, and the signals and rules that the paper compares its verifiers with. The formulas are ours."""
 
 import math
 
@@ -61,3 +61,19 @@ class ChunkWise(Wrapper):
             needed = math.ceil(round(self.share * scores.shape[1], 6))
             chunk_scores = scores.sort(1).values[:, max(needed, 1) - 1]  # NaN sorts last
         return chunk_scores.view(-1, 1, 1, 1).expand_as(draft.active)
+
+
+def gap(draft: Draft) -> Tensor:
+    """Each token's distance from the last step's draft, on that draft's scale."""
+    assert draft.final is not None
+    return ops.draft_scores(draft.final, draft.latents, patch=draft.patch, backend=draft.backend)
+
+
+class Oracle(OneThreshold):
+    """Accept a draft whose gap is at most `epsilon`. Every step runs on every token first, so it saves no time."""
+
+    reads_final = True
+    reads_frame = False
+
+    def score(self, draft: Draft) -> Tensor:
+        return gap(draft)

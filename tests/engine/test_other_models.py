@@ -7,7 +7,7 @@ from own_model import AttentionOnly, Config
 from support import DEVICE, assert_near, randn
 
 from specforce import Schedule, Window, generate, methods
-from specforce.engine.patches import to_latents, to_tokens, token_positions
+from specforce.engine.tokens import to_latents, to_tokens, token_positions
 from specforce.models import Traits
 from specforce.ops.rope import rope_angles, rotate
 from specforce.verifiers import FixedDepths

@@ -9,8 +9,8 @@ from specforce import Engine, KVRefresh, Schedule, Window, generate, methods, op
 from specforce.engine.schedule import FOUR_STEPS
 from specforce.models.families import random_model
 from specforce.models.hy_worldplay.benchmark import plain_chunks
-from specforce.models.hy_worldplay.pose_strings import random_pose_string
-from specforce.models.precision import with_precision
+from specforce.models.hy_worldplay.pose_path import random_pose_string
+from specforce.models.shared import with_precision
 from specforce.speculative import SpeculativeForcing
 from specforce.verifiers import FixedBudget, FixedDepths, TrainingFree
 from specforce.world import Camera, PosedScene, Scene, poses_from_actions

@@ -24,7 +24,7 @@ from specforce.models.wan.tiny_decoder import tiny_dtype
 from specforce.pipeline import TinyDecoder, decoding, pipeline, writing
 from specforce.pipeline import writing as background
 from specforce.pipeline.media import read_video
-from specforce.utils.pixels import to_frames
+from specforce.utils.codec_output import to_frames
 
 SMALL = {"size": (2, 2), "verifier": None}
 GENERATE = "generate --model longlive --size 16x16 --frames 21 --mean-steps 2"

@@ -20,7 +20,7 @@ from specforce.models.lingbot.scene import EncodedImage
 from specforce.models.units import WAN
 from specforce.pipeline.media import read_image, read_video
 from specforce.pipeline.writing import video_writer
-from specforce.utils.pixels import to_frames, to_pixels
+from specforce.utils.codec_output import to_frames, to_pixels
 
 SMALL = {"size": (2, 4), "verifier": None}
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...engine.arguments import check_size
-from ...utils.pixels import to_pixels
+from ...utils.codec_output import to_pixels
 from ..family import Codec, Family, Parts, Preset, Shapes
 from ..loading.folders import WEIGHT_FILES, model_files
 from ..loading.sources import Weights
@@ -22,8 +22,7 @@ from .encoders import IMAGE_PARTS, TEXT_PARTS, HunyuanImageEncoder, HunyuanTextE
 from .memory import WINDOW
 from .names import checkpoint_views
 from .network import WorldPlay
-from .pose_path import PosePath
-from .pose_strings import random_pose_string
+from .pose_path import PosePath, random_pose_string
 from .scene import PosedScene
 from .vae import HunyuanVae
 

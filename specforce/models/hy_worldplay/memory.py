@@ -16,11 +16,10 @@ from ...engine.cache import KVCache, Norm, TextCache
 from ...engine.config import EngineConfig
 from ...engine.history import Conditioning, History, Track, frames_of
 from ...engine.layout import Layout
-from ...engine.patches import to_tokens, token_positions
 from ...engine.request import Request
 from ...engine.runner import Runner
 from ...engine.segments import OPS, Segment
-from ...engine.tokens import on_device, packed
+from ...engine.tokens import on_device, packed, to_tokens, token_positions
 from ...engine.window import LONGLIVE, Window
 from ...ops.checks import check_shape
 from .config import CHUNK

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ...engine.generator import PassOps, Traits
 from ...ops.linear import linear_float32
-from ..shared import Network, Residual
+from ..shared import Network, Residual, attend
 from .config import WorldPlayConfig
 from .memory import RetrievedMemory
 from .prefix import BlockWeights, NumberEmbedder, Prefix
@@ -23,12 +23,9 @@ class Block(BlockWeights):
 
     def forward(self, stream: Residual, modulation: Sequence[Tensor], run: PassOps) -> Residual:
         shift1, scale1, gate1, shift2, scale2, gate2 = modulation
-        x, y = run.norm(*stream, scale1, shift1, feeds=self.qkv)
-        attended = run.attend(self.layer, run.linear(self.qkv, y, transient=True), self.q_norm, self.k_norm)
-        if attended.shape[1] < x.shape[1]:  # the memory's rows have written their last keys, and stop here
-            x = x[:, x.shape[1] - attended.shape[1] :]
-            if x.shape[1] == 0:
-                return Residual(x)
+        x, attended = attend(self, stream, scale1, shift1, run)
+        if x.shape[1] == 0:
+            return Residual(x)
 
         x, y = run.norm(x, run.linear(self.out, attended), gate1, scale2, shift2, feeds=self.ffn_in)
         y = run.linear_gelu(self.ffn_in, y, feeds=self.ffn_out)
@@ -54,14 +51,6 @@ class WorldPlay(Network):
     def traits(self) -> Traits:
         config = self.config
         return Traits(1, config.rope_base, config.rope_split, euler=True, history=RetrievedMemory)
-
-    @property
-    def device(self) -> torch.device:
-        return self.prefix.kinds.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.prefix.kinds.dtype
 
     def modulation(self, timesteps: Tensor, actions: Tensor | None = None) -> Tensor:
         """For timesteps and actions [T], all shifts, scales (plus one) and gates: float32 [T, 6 * layers + 2, width].

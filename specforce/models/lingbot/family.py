@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...engine.schedule import Schedule
 from ...engine.window import Window
-from ...utils.pixels import to_pixels
+from ...utils.codec_output import to_pixels
 from ...verifiers import TrainingFree
 from ..benchmark import Terms
 from ..family import Codec, Parts, Shapes
@@ -25,8 +25,7 @@ from ..wan.family import UNNAMED, WanFamily
 from ..wan.names import add_linear, checkpoint_views
 from .actions import poses_from_actions, random_actions
 from .camera import Camera
-from .history import RAY_CHANNELS
-from .network import LingBot
+from .network import RAY_CHANNELS, LingBot
 from .scene import EncodedImage, Scene, latent_size
 
 CAMERA = "patch_embedding_wancamctrl"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...ops.checks import check_shape, check_type
 from .camera import REFERENCE, Camera
-from .history import RayConditioning
+from .network import RayConditioning
 
 MASK_CHANNELS = 4
 ENCODER_REACH = 64  # latent frames. The convolutions of Wan's encoder see fewer than 32

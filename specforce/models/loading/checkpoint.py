@@ -11,8 +11,7 @@ from ...utils.files import check_tensors
 from ...utils.memory import usable_device
 from ..families import FAMILIES, family_of, outline
 from ..family import Shapes
-from ..precision import check_precision, with_precision
-from ..shared import allocate
+from ..shared import allocate, check_precision, with_precision
 from .lora import Loras, Update, as_loras, merge, read_lora, split_own_lora, with_held_lora
 from .sources import GENERATORS, Source, Weights
 

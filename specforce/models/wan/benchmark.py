@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...engine.history import Conditioning
-from ...engine.patches import to_latents, to_tokens, token_positions
 from ...engine.request import draw_noise
 from ...engine.schedule import FOUR_STEPS
+from ...engine.tokens import to_latents, to_tokens, token_positions
 from ...engine.window import Window
 from ...ops.rope import rope_angles, rotate
 from ..benchmark import PROMPT_ROWS, Benchmark, Terms

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ...engine.generator import PassOps
 from ...ops.linear import linear_float32
 from ...ops.norm import rms_norm_torch
-from ..shared import Network, Residual
+from ..shared import Network, Residual, attend
 from .config import WanConfig
 
 
@@ -37,12 +37,9 @@ class Block(nn.Module):
 
     def forward(self, stream: Residual, modulation: Sequence[Tensor], run: PassOps) -> Residual:
         shift1, scale1, gate1, shift2, scale2, gate2 = modulation
-        x, y = run.norm(*stream, scale1, shift1, feeds=self.qkv)
-        attended = run.attend(self.layer, run.linear(self.qkv, y, transient=True), self.q_norm, self.k_norm)
-        if attended.shape[1] < x.shape[1]:  # clean rows have written their last keys, and stop here
-            x = x[:, x.shape[1] - attended.shape[1] :]
-            if x.shape[1] == 0:
-                return Residual(x)
+        x, attended = attend(self, stream, scale1, shift1, run)
+        if x.shape[1] == 0:
+            return Residual(x)
 
         stream = Residual(*run.steer(self.layer, x, run.linear(self.out, attended), gate1))
         x, y = run.norm(*stream, self.norm_weight, self.norm_bias, feeds=self.text_q)
@@ -69,14 +66,6 @@ class Wan(Network):
         self.time_projection = nn.Linear(dim, 6 * dim)
         self.head_modulation = nn.Parameter(torch.randn(2, dim) / math.sqrt(dim))
         self.blocks = nn.ModuleList(Block(config, i) for i in range(config.num_layers))
-
-    @property
-    def device(self) -> torch.device:
-        return self.head_modulation.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.head_modulation.dtype
 
     def modulation(self, timesteps: Tensor) -> Tensor:
         """For timesteps [T], all shifts, scales (plus one) and gates: float32 [T, 6 * layers + 2, width]."""
