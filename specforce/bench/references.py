@@ -5,6 +5,7 @@ Each takes its op's arguments, changes none, and returns what the op returns fol
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -99,28 +100,20 @@ def kv_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tens
 
 
 def qk_rope_kv_write(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    slots: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    q_weight: Tensor | None = None,
-    k_weight: Tensor | None = None,
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_weight: Any = None, k_weight: Any = None, **write: Tensor
 ) -> tuple[Tensor, ...]:
     def prepare(x: Tensor, weight: Tensor | None) -> Tensor:
         if weight is not None:
             x = rms_norm(x.flatten(2).unflatten(2, (-1, len(weight))), weight)[0].reshape(x.shape)
-        x = x.double()
-        even = x[..., 0::2]
-        odd = x[..., 1::2]
-        c = cos[:, :, None]
-        s = sin[:, :, None]
-        return torch.stack([even * c - odd * s, odd * c + even * s], -1).flatten(3)
+        return _turned(x.double(), cos, sin)
 
-    return (prepare(q, q_weight), *kv_write(prepare(k, k_weight), v, k_cache, v_cache, slots))
+    return (prepare(q, q_weight), *kv_write(prepare(k, k_weight), **write))
+
+
+def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    even, odd = x[..., 0::2], x[..., 1::2]
+    cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
+    return torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2)
 
 
 def kv_refresh(
@@ -137,19 +130,14 @@ def kv_refresh(
     up: Tensor,
 ) -> tuple[Tensor, ...]:
     keys, values, kept = (x.to(torch.float64, copy=True) for x in (k_cache, v_cache, saved))
-    turns = torch.complex(cos.double(), sin.double())[:, None]
-
-    def turned(k: Tensor, by: Tensor) -> Tensor:
-        return torch.view_as_real(torch.complex(k[..., 0::2], k[..., 1::2]) * by).flatten(-2)
-
     tokens = [n for n in index.tolist() if 0 <= n < len(slots) and 0 <= int(slots[n]) < keys.shape[1]]
     new = [n for n in tokens if is_new[n]]
-    unturned = turned(keys[:, slots[new]], turns[new].conj())
+    unturned = _turned(keys[:, slots[new]], cos[new], -sin[new])
     kept[:, new] = torch.cat([unturned.flatten(2), values[:, slots[new]].flatten(2)], 2)
     for layer, stale in enumerate(kept[:, tokens]):
         fresh = stale + torch.cat([stale, features[tokens].double()], 1) @ down[layer].double() @ up[layer].double()
         k, v = fresh.unflatten(1, (2, *keys.shape[2:])).unbind(1)
-        keys[layer, slots[tokens]] = turned(k, turns[tokens])
+        keys[layer, slots[tokens]] = _turned(k, cos[tokens], sin[tokens])
         values[layer, slots[tokens]] = v
     return keys, values, kept
 
@@ -159,29 +147,13 @@ def project_heads(x: Tensor, matrices: Tensor) -> tuple[Tensor]:
 
 
 def prope_kv_write(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    slots: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    matrices: Tensor,
-    inverses: Tensor,
-    q_weight: Tensor,
-    k_weight: Tensor,
+    v: Tensor, cos: Tensor, sin: Tensor, matrices: Tensor, inverses: Tensor, **rest: Tensor
 ) -> tuple[Tensor, ...]:
-    def turned(x: Tensor) -> Tensor:
-        pairs = torch.complex(x[..., 0::2], x[..., 1::2]) * torch.complex(cos.double(), sin.double())[:, :, None]
-        return torch.view_as_real(pairs).flatten(3)
-
-    (q,) = rms_norm(q, q_weight)
-    (k,) = rms_norm(k, k_weight)
-    queries = torch.cat([turned(q), *project_heads(q, matrices.mT)], 2)
-    keys = torch.cat([turned(k), *project_heads(k, inverses)], 2)
+    q, k = (rms_norm(rest.pop(name), rest.pop(f"{name}_weight"))[0] for name in "qk")
+    queries = torch.cat([_turned(q, cos, sin), *project_heads(q, matrices.mT)], 2)
+    keys = torch.cat([_turned(k, cos, sin), *project_heads(k, inverses)], 2)
     values = torch.cat([v.double(), *project_heads(v, inverses)], 2)
-    return queries, *kv_write(keys, values, k_cache, v_cache, slots)
+    return queries, *kv_write(keys, values, **rest)
 
 
 def rope_angles(

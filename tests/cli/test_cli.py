@@ -9,7 +9,6 @@ from support import DEVICE, ROOT, python, save_folder, status
 from specforce import generate
 from specforce.cli import COMMANDS
 from specforce.jobs import write_videos
-from specforce.ops import norm
 from specforce.verifiers import TrainingFree
 
 GENERATE = "generate --model wan --prompt-embeds prompt.safetensors --size 64x96 --frames 21 --dtype float32"
@@ -104,7 +103,7 @@ def test_doctor_checks_the_triton_kernels_without_the_tests_patches():
 
 
 def test_doctor_finds_a_wrong_kernel(monkeypatch, capsys):
-    monkeypatch.setattr(norm, "rms_norm_torch", lambda x, weight, eps: x * weight)
+    monkeypatch.setattr("specforce.ops.rms_norm", lambda x, weight, backend: x * weight)
     assert status("doctor") == 1
     (failure,) = [line for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
     assert failure.split()[:2] == ["rms_norm", "torch"]

@@ -20,34 +20,23 @@ def _run_triton(call: AttentionCall, out: Tensor | None) -> Tensor:
     if problem := tuning.problem("triton"):
         raise RuntimeError(f"the Triton attention kernel cannot run: {problem}, and backend='torch' does without it")
     tiles = tuning.tiles(call.q.shape[1], call.q.element_size()) if call.q.shape[3] <= WIDEST_TUNED_HEAD else None
-    return _launch(backends.kernels().plain_attention, call, out, tiles, cache_index=call.cache_index, lse=call.lse)
+    return _launch(
+        backends.kernels().plain_attention, call, out, tiles=tiles, cache_index=call.cache_index, lse=call.lse
+    )
 
 
 def _run_hopper(call: AttentionCall, out: Tensor | None) -> Tensor:
-    return _launch(hopper.launcher(), call, out, tuning_for(call.q.device).hopper_tiles)
+    return _launch(hopper.launcher(), call, out, tiles=tuning_for(call.q.device).hopper_tiles)
 
 
-def _launch(
-    launcher: Callable[..., None], call: AttentionCall, out: Tensor | None, tiles: object, **options: object
-) -> Tensor:
+def _launch(launcher: Callable[..., None], call: AttentionCall, out: Tensor | None, **options: object) -> Tensor:
     q = call.q
     if out is None:
         leaves_rows = call.q_len is not None and not call.packed
         out = q.new_zeros(q.shape) if leaves_rows else q.new_empty(q.shape)
-    launcher(
-        q,
-        call.k,
-        call.v,
-        out,
-        call.scale,
-        kv_len=call.kv_len,
-        q_len=call.q_len,
-        index=call.row_index,
-        last_key_bias=call.last_key_bias,
-        packed=call.packed,
-        tiles=tiles,
-        **options,
-    )
+    rows = {"q_len": call.q_len, "index": call.row_index, "packed": call.packed}
+    keys = {"kv_len": call.kv_len, "last_key_bias": call.last_key_bias}
+    launcher(q, call.k, call.v, out, call.scale, **rows, **keys, **options)
     return out
 
 
