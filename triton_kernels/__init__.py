@@ -1,6 +1,6 @@
 """The Triton kernels, one a file with its launcher. Launchers check nothing: call them through `specforce.ops`."""
 
-from .attention.merge import merge_parts, merge_splits
+from .attention.merge import merge_parts
 from .attention.plain import plain_attention, suits_tma
 from .compact import compact
 from .draft_scores import draft_scores

@@ -1,5 +1,7 @@
 """The joint between two branches of a block: gated residual, LayerNorm and modulation."""
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
@@ -23,7 +25,7 @@ def residual_norm_kernel(
     gate_ptr, gate_stride, weight_ptr, weight_stride, bias_ptr, bias_stride,
     segments_ptr, segments_stride, eps,
     N, T,
-    NATIVE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    DTYPE: tl.constexpr, NATIVE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):
     video, rows = my_rows(N, ROWS)
     columns = tl.arange(0, BLOCK)[None, :]
@@ -50,42 +52,29 @@ def residual_norm_kernel(
     if scale_ptr is None:
         store(out, normed, inside)
     else:
-        rounded = narrow(normed, x_ptr.dtype.element_ty).to(tl.float32)  # as if it had been stored first
+        rounded = narrow(normed, DTYPE).to(tl.float32)  # as if it had been stored first
         store_quantised(out, scale_ptr + video * N + rows, rounded, inside, rows < N, NATIVE)
 
 
 def residual_norm(
     x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor, segments: Tensor | None,
-    eps: float,
-) -> tuple[Tensor, Tensor]:
-    normed = x.new_empty(x.shape)
-    return _launch(x, update, gate, weight, bias, segments, eps, normed, None), normed
-
-
-def residual_norm_fp8(
-    x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor, segments: Tensor | None,
-    eps: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The same with the norm in e4m3, and a scale for each row."""
-    normed = x.new_empty(x.shape, dtype=torch.uint8)
-    scales = x.new_empty((*x.shape[:2], 1), dtype=torch.float32)
-    total = _launch(x, update, gate, weight, bias, segments, eps, normed, scales)
-    return total, normed.view(torch.float8_e4m3fn), scales
-
-
-def _launch(
-    x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor, segments: Tensor | None,
-    eps: float, normed: Tensor, scales: Tensor | None,
-) -> Tensor:
+    eps: float, fp8: bool = False,
+) -> tuple[Tensor, ...]:
+    """The total, and its norm in the update's dtype; or with `fp8`, in e4m3 with a scale for each row."""
+    dtype = (x if update is None else update).dtype
     total = x.new_empty(x.shape)
-    if x.numel() == 0:
-        return total
-    tables = max(1 if table is None else table.shape[0] for table in (gate, weight, bias))
-    grid, options = row_launch(*x.shape)
-    residual_norm_kernel[grid](  # `strides` makes a table of one row serve every segment
-        x, strides(x), update, strides(update), total, normed, strides(total), scales,
-        gate, strides(gate), weight, strides(weight), bias, strides(bias),
-        segments, strides(segments), eps,
-        x.shape[1], tables, NATIVE=has_e4m3_cast(), **options,
-    )
-    return total
+    normed = x.new_empty(x.shape, dtype=torch.uint8 if fp8 else dtype)
+    scales = x.new_empty((*x.shape[:2], 1), dtype=torch.float32) if fp8 else None
+    if x.numel():
+        tables = max(1 if table is None else table.shape[0] for table in (gate, weight, bias))
+        grid, options = row_launch(*x.shape)
+        residual_norm_kernel[grid](  # `strides` makes a table of one row serve every segment
+            x, strides(x), update, strides(update), total, normed, strides(total), scales,
+            gate, strides(gate), weight, strides(weight), bias, strides(bias),
+            segments, strides(segments), eps,
+            x.shape[1], tables, DTYPE=getattr(tl, str(dtype).removeprefix("torch.")), NATIVE=has_e4m3_cast(), **options,
+        )
+    return (total, normed) if scales is None else (total, normed.view(torch.float8_e4m3fn), scales)
+
+
+residual_norm_fp8 = partial(residual_norm, fp8=True)

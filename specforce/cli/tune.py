@@ -2,7 +2,6 @@
 
 import argparse
 from contextlib import closing
-from typing import Any
 
 from ..bench.report import Report
 from ..ops import attention_table, tuning, tuning_record
@@ -47,14 +46,10 @@ def run(args: argparse.Namespace) -> int:
     try:
         with closing(tune(candidates_for(shape, device, card[1]), shape, device, card, args.seconds)) as records:
             for record in records:
-                _write_table(args, record)
+                if args.table:
+                    entries = record["choices"]["attention_table"]
+                    write_json(args.table, {**attention_table.FORMAT, "card": card[0], "entries": entries})
     finally:
         if record is not None:
             options.show(args, Report(record, as_text), f"\nsaved to {tuning_record.record_path(card[0])}")
     return 0 if record and any(result["outcome"] == PASSED for result in record["results"].values()) else 1
-
-
-def _write_table(args: argparse.Namespace, record: dict[str, Any]) -> None:
-    if args.table:
-        entries = record["choices"]["attention_table"]
-        write_json(args.table, {**attention_table.FORMAT, "card": record["machine"]["card"], "entries": entries})

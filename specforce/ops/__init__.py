@@ -6,7 +6,7 @@ frames, height and width. docs/kernels.md has every op's contract and limits.
 
 from . import flops  # noqa: F401 (registers them)
 from .attention.api import active_attention, attention_choice, masked_attention, varlen_attention
-from .attention.custom import register_attention
+from .attention.builtin import register_attention
 from .attention.merge import merge_attention
 from .commit import Commit, commit, smooth_scores
 from .draft import draft_scores, draft_update

@@ -1,12 +1,13 @@
 """Argument checks. They read shapes, dtypes and addresses, never values on the device. An argument of None passes."""
 
 import operator
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-
-from .overlap import check_apart, may_overlap_itself
+from torch._subclasses.fake_tensor import is_fake
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INDICES = (torch.int32, torch.int64)
@@ -75,6 +76,31 @@ def check_same(attribute: str, **tensors: Tensor | None) -> None:
         others = ", ".join([name for name, value in given if value == usual])
         name, odd = next((name, value) for name, value in given if value != usual)
         raise ValueError(f"{name} must have the {attribute} of {others}, {usual}; got {odd}")
+
+
+def may_overlap_itself(x: Tensor) -> bool:
+    """False for every slice or permutation of a dense tensor, where each step passes all that shorter ones reach."""
+    if x.is_contiguous():
+        return False
+    axes = [(step, size) for step, size in zip(x.stride(), x.shape, strict=True) if size > 1]
+    return any([step * size <= sum([s * (n - 1) for s, n in axes if s <= step]) for step, size in axes])
+
+
+def check_apart(name: str, written: Tensor, others: dict[str, Tensor]) -> None:
+    """Views that only interleave, such as slices of one buffer, share no byte."""
+    if written.is_meta or is_fake(written) or not written.numel():
+        return
+    addresses = _addresses(written)
+    for other, tensor in others.items():
+        if tensor.numel() and np.shares_memory(addresses, _addresses(tensor)):
+            raise ValueError(f"{name} must share no memory with {other}; got views that overlap")
+
+
+def _addresses(x: Tensor) -> np.ndarray:
+    """An array at the tensor's addresses, which may be a card's: it must never be read."""
+    size = x.element_size()
+    layout = {"shape": tuple(x.shape), "strides": tuple(size * step for step in x.stride()), "typestr": f"|V{size}"}
+    return np.asarray(SimpleNamespace(__array_interface__={**layout, "data": (x.data_ptr(), True), "version": 3}))
 
 
 def check_width(name: str, width: int) -> None:

@@ -52,7 +52,7 @@ def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6, backend: str = "au
     return torch.ops.specforce.rms_norm(x, weight, eps, backend)
 
 
-@register(lambda x, *_: (like_first(x), like_first(x)), kernel="residual_norm")
+@register(lambda x, update, *_: (like_first(x), like_first(x if update is None else update)), kernel="residual_norm")
 def residual_norm_torch(
     x: Tensor,
     update: Tensor | None,
@@ -62,8 +62,9 @@ def residual_norm_torch(
     segments: Tensor | None,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
-    """The definition of `residual_norm`, on tables [1 or T, width]. The norm is that of the rounded total."""
-    if segments is not None and x.is_cpu and x.dtype == torch.float32 and len(x) == 1:
+    """The definition, on tables [1 or T, width]. The norm is that of the rounded total, in the update's dtype."""
+    dtype = (x if update is None else update).dtype
+    if segments is not None and x.is_cpu and dtype == torch.float32 and len(x) == 1:
         entries, counts = segments[0].unique_consecutive(return_counts=True)
         if 0 < len(entries) <= MAX_RUNS:
             return _residual_norm_by_runs(x, update, gate, weight, bias, entries.tolist(), counts.tolist(), eps)
@@ -83,7 +84,7 @@ def residual_norm_torch(
         normed = F.layer_norm(total.float(), x.shape[-1:], weight, bias, eps)
     else:
         normed = torch.addcmul(bias, F.layer_norm(total.float(), x.shape[-1:], eps=eps), weight)
-    return total.contiguous(), normed.to(x.dtype).contiguous()
+    return total.contiguous(), normed.to(dtype).contiguous()
 
 
 @register(like_first, kernel="rms_norm")

@@ -1,6 +1,5 @@
 """The file in the user's cache where `specforce tune` keeps what it measured on a card, and what it chose."""
 
-import ctypes
 import os
 import re
 import warnings
@@ -16,6 +15,7 @@ from .attention_table import BUCKET, FEW_ROWS, read_entries
 FORMAT = "specforce-tuning"
 VERSION = 2  # it adds `earlier`, `short` and a shape's dtype
 CURE = "run `specforce tune`"
+DRIVER = Path("/sys/module/nvidia/version")
 UNSAVED: dict[Path, dict[str, Any]] = {}  # records that this process could not write
 
 
@@ -77,20 +77,8 @@ def machine(card: str, sms: int) -> dict[str, Any]:
 
     triton = next((found.version for found in metadata.distributions(name="triton")), None)
     versions = {"specforce": __version__, "torch": str(torch.__version__), "triton": triton}
-    return {"card": card, "sms": sms, "driver": driver_version(), **versions, "cudnn": torch.backends.cudnn.version()}
-
-
-def driver_version() -> str:
-    """From NVML, which comes with the driver. Some containers leave it out."""
-    try:
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        return "unknown"
-    text = ctypes.create_string_buffer(96)
-    if nvml.nvmlInit_v2() == 0:
-        nvml.nvmlSystemGetDriverVersion(text, len(text))
-        nvml.nvmlShutdown()
-    return text.value.decode() or "unknown"
+    driver = DRIVER.read_text().strip() if os.path.exists(DRIVER) else "unknown"  # some containers hide it
+    return {"card": card, "sms": sms, "driver": driver, **versions, "cudnn": torch.backends.cudnn.version()}
 
 
 def read_record(card: str, sms: int) -> list[Measurement]:

@@ -49,7 +49,7 @@ def generate(
     _check_inputs(target, drafter, input_ids, attention_mask)
     start, ends, pad = special_tokens(target.generation_config)
     limit = 1 + check_int("max_new_tokens", max_new_tokens, 1)
-    process = LogitsProcessors(target.generation_config, input_ids, limit)
+    process = LogitsProcessors(target, input_ids, limit)
     if adaptive is None:
         adaptive = isinstance(drafter, CopyDrafter)
     drafts = (AdaptiveDrafts if adaptive else WholeDrafts)(check_int("beta", beta, 1), tau, backend)

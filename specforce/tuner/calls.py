@@ -36,12 +36,10 @@ class _Attention:
     def __init__(self, shape: Shape, device: torch.device) -> None:
         make = Maker(0, device, shape.torch_dtype)
         self.shape = shape
+        self.ints = make.integers
         self.q = make.normal(1, shape.rows, shape.heads, shape.head_dim)
-        self.k, self.v = (make.cache(shape.keys, shape.heads, shape.head_dim) for _ in range(2))
+        self.k, self.v = make.caches(shape.keys, shape.heads, shape.head_dim).values()
         self.scale = shape.head_dim**-0.5
-
-    def ints(self, *values: int) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self.q.device)
 
     def expected(self, q: Tensor, **options: Any) -> Tensor:
         return references.active_attention(q, self.k, self.v, **options)[0]

@@ -33,11 +33,7 @@ def findings(record: dict[str, Any]) -> list[str]:
     else:
         hopper = "`auto` leaves it out, as it has not passed"
     int8 = "passed" if choices["int8_tiles"] else "has not passed"
-    fp8 = (
-        f"faster than bfloat16 from {choices['fp8_min_rows']} rows"
-        if choices["fp8_min_rows"]
-        else "not shown to be faster"
-    )
+    fp8 = f"faster than bfloat16 from {rows} rows" if (rows := choices["fp8_min_rows"]) else "not shown to be faster"
     backends = [entry["backend"] for entry in choices["attention_table"]]
     lines = [
         f"hopper: {hopper}",

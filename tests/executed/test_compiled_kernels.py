@@ -126,4 +126,6 @@ def test_the_fp8_norm_with_an_offset(under_two_schedules):
 def test_merging_the_splits_of_cudnn(under_two_schedules):
     parts, lse = randn(3, 12, 37, 128, dtype=torch.bfloat16), 3 * randn(3, 12, 37)
     want = (parts * lse.double().softmax(0)[..., None]).sum(0).transpose(0, 1)[None]
-    assert_near(under_two_schedules(lambda: triton_kernels.merge_splits(parts, lse)), want)
+    assert_near(
+        under_two_schedules(lambda: triton_kernels.merge_parts(parts.transpose(1, 2).split(1), lse.split(1))[0]), want
+    )

@@ -67,7 +67,7 @@ def test_a_video_is_as_near_float32_as_the_cpus(generate, tmp_path, options, on_
 
 @pytest.mark.thorough
 def test_tune_passes_our_kernels_and_doctor_reports_it(capsys):
-    assert status("tune --heads 1 --keys 256 --rows 128 --seconds 1800 --json") == 0
+    assert status("tune --heads 1 --keys 256 --rows 128 --seconds 600 --json") == 0
     record = json.loads(capsys.readouterr().out)
     assert {"triton few", "triton many", "hopper", "int8"} <= {
         result["kernel"] for result in record["results"].values()

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from specforce import ops
 from specforce.bench import references
 from specforce.ops.attention import operators
 from specforce.ops.attention.registry import KERNELS
-from specforce.ops.overlap import overlap
+from specforce.ops.checks import check_apart, may_overlap_itself
 
 
 def inputs(B, N, S, H=4, kv_heads=2, D=16, caches=None, dtype=torch.float32):
@@ -190,8 +191,10 @@ def test_overlap_agrees_with_marking_every_byte():
         a, b = view(), view()
         memory.zero_()
         a.fill_(-1)
-        answers.append(overlap(a, b))
-        assert answers[-1] == bool(b.any())
+        answers.append(bool(b.any()))
+        with pytest.raises(ValueError, match="share no memory") if answers[-1] else nullcontext():
+            check_apart("a", a, {"b": b})
+        assert may_overlap_itself(a) or memory.count_nonzero() == a.nbytes
     assert 100 < sum(answers) < 400
 
 

@@ -61,6 +61,17 @@ def test_the_fused_norm(backend, dtype):
     assert_quantised(values, scales, normed, 2 * torch.finfo(dtype).eps + 1e-5)
 
 
+def test_a_float32_stream_beside_narrow_branches(backend):
+    x, update, tables = randn(1, 6, 48), randn(1, 6, 48, dtype=torch.bfloat16), randn(3, 2, 48)
+    arguments = x, update, *tables, ints([[0, 0, 1, 1, 1, 1]])
+    total, normed = OPS.residual_norm(*arguments, 1e-6, backend)
+    assert (total.dtype, normed.dtype) == (torch.float32, torch.bfloat16)
+    for got, want in zip((total, normed), references.residual_norm(*arguments), strict=True):
+        assert_near(got, want)
+    assert_quantised(*OPS.residual_norm_fp8(*arguments, 1e-6, backend)[1:], normed.double(), 1e-4)
+    torch.library.opcheck(OPS.residual_norm.default, (*arguments, 1e-6, backend), test_utils="test_faketensor")
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_product(dtype):
     native = nn.Linear(256, 48, device=DEVICE, dtype=dtype).requires_grad_(False)

@@ -1,6 +1,6 @@
 """Joins attention over disjoint keys: each row's partial results, weighted by their log-sum-exps.
 
-The three kernels differ in where the parts lie: in our jobs' scratch, in cuDNN's batch, or in the caller's tensors.
+The first kernel finds the parts in our jobs' scratch, and the second in separate tensors: cuDNN's, or a caller's.
 """
 
 from collections.abc import Sequence
@@ -73,38 +73,6 @@ def attention_merge_kernel(
         store_lse(out_lse_ptr, out_lse_stride, video, head, rows, row_max + tl.log2(row_sum), exists)
 
 
-@triton.jit(do_not_specialize=["splits", "N"])
-def merge_splits_kernel(
-    parts_ptr, parts_stride, lse_ptr, lse_stride, out_ptr, out_stride, splits, N,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
-):
-    head, rows = my_rows(N, ROWS)
-    columns = tl.arange(0, BLOCK)[None, :]
-    inside = (rows < N) & (columns < WIDTH)
-    parts = at(parts_ptr, parts_stride[1:], head, rows, columns)
-    lses = lse_ptr + head * lse_stride[1] + rows * lse_stride[2]
-
-    row_max = tl.full((ROWS, 1), float("-inf"), tl.float32)
-    row_sum = tl.zeros((ROWS, 1), tl.float32)
-    acc = tl.zeros((ROWS, BLOCK), tl.float32)
-    for _ in loop(0, splits):
-        part = tl.load(parts, inside, 0.0).to(tl.float32)
-        lse = tl.load(lses, rows < N, 0.0)
-        row_max, row_sum, acc = merge_step(part, lse * LOG2_E, row_max, row_sum, acc)
-        parts += parts_stride[0]
-        lses += lse_stride[0]
-    store(at(out_ptr, out_stride, head, rows, columns), acc / row_sum, inside)
-
-
-def merge_splits(parts: Tensor, lse: Tensor, out: Tensor | None = None) -> Tensor:
-    """Parts [splits, H, N, D] with their natural log-sum-exps [splits, H, N], to a dense [1, N, H, D]."""
-    splits, H, N, D = parts.shape
-    out = parts.new_empty((1, N, H, D)) if out is None else out
-    grid, options = row_launch(H, N, D)
-    merge_splits_kernel[grid](parts, parts.stride(), lse, lse.stride(), out, (D, H * D, 1), splits, N, **options)
-    return out
-
-
 @triton.jit(do_not_specialize=["N", "H"])
 def merge_parts_kernel(
     part_ptrs, part_strides, lse_ptrs, lse_strides, out_ptr, out_stride, out_lse_ptr, out_lse_stride, N, H,
@@ -130,9 +98,10 @@ def merge_parts_kernel(
     store_lse(out_lse_ptr, out_lse_stride, video, head, rows, row_max + tl.log2(row_sum), rows < N)
 
 
-def merge_parts(parts: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def merge_parts(parts: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Parts [B, N, H, D] with their natural log-sum-exps [B, H, N], to one of each."""
-    out, lse = (x.new_empty(x.shape) for x in (parts[0], lses[0]))
+    out = parts[0].new_empty(parts[0].shape) if out is None else out
+    lse = lses[0].new_empty(lses[0].shape)
     if out.numel() == 0:
         return out, lse
     B, N, H, D = out.shape

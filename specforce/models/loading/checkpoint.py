@@ -12,7 +12,8 @@ from ...utils.memory import usable_device
 from ..families import FAMILIES, family_of, outline
 from ..family import Shapes
 from ..shared import allocate, check_precision, with_precision
-from .lora import Loras, Update, as_loras, merge, read_lora, split_own_lora, with_held_lora
+from .lora.reader import Loras, as_loras, read_lora, split_own_lora, with_held_lora
+from .lora.updates import Update, merge
 from .sources import GENERATORS, Source, Weights
 
 

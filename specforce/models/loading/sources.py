@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.checks import FLOATS
-from ...utils.files import open_tensors
+from ...utils.files import check_no_pointer, open_tensors
 from . import quantised
 from .folders import WEIGHT_FILES as WEIGHT_FILES
 from .folders import model_files
@@ -141,11 +141,9 @@ def _open(path: Path) -> Any:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is neither a file nor a folder")
     with path.open("rb") as file:
-        start = file.read(64)
-    if start.startswith(b"GGUF"):
-        raise quantised.refusal(path, "a GGUF file")
-    if start.startswith(b"version https://git-lfs"):
-        raise ValueError(f"{path} is a Git LFS pointer, and not the weights: fetch them with `git lfs pull`")
+        if file.read(4) == b"GGUF":
+            raise quantised.refusal(path, "a GGUF file")
+    check_no_pointer(path)
     if path.suffix.lower() == ".safetensors":
         return open_tensors(path)
     if not zipfile.is_zipfile(path):

@@ -47,7 +47,7 @@ def attend_copies(q: Tensor, k: Tensor, v: Tensor, scale: float, rows: int, out:
     parts, lse = launch(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale, splits > 1)
     if splits == 1:
         return deliver(parts.transpose(1, 2)[:, :rows].contiguous(), out)
-    return kernels().merge_splits(parts[:, :, :rows], lse.flatten(2)[:, :, :rows], out)
+    return kernels().merge_parts(parts.transpose(1, 2)[:, :rows].split(1), lse.flatten(2)[..., :rows].split(1), out)[0]
 
 
 def launch(q: Tensor, k: Tensor, v: Tensor, scale: float, with_lse: bool) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..backends import kernels
-from ..overlap import check_apart
+from ..checks import check_apart
 from ..registry import like_first, register
 from .dispatch import kernel_for
 from .offsets import check_cache_index, check_offsets, on_host, row_counts

@@ -41,8 +41,8 @@ class AttentionCall(NamedTuple):
 class AttentionKernel(NamedTuple):
     name: str
     function: Callable[[AttentionCall, Tensor | None], Tensor]  # returns its second argument, `out`, if that is given
-    problem: Callable[[Tensor, Tensor, Tensor], str | None]  # why it cannot take such q, k and v; None if it can
-    host_lengths: bool  # it needs each video's row and key counts on the host
+    problem: Callable[[Tensor, Tensor, Tensor], str | None] = lambda *_: None  # why it cannot take such q, k and v
+    host_lengths: bool = False  # it needs each video's row and key counts on the host
     reads_back: bool = False  # and it reads them from the device itself if it must, which no CUDA graph can capture
     head_dims: Sequence[int] | None = None  # None takes any
     cache_dtype: torch.dtype | None = None  # None is the model's
