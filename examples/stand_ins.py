@@ -4,6 +4,7 @@ python examples/stand_ins.py hub
 HF_HUB_CACHE=hub HF_HUB_OFFLINE=1 specforce generate --model longlive "a prompt" --size 64x96 -o out.mp4
 """
 
+import json
 import string
 import sys
 from pathlib import Path
@@ -60,6 +61,8 @@ def write_base(folder: Path, text_encoder_file: Path) -> None:
     config = UMT5Config(vocab_size=64, d_model=TEXT_DIM, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
     encoder = UMT5EncoderModel(config)
     encoder.save_pretrained(folder / "text_encoder")
+    published = json.loads((file := folder / "text_encoder" / "config.json").read_text())
+    file.write_text(json.dumps(published | {"tie_word_embeddings": False}))  # its files have the embedding once anyway
     torch.save(wan_text_weights(encoder), text_encoder_file)
     AutoencoderKLWan(base_dim=4, num_res_blocks=1).save_pretrained(folder / "vae")
 

@@ -21,6 +21,7 @@ class Pass:
         self.config = config
         self.segments = segments
         self.workspace = workspace
+        self.dtype = workspace.text.keys[0].dtype  # the model's
         self.backend = kernels.backend
         self.cache_backend = kernels.cache_backend
         self.text_kernel = kernels.text_attention.name
@@ -44,7 +45,8 @@ class Pass:
             entries = entries[:, entries.shape[1] - x.shape[1] :]
         arguments = x, update, gate, weight, bias, entries, self.config.eps, self.backend
         if not takes_fp8(feeds):
-            return OPS.residual_norm.default(*arguments)
+            total, normed = OPS.residual_norm.default(*arguments)
+            return total, normed.to(self.dtype)  # the residual stream may be wider
         total, values, scales = OPS.residual_norm_fp8.default(*arguments)
         return total, Fp8Rows(values, scales)
 

@@ -101,7 +101,7 @@ class DisCa(Predicting):
     _: KW_ONLY
     other_weights: InitVar[bool] = False  # use it although it was made for other weights of this width
 
-    def __post_init__(self, other_weights: bool) -> None:  # type: ignore[override]
+    def __post_init__(self, other_weights: bool) -> None:
         super().__post_init__()
         name = type(self).__name__
         if not self.full_first_chunk:

@@ -40,6 +40,7 @@ class Network(nn.Module):
     patch_in: nn.Linear
     patch_out: nn.Linear
     blocks: Any
+    stream_dtype: torch.dtype | None = None  # of the residual stream, if that is not the weights'
 
     @property
     def device(self) -> torch.device:
@@ -56,7 +57,7 @@ class Network(nn.Module):
     def forward(self, tokens: Tensor, modulation: Tensor, run: PassOps) -> tuple[Tensor, Tensor]:
         """The flow and the last hidden state of the rows that are not clean."""
         vectors = modulation.unbind(1)
-        stream = self.embed(tokens)
+        stream = Residual(self.embed(tokens).x.to(self.stream_dtype or self.dtype))
         for i, block in enumerate(self.blocks):
             stream = block(stream, vectors[6 * i : 6 * i + 6], run)
         return self.head(stream, vectors[-2:], run)
@@ -67,7 +68,7 @@ class Network(nn.Module):
     def head(self, stream: Residual, modulation: Sequence[Tensor], run: PassOps) -> tuple[Tensor, Tensor]:
         shift, scale = modulation
         hidden, y = run.norm(*stream, scale, shift)
-        return run.linear(self.patch_out, y), hidden
+        return run.linear(self.patch_out, y), hidden.to(self.dtype)
 
     def fingerprint(self) -> str:
         """The same in any dtype and on any device: it hashes only some signs of the last linear layer's weight."""

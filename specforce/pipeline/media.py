@@ -57,7 +57,9 @@ def _as_seen(image: Any) -> Any:
     if profile:
         colours = image.convert({"LA": "L", "1": "L", "L": "L", "CMYK": "CMYK"}.get(image.mode, "RGB"))
         try:
-            image = ImageCms.profileToProfile(colours, io.BytesIO(profile), ImageCms.createProfile("sRGB"), 1, "RGB")
+            image = ImageCms.profileToProfile(
+                colours, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
+            )
         except ImageCms.PyCMSError as error:
             raise ValueError(f"the picture's colour profile cannot be applied ({error}); save it in sRGB") from None
     image = image.convert("RGB")

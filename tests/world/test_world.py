@@ -1,5 +1,7 @@
 """LingBot-World's conditioning, and camera paths."""
 
+import copy
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -8,7 +10,7 @@ import torch
 from support import DEVICE, WORLD, assert_near, naive_sampler, randn
 
 from specforce import Window, generate, stream, warm_up
-from specforce.models.families import random_model
+from specforce.models.families import family_of, random_model
 from specforce.models.lingbot.network import CameraBlock
 from specforce.models.lingbot.scene import latent_size
 from specforce.verifiers import FixedDepths
@@ -113,3 +115,15 @@ def test_bad_poses_are_refused(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             Camera(poses)
+
+
+def test_the_residual_stream_stays_in_float32(monkeypatch):
+    model = random_model(replace(WORLD, dim=32, num_heads=1, num_layers=30), device=DEVICE, dtype=torch.bfloat16)
+    for weight in model.camera.blocks.parameters():
+        weight /= 10  # a camera steers gently
+    options = {"conditioning": family_of(model).random_scene(model, 2, (4, 4), 2), "window": Window(2, 0, 2)}
+    prompt = randn(1, 3, 10)
+    exact = generate(copy.deepcopy(model).float(), prompt, **options).latents
+    wide = generate(model, prompt, **options).latents
+    monkeypatch.setattr(model, "stream_dtype", None)
+    assert 2 * (wide - exact).norm() < (generate(model, prompt, **options).latents - exact).norm()

@@ -123,6 +123,7 @@ class CameraBranch(nn.Module):
 
 class LingBot(Wan):
     traits = Traits(history=SteeredRing)
+    stream_dtype = torch.float32  # as in the original. In bfloat16, 30 layers have up to four times the error
 
     def __init__(self, config: WanConfig) -> None:
         super().__init__(config)
