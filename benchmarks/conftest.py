@@ -12,7 +12,7 @@ import torch
 from measure import DEVICE, ON_CARD
 
 from specforce.bench.machine import device_name
-from specforce.bench.report import table
+from specforce.bench.report import titled_table
 from specforce.models.families import random_model
 from specforce.models.wan.config import WanConfig
 from specforce.models.wan.network import Wan
@@ -54,11 +54,6 @@ def report(request: pytest.FixtureRequest, benchmark: Any) -> Callable[..., None
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
-    def cell(value: object) -> object:
-        if isinstance(value, float):
-            return f"{value:.0f}" if value >= 1000 else f"{value:.4g}"
-        return "" if value is None else value
-
     for kind, rows in ROWS.items():
         terminalreporter.section(f"{kind} on {device_name(DEVICE)}")
-        terminalreporter.line(table([list(rows[0]), *([cell(value) for value in row.values()] for row in rows)]))
+        terminalreporter.line(titled_table("", [("", row) for row in rows]))

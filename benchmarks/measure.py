@@ -1,10 +1,14 @@
 """The device that the suites measure, and its own peaks to hold a kernel against."""
 
 from functools import cache
+from typing import Any
 
 import torch
 
+from specforce import Pipeline
+from specforce.bench.runs import Run
 from specforce.bench.timing import device_seconds
+from specforce.models.families import family_of
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_CARD = DEVICE.type == "cuda"
@@ -21,3 +25,9 @@ def peaks() -> dict[str, float]:
         "tflops": 2 * n**3 / device_seconds(lambda: a @ b, DEVICE, 5) / 1e12,
         "gbps": 2 * source.nbytes / device_seconds(lambda: copy.copy_(source), DEVICE, 5) / 1e9,
     }
+
+
+def dense_run(model: Any, frames: int, size: tuple[int, int]) -> Run:
+    """Four steps on one video, with LongLive's window."""
+    pipe = Pipeline(model, family_of(model).default, "random weights")
+    return Run(pipe, torch.full((1, frames, size[0] // 2, size[1] // 2), 4))

@@ -10,13 +10,12 @@ from typing import Any
 
 import pytest
 import torch
-from measure import DEVICE, ON_CARD
+from measure import DEVICE, ON_CARD, dense_run
 
 from specforce import Window, open_video, stream
 from specforce.bench import timing
 from specforce.bench.cases import relative_error
-from specforce.bench.figures import refresh_figures
-from specforce.bench.runs import Run, Setup, time_runs
+from specforce.bench.runs import time_runs
 from specforce.bench.workload import clustered_depths, random_refresh
 from specforce.methods import FlowCache, MotionCache
 from specforce.models.families import random_model
@@ -62,14 +61,15 @@ def test_the_refresh(benchmark: Any, report: Report, rehearse: bool, model: Wan)
     frames = 3 if rehearse else 15
     if rehearse:  # maps need a second layer
         model = random_model(replace(model.config, num_layers=2), device=DEVICE, dtype=model.dtype)
-    setup = Setup(model, 1, frames, size, Window(), refresh=random_refresh(model))
+    refresh = random_refresh(model.config)
     depths = clustered_depths(1.7, (1, frames, size[0] // 2, size[1] // 2), 3)
-    dense, sparse = Run(setup), setup.replaying(depths)
+    dense = dense_run(model, frames, size)
+    sparse = dense.replaying(depths, refresh)
     sparse.warm_up()
     dense.warm_up()
     benchmark.pedantic(time_runs, ([dense, sparse],), rounds=1)
-    assert setup.check("the refresh", [sparse.error(sparse.reference())])["ok"]
-    figures = refresh_figures(model.config, setup.refresh.rank, sparse.times, dense.times)
+    assert dense.check("the refresh", [sparse.error(sparse.reference)])["ok"]
+    figures = sparse.refresh_figures(refresh.rank, dense)
     report("refresh", pixels=f"{8 * size[0]}x{8 * size[1]}", **figures)
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import pytest
 import torch
-from measure import DEVICE, ON_CARD
+from measure import DEVICE, ON_CARD, dense_run
 
 from specforce import Window, free_workspaces, generate, stream, warm_up
 from specforce.bench import timing
 from specforce.bench.cases import relative_error
 from specforce.bench.flops import chunk_flops
-from specforce.bench.runs import TOLERANCES, Run, Setup
+from specforce.bench.runs import TOLERANCES, Run
 from specforce.bench.workload import ReplayedDepths, clustered_depths
 from specforce.engine.schedule import FOUR_STEPS
 from specforce.models.wan.names import checkpoint_views
@@ -64,9 +64,8 @@ def test_first_chunk_beside_diffusers(benchmark: Any, report: Report, rehearse: 
 def test_ten_times_the_length(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
     """One clip of 837 video frames, whose end takes turns with the full window of 81-frame clips."""
     size = (4, 4) if rehearse else LONG_CLIP_SIZE
-    window = Window()
     depths = clustered_depths(1.7, (1, 210, size[0] // 2, size[1] // 2), 3)
-    short, long = (Setup(model, 1, frames, size, window).replaying(depths[:, :frames]) for frames in (21, 210))
+    short, long = (dense_run(model, frames, size).replaying(depths[:, :frames]) for frames in (21, 210))
     warm_up(model, size=size)
 
     def peak_of(run: Run) -> tuple[int | None, list[torch.Tensor]]:
@@ -110,7 +109,7 @@ def test_realised_over_ideal(benchmark: Any, report: Report, rehearse: bool, mod
     window = Window()
     frames = 12 + 3 * (rounds + 1)
     history = torch.randn(1, 16, 12, height, width)
-    prompt = Setup(model, 1, frames, (height, width), window).prompt()
+    prompt = dense_run(model, frames, (height, width)).prompt()
     maps = {mean: clustered_depths(mean, (1, frames, height // 2, width // 2), 3) for mean in (4, 2.55, 1.7)}
 
     def start(mean: float, merge: bool) -> Iterator[torch.Tensor]:

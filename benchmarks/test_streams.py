@@ -13,8 +13,7 @@ from specforce import Engine, Window, free_workspaces, stream, warm_up
 from specforce.bench import timing
 from specforce.bench.cases import relative_error
 from specforce.bench.runs import TOLERANCES
-from specforce.bench.streams import RepeatedDepths
-from specforce.bench.workload import clustered_depths
+from specforce.bench.workload import ReplayedDepths, clustered_depths
 from specforce.models.families import random_model
 from specforce.models.wan.network import Wan
 
@@ -22,8 +21,8 @@ Report = Callable[..., None]
 STREAMS = 4
 
 
-def replaying(size: tuple[int, int], chunk: int) -> RepeatedDepths:
-    return RepeatedDepths(clustered_depths(1.7, (1, chunk, size[0] // 2, size[1] // 2), chunk))
+def replaying(size: tuple[int, int], chunk: int) -> ReplayedDepths:
+    return ReplayedDepths(clustered_depths(1.7, (1, chunk, size[0] // 2, size[1] // 2), chunk), repeats=True)
 
 
 def test_four_streams_beside_four_in_turn(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..utils.description import describe
 from .report import Report
-from .tables import BASELINES, label
+from .tables import label, rollouts
 
 FORMAT = "specforce-bench"
 STANDARD_ERRORS = 3  # of a difference, beyond which it counts
@@ -39,11 +39,14 @@ def compare(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     was, now = (describe("", {name: (IMPLIED | report).get(name) for name in names}) for report in (old, new))
     settings = {name: [was.get(name), now.get(name)] for name in was | now if was.get(name) != now.get(name)}
     before, after = _speeds(old), _speeds(new)
-    return {
-        "settings": settings,
-        "figures": [{"name": name, **_change(*before[name], *after[name])} for name in after if name in before],
-        "unmatched": [name for name in before | after if (name in before) != (name in after)],
-    }
+    change = _share if new.get("projection") else _change
+    figures = [{"name": name, **change(*before[name], *after[name])} for name in after if name in before]
+    unmatched = [name for name in before | after if (name in before) != (name in after) and change is _change]
+    return {"settings": settings, "figures": figures, "unmatched": unmatched}
+
+
+def _share(measured: float, error: float | None, limit: float, _: float | None) -> dict[str, Any]:
+    return {"measured_fps": measured, "projected_limit": limit, "share": measured / limit}
 
 
 def _change(old: float, old_error: float | None, new: float, new_error: float | None) -> dict[str, Any]:
@@ -59,10 +62,8 @@ def _change(old: float, old_error: float | None, new: float, new_error: float | 
 
 
 def _speeds(report: dict[str, Any]) -> Speeds:
-    runs = {title: report[name] for name, title in BASELINES.items() if name in report}
-    runs |= {label(run): run for run in report.get("runs", [])}
     stages = [stage for stage in report.get("ablation", []) if "fps" in stage]
-    runs |= {f"ablation at {label(stage)}: {stage['name']}": stage for stage in stages}
+    runs = dict(rollouts(report)) | {f"ablation at {x['mean_steps']:.2f} steps: {x['name']}": x for x in stages}
     speeds: Speeds = {}
     for name, run in runs.items():
         for span, fps in run["fps"].items():

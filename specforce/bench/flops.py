@@ -1,6 +1,5 @@
 """The useful work of a pass and of a clip, from a family's terms."""
 
-import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -63,19 +62,20 @@ def history_work(config: Config, window: Window, videos: int, per_frame: int, st
     return step_work(config, videos, videos * tokens, tokens, is_clean=True)
 
 
-def ideal_long_video(config: Config, window: Window, per_frame: int, mean_steps: float) -> float:
+def ideal_long_video(config: Config, window: Window, depths: Tensor) -> float:
     """The speed-up that the saved work allows on a full window. A clean pass counts as one step."""
+    per_frame = depths[0, 0].numel()
     history = 1.0
     if terms_of(config).memory_pass and window.size is not None:
         step = step_work(config, 1, window.chunk * per_frame, window.size * per_frame)
         history = history_work(config, window, 1, per_frame, window.size).flops / step.flops
-    return (STEPS + history) / (mean_steps + history)
+    return (STEPS + history) / (float(depths.double().mean()) + history)
 
 
 def chunk_passes(config: Config, window: Window, depths: Tensor) -> list[list[PassWork]]:
     """Each chunk's passes: its active rows against live keys. The first has the clean pass of the chunk before."""
     B, frames = depths.shape[:2]
-    per_frame = math.prod(depths.shape[2:])
+    per_frame = depths[0, 0].numel()
     once = PassWork(other_flops=2 * B * window.chunk * per_frame * terms_of(config).once)
     chunks = []
     for start in range(0, frames, window.chunk):

@@ -10,6 +10,8 @@ from typing import Any
 
 from ..utils.files import check_format, read_json, replacing, write_json
 
+VERSIONS = {"specforce-estimate": 2}  # of the formats that are past their first
+
 
 class Report(dict[str, Any]):
     """A command's figures, as `--json` prints them. As a string it is the text that the command prints."""
@@ -28,7 +30,7 @@ class Report(dict[str, Any]):
     def load(cls, path: str | os.PathLike[str], format: str) -> "Report":
         """All that a saved report of this format holds. As a string it is JSON."""
         entries = read_json(Path(path))
-        check_format(Path(path), entries, format, 1)
+        check_format(Path(path), entries, format, VERSIONS.get(format, 1))
         return cls(entries)
 
 
@@ -41,11 +43,17 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 
 
 def titled_table(title: str, rows: Iterable[tuple[str, Mapping[str, object]]]) -> str:
-    """From each row's label and its cells by heading. A cell that a row lacks is blank, and no rows give no text."""
+    """From each row's label and its cells by heading. A column with no value is left out, and no rows give no text."""
+
+    def text(value: object) -> object:
+        if isinstance(value, float):
+            return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+        return "" if value is None else value
+
     rows = list(rows)
-    headings = list({heading: None for _, cells in rows for heading in cells})
-    lines = [[label, *(cells.get(heading, "") for heading in headings)] for label, cells in rows]
-    return table([[title, *headings], *lines]) if rows else ""
+    headings = list({heading: None for _, cells in rows for heading, value in cells.items() if value is not None})
+    lines = [[label, *(text(cells.get(heading)) for heading in headings)] for label, cells in rows]
+    return table([[title, *(heading.replace("_", " ") for heading in headings)], *lines]) if rows else ""
 
 
 def kernels_text(report: Mapping[str, Any]) -> str:

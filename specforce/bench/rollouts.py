@@ -3,30 +3,26 @@
 import copy
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..engine.generator import traits_of
 from ..engine.workspace import free_workspaces
-from ..models.families import family_of
 from ..pipeline.policies import Policy
-from ..refresh.kv_refresh import KVRefresh
-from ..refresh.maps import default_rank
 from ..utils.memory import usable_device
 from ..utils.progress import tracked
 from . import comparison, tables
-from .end_to_end import choose_decoder, project_end_to_end
-from .figures import refresh_figures, run_figures
+from .end_to_end import EndToEnd
 from .flops import STEPS, terms_of
 from .machine import device_name, running_on, versions
 from .report import Report
 from .roofline import CARDS, DEFAULT_CARD, Roofline, card_problem
-from .runs import Run, Setup
-from .streams import Streams
+from .runs import Run
+from .streams import stream_tasks
 from .throughput import Throughput
-from .workload import FIRST_LAYER, RANDOM_MAPS, Workload, check_counts, check_room
+from .workload import Workload, check_counts
 
 __all__ = ["estimate", "measure"]
 PathLike = str | os.PathLike[str]
@@ -56,56 +52,34 @@ def measure(
     work = Workload(**workload)
     old = compare and comparison.read_report(compare)
     device = usable_device(device)
-    on_gpu = device.type == "cuda"
-    dtype = dtype or (torch.bfloat16 if on_gpu else torch.float32)
-    card = _card(card, device, dtype, work)
-    if group is not None and (streams or decoder):
+    dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
+    rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
+    if ranks > 1 and (streams or decoder):
         raise ValueError("--streams and --decoder measure one process; run them without torchrun")
+    roofline = _roofline(card, device, dtype, work, ranks)
 
-    pipe = work.pipeline(device, dtype)
-    model = pipe.model
-    machine = running_on(model, backend, work.attention)
-    maps = work.depth_maps(model.config, pipe.window.chunk, on_gpu)
-    batch, frames, rows, columns = shape = maps[0].shape
-    check_room(256 * (2 * (len(maps) + len(methods)) + 8) * shape.numel(), "keeping each run's latents")
-    patch = traits_of(model).patch
-    engine = {"backend": backend, "attention": work.attention, "graphs": graphs, "group": group}
-    setup = Setup(model, batch, frames, (patch * rows, patch * columns), pipe.window, engine, work.refresh_for(model))
-    chosen = []
+    runs, figures = _runs(work, device, dtype, roofline, backend=backend, graphs=graphs, group=group)
+    dense = runs[0]
+    figures |= running_on(dense.model, backend, work.attention) | {"device_type": device.type, "versions": versions()}
+    figures |= {"format": comparison.FORMAT, "version": 1, "ranks": ranks, "repeats": repeats}
+    figures["graphs"] = dense.request().layout.graphs
     for policy in map(Policy.parse, methods):
-        chosen.append(Run(setup.running(clean_pass=policy.clean_pass), policy.method(pipe), policy.text()))
-        chosen[-1].method.check(model, chosen[-1].setup.request())
-
-    ranks = 1 if group is None else group.size()
-    benchmark: Streams | Throughput
+        method = policy.method(dense.pipe, work.other_weights)
+        runs.append(replace(dense.on(clean_pass=policy.clean_pass), method=method, name=policy.text()))
+        method.check(dense.model, runs[-1].request())
     if streams:
-        benchmark = Streams(setup, streams, maps, chosen, repeats)
+        tasks = stream_tasks(figures, runs[1:], streams, repeats)
     else:
-        benchmark = Throughput(setup, maps, chosen, repeats, ablate, on_gpu if compile is None else compile)
-        benchmark.trace = Path(profile) if profile and (group is None or group.rank() == 0) else None
-        benchmark.roofline = card and Roofline(model.config, pipe.window, card, work.precision, work.attention, ranks)
-        benchmark.decoder = choose_decoder(decoder if ranks == 1 else "none", model.config, device, dtype, pipe)
-    header = {
-        "format": comparison.FORMAT,
-        "version": 1,
-        **machine,
-        "device_type": device.type,
-        "versions": versions(),
-        "ranks": ranks,
-        "graphs": setup.request().layout.graphs,
-        **work.entries(pipe.name, model.config, pipe.window, shape),
-        "repeats": repeats,
-        "counted": _counted(model.config, verifier=True),
-        "card": card and CARDS[card]._asdict(),
-    }
-    tasks = benchmark.tasks()
+        benchmark = Throughput(figures, runs, roofline, ablate, device.type == "cuda" if compile is None else compile)
+        end_to_end = EndToEnd(dense.pipe, decoder if ranks == 1 else "none")
+        tasks = benchmark.tasks(repeats, end_to_end, Path(profile) if profile and rank == 0 else None)
+
     for done, task in enumerate(tracked(tasks, len(tasks), "bench", "measurement"), 1):
         task()
-        report = Report(header | copy.deepcopy(benchmark.figures) | {"complete": done == len(tasks)}, tables.as_text)
-        if old and "runs" in report:
-            report["comparison"] = {"file": str(compare), **comparison.compare(old, report)}
-        watch(report)
-    free_workspaces(model)
+        if old and "runs" in figures:
+            figures["comparison"] = {"file": str(compare), **comparison.compare(old, figures)}
+        watch(report := Report(copy.deepcopy(figures) | {"complete": done == len(tasks)}, tables.as_text))
+    free_workspaces(dense.model)
     return report
 
 
@@ -114,45 +88,66 @@ def estimate(
 ) -> Report:
     """A measurement's figures at the limit of a card's stated rates. `compare` is a measured report to set beside."""
     work = Workload(**workload)
-    if problem := card_problem(card, work.precision, work.attention):
-        raise ValueError(problem)
-    name, config, window = work.outline()
-    is_unusual = work.refresh or work.attention == "int8" or window != family_of(config).default.window
-    if terms_of(config).memory_pass and is_unusual:
-        raise ValueError(f"{name} takes no --refresh, no --attention int8 and no other --window")
+    device = torch.device("meta")
+    roofline: Any = _roofline(card, device, torch.bfloat16, work, ranks=1)
+    runs, figures = _runs(work, device, torch.bfloat16, roofline)
+    pipe = runs[0].pipe
+    is_unusual = work.refresh or work.attention == "int8" or pipe.window != pipe.preset.window
+    if terms_of(pipe.model.config).memory_pass and is_unusual:
+        raise ValueError(f"{pipe.name} takes no --refresh, no --attention int8 and no other --window")
 
-    maps = work.depth_maps(config, window.chunk, on_gpu=True)
-    roofline = Roofline(config, window, card, work.precision, work.attention)
-    clips = [roofline.times(depths) for depths in (torch.full_like(maps[0], STEPS), *maps)]
-    header = {"format": "specforce-estimate", "version": 1, "projection": True, "card": CARDS[card]._asdict()}
-    header |= {"precision": work.precision, "attention": work.attention, "counted": _counted(config, verifier=False)}
-    report = Report(header | work.entries(name, config, window, maps[0].shape), tables.as_text)
-    report["runs"] = [run_figures(config, times, clips[0], {}) for times in clips]
-    report["limits"] = [roofline.limits(times) for times in clips]
-    if choice := choose_decoder(decoder, config):
-        report["end_to_end"] = project_end_to_end(choice, clips, CARDS[card].tflops)
-    if work.refresh:
-        file = None if work.refresh in (FIRST_LAYER, RANDOM_MAPS) else work.refresh
-        rank = default_rank(config) if work.refresh == RANDOM_MAPS else KVRefresh(file).rank
-        report["refresh"] = refresh_figures(config, rank, clips[-1], clips[0])
+    figures |= {"format": "specforce-estimate", "version": 2, "projection": True}
+    figures["counted"]["verifier"] = False
+    limits, chunks = zip(*map(roofline.projected, runs), strict=True)
+    figures["runs"] = [run.figures(limits[0]) | {"chunk": chunk} for run, chunk in zip(limits, chunks, strict=True)]
+    if (end_to_end := EndToEnd(pipe, decoder)).name:
+        figures["end_to_end"] = {"decoder": end_to_end.name, "runs": end_to_end.project(limits, roofline.card.tflops)}
+    if refresh := limits[-1].method.refresh:
+        figures["refresh"] = limits[-1].refresh_figures(refresh.rank, limits[0])
     if compare:
-        report["comparison"] = {"file": str(compare), **comparison.compare(comparison.read_report(compare), report)}
-    return report
+        figures["comparison"] = {"file": str(compare), **comparison.compare(comparison.read_report(compare), figures)}
+    return Report(figures, tables.as_text)
 
 
-def _card(asked: str | None, device: torch.device, dtype: torch.dtype, work: Workload) -> Any:
-    """The card whose limit stands beside the measurement: the one asked for, or this GPU if its rates are known."""
+def _runs(
+    work: Workload, device: torch.device, dtype: torch.dtype, roofline: Roofline | None, **engine: Any
+) -> tuple[list[Run], dict[str, Any]]:
+    """Four steps, and then a run for each depth map; and what a report says of them."""
+    pipe = work.pipeline(device, dtype)
+    config = pipe.model.config
+    maps = work.depth_maps(pipe)
+    refresh = work.refresh_for(config)
+    dense = Run(pipe, torch.full_like(maps[0], STEPS), engine | {"attention": work.attention})
+    history = "memory_pass" if terms_of(config).memory_pass else "clean_pass"
+    left_out = ("decoding", *["image_encoding"] * pipe.family.has_camera, "text_encoder", "warm_up")
+    return [dense, *(dense.replaying(depths, refresh) for depths in maps)], {
+        "model": pipe.name,
+        "config": asdict(config),
+        "window": asdict(pipe.window),
+        "precision": work.precision,
+        "attention": work.attention,
+        "refresh_maps": work.refresh and Path(work.refresh).name,
+        "batch": dense.batch,
+        "latent_frames": dense.frames,
+        "video_frames": pipe.preset.units.video_frames(dense.frames),
+        "pixels": [pipe.preset.units.pixels * side for side in dense.size],
+        "counted": {"verifier": True, history: True} | dict.fromkeys(left_out, False),  # but in end-to-end figures
+        "card": roofline and roofline.card._asdict(),
+    }
+
+
+def _roofline(
+    asked: str | None, device: torch.device, dtype: torch.dtype, work: Workload, ranks: int
+) -> Roofline | None:
+    """Of the card that was asked for, or of this GPU if its rates are known."""
     card = asked or next((key for key, card in CARDS.items() if card.name == device_name(device)), None)
     problem = card and card_problem(card, work.precision, work.attention)
     if dtype == torch.float32 and device.type == "cuda":
         problem = "the cards' rates are for bfloat16 and float16; got float32"
     if problem and asked:
         raise ValueError(f"--card cannot apply: {problem}")
-    return None if problem else card
-
-
-def _counted(config: Any, verifier: bool) -> dict[str, bool]:
-    """In every FPS but those end to end."""
-    history = "memory_pass" if terms_of(config).memory_pass else "clean_pass"
-    picture = {"image_encoding": False} if family_of(config).has_camera else {}
-    return {"verifier": verifier, history: True, "decoding": False, **picture, "text_encoder": False, "warm_up": False}
+    return (
+        Roofline(CARDS[card], work.precision == "fp8", work.attention == "int8", ranks)
+        if card and not problem
+        else None
+    )

@@ -1,14 +1,11 @@
 """The speed that no kernel can pass, from counted work and a card's stated rates. It is a projection."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from ..engine.generator import Config
-from ..engine.window import Window
-from .figures import Times
 from .flops import PassWork, chunk_passes
+from .runs import Run
 
 
 class Card(NamedTuple):
@@ -40,64 +37,42 @@ def card_problem(card: str, precision: str, attention: str) -> str | None:
 
 
 class Roofline(NamedTuple):
-    config: Config
-    window: Window
-    card: str
-    precision: str
-    attention: str
+    card: Card
+    is_fp8: bool
+    is_int8: bool
     ranks: int = 1  # cards, which share the work at no cost
 
-    def times(self, depths: Tensor) -> Times:
-        """Of a clip with these depths, as if it had been timed once."""
-        chunks = [list(map(self._seconds, passes)) for passes in chunk_passes(self.config, self.window, depths)]
-        steps: list[Any] = [
-            {f"step {n}": [sum(parts.values())] for n, parts in enumerate(chunk, 1)} for chunk in chunks
+    def projected(self, run: Run) -> tuple[Run, dict[str, float]]:
+        """The run as if it had been timed once; and a chunk's work and times in the last span that it has."""
+        config = run.model.config
+        chunks = [
+            [self._cost(config, work) for work in passes] for passes in chunk_passes(config, run.window, run.depths)
         ]
-        return Times(self.window, depths, [[sum(sum(parts.values()) for parts in chunk) for chunk in chunks]], [steps])
+        limit = replace(run)
+        limit.steps = [[{f"step {n}": [cost["ms"] / 1e3] for n, cost in enumerate(chunk, 1)} for chunk in chunks]]
+        limit.repeats = [[sum(cost["ms"] for cost in chunk) / 1e3 for chunk in chunks]]
+        *_, span = run.spans.values()
+        total = sum((cost for chunk in chunks[span] for cost in chunk), Counter())
+        return limit, {name: figure / len(chunks[span]) for name, figure in total.items()}
 
-    def beside(self, measured: Times) -> dict[str, Any]:
-        """By span, the limit and the share of it that was measured."""
-        limits, fps = (times.fps(times.seconds) for times in (self.times(measured.depths), measured))
-        return {name: limit and {"fps": limit, "share": fps[name] / limit} for name, limit in limits.items()}
-
-    def limits(self, times: Times) -> dict[str, Any]:
-        """A projected clip's FPS by span, and a chunk's work and times in the last span that it has."""
-        chunks = chunk_passes(self.config, self.window, times.depths)[times.last_span]
-        passes = [work for chunk in chunks for work in chunk]
-        parts = sum(map(self._seconds, passes), Counter())
-        return {
-            "mean_steps": times.mean_steps,
-            "fps": times.fps(times.seconds),
-            "chunk_tflop": sum(work.flops for work in passes) / len(chunks) / 1e12,
-            "chunk_gb": sum(sum(self._bytes(work)) for work in passes) / len(chunks) / 1e9,
-            "chunk_ms": {name: 1e3 * seconds / len(chunks) for name, seconds in parts.items()},
-        }
-
-    def _bytes(self, work: PassWork) -> tuple[int, int, int]:
-        """Of the weights, of the KV cache, and of the rows that the row-wise kernels read and write."""
-        is_fp8 = self.precision == "fp8"
-        is_int8 = self.attention == "int8"
-        dim = self.config.dim
-        row = 2 * 20 * dim  # three residual norms move 12 widths, RoPE with the cache write 6, and the text norm 2
-        if is_fp8:
-            row += (
-                3 * (getattr(self.config, "ffn_dim", 4 * dim) + 2 * dim) - 3 * dim
-            )  # three more quantisations; the norms write bytes
-        if is_int8:
-            row -= 2 * dim
-        return work.weights * (1 if is_fp8 else 2), work.cached * (1 if is_int8 else 2), work.layer_rows * row
-
-    def _seconds(self, work: PassWork) -> Counter[str]:
+    def _cost(self, config: Any, work: PassWork) -> Any:
         """Each part is bound by its arithmetic or by its memory, and parts do not overlap."""
-        card = CARDS[self.card]
-        weights, cache, rows = (size / (1e12 * card.terabytes_a_second) for size in self._bytes(work))
+        card = self.card
+        dim = config.dim
+        row = 2 * 20 * dim  # three residual norms move 12 widths, RoPE with the cache write 6, and the text norm 2
+        if self.is_fp8:  # three more quantisations; the norms write bytes
+            row += 3 * (getattr(config, "ffn_dim", 4 * dim) + 2 * dim) - 3 * dim
+        if self.is_int8:
+            row -= 2 * dim
+        sizes = work.weights * (2 - self.is_fp8), work.cached * (2 - self.is_int8), work.layer_rows * row  # in bytes
+        weights, cache, rows = (size / (1e9 * card.terabytes_a_second) for size in sizes)
 
         def arithmetic(flops: int, has_8_bits: bool) -> float:
-            return flops / (1e12 * ((has_8_bits and card.eight_bit_tflops) or card.tflops))
+            return flops / (1e9 * ((has_8_bits and card.eight_bit_tflops) or card.tflops))
 
-        parts: dict[str, Any] = {
-            "attention": max(arithmetic(work.attention_flops, self.attention == "int8"), cache),
-            "linear layers": max(arithmetic(work.linear_flops, self.precision == "fp8"), weights),
-            "the rest": arithmetic(work.other_flops, False) + rows,
+        parts = {
+            "attention_ms": max(arithmetic(work.attention_flops, self.is_int8), cache) / self.ranks,
+            "linear_layers_ms": max(arithmetic(work.linear_flops, self.is_fp8), weights) / self.ranks,
+            "other_ms": (arithmetic(work.other_flops, False) + rows) / self.ranks,
         }
-        return Counter({name: seconds / self.ranks for name, seconds in parts.items()})
+        return Counter({"tflop": work.flops / 1e12, "gb": sum(sizes) / 1e9, **parts, "ms": sum(parts.values())})

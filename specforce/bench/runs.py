@@ -1,6 +1,8 @@
-"""Whole rollouts, timed chunk by chunk."""
+"""A clip under one configuration: its times, measured or projected, and the figures that follow from them."""
 
-from collections.abc import Callable, Iterator
+import itertools
+import statistics
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -8,23 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.arguments import check_request
-from ..engine.generator import traits_of
 from ..engine.request import Request
-from ..engine.window import Window
 from ..generation import Stream, start_stream
 from ..method import Method
 from ..models.benchmark import PROMPT_ROWS
-from ..models.families import family_of
 from ..models.shared import precision_of
+from ..pipeline import Pipeline
 from ..refresh.kv_refresh import KVRefresh
 from ..speculative import SpeculativeForcing
 from ..verifiers import FixedDepths
 from ..warmup import warm_up_for
-from . import timing
+from . import flops, timing
 from .cases import relative_error
-from .figures import Times
-from .flops import STEPS
 from .workload import ReplayedDepths
 
 # Between two routes to the same latents. Rounding in half precision adds up over layers, steps and chunks.
@@ -35,47 +32,73 @@ BARE = {"backend": "torch", "attention": "auto", "graphs": False, "merge": False
 
 
 class _Replaying(SpeculativeForcing):
-    @property
-    def has_fixed_passes(self) -> bool:
-        return True
+    has_fixed_passes = True
 
 
-@dataclass(frozen=True)
-class Setup:
-    model: Any
-    batch: int
-    frames: int
-    size: tuple[int, int]
-    window: Window
+@dataclass(eq=False)
+class Run:
+    pipe: Pipeline
+    depths: Tensor  # [B, F, H/2, W/2]: the clip's shape, and once it has run the steps that its tokens took
     engine: dict[str, Any] = field(default_factory=dict)  # the keywords of `stream` that say how to run
-    refresh: KVRefresh | None = None  # for the runs that replay depths
+    method: Method = SpeculativeForcing(None)  # noqa: RUF009 (it is frozen)
+    name: str | None = None  # of a method that the user chose
+    plain: Callable[..., Any] | None = None  # then the family's plain sampler runs, with this around its blocks
 
-    def running(self, **engine: Any) -> "Setup":
+    def __post_init__(self) -> None:
+        self.model = self.pipe.model
+        self.window = self.pipe.window
+        self.batch, self.frames, *grid = self.depths.shape
+        self.size = tuple(self.pipe.preset.patch * side for side in grid)
+        self.repeats: list[list[float]] = []  # seconds, by repeat and chunk
+        self.steps: list[list[dict[str, list[float]]]] = []  # those of each named range, by repeat and chunk
+        self.latents: list[Tensor] = []  # of the last repeat, by chunk
+
+    def on(self, **engine: Any) -> "Run":
         return replace(self, engine=self.engine | engine)
 
-    @property
-    def grid(self) -> tuple[int, int]:
-        patch = traits_of(self.model).patch
-        return self.size[0] // patch, self.size[1] // patch
-
-    @property
-    def chunks(self) -> int:
-        return self.frames // self.window.chunk
+    def replaying(self, depths: Tensor, refresh: KVRefresh | None = None, repeats: bool = False) -> "Run":
+        return replace(self, depths=depths, method=_Replaying(ReplayedDepths(depths, repeats), refresh))
 
     @cached_property
     def conditioning(self) -> Any:
-        return family_of(self.model).random_scene(self.model, self.frames, self.size, self.window.chunk)
+        return self.pipe.family.random_scene(self.model, self.frames, self.size, self.window.chunk)  # type: ignore[arg-type]
 
     def prompt(self) -> Tensor:
         shape = self.batch, min(PROMPT_ROWS, self.model.config.text_len), self.model.config.text_dim
         return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(self.model.device)
 
-    def request(self) -> Request:
-        video: dict[str, Any] = {"frames": self.frames, "size": self.size, "window": self.window}
-        return check_request(self.model, self.prompt(), conditioning=self.conditioning, **video, **self.engine)
+    def request(self, **scene: Any) -> Request:
+        options = {"frames": self.frames, "size": self.size, "verifier": None, **self.engine}
+        return self.pipe.request(self.prompt(), None, **options, **(scene or {"conditioning": self.conditioning}))[0]
 
-    def replaying(self, depths: Tensor) -> "Run":
-        return Run(self, _Replaying(ReplayedDepths(depths), self.refresh))
+    def warm_up(self) -> None:
+        warm_up_for(self.model, self.request(), self.method, tune=True)
+
+    def chunks(self) -> Stream[Tensor]:
+        return start_stream(self.model, self.request(), self.method)
+
+    def start(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each chunk's latents and depths."""
+        if self.plain is None:
+            return ((chunk.latents, chunk.depths) for chunk in self.chunks())
+        sampler: Any = self.pipe.family.benchmark.plain_chunks
+        latents = sampler(self.model, self.prompt(), self.frames, self.size, self.window, self.conditioning, self.plain)
+        return zip(latents, self.depths.split(self.window.chunk, 1), strict=True)
+
+    @cached_property
+    def reference(self) -> "Run":
+        """The same on the unmerged torch backend. A verifier's choices are replayed, as rounding can change them."""
+        reference = self.on(**BARE, group=None)
+        if isinstance(self.method, SpeculativeForcing) and self.method.verifier is not None:
+            reference.method = replace(self.method, verifier=FixedDepths(self.depths))
+        time_runs([reference])
+        return reference
+
+    def error(self, other: "Run") -> float:
+        """Of a method that the user chose, only until it first decides otherwise on the two routes."""
+        pairs = zip(*(run.depths.split(self.window.chunk, 1) for run in (self, other)), strict=False)
+        count = max([*(torch.equal(*pair) or not self.name for pair in pairs), False].index(False), 1)
+        return relative_error(torch.cat(self.latents[:count], 2), torch.cat(other.latents[:count], 2).double())
 
     def check(self, name: str, errors: list[float]) -> dict[str, Any]:
         has_8_bits = precision_of(self.model) == "fp8" or self.engine.get("attention") == "int8"
@@ -83,59 +106,74 @@ class Setup:
         error = float(torch.tensor(errors).max())  # unlike Python's max, it keeps a NaN
         return {"name": name, "error": error, "ok": error <= tolerance}
 
-
-@dataclass
-class Run:
-    """One configuration, and what its repeats measured."""
-
-    setup: Setup
-    method: Method = SpeculativeForcing(None)  # noqa: RUF009 (it is frozen)
-    name: str | None = None  # of a method that the user chose
-    plain: Callable[..., Any] | None = None  # then the family's plain sampler runs, with this around its blocks
-    repeats: list[list[float]] = field(default_factory=list)
-    steps: list[list[dict[str, list[float]]]] = field(default_factory=list)
-    latents: list[Tensor] = field(default_factory=list)  # of the last repeat, by chunk
-    depths: list[Tensor] = field(default_factory=list)
-
-    def warm_up(self) -> None:
-        warm_up_for(self.setup.model, self.setup.request(), self.method, tune=True)
-
-    def chunks(self) -> Stream[Tensor]:
-        return start_stream(self.setup.model, self.setup.request(), self.method)
-
-    def start(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each chunk's latents and depths."""
-        setup = self.setup
-        if self.plain is None:
-            return ((chunk.latents, chunk.depths) for chunk in self.chunks())
-        sampler = family_of(setup.model).benchmark.plain_chunks
-        assert sampler is not None
-        video = setup.frames, setup.size, setup.window, setup.conditioning
-        depths = torch.full((setup.batch, setup.window.chunk, *setup.grid), STEPS)
-        return ((latents, depths) for latents in sampler(setup.model, setup.prompt(), *video, self.plain))
+    @property
+    def seconds(self) -> list[float]:
+        """Each chunk's median."""
+        return [statistics.median(times) for times in zip(*self.repeats, strict=True)]
 
     @property
-    def times(self) -> Times:
-        return Times(self.setup.window, torch.cat(self.depths, 1), self.repeats, self.steps)
+    def spans(self) -> dict[str, slice]:
+        """The whole clip and, if it has any, the chunks whose steps and clean pass all see a full window."""
+        first = -(-(self.window.size or self.frames) // self.window.chunk)
+        is_filled = first < self.frames // self.window.chunk
+        return {"whole_clip": slice(None)} | ({"full_window": slice(first, None)} if is_filled else {})
 
-    @property
-    def label(self) -> str:
-        return self.name or f"{self.times.mean_steps:.2f} steps"
+    def by_span(self, figure: Callable[[slice], Any]) -> dict[str, Any]:
+        return {"whole_clip": None, "full_window": None} | {name: figure(span) for name, span in self.spans.items()}
 
-    def reference(self) -> "Run":
-        """The same on the unmerged torch backend. A verifier's choices are replayed, as rounding can change them."""
-        method = self.method
-        if isinstance(method, SpeculativeForcing) and method.verifier is not None:
-            method = replace(method, verifier=FixedDepths(self.times.depths))
-        reference = Run(self.setup.running(**BARE, group=None), method)
-        time_runs([reference])
-        return reference
+    def fps(self, seconds: Sequence[float], span: slice) -> float:
+        ends = [self.pipe.preset.units.video_frames(end) for end in range(0, self.frames + 1, self.window.chunk)]
+        return self.batch * sum([end - start for start, end in itertools.pairwise(ends)][span]) / sum(seconds[span])
 
-    def error(self, other: "Run") -> float:
-        """Of a method that the user chose, only until it first decides otherwise on the two routes."""
-        agree = [torch.equal(*pair) or not self.name for pair in zip(self.depths, other.depths, strict=True)]
-        count = max([*agree, False].index(False), 1)
-        return relative_error(torch.cat(self.latents[:count], 2), torch.cat(other.latents[:count], 2).double())
+    def in_range(self, name: str) -> list[float]:
+        *_, span = self.spans.values()
+        return [took for repeat in self.steps for chunk in repeat[span] for took in chunk.get(name, [])]
+
+    def speeds(self) -> dict[str, Any]:
+        median, p99 = timing.quantiles_ms(self.repeats)
+        return {
+            "method": self.name,
+            "mean_steps": float(self.depths.double().mean()),
+            "repeats": len(self.repeats),
+            "fps": self.by_span(lambda span: self.fps(self.seconds, span)),
+            "fps_error": self.by_span(lambda span: timing.standard_error([self.fps(x, span) for x in self.repeats])),
+            "chunk_ms": {"median": median, "p99": p99, "first": 1e3 * self.seconds[0]},
+        }
+
+    def figures(self, dense: "Run", **baselines: "Run") -> dict[str, Any]:
+        """Its speeds, its gains over our four steps, and theirs over each baseline."""
+        config = self.model.config
+        dense_flops, own_flops = (flops.chunk_flops(config, self.window, run.depths) for run in (dense, self))
+
+        def gains(span: slice) -> dict[str, float]:
+            speed_up = sum(dense.seconds[span]) / sum(self.seconds[span])
+            ideal = sum(dense_flops[span]) / sum(own_flops[span])
+            return {
+                **{name: sum(other.seconds[span]) / sum(dense.seconds[span]) for name, other in baselines.items()},
+                "speculation_gain": speed_up,
+                "ideal": ideal,
+                "realised_over_ideal": speed_up / ideal,
+                "tflops": sum(own_flops[span]) / sum(self.seconds[span]) / 1e12,
+            }
+
+        *_, span = self.spans.values()
+        total = sum(sum(seconds[span]) for seconds in self.repeats)
+        shares = {f"step {n}": sum(self.in_range(f"step {n}")) / total for n in range(1, flops.STEPS + 1)}
+        return self.speeds() | {
+            "ideal_long_video": flops.ideal_long_video(config, self.window, self.depths),
+            "step_shares": shares | {"other": round(1 - sum(shares.values()), 9)},
+            **self.by_span(gains),
+        }
+
+    def refresh_figures(self, rank: int, dense: "Run") -> dict[str, Any]:
+        """A step's refresh beside a full pass: at most so many FLOPs, and the time beside the second of four steps."""
+        config = self.model.config
+        full_pass = flops.step_work(config, 1, 1, self.window.live(self.frames) * self.depths[0, 0].numel())
+        figures = {"rank": rank, "flops_of_a_pass": flops.refresh_flops(config, 1, 1, rank) / full_pass.flops}
+        if seconds := self.in_range("refresh"):
+            mean = statistics.fmean(seconds)
+            figures |= {"ms": 1e3 * mean, "time_of_a_pass": mean / statistics.fmean(dense.in_range("step 2"))}
+        return figures
 
 
 def time_runs(runs: list[Run]) -> None:
@@ -143,20 +181,19 @@ def time_runs(runs: list[Run]) -> None:
 
     A CPU drifts within seconds, so there a turn is a chunk. On a GPU it is a clip, and runs share a warm workspace.
     """
-    device = runs[0].setup.model.device
-    for group in [runs] if device.type == "cpu" else [[run] for run in runs]:
-        streams = [run.start() for run in group]
-        for run in group:
-            run.repeats.append([])
-            run.steps.append([])
-            run.latents, run.depths = [], []
-        for _ in range(group[0].setup.chunks):
-            for run, chunks in zip(group, streams, strict=True):
-                with timing.timed_steps(device) as steps:
-                    seconds, (latents, depths) = timing.timed(device, next, chunks)
-                run.steps[-1].append(steps)
-                run.repeats[-1].append(seconds)
-                run.latents.append(latents.cpu())
-                run.depths.append(depths.cpu())
-        for chunks in streams:
-            next(chunks, None)  # ends it, so that its workspace is free for the next
+
+    def timed_chunks(run: Run) -> Iterator[tuple[Any, ...]]:
+        chunks = run.start()
+        for _ in range(run.frames // run.window.chunk):
+            with timing.timed_steps(run.model.device) as steps:
+                seconds, (latents, depths) = timing.timed(run.model.device, next, chunks)
+            yield seconds, steps, latents.cpu(), depths.cpu()
+        next(chunks, None)  # ends it, so that its workspace is free for the next
+
+    for group in [runs] if runs[0].model.device.type == "cpu" else [[run] for run in runs]:
+        turns = list(zip(*map(timed_chunks, group), strict=True))
+        for number, run in enumerate(group):
+            seconds, steps, run.latents, depths = map(list, zip(*(turn[number] for turn in turns), strict=True))
+            run.repeats.append(seconds)
+            run.steps.append(steps)
+            run.depths = torch.cat(depths, 1)

@@ -1,6 +1,5 @@
 """Many live streams in one engine: their total speed, and each one's latency."""
 
-import statistics
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing
@@ -8,98 +7,69 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+import torch
 
-from ..models.units import WAN
 from ..serving import Engine
-from ..speculative import SpeculativeForcing
-from ..verifiers.base import Draft
 from . import timing
-from .cases import relative_error
-from .runs import Run, Setup
+from .runs import Run
 from .tables import label
-from .workload import ReplayedDepths
-
-FORMAT = "specforce-bench-streams"
-REAL_TIME_FPS = WAN.fps
 
 
-class RepeatedDepths(ReplayedDepths):
-    """One chunk's depths [1, F, H/2, W/2], replayed for every chunk of every video."""
+def stream_tasks(figures: dict[str, Any], runs: list[Run], count: int, repeats: int) -> list[Callable[[], None]]:
+    """`count` streams for each chosen method, and for the first chunk of each depth map. Each adds to `figures`."""
+    window = runs[0].window
+    if window.size is None:
+        raise ValueError(f"live streams need a window with a size; got {window}")
+    real_time = runs[0].pipe.preset.units.fps
+    figures |= {"format": "specforce-bench-streams", "batch": count, "real_time_fps": real_time}
+    figures |= {"engines": [], "checks": []}
+    timed = repeats * runs[0].frames // window.chunk
+    steps = count - 1 + -(-window.size // window.chunk) + timed
 
-    def __init__(self, depths: Tensor) -> None:
-        super().__init__(depths)
-        self.reads_frame = False
-
-    def score(self, draft: Draft) -> Tensor:
-        return super().score(draft._replace(frame=0)).expand_as(draft.active)
-
-
-class Streams:
-    """`count` streams for each chosen method, and for the first chunk of each depth map."""
-
-    def __init__(self, setup: Setup, count: int, maps: list[Tensor], chosen: list[Run], repeats: int) -> None:
-        window = setup.window
-        if window.size is None:
-            raise ValueError(f"live streams need a window with a size; got {window}")
-        replays = [SpeculativeForcing(RepeatedDepths(depths[:1, : window.chunk]), setup.refresh) for depths in maps]
-        self.runs = [*(Run(setup, method) for method in replays), *chosen]
-        self.count = count
-        self.timed = repeats * setup.chunks
-        self.steps = count - 1 + -(-window.size // window.chunk) + self.timed
-        self.figures: dict[str, Any] = {"format": FORMAT, "batch": count, "real_time_fps": REAL_TIME_FPS}
-        self.figures |= {"engines": [], "checks": []}
-
-    def tasks(self) -> list[Callable[[], None]]:
-        return [partial(self._measure, run) for run in self.runs]
-
-    def _measure(self, run: Run) -> None:
+    def measure(run: Run) -> None:
         """The streams join one step apart, so that no two are at one position, and are timed once all windows are full.
 
-        The first stream also runs alone, a chunk after each step, for the check and a ratio.
+        The first also runs alone, a chunk after each step, for the check and a ratio.
         """
-        setup = replace(run.setup, frames=self.steps * run.setup.window.chunk)
-        run = replace(run, setup=setup)
-        model = setup.model
-        options = {name: value for name, value in setup.engine.items() if name != "group"}
+        first_chunk = run.depths[:1, : window.chunk]
+        run = run if run.name else run.replaying(first_chunk, getattr(run.method, "refresh", None), repeats=True)
+        shared, alone = (replace(run, depths=first_chunk.repeat(1, steps, 1, 1)) for _ in range(2))
+        options = {name: value for name, value in run.engine.items() if name != "group"}
+        options |= {"method": run.method, "size": run.size, "window": window}
         latencies: dict[int, list[float]] = defaultdict(list)
-        alone_seconds, depths = [], []
-        errors: list[float] = []
-        agree = True  # rounding can change a chosen method's decisions, and the check ends where it does
-        run.warm_up()
-        engine = Engine(
-            model, max_streams=self.count, method=run.method, size=setup.size, window=setup.window, **options
-        )
-        with engine, closing(run.chunks()) as alone:
+        alone_seconds, pairs = [], []
+        alone.warm_up()
+        with Engine(run.model, max_streams=count, **options) as engine, closing(alone.chunks()) as own_chunks:
             engine.warm_up()
-            ids = []
-            for number in range(self.steps):
-                if number < self.count:
-                    ids.append(engine.add(setup.prompt(), seed=number, conditioning=setup.conditioning))
-                seconds, chunks = timing.timed(model.device, engine.step)
+            for number in range(steps):
+                if number < count:
+                    engine.add(run.prompt(), seed=number, conditioning=alone.conditioning)
+                seconds, chunks = timing.timed(run.model.device, engine.step)
                 for failure in engine.failures.values():
                     raise failure
                 for id in chunks:
                     latencies[id].append(seconds)
-                seconds, chunk = timing.timed(model.device, next, alone)
+                seconds, chunk = timing.timed(run.model.device, next, own_chunks)
                 alone_seconds.append(seconds)
-                depths.append(float(chunk.depths.double().mean()))
-                agree &= not (run.name and errors) or chunk.depths.equal(chunks[ids[0]].depths)
-                if agree:
-                    errors.append(relative_error(chunks[ids[0]].latents, chunk.latents.double()))
+                pairs.append((chunks[min(chunks)], chunk))
+        for each, made in zip((shared, alone), zip(*pairs, strict=True), strict=True):
+            each.latents = [chunk.latents for chunk in made]
+            each.depths = torch.cat([chunk.depths for chunk in made], 1)
 
-        chunk_frames = WAN.stride * setup.window.chunk
-        streams = [_latency(seconds, chunk_frames) for seconds in latencies.values()]
-        figures = {
+        frames = run.pipe.preset.units.stride * window.chunk
+        streams = [_latency(seconds, frames) for seconds in latencies.values()]
+        entry = {
             "method": run.name,
-            "mean_steps": statistics.fmean(depths[-self.timed :]),
-            "total_fps": self.count * chunk_frames * self.timed / sum(latencies[ids[0]][-self.timed :]),
-            "alone_fps": chunk_frames * self.timed / sum(alone_seconds[-self.timed :]),
+            "mean_steps": float(alone.depths[:, -timed * window.chunk :].double().mean()),
+            "total_fps": count * frames * timed / sum(latencies[min(latencies)][-timed:]),
+            "alone_fps": frames * timed / sum(alone_seconds[-timed:]),
+            "real_time_streams": sum(each["p99_fps"] > real_time for each in streams),
             "streams": streams,
-            "real_time_streams": sum(each["p99_fps"] > REAL_TIME_FPS for each in streams),
         }
-        self.figures["engines"].append(figures)
-        self.figures["checks"].append(setup.check(f"{label(figures)}, the first stream against itself alone", errors))
+        figures["engines"].append(entry)
+        figures["checks"].append(run.check(f"{label(entry)}, a stream against itself alone", [shared.error(alone)]))
+
+    return [partial(measure, run) for run in runs]
 
 
 def _latency(seconds: list[float], chunk_frames: int) -> dict[str, float]:

@@ -8,201 +8,103 @@ from .report import kernels_text, plot, titled_table
 
 SPANS = {"whole_clip": "whole clip", "full_window": "full window"}
 BASELINES = {"plain": "plain PyTorch", "compiled": "plain PyTorch, compiled"}
-GAINS = {"engine_gain": "engine", "engine_gain_over_compiled": "over compiled", "speculation_gain": "speculation"}
 Entries = dict[str, Any]
 
 
 def label(run: Entries) -> str:
-    return run.get("method") or f"{run['mean_steps']:.2f} steps"
+    return run.get("name") or run.get("method") or f"{run['mean_steps']:.2f} steps"
+
+
+def rollouts(report: Entries) -> list[tuple[str, Entries]]:
+    """The baselines and then our own, each with its label."""
+    baselines = [(title, report[name]) for name, title in BASELINES.items() if name in report]
+    return baselines + [(label(run), run) for run in report.get("runs", [])]
 
 
 def as_text(report: Entries) -> str:
     """Of a whole report, or of as much as a stopped run has."""
-    sections = {
-        "end_to_end": _end_to_end,
-        "runs": _runs,
-        "limits": _limits,
-        "engines": _engines,
-        "refresh": _refresh,
-        "ablation": _ablation,
-        "kernels": _kernels,
-        "cold_start_s": _overheads,
-        "checks": _checks,
-        "comparison": _comparison,
-    }
-    parts = [
-        _setting(report),
-        *(part for key, section in sections.items() if key in report for part in section(report)),
-    ]
-    if not report.get("complete", True):
-        parts.append("stopped early: the rest was not measured")
-    return "\n\n".join(filter(None, parts))
+    ending = "" if report.get("complete", True) else "stopped early: the rest was not measured"
+    tables = (titled_table(title, rows) for title, rows in _tables(report))
+    return "\n\n".join(filter(None, [_setting(report), *tables, *_other_settings(report), ending]))
 
 
 def _setting(report: Entries) -> str:
     if report.get("projection"):
-        card = report["card"]
-        eight_bits = f" ({card['eight_bit_tflops']} in 8 bits)" if card["eight_bit_tflops"] else ""
         machine = (
             "A projection, not a measurement: the most that any kernels could reach at the card's stated rates.\n"
-            f"{card['name']}: {card['tflops']} TFLOP/s{eight_bits}, {card['terabytes_a_second']} TB/s; "
-            f"precision {report['precision']}, attention {report['attention']}"
+            "{card[name]}: {card[tflops]} TFLOP/s, {card[terabytes_a_second]} TB/s; {precision}, attention {attention}"
         )
     else:
-        how = f"graphs {'on' if report['graphs'] else 'off'}, ranks {report['ranks']}; median of {report['repeats']}"
-        machine = f"{report['device']}; {kernels_text(report)}, {how}"
-    window = "{chunk}, {sink}, {size}".format(**report["window"]).replace("None", "all")
-    refresh = f", refresh {report['refresh_maps']}" if report["refresh_maps"] else ""
-    frames = f"{report['video_frames']} video frames ({report['latent_frames']} latent)"
-    counted, left_out = ([name for name, value in report["counted"].items() if value is kind] for kind in (True, False))
-    return (
-        f"{machine}\n{report['model']}: {_shape(report)}; window {window}{refresh}\n"
-        f"{report['batch']} x {frames} at {report['pixels'][0]}x{report['pixels'][1]}\n"
-        + f"the generator's FPS counts: {', '.join(counted)}; and not: {', '.join(left_out)}".replace("_", " ")
+        machine = "{device}; {kernels_text}, graphs {graphs}, ranks {ranks}; median of {repeats}"
+    workload = (
+        "{model}: {config[num_layers]} layers of width {config[dim]}; refresh {refresh_maps}; "
+        "window {window[chunk]},{window[sink]},{window[size]}\n"
+        "{batch} x {video_frames} video frames ({latent_frames} latent) at {pixels[0]}x{pixels[1]}\n"
     )
-
-
-def _shape(report: Entries) -> str:
-    return f"{report['config']['num_layers']} layers of width {report['config']['dim']}"
-
-
-def _with_error(value: float, error: float | None) -> str:
-    return f"{value:.2f}" if error is None else f"{value:.2f} +- {error:.2f}"
-
-
-def _fps(run: Entries, span: str) -> dict[str, str]:
-    return {"FPS": _with_error(run["fps"][span], run["fps_error"][span])}
-
-
-def _end_to_end(report: Entries) -> Iterator[str]:
-    runs = report["end_to_end"]["runs"]
-    rows = []
-    for run in runs:
-        cells = {"FPS": _with_error(run["fps"], run["fps_error"]), "first frame, ms": f"{run['first_frame_ms']:.1f}"}
-        rows.append((label(run), cells | {name: f"{stage['share']:.1%}" for name, stage in run["stages"].items()}))
-    encoding = "to an MP4 file" if "encoding" in runs[0]["stages"] else "no MP4 encoding"
-    note = f"decoder: {report['end_to_end']['decoder']}; {encoding}; shares are of the stages run alone"
-    yield titled_table("whole clip, decoding counted", rows) + "\n" + note
-
-
-def _runs(report: Entries) -> Iterator[str]:
-    runs = report["runs"]
-    baselines = [(title, report[name]) for name, title in BASELINES.items() if name in report]
-    spans = [span for span in SPANS if runs[0][span]]
-    for span in spans:
-        rows = [(title, _fps(run, span)) for title, run in baselines]
-        for run in runs:
-            cells = _fps(run, span) | {"steps": f"{run['mean_steps']:.2f}"}
-            cells |= {heading: f"{run[span][name]:.2f}x" for name, heading in GAINS.items() if name in run[span]}
-            cells |= {
-                "ideal": f"{run[span]['ideal']:.2f}x",
-                "realised/ideal": f"{run[span]['realised_over_ideal']:.3f}",
-            }
-            cells["long video"] = f"{run['ideal_long_video']:.2f}x"
-            if limit := run.get("limit"):
-                cells |= {"projected limit": f"{limit[span]['fps']:.1f}", "of it": f"{limit[span]['share']:.1%}"}
-            rows.append((label(run), cells))
-        yield titled_table(f"{SPANS[span]}, decoding not counted", rows)
-    named = [(label(run), run) for run in runs]
-    shares = [(name, {step: f"{share:.1%}" for step, share in run["step_shares"].items()}) for name, run in named]
-    yield titled_table(f"share of a chunk, {SPANS[spans[-1]]}", shares)
-    times = [(name, {kind: f"{ms:.1f}" for kind, ms in run["chunk_ms"].items()}) for name, run in baselines + named]
-    yield titled_table("chunk latency, ms", times)
-
-
-def _limits(report: Entries) -> Iterator[str]:
-    rows = []
-    for limit in report["limits"]:
-        figures = {"TFLOP": limit["chunk_tflop"], "GB": limit["chunk_gb"]}
-        figures |= {f"{part}, ms": ms for part, ms in limit["chunk_ms"].items()}
-        rows.append((label(limit), {heading: f"{figure:.4g}" for heading, figure in figures.items()}))
-    yield titled_table("such a chunk's work", rows)
-
-
-def _engines(report: Entries) -> Iterator[str]:
-    totals, latencies = [], []
-    for engine in report["engines"]:
-        cells = {"total FPS": f"{engine['total_fps']:.2f}", "one stream alone": f"{engine['alone_fps']:.2f}"}
-        cells[f"streams above {report['real_time_fps']} FPS"] = f"{engine['real_time_streams']} of {report['batch']}"
-        totals.append((label(engine), cells))
-        for number, stream in enumerate(engine["streams"]):
-            cells = {name.replace("_", " "): f"{figure:.5g}" for name, figure in stream.items()}
-            latencies.append((f"{label(engine)}, stream {number}", cells))
-    yield titled_table("decoding not counted", totals)
-    yield titled_table("chunk latency", latencies)
-
-
-def _refresh(report: Entries) -> Iterator[str]:
-    refresh = report["refresh"]
-    kind = f"with maps of rank {refresh['rank']}" if refresh["rank"] else "of the first layer"
-    time = (
-        f"; measured, {refresh['ms']:.2f} ms and {refresh['time_of_a_pass']:.2%} of its time" if "ms" in refresh else ""
+    counted, left_out = (
+        ", ".join(name for name, x in report["counted"].items() if x is kind) for kind in (True, False)
     )
-    yield f"a step's refresh {kind}: at most {refresh['flops_of_a_pass']:.2%} of a full pass's FLOPs{time}"
+    setting = f"{machine}\n{workload}".format(**report, kernels_text="dtype" in report and kernels_text(report))
+    return setting + f"the generator's FPS counts: {counted}; and not: {left_out}".replace("_", " ")
 
 
-def _ablation(report: Entries) -> Iterator[str]:
-    rows: list[tuple[str, dict[str, str]]] = []
-    for stage in report["ablation"]:
-        if "not_run" in stage:
-            rows.append((f"{stage['name']} (not run: {stage['not_run']})", {}))
-            continue
-        cells = {"steps": f"{stage['mean_steps']:.2f}", **_fps(stage, "whole_clip")}
-        if "plain" in report:
-            cells["over plain"] = f"{stage['fps']['whole_clip'] / report['plain']['fps']['whole_clip']:.2f}x"
-        rows.append((stage["name"], cells))
-    yield titled_table("ablation, whole clip, decoding not counted", rows)
+def _tables(report: Entries) -> Iterator[tuple[str, list[tuple[str, Entries]]]]:
+    """Each one's title and rows. The headline comes first."""
+
+    def speed(run: Entries, span: str) -> Entries:
+        return {"FPS": run["fps"][span], "+-": run["fps_error"][span], "steps": run["mean_steps"]}
+
+    def without(entries: Entries, *names: str) -> Entries:
+        return {name: value for name, value in entries.items() if name not in ("name", "method", "mean_steps", *names)}
+
+    if end_to_end := report.get("end_to_end"):
+        rows = []
+        for run in end_to_end["runs"]:
+            shares = {name: stage["share"] for name, stage in run["stages"].items()}
+            rows.append((label(run), without(run, "stages") | shares))
+        encoding = "to MP4" if "encoding" in shares else "no MP4 encoding"
+        yield f"decoding counted ({end_to_end['decoder']}; {encoding})", rows
+    runs = rollouts(report)
+    for span, name in SPANS.items():
+        rows = []
+        for title, run in (pair for pair in runs if pair[1]["fps"][span]):
+            limit = run.get("limit", {}).get(span, {})
+            beside = {"projected limit": limit.get("fps"), "of it": limit.get("share")}
+            rows.append(
+                (title, speed(run, span) | run.get(span, {}) | {"long video": run.get("ideal_long_video")} | beside)
+            )
+        yield f"{name}, decoding not counted", rows
+    for key, title in (("step_shares", "share of a chunk"), ("chunk_ms", "chunk latency, ms"), ("chunk", "its work")):
+        yield title, [(name, run[key]) for name, run in runs if key in run]
+
+    engines = report.get("engines", [])
+    yield "live streams, decoding not counted", [(label(each), without(each, "streams")) for each in engines]
+    yield "each stream", [(label(each), stream) for each in engines for stream in each["streams"]]
+    stages = [(label(x), speed(x, "whole_clip") if "fps" in x else without(x)) for x in report.get("ablation", [])]
+    yield "ablation, decoding not counted", stages
+    yield "time by kernel", [(each["name"][:60], without(each)) for each in report.get("kernels", [])[:10]]
+    for key in ("refresh", "small_pass"):
+        yield "", [(key.replace("_", " "), report[key])] if key in report else []
+    start = {name: report.get(name) for name in ("cold_start_s", "warm_up_s", "peak_memory_bytes")}
+    yield "", [("cold start", start)] if "cold_start_s" in report else []
+    checks = report.get("checks", [])
+    yield "check", [(each["name"], {"error": each["error"], "": "ok" if each["ok"] else "WRONG"}) for each in checks]
+    if comparison := report.get("comparison"):
+        title = f"beside {comparison['file']}; only end to end counts decoding"
+        yield title, [(each["name"], without(each)) for each in comparison["figures"]]
 
 
-def _kernels(report: Entries) -> Iterator[str]:
-    rows = [
-        (each["name"][:60], {"ms": f"{each['ms']:.1f}", "share": f"{each['share']:.1%}"}) for each in report["kernels"]
-    ]
-    yield titled_table("time by kernel", rows[:10])
-
-
-def _overheads(report: Entries) -> Iterator[str]:
-    small = report.get("small_pass")
-    lines = [f"a pass of {small['rows']} rows on {small['keys']} keys: {small['ms']:.2f} ms"] if small else []
-    peak_bytes = report["peak_memory_bytes"]
-    lines.append("peak memory: " + (f"{peak_bytes / 1e9:.2f} GB" if peak_bytes else "not measured"))
-    start = (
-        f"cold start to the first chunk: {report['cold_start_s']:.1f} s, of which warm-up {report['warm_up_s']:.1f} s"
-    )
-    yield "\n".join([*lines, start])
-
-
-def _checks(report: Entries) -> Iterator[str]:
-    verdicts = {True: "ok", False: "WRONG"}
-    rows = [(each["name"], {"error": f"{each['error']:.1e}", "": verdicts[each["ok"]]}) for each in report["checks"]]
-    yield titled_table("check", rows)
-
-
-def _comparison(report: Entries) -> Iterator[str]:
-    comparison = report["comparison"]
-    rows = []
-    for figure in comparison["figures"]:
-        old, new = figure["old_fps"], figure["new_fps"]
-        if report.get("projection"):
-            cells = {"measured": f"{old:.2f}", "projected limit": f"{new:.2f}", "of it": f"{old / new:.1%}"}
-        else:
-            cells = {"old": f"{old:.2f}", "new": f"{new:.2f}", "change": f"{figure['change']:+.1%}"}
-            cells |= {"noise": f"{figure['noise']:.1%}" if figure["noise"] else "", "": figure["verdict"]}
-        rows.append((figure["name"], cells))
-    lines = [titled_table(f"FPS beside {comparison['file']}; only end to end counts decoding", rows)]
-    lines += [
-        f"another setting: {name} was {old} and is now {new}" for name, (old, new) in comparison["settings"].items()
-    ]
-    unmatched = () if report.get("projection") else comparison["unmatched"]
-    yield "\n".join([*lines, *(f"in only one of the reports: {name}" for name in unmatched)])
+def _other_settings(report: Entries) -> Iterator[str]:
+    if comparison := report.get("comparison"):
+        lines = [f"another setting: {name} was {a} and is now {b}" for name, (a, b) in comparison["settings"].items()]
+        yield "\n".join([*lines, *(f"in only one of the reports: {name}" for name in comparison["unmatched"])])
 
 
 def save_plot(report: Entries, path: Path) -> None:
     """FPS against mean steps, beside what the saved FLOPs would ideally give."""
     runs = sorted((run for run in report["runs"] if not run.get("method")), key=lambda run: run["mean_steps"])
     steps = [run["mean_steps"] for run in runs]
-    others = {title: report[name] for name, title in BASELINES.items() if name in report}
-    others |= {run["method"]: run for run in report["runs"] if run.get("method")}
+    others = [(name, run) for name, run in rollouts(report) if run not in runs]
     machine = f"projected limit of {report['card']['name']}" if report.get("projection") else report["device"]
     with plot(path, 6.4, 4) as figure:
         axes = figure.subplots()
@@ -212,8 +114,8 @@ def save_plot(report: Entries, path: Path) -> None:
                 axes.plot(
                     steps, [dense * run[span]["ideal"] for run in runs], "--", color=colour, label=f"{name}, ideal"
                 )
-        for name, run in others.items():
+        for name, run in others:
             axes.plot(run["mean_steps"], run["fps"]["whole_clip"], "x", label=f"whole clip, {name}")
-        axes.set_title(f"{machine}\n{_shape(report)}, {report['pixels'][0]}x{report['pixels'][1]}")
+        axes.set_title(f"{machine}\n{report['model']}, {report['pixels'][0]}x{report['pixels'][1]}")
         axes.set(xlabel="mean steps", ylabel="video frames a second, decoding not counted", ylim=(0, None))
         axes.legend(fontsize="small", ncols=2, loc="lower left")

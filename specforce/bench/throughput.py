@@ -2,102 +2,92 @@
 
 import statistics
 from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..engine.generator import traits_of
 from ..engine.layout import no_graphs_reason
 from ..engine.tokens import to_tokens
-from ..models.families import family_of
 from ..rollout import inference, start_video
 from . import timing
-from .end_to_end import DecoderChoice, measure_end_to_end
-from .figures import refresh_figures, run_figures, speeds
+from .end_to_end import EndToEnd
 from .roofline import Roofline
-from .runs import BARE, Run, Setup, time_runs
+from .runs import BARE, Run, time_runs
+from .tables import label
 
 SMALL_PASS = 128  # rows
 GAINS = {"plain": "engine_gain", "compiled": "engine_gain_over_compiled"}  # by baseline
+Task = Callable[[], None]
 
 
 class Throughput:
-    """The runs of one report, and its figures so far. The last depth map also serves the ablation and the profile."""
+    """The runs of one report, four steps first. The last depth map also serves the ablation and the profile."""
 
     def __init__(
-        self, setup: Setup, maps: list[Tensor], chosen: list[Run], repeats: int, ablate: bool, compiles: bool
+        self, figures: dict[str, Any], runs: list[Run], roofline: Roofline | None, ablate: bool, compiles: bool
     ) -> None:
-        self.setup = setup
-        self.repeats = repeats
-        self.on_gpu = setup.model.device.type == "cuda"
-        self.dense = Run(setup)
-        self.runs = [self.dense, *map(setup.replaying, maps), *chosen]
-        self.fewest = self.runs[len(maps)]
-        self.baselines: dict[str, Run] = {}
-        if family_of(setup.model).benchmark.plain_chunks:
-            self.baselines["plain"] = Run(setup, plain=lambda block: block)
-            self.baselines |= {"compiled": Run(setup, plain=_compiled)} if compiles else {}
-        self.ablation = _ablation(setup, maps[-1]) if ablate else {}
-        self.roofline: Roofline | None = None
-        self.decoder: DecoderChoice | None = None
-        self.trace: Path | None = None
-        self.figures: dict[str, Any] = {}
-        self._references: dict[int, Run] = {}
+        self.figures = figures
+        self.runs = runs
+        self.roofline = roofline
+        self.dense = runs[0]
+        self.fewest = [run for run in runs if not run.name][-1]
+        self.device = self.dense.model.device
+        self.on_gpu = self.device.type == "cuda"
+        wraps = {"plain": lambda block: block} | ({"compiled": _compiled} if compiles else {})
+        has_plain = self.dense.pipe.family.benchmark.plain_chunks
+        self.baselines = {name: replace(self.dense, plain=wrap) for name, wrap in wraps.items() if has_plain}
+        self.ablation = _ablation(self.dense, self.fewest) if ablate else {}
         self._checks: dict[str, dict[str, Any]] = {}
 
-    def tasks(self) -> list[Callable[[], None]]:
+    def tasks(self, repeats: int, end_to_end: EndToEnd, trace: Path | None) -> list[Task]:
         """Each adds to `figures`. The headline comes early, should the run be cut short."""
-        stages = [stage for stage in self.ablation.values() if isinstance(stage, Run)]
-        others = [*stages, *(run for name, run in self.baselines.items() if name != "plain")]
-        main = [*(run for name, run in self.baselines.items() if name == "plain"), *self.runs]
+        baselines = list(self.baselines.values())
+        main = [*baselines[:1], *self.runs]
+        others = [*(stage for stage in self.ablation.values() if isinstance(stage, Run)), *baselines[1:]]
 
-        def timed(runs: list[Run]) -> list[Callable[[], None]]:
-            return [partial(self._warm_up, runs), *self.repeats * [partial(self._time, runs)]]
+        def timed(runs: list[Run]) -> list[Task]:
+            return [partial(self._warm_up, runs), *repeats * [partial(self._time, runs)]]
 
         # A CPU's speed drifts, so all its runs take turns. A model keeps few workspaces, so on a GPU each layout's
         # runs stay together, right after its warm-up.
         tasks = [self._cold_start, self._small_pass, *timed(main if self.on_gpu else main + others)]
-        if self.decoder is not None:
-            runs = [run for run in self.runs if run.name or run is self.fewest or self.decoder.is_asked]
-            tasks += [partial(self._end_to_end, self.decoder, run) for run in reversed(runs)]
+        for run in reversed(self.runs if end_to_end.name else []):
+            if end_to_end.is_asked or run.name or run is self.fewest:
+                tasks.append(partial(self._end_to_end, end_to_end, run))
         for run in others if self.on_gpu else ():
             tasks += timed([run])
-        return [*tasks, self._profile]  # last, because the profiler's hooks can slow every later launch
+        return [*tasks, partial(self._profile, trace)]  # last, because the profiler's hooks can slow later launches
 
     def _cold_start(self) -> None:
         """The process's first clip, which also gives the engine's peak memory before anything else has run."""
-        device = self.setup.model.device
-        timing.reset_peak_memory(device)
-        warm_up, _ = timing.timed(device, self.fewest.warm_up)
-        chunks = self.fewest.start()
-        first, _ = timing.timed(device, next, chunks)
+        timing.reset_peak_memory(self.device)
+        warm_up, _ = timing.timed(self.device, self.fewest.warm_up)
+        first, _ = timing.timed(self.device, next, chunks := self.fewest.start())
         list(chunks)
-        memory = timing.peak_memory(device)
+        memory = timing.peak_memory(self.device)
         self.figures |= {"warm_up_s": warm_up, "cold_start_s": warm_up + first, "peak_memory_bytes": memory}
 
     def _small_pass(self) -> None:
         """One pass on few rows, from the host's call to the device's end, in the fullest window of the clip."""
-        setup = self.setup
-        model = setup.model
-        chunk = setup.window.chunk
-        frames = setup.window.live(setup.frames)
-        video = start_video(model, setup.request())
-        with inference(model):
-            video.set_prompt(setup.prompt())
-            latents = torch.randn(setup.batch, model.config.out_dim, chunk, *setup.size, device=model.device)
-            while video.start + chunk < frames:
+        run = self.dense
+        chunk = run.window.chunk
+        latents = torch.randn(run.batch, run.model.config.out_dim, chunk, *run.size, device=self.device)
+        x = to_tokens(latents, run.pipe.preset.patch)
+        with closing(start_video(run.model, run.request())) as video, inference(run.model):
+            video.set_prompt(run.prompt())
+            while video.start + chunk < run.window.live(run.frames):
                 video.finish(latents)
-            x = to_tokens(latents, traits_of(model).patch)
             video.step(x, 1000.0, video.all_tokens)
             active = video.first_rows(min(SMALL_PASS, video.all_tokens.total))
             rounds = 25 if self.on_gpu else 3
-            times = [timing.timed(model.device, video.step, x, 625.0, active)[0] for _ in range(rounds)]
-        video.close()
-        keys = frames * setup.grid[0] * setup.grid[1]
-        self.figures["small_pass"] = {"rows": active.total, "keys": keys, "ms": 1e3 * statistics.median(times)}
+            seconds = statistics.median(
+                timing.timed(self.device, video.step, x, 625.0, active)[0] for _ in range(rounds)
+            )
+            self.figures["small_pass"] = {"rows": active.total, "keys": video.kv_len, "ms": 1e3 * seconds}
 
     def _warm_up(self, runs: list[Run]) -> None:
         for run in runs:
@@ -109,45 +99,43 @@ class Throughput:
     def _time(self, runs: list[Run]) -> None:
         """A rollout's speed never enters the figures without its check."""
         time_runs(runs)
-        config = self.setup.model.config
         baselines = {name: run for name, run in self.baselines.items() if run.repeats}
         for name, baseline in baselines.items():
             self._check(f"four steps against the {name} sampler", [self.dense.error(baseline)])
-            self.figures[name] = speeds(baseline.times)
+            self.figures[name] = baseline.speeds()
         self.figures["runs"] = []
         for run in self.runs:
+            figures = run.figures(self.dense, **{GAINS[name]: baseline for name, baseline in baselines.items()})
             if run is not self.dense or not baselines:
-                reference = self._references[id(run)] = self._references.get(id(run)) or run.reference()
-                self._check(f"{run.label} against the unmerged torch backend", [run.error(reference)])
-            gains = {GAINS[name]: baseline.times for name, baseline in baselines.items()}
-            figures = {"method": run.name, **run_figures(config, run.times, self.dense.times, gains)}
-            self.figures["runs"].append(figures | ({"limit": self.roofline.beside(run.times)} if self.roofline else {}))
-        if refresh := self.setup.refresh:
-            self.figures["refresh"] = refresh_figures(config, refresh.rank, self.fewest.times, self.dense.times)
+                self._check(f"{label(figures)} against the unmerged torch backend", [run.error(run.reference)])
+            if self.roofline:
+                limits = self.roofline.projected(run)[0].speeds()["fps"].items()
+                figures["limit"] = {span: x and {"fps": x, "share": figures["fps"][span] / x} for span, x in limits}
+            self.figures["runs"].append(figures)
+        if refresh := getattr(self.fewest.method, "refresh", None):
+            self.figures["refresh"] = self.fewest.refresh_figures(refresh.rank, self.dense)
 
         self.figures["ablation"] = []
         for number, (name, stage) in enumerate(self.ablation.items()):
             if isinstance(stage, str):
                 self.figures["ablation"].append({"name": name, "not_run": stage})
             elif stage.repeats:
-                self.figures["ablation"].append({"name": name, **speeds(stage.times)})
+                self.figures["ablation"].append({"name": name, **stage.speeds()})
                 self._check(f"ablation: {name}", [stage.error(self.fewest if number else self.dense)])
 
-    def _end_to_end(self, decoder: DecoderChoice, run: Run) -> None:
-        figures, errors = measure_end_to_end(run, decoder, self.repeats)
-        rows = self.figures.setdefault("end_to_end", {"decoder": decoder.name, "runs": []})["runs"]
-        rows.insert(0, {"method": run.name, "mean_steps": run.times.mean_steps, **figures})
-        self._check(f"{run.label} end to end against each stage alone", errors)
+    def _end_to_end(self, end_to_end: EndToEnd, run: Run) -> None:
+        figures, errors = end_to_end.measure(run)
+        self.figures.setdefault("end_to_end", {"decoder": end_to_end.name, "runs": []})["runs"].insert(0, figures)
+        self._check(f"{label(figures)} end to end against each stage alone", errors)
 
-    def _profile(self) -> None:
+    def _profile(self, trace: Path | None) -> None:
         self._warm_up([self.fewest])
-        device = self.setup.model.device
-        self.figures["kernels"] = timing.kernel_split(lambda: list(self.fewest.start()), device, self.trace)
+        self.figures["kernels"] = timing.kernel_split(lambda: list(self.fewest.start()), self.device, trace)
 
     def _check(self, name: str, errors: list[float]) -> None:
         """A check that has failed stays so, whatever later repeats give."""
         if name not in self._checks or self._checks[name]["ok"]:
-            self._checks[name] = self.setup.check(name, errors)
+            self._checks[name] = self.dense.check(name, errors)
         self.figures["checks"] = list(self._checks.values())
 
 
@@ -158,15 +146,15 @@ def _compiled(block: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *inputs: [output.clone() for output in compiled(*inputs)]
 
 
-def _ablation(setup: Setup, depths: Tensor) -> dict[str, Run | str]:
+def _ablation(dense: Run, sparse: Run) -> dict[str, Run | str]:
     """Each stage adds one thing to the stage before. A string says why a stage cannot run."""
-    layout = setup.request().layout
+    layout = dense.request().layout
     no_kernels = layout.kernels.backend == "torch" and "the backend is torch"
-    no_graphs = "they are turned off" if setup.engine.get("graphs") is False else no_graphs_reason(setup.model, layout)
+    no_graphs = "they are turned off" if dense.engine["graphs"] is False else no_graphs_reason(dense.model, layout)
     return {
-        "ring cache and exact savings": Run(setup.running(**BARE)),
-        "+ compaction": setup.running(**BARE).replaying(depths),
-        "+ fused kernels": no_kernels or setup.running(graphs=False, merge=False).replaying(depths),
-        "+ merged clean pass": setup.running(graphs=False).replaying(depths),
-        "+ graphs": no_graphs or setup.replaying(depths),
+        "ring cache and exact savings": dense.on(**BARE),
+        "+ compaction": sparse.on(**BARE),
+        "+ fused kernels": no_kernels or sparse.on(graphs=False, merge=False),
+        "+ merged clean pass": sparse.on(graphs=False),
+        "+ graphs": no_graphs or sparse.on(),
     }

@@ -1,9 +1,9 @@
-"""What a benchmark replays: a model or its shape, depth maps, and a refresh. Its units are Wan's."""
+"""What a benchmark replays: a model or its shape, depth maps, and a refresh."""
 
 import os
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..engine.auxiliary import model_identity, save_auxiliary
-from ..engine.generator import Generator
+from ..engine.auxiliary import save_auxiliary
 from ..engine.schedule import FOUR_STEPS
 from ..engine.window import Window
 from ..models import load_model
-from ..models.families import PRESETS, family_of, random_model, shapes
+from ..models.families import PRESETS, family_of, outline, random_model, shapes
+from ..models.loading.checkpoint import checkpoint_config
 from ..models.shared import with_precision
-from ..models.units import WAN
 from ..ops.checks import check_int, check_shape
 from ..pipeline import Pipeline
 from ..pipeline.policies import FIRST_LAYER
@@ -33,7 +32,6 @@ from ..verifiers.fixed_budget import geometric_shares
 from .flops import STEPS
 
 RANDOM_MAPS = "random"
-TOKEN = 2 * WAN.pixels  # along its side
 MOST = 1024  # layers, videos, streams or repeats
 
 
@@ -51,92 +49,72 @@ class Workload:
     mean_steps: Sequence[float] = (2.55, 1.7)
     depths: str | os.PathLike[str] | None = None
     refresh: str | None = None
+    other_weights: bool = False
     precision: str = "native"
     attention: str = "auto"
 
-    def __post_init__(self) -> None:
+    def pipeline(self, device: torch.device, dtype: torch.dtype) -> Pipeline:
+        """On the meta device its model has no weights, and nothing is downloaded."""
         check_counts(layers=self.layers, batch=self.batch)
         if self.model and (self.shape or self.layers):
             raise ValueError("--layers changes a random --shape; got --model")
-
-    def pipeline(self, device: torch.device, dtype: torch.dtype) -> Pipeline:
-        if str(self.model).lower() in PRESETS:
-            options: dict[str, Any] = {"window": self.window, "precision": self.precision}
-            return Pipeline.from_pretrained(str(self.model), device=device, dtype=dtype, **options)
-        if self.model:
-            model, name = load_model(self.model, device=device, dtype=dtype), Path(self.model).name
+        name = str(self.model).lower()
+        preset: Any = PRESETS.get(name)
+        if not self.model:
+            shape = self.shape or ("small" if device.type == "cpu" else "1.3b")
+            name = f"random weights, shape {shape}"
+            config = replace(shapes()[shape], num_layers=self.layers or shapes()[shape].num_layers)
+            model = outline(config, dtype) if device.type == "meta" else random_model(config, 0, device, dtype)
+        elif device.type == "meta":
+            config = (preset.config or checkpoint_config(preset.folder)) if preset else checkpoint_config(self.model)
+            model = outline(config, dtype)
+        elif preset:
+            model = Pipeline.from_pretrained(name, device=device, dtype=dtype).model
         else:
-            shape, config = self.random_shape(device.type == "cuda")
-            model, name = random_model(config, device=device, dtype=dtype), f"random weights, shape {shape}"
-        pipe = Pipeline(with_precision(model, self.precision), family_of(model).default, name)
-        if self.window or self.model:
+            model = load_model(self.model, device=device, dtype=dtype)
+        model = model if device.type == "meta" else with_precision(model, self.precision)
+        pipe = Pipeline(model, preset or family_of(model).default, name)
+        if self.model and not preset:  # no video is made, so the usual window serves where the checkpoint names none
+            pipe.name = Path(self.model).name
             pipe.window = self.window or checkpoint_window(pipe.family, self.model, pipe.window)
+        pipe.window = self.window or pipe.window
+        pipe.schedule = FOUR_STEPS
         return pipe
 
-    def outline(self) -> tuple[str, Any, Window]:
-        """The model's name, config and window, for which nothing is downloaded."""
-        if not self.model:
-            shape, config = self.random_shape(on_gpu=True)
-            return f"shape {shape}", config, self.window or family_of(config).default.window
-        if (preset := PRESETS.get(str(self.model).lower())) and preset.config:
-            return str(self.model).lower(), preset.config, self.window or preset.window
-        pipe = self.pipeline(torch.device("cpu"), torch.bfloat16)
-        return pipe.name, pipe.model.config, pipe.window
-
-    def random_shape(self, on_gpu: bool) -> tuple[str, Any]:
-        shape = self.shape or ("1.3b" if on_gpu else "small")
-        if shape not in shapes():
-            raise ValueError(f"--shape must be one of {', '.join(shapes())}; got {shape!r}")
-        return shape, replace(shapes()[shape], num_layers=self.layers or shapes()[shape].num_layers)
-
-    def depth_maps(self, config: Any, chunk: int, on_gpu: bool) -> list[Tensor]:
+    def depth_maps(self, pipe: Pipeline) -> list[Tensor]:
         """Each [B, F, H/2, W/2], with the most steps first."""
+        preset = pipe.preset
+        chunk = pipe.window.chunk
         sizes = {"B": self.batch} if self.batch else {}
         if self.frames:
-            sizes["F"] = WAN.latent_frames(str(self.frames), chunk)
+            sizes["F"] = preset.units.latent_frames(str(self.frames), chunk)
         if self.size:
-            sizes["H/2"], sizes["W/2"] = (side // 2 for side in WAN.latent_size(self.size))
+            sizes["H/2"], sizes["W/2"] = (x // preset.patch for x in preset.units.latent_size(self.size, preset.patch))
         if self.depths:
             depths = read_tensor(Path(self.depths), "depths")
             check_shape(sizes, "B F H/2 W/2", **{f"the depths in {self.depths}": depths})
+            FixedDepths(depths).check(sizes["B"], sizes["F"], (sizes["H/2"], sizes["W/2"]), STEPS)
             if sizes["F"] % chunk:
                 raise ValueError(f"{self.depths} must hold whole chunks of {chunk} frames; got {sizes['F']}")
-            FixedDepths(depths).check(sizes["B"], sizes["F"], (sizes["H/2"], sizes["W/2"]), STEPS)
             return [depths.long()]
-        rows, columns = (30, 52) if on_gpu else (10, 16)
-        usual = {"B": 1, "F": -(-family_of(config).benchmark.frames // chunk) * chunk, "H/2": rows, "W/2": columns}
+        rows, columns = (10, 16) if pipe.model.device.type == "cpu" else (30, 52)
+        usual = {"B": 1, "F": -(-pipe.family.benchmark.frames // chunk) * chunk, "H/2": rows, "W/2": columns}
         shape = torch.Size((usual | sizes).values())
-        check_room(8 * (2 * len(self.mean_steps) + 8) * shape.numel(), "making the depth maps")
+        token_bytes = 8 if pipe.model.device.type == "meta" else 256  # a run keeps its latents, for the checks
+        size = token_bytes * (2 * len(self.mean_steps) + 8) * shape.numel()
+        check_fits(size, torch.device("cpu"), "keeping each run's results", "lower --size, --frames or --batch")
         return [clustered_depths(mean, shape, chunk) for mean in sorted(set(self.mean_steps), reverse=True)]
 
-    def refresh_for(self, model: Generator) -> KVRefresh | None:
-        if self.refresh == RANDOM_MAPS:
-            return random_refresh(model)
-        return None if self.refresh is None else KVRefresh(None if self.refresh == FIRST_LAYER else self.refresh)
-
-    def entries(self, name: str, config: Any, window: Window, shape: torch.Size) -> dict[str, Any]:
-        """What a report says of it."""
-        batch, frames, rows, columns = shape
-        return {
-            "model": name,
-            "config": asdict(config),
-            "window": asdict(window),
-            "refresh_maps": self.refresh and Path(self.refresh).name,
-            "batch": batch,
-            "latent_frames": frames,
-            "video_frames": WAN.video_frames(frames),
-            "pixels": [TOKEN * rows, TOKEN * columns],
-        }
+    def refresh_for(self, config: Any) -> KVRefresh | None:
+        if self.refresh in (None, RANDOM_MAPS):
+            return random_refresh(config) if self.refresh else None
+        return KVRefresh(None if self.refresh == FIRST_LAYER else self.refresh, other_weights=self.other_weights)
 
 
 def check_counts(**counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and check_int(f"--{name}", count, 1) > MOST:
             raise ValueError(f"--{name} must be at most {MOST}; got {count}")
-
-
-def check_room(size: int, what: str) -> None:
-    check_fits(size, torch.device("cpu"), what, "lower --size, --frames or --batch")
 
 
 def clustered_depths(mean: float, shape: Sequence[int], chunk: int) -> Tensor:
@@ -156,8 +134,16 @@ def clustered_depths(mean: float, shape: Sequence[int], chunk: int) -> Tensor:
 class ReplayedDepths(FixedDepths):
     """Commits at given depths, after doing all of the training-free verifier's work, so that its cost is timed."""
 
+    def __init__(self, depths: Tensor, repeats: bool = False) -> None:
+        super().__init__(depths)
+        self.reads_frame = not repeats
+
     def check(self, batch: int, frames: int | None, grid: tuple[int, int], steps: int) -> None:
         """The workload has, and a warm-up replays only the first chunks."""
+
+    def score(self, draft: Draft) -> Tensor:
+        """If it `repeats`, the depths of one chunk and one video serve them all."""
+        return super().score(draft if self.reads_frame else draft._replace(frame=0)).expand_as(draft.active)
 
     def commit(self, scores: Tensor, draft: Draft) -> ops.Commit:
         real = TrainingFree()
@@ -165,9 +151,8 @@ class ReplayedDepths(FixedDepths):
         return super().commit(scores, draft)
 
 
-def random_refresh(model: Generator) -> KVRefresh:
+def random_refresh(config: Any) -> KVRefresh:
     """With seeded maps of the default rank, which change a key or value by about a tenth."""
-    config = model.config
     if config.num_layers < 2:
         raise ValueError("refresh maps are for the layers after the first, and this model has one")
     rank = default_rank(config)
@@ -179,5 +164,5 @@ def random_refresh(model: Generator) -> KVRefresh:
     timesteps = " ".join(map(repr, FOUR_STEPS.timesteps))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "random.safetensors"
-        save_auxiliary(path, FORMAT, maps, {**model_identity(model, "random weights"), **sizes, "timesteps": timesteps})
-        return KVRefresh(path)
+        save_auxiliary(path, FORMAT, maps, {"width": config.dim, **sizes, "timesteps": timesteps})
+        return KVRefresh(path, other_weights=True)

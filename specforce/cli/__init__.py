@@ -1,4 +1,4 @@
-"""The `specforce` command: one module a subcommand, each with `add_arguments` and `run`."""
+"""The `specforce` command: each subcommand has `add_arguments`, `run` and an example."""
 
 import argparse
 import signal
@@ -7,27 +7,18 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
 from .. import __version__
-from . import bench, calibrate, doctor, evaluate, fit_refresh, generate, train_predictor, train_verifier, tune
+from . import bench, doctor, generate, tune
 from .options import UsageError
+from .studies import STUDIES
 
 __all__ = ["main"]
 
-COMMANDS = {
-    "generate": generate,
-    "bench": bench,
-    "doctor": doctor,
-    "tune": tune,
-    "calibrate": calibrate,
-    "train-verifier": train_verifier,
-    "train-predictor": train_predictor,
-    "fit-refresh": fit_refresh,
-    "eval": evaluate,
-}
+COMMANDS: dict[str, Any] = {"generate": generate, "bench": bench, "doctor": doctor, "tune": tune, **STUDIES}
 MISTAKES = (UsageError, ValueError, OSError, ImportError, MemoryError, torch.OutOfMemoryError)
 
 

@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch N", int, "videos (default: 1)")
     about = f"time a KV refresh: fitted maps, {RANDOM_MAPS} ones, or {FIRST_LAYER} (without a value)"
     add("--refresh FILE", str, about, nargs="?", const=FIRST_LAYER)
-    add("--decoder NAME", str, "wan or tiny with random weights, a TAEHV file, or none (default: tiny, on one row)")
+    add("--decoder NAME", str, "wan or tiny with random weights, a TAEHV file, own or none (default: tiny, on one row)")
     add("--repeats N", int, "clips a figure")
     add("--streams N", int, "time this many live streams in one engine, in place of clips")
     add("--no-ablation", bool, "leave the ablation out", dest="ablate", const=False)

@@ -76,23 +76,6 @@ def add_runtime(parser: argparse.ArgumentParser, shares_work: bool) -> None:
         add("--timeout SECONDS", positive, "under torchrun, how long a rank waits for the others", default=TIMEOUT)
 
 
-def add_training(parser: argparse.ArgumentParser, function: Callable[..., Report]) -> None:
-    add = flags(parser, function)
-    if "updates" in options.parameters(function):
-        add("--updates N", count, "of the weights")
-        add("--batch N", count, "samples in each")
-        add("--rate X", positive, "the learning rate")
-    add("--videos N", count, "rollouts to learn from")
-    add("-o --output FILE", options.ending(".safetensors"), "for the weights")
-    add_arguments(parser, function)
-
-
-def run_into_file(args: argparse.Namespace, function: Callable[..., Report]) -> int:
-    options.guard(args, args.output)
-    options.show(args, call(args, function))
-    return 0
-
-
 def call(args: argparse.Namespace, function: Callable[..., Report], **given: Any) -> Report:
     """Load the model, and call the function with the flags that it and `JobRunner` take."""
     _check_before_loading(args)

@@ -58,6 +58,7 @@ def flags(parser: Any, *functions: Callable[..., Any]) -> Callable[..., None]:
 def add_method(parser: Any, about: str, **more: Any) -> None:
     forms = f"NAME[:VALUE,OPTION=VALUE,...], from {', '.join(sorted(CATALOGUE))}; or your own module:Class"
     flags(parser)("--verifier --method SPEC", Policy.parse, f"{about}: {forms}", **{"dest": "method"} | more)
+    flags(parser)("--other-weights", bool, "accept maps, heads, predictors and calibrations made for other weights")
 
 
 def keywords(args: argparse.Namespace, *functions: Callable[..., Any]) -> dict[str, Any]:

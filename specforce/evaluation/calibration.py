@@ -60,7 +60,7 @@ def calibrate(
     if full is not None:
         mean_steps = _steps_of(full, policy, runner.request(jobs[0]))
     wanted = check_mean_steps(mean_steps or 0, pipe.schedule.steps)
-    runner.check(jobs[0], policy.turned(pipe, 0).method(pipe))
+    runner.check(jobs[0], runner.method(policy.turned(pipe, 0)))
 
     with runner.journal(output.with_name(f"{output.name}.work"), runner.description(seed=seed), Ranks()) as journal:
         calibrator = Calibrator(runner, jobs[:videos], journal, Ranks())
@@ -71,7 +71,9 @@ def calibrate(
         options = policy.options | {name: os.path.relpath(file, output.parent) for name, file in policy.files.items()}
         entries = {"format": FORMAT, "version": 1, **runner.identity, "name": policy.name, "options": options}
         figures = {"wanted_steps": wanted, "steps": found, "held_out_steps": held_out, "r_squared": r_squared}
-        report = Report(entries | figures | {"setting": runner.setting}, lambda _: _text(policy, output, **figures))
+        report = Report(
+            entries | figures | {"setting": runner.setting}, lambda _: _text(policy, wanted, found, held_out, r_squared)
+        )
         report.save(output)
         journal.remove()
     return report
@@ -85,14 +87,13 @@ def _steps_of(full_passes: float, policy: Policy, request: Request) -> float:
     return full_passes / chunks
 
 
-def _text(policy: Policy, output: Path, **figures: Any) -> str:
-    wanted, found, held_out, r_squared = figures.values()
+def _text(policy: Policy, wanted: float, found: float, held_out: float, r_squared: float | None) -> str:
     lines = [policy.text(), f"{found:.2f} mean steps after the first chunk; {held_out:.2f} on videos held out"]
     if abs(found - wanted) > 2 * TOLERANCE:
         lines.append(f"no threshold gave {wanted:.2f} mean steps, and this one comes nearest")
     if r_squared is not None:
         lines.append(f"the polynomial's R^2 is {r_squared:.2f}")
-    return "\n".join([*lines, f"saved {output}"])
+    return "\n".join(lines)
 
 
 def later_steps(result: Result) -> float:
@@ -158,7 +159,7 @@ class Calibrator:
         self._trials: dict[str, dict[float, float]] = {}
 
     def steps(self, policy: Policy) -> float:
-        method = policy.method(self.runner.pipe)
+        method = self.runner.method(policy)
 
         def trial(job: Job) -> float:
             return later_steps(self.runner.run(job, method, policy.clean_pass))

@@ -183,3 +183,7 @@ def _mean_fidelity(fidelity: Fidelity, frames: Tensor, reference: Tensor, device
     """A few frames at a time, to bound the device's memory."""
     pairs = zip(frames.split(4), reference.split(4), strict=True)
     return float(torch.cat([fidelity(ours.to(device), dense.to(device)) for ours, dense in pairs]).mean())
+
+
+def uniform_label(steps: int) -> str:
+    return f"best uniform {steps}"

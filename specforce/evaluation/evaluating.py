@@ -1,6 +1,8 @@
 """What verifiers and methods gain and lose, beside baselines of equal cost."""
 
 import importlib.util
+import itertools
+import statistics
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,11 +22,13 @@ from ..speculative import SpeculativeForcing
 from ..utils.inputs import content_digest
 from . import metrics, summary
 from .calibration import Calibrator, check_mean_steps
-from .comparison import DENSE, Comparison, Figures, Row
-from .rows import method_rows, yardstick_rows
+from .comparison import DENSE, Comparison, Figures, Row, uniform_label
+from .same_history import SameHistory
 
 LEVELS = (1.7, 2.5)
 CALIBRATION_SEEDS = 100_000  # after the evaluation's own
+SHARE = 0.7  # of a chunk's tokens that must have converged: the best rule of the study in docs/quality.md
+MAX_SEARCHED_STEPS = 6
 NO_REFRESH = "no"
 WRITTEN_FILES = ("report.*", "videos/*/*", "side-by-side/*/*")  # in the output folder
 
@@ -122,7 +126,7 @@ def _refreshed(runner: JobRunner, job: Job, policies: list[Policy], refresh: str
 
     def checked(policy: Policy) -> Row:
         guess = policy.turned(runner.pipe, 0) if policy.is_open else policy
-        row = Row(policy.text(), policy, guess.method(runner.pipe))
+        row = Row(policy.text(), policy, runner.method(guess))
         runner.check(job, row.method, policy.clean_pass)
         return row
 
@@ -149,3 +153,61 @@ def _joined(figures: Figures, more: Figures) -> Figures:
         scales = {name: figures[DENSE][name] / more[DENSE][name] for name in ("seconds", "denoising_seconds")}
         rows.setdefault(label, row | {name: row[name] * scale for name, scale in scales.items()})
     return rows
+
+
+def method_rows(
+    policies: list[Policy], levels: Sequence[float], calibrator: Calibrator, with_baselines: bool
+) -> list[Row]:
+    """A row for each open policy at each level of mean steps, then one for each other policy.
+
+    The first verifier at each level gets the baselines.
+    """
+    rows = []
+    distinct = {str(policy): policy for policy in policies}
+    look_alike = len({policy.text() for policy in policies}) < len(distinct)
+    for level in [*levels, None]:
+        chosen = [policy for policy in distinct.values() if policy.is_open == (level is not None)]
+        first_verifier = next((policy for policy in chosen if policy.is_verifier and with_baselines), None)
+        cost = "" if level is None else f" @{level:g}"
+        for policy in chosen:
+            label = (str(policy) if look_alike else policy.text()) + cost
+            tuned = policy if level is None else calibrator.calibrated(calibrator.fitted(policy)[0], level)[0]
+            baselines = (f"uniform steps{cost}", f"random depths{cost}") if policy is first_verifier else None
+            rows.append(Row(label, tuned, calibrator.runner.method(tuned), baselines, level))
+    return rows
+
+
+def yardstick_rows(levels: Sequence[float], calibrator: Calibrator) -> list[Row]:
+    """The best schedule for each whole count of steps, and the chunk-wise rule at each level of mean steps."""
+    pipe = calibrator.runner.pipe
+    steps = len(pipe.schedule.timesteps)
+    policies = {uniform_label(count): _best_schedule(count, steps, calibrator) for count in range(1, steps)}
+    rows = [Row(label, policy, policy.method(pipe)) for label, policy in policies.items()]
+    for level in levels:
+        policy, _ = calibrator.calibrated(DEFAULT_POLICY.updated(share=SHARE), level)
+        rows.append(Row(f"chunk-wise @{level:g}", policy, policy.method(pipe), level=level))
+    return rows
+
+
+def _best_schedule(count: int, steps: int, calibrator: Calibrator) -> Policy:
+    """Which `count` of the steps to run on every token, for the least error on the calibration videos."""
+    policies = {pattern: Policy("naive", {"schedule": pattern}) for pattern in _patterns(count, steps)}
+    if len(policies) == 1:
+        return next(iter(policies.values()))
+    methods = {pattern: policy.method(calibrator.runner.pipe) for pattern, policy in policies.items()}
+
+    def errors(job: Job) -> dict[str, float]:
+        probe = SameHistory(methods, {}, job.seed)
+        calibrator.runner.run(job, probe)
+        return {pattern: probe.figures(pattern)["error"] for pattern in methods}
+
+    videos = calibrator.each_job(f"schedules of {count}", f"choosing {count} steps", errors)
+    return policies[min(policies, key=lambda pattern: statistics.fmean(video[pattern] for video in videos))]
+
+
+def _patterns(count: int, steps: int) -> list[str]:
+    """All that start with the first step. Of a long schedule's, only the first steps with or without the last."""
+    choices = list(itertools.combinations(range(1, steps), count - 1))
+    if steps > MAX_SEARCHED_STEPS and count > 1:
+        choices = [choices[0], (*choices[0][:-1], steps - 1)]
+    return ["".join("F" if step in (0, *chosen) else "-" for step in range(steps)) for chosen in choices]

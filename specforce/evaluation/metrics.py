@@ -1,6 +1,5 @@
 """Measures of one video. Frames are uint8 [T, H, W, 3], and a measure gives one value a frame."""
 
-import math
 import statistics
 from collections.abc import Callable, Sequence
 
@@ -8,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..bench.timing import standard_error
 from ..utils.extras import need
 
 SEGMENT_SECONDS = 2
@@ -59,8 +59,7 @@ def chunk_error(latents: Tensor, reference: Tensor) -> float:
 def estimate(values: Sequence[float | None]) -> dict[str, float | None]:
     """The mean over videos, and its standard error."""
     known = [value for value in values if value is not None]
-    error = statistics.stdev(known) / math.sqrt(len(known)) if len(known) > 1 else None
-    return {"mean": statistics.fmean(known) if known else None, "error": error}
+    return {"mean": statistics.fmean(known) if known else None, "error": standard_error(known)}
 
 
 def ratio_estimate(above: Sequence[float], below: Sequence[float]) -> dict[str, float | None]:

@@ -43,10 +43,7 @@ class SameHistory(Method):
         self.randoms = randoms
         self.seed = seed
         self.seconds: dict[str, float] = defaultdict(float)
-        self.errors: dict[str, list[float]] = defaultdict(list)
-        self.choice_errors: dict[str, list[float]] = defaultdict(list)  # a verifier's, with fresh keys
-        self.refresh_steps: dict[str, list[float]] = defaultdict(list)
-        self.steps: dict[str, list[float]] = defaultdict(list)
+        self.by_chunk: dict[str, list[dict[str, float]]] = defaultdict(list)
         self.uniform: list[list[float]] = []  # by chunk, the error of stopping after each step
 
     def begin(self, video: Video, request: Request) -> None:
@@ -56,6 +53,7 @@ class SameHistory(Method):
     def denoise(self, video: Video, noise: Noise, schedule: Schedule) -> Denoised:
         video.write_pending()
         drafts = DenseRun(video, noise, schedule).drafts
+        dense = drafts[-1].latents
         results: dict[str, Denoised] = {}
         for name in (*self.methods, *self.randoms):
             if name in self.methods:
@@ -66,34 +64,25 @@ class SameHistory(Method):
             seconds, results[name] = timed(video.model.device, method.denoise, video, noise, schedule)
             self.seconds[name] += seconds
         if video.start:
-            self.uniform.append([chunk_error(draft.latents, drafts[-1].latents) for draft in drafts])
-            for name, result in results.items():
-                self.errors[name].append(chunk_error(result.latents, drafts[-1].latents))
-                self.steps[name].append(float(result.depths.double().mean()))
-            for name in self.split:
-                fresh = FreshKeys(video, noise, schedule, _replayed(video, results[name].depths)).run().latents
-                self.choice_errors[name].append(chunk_error(fresh, drafts[-1].latents))
-            for name, method in self.methods.items():
-                if isinstance(method, SpeculativeForcing) and method.refresh is not None:
-                    self.refresh_steps[name].append(_refresh_steps(video, method.refresh, results[name].depths))
-        return Denoised(drafts[-1].latents, len(drafts) * video.all_tokens.mask.long())
+            self.uniform.append([chunk_error(draft.latents, dense) for draft in drafts])
+            for name, (latents, depths, _) in results.items():
+                figures = {"error": chunk_error(latents, dense), "same_history_steps": float(depths.double().mean())}
+                if name in self.split:
+                    fresh = FreshKeys(video, noise, schedule, _replayed(video, depths)).run().latents
+                    figures["choice_error"] = chunk_error(fresh, dense)
+                    figures["stale_error"] = figures["error"] - figures["choice_error"]
+                if refresh := getattr(self.methods.get(name), "refresh", None):
+                    figures["refresh_steps"] = _refresh_steps(video, refresh, depths)
+                self.by_chunk[name].append(figures)
+        return Denoised(dense, len(drafts) * video.all_tokens.mask.long())
 
     def figures(self, name: str) -> dict[str, float]:
         """A row's means over the chunks after the first. Uniform steps are interpolated to its cost."""
-        steps = statistics.fmean(self.steps[name])
+        chunks = self.by_chunk[name]
+        means = {figure: statistics.fmean(chunk[figure] for chunk in chunks) for figure in chunks[0]}
         uniform = np.mean(self.uniform, 0)
-        figures = {
-            "error": statistics.fmean(self.errors[name]),
-            "uniform_error": float(np.interp(steps, range(1, len(uniform) + 1), uniform)),
-            "same_history_steps": steps,
-            "denoising_seconds": self.seconds[name],
-        }
-        if name in self.split:
-            figures["choice_error"] = statistics.fmean(self.choice_errors[name])
-            figures["stale_error"] = figures["error"] - figures["choice_error"]
-        if name in self.refresh_steps:
-            figures["refresh_steps"] = statistics.fmean(self.refresh_steps[name])
-        return figures
+        at_its_cost = np.interp(means["same_history_steps"], range(1, len(uniform) + 1), uniform)
+        return means | {"uniform_error": float(at_its_cost), "denoising_seconds": self.seconds[name]}
 
 
 def _replayed(video: Video, depths: Tensor) -> FixedDepths:

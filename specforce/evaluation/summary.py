@@ -1,20 +1,26 @@
-"""An evaluation's figures over all its videos: as data, a table, CSV and a plot."""
+"""An evaluation's figures over all its videos: as data and advice, a table, CSV and a plot."""
 
 import importlib.util
 import math
 import re
+import shlex
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ..bench.report import Report, kernels_text, plot, titled_table, write_csv
 from ..jobs.job import Job
 from ..jobs.runner import JobRunner
-from . import advice
-from .comparison import DENSE, Figures, Row
+from ..pipeline.policies import Policy
+from .comparison import DENSE, Figures, Row, uniform_label
 from .metrics import estimate, ratio_estimate
 
+MISS = 0.1  # mean steps by which a row may differ from its budget
+Rows = dict[str, dict[str, Any]]
 COLUMNS = {  # each figure's heading and decimals
     "steps": ("steps", 2),
     "full_passes": ("full", 1),
@@ -65,7 +71,8 @@ def make_report(
         for label in () if row.policy.clean_pass else (row.label, *(row.baselines or ())):
             summary[label] |= {name: estimate([]) for name in summary[label] if "error" in name and name in COLUMNS}
     steps = {label: figures["steps"]["mean"] for label, figures in summary.items()}
-    missed = [row.label for row in rows if row.level and abs(steps[row.label] - row.level) > advice.MISS]
+    missed = [row.label for row in rows if row.level and abs(steps[row.label] - row.level) > MISS]
+    usable = {row.label: row.policy for row in rows if not row.is_oracle}
     videos = zip(jobs, results, strict=True)
     entries = {
         "format": "specforce-eval",
@@ -77,7 +84,7 @@ def make_report(
         "rows": summary,
         "videos": [{"prompts": job.prompts, "seed": job.seed, "rows": result} for job, result in videos],
         "missed": {label: steps[label] for label in missed},
-        "best": advice.best_options(summary, {row.label: row.policy for row in rows if not row.is_oracle}, levels),
+        "best": best_options(summary, usable, levels, " --other-weights" * runner.other_weights),
     }
     return Report(entries, as_text)
 
@@ -96,7 +103,7 @@ def _summary(videos: list[Figures], label: str, steps: int) -> dict[str, Any]:
         "speed_up": ratio_estimate(column("seconds", DENSE), column("seconds")),
         "denoising_speed_up": ratio_estimate(column("denoising_seconds", DENSE), column("denoising_seconds")),
         "error_over_uniform": ratio_estimate(column("error"), column("uniform_error")),
-        "error_over_best": advice.over_best_uniform(videos, label, steps),
+        "error_over_best": over_best_uniform(videos, label, steps),
     }
 
 
@@ -162,3 +169,42 @@ def save_plot(report: dict[str, Any], path: Path) -> None:
             axes.set(xlabel="measured generator time, as a share of the dense sampler's", ylabel=title)
         figure.suptitle(f"{report['model']} on {report['device']}")
         figure.legend(loc="outside lower center", ncols=3, fontsize="small")
+
+
+def over_best_uniform(videos: list[Figures], label: str, steps: int) -> dict[str, float | None]:
+    """A row's error over that of the best uniform schedules, interpolated to its FLOPs, a refresh's included."""
+    errors = []
+    for video in videos:
+        figures = video[label]
+        cost = figures["same_history_steps"] + figures.get("refresh_steps", 0)
+        uniform = [video[uniform_label(count)]["error"] for count in range(1, steps)]
+        errors.append(float(np.interp(cost, range(1, steps + 1), [*uniform, 0])))
+    return ratio_estimate([video[label]["error"] for video in videos], errors)
+
+
+def best_options(
+    rows: Rows, policies: dict[str, Policy], budgets: Sequence[float], more_flags: str = ""
+) -> list[dict[str, Any]]:
+    """For each budget of mean steps, the row within it that has the least error, and its flags.
+
+    The uniform schedule within the budget is its `plain` alternative, unless it beats such by a standard error.
+    """
+    flags = {DENSE: "--method none"} | {label: _flags(policy) + more_flags for label, policy in policies.items()}
+    judged = [label for label in flags if rows[label]["error"]["mean"] is not None]
+    options = []
+    for budget in budgets:
+        if within := [label for label in judged if rows[label]["steps"]["mean"] <= budget + MISS]:
+            best = min(within, key=lambda label: rows[label]["error"]["mean"])
+            ratio = rows[best]["error_over_best"]
+            uniform = uniform_label(math.floor(budget + MISS))
+            ties = uniform in flags and uniform != best and (ratio["mean"] or 0) + (ratio["error"] or 0) >= 1
+            plain = {"row": uniform, "flags": flags[uniform]} if ties else None
+            options.append({"mean_steps": budget, "row": best, "flags": flags[best], "plain": plain})
+    return options
+
+
+def _flags(policy: Policy) -> str:
+    """Maps get a flag of their own, where a comma in their name is no separator."""
+    options = dict(policy.options)
+    maps = [f"--refresh={options.pop('refresh')}"] if "refresh" in policy.files else []
+    return shlex.join(["--method", str(replace(policy, options=options)), *maps])

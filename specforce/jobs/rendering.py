@@ -76,7 +76,7 @@ class Renderer:
         self.runner = runner
         self.pipe = runner.pipe
         self.policy = policy
-        self.method = policy.method(runner.pipe)
+        self.method = runner.method(policy)
         self.compares = compares
         self.writes = writes  # else this rank only takes its part in the passes
         self._has_told = False

@@ -17,6 +17,7 @@ from ..engine.request import Request
 from ..generation import Result, Stream, check_result_fits, collect, start_stream
 from ..method import Method
 from ..pipeline import Pipeline
+from ..pipeline.policies import Policy
 from ..speculative import SpeculativeForcing
 from ..utils.description import weights_digest
 from ..utils.files import file_digest
@@ -53,6 +54,7 @@ class JobRunner:
     poses: PathLike | None = None
     intrinsics: PathLike | None = None
     intrinsics_size: tuple[int, int] | None = None
+    other_weights: bool = False
     backend: str = "auto"
     attention: str = "auto"
     graphs: bool | None = None
@@ -196,6 +198,9 @@ class JobRunner:
         for start, tensor in request.prompts.items():
             request.texts[tensor] = [job.text_at(start)] * request.layout.batch
         return request
+
+    def method(self, policy: Policy) -> Method:
+        return policy.method(self.pipe, self.other_weights)
 
     def check(self, job: Job, method: Method, clean_pass: bool = True) -> None:
         """Raise if the method cannot make this video. It allocates no workspace."""

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..bench.report import Report, titled_table
+from ..bench.report import Report
 from ..dense_oracle import DenseRun, Replay
 from ..engine.auxiliary import save_auxiliary
 from ..engine.schedule import Schedule
@@ -22,8 +22,7 @@ from ..verifiers import Draft, Learned, Oracle, Verifier
 from ..verifiers.ablations import gap
 from ..verifiers.base import Wrapper
 from ..verifiers.learned import FORMAT, Head
-from .fitting import fit
-from .training import Sample, Samples, load_sample, training
+from .training import Sample, Samples, fit, load_sample, training
 
 TOLERANCES = (0.20, 0.24, 0.28)
 KNEE = 0.1  # of the smooth L1 loss. At torch's 1 the few large gaps drown the small ones, among which thresholds lie
@@ -133,9 +132,5 @@ def train_verifier(
             train("second round", samples)
         save_auxiliary(run.output, FORMAT, head, metadata)
         areas = accuracy(Learned(run.output).head.network.to(device), tests, TOLERANCES)
-    rows = [
-        (f"step {step}", {f"gap > {gap}": "one class" if x is None else f"{x:.3f}" for gap, x in row.items()})
-        for step, row in areas.items()
-    ]
-    table = titled_table(f"AUROC on {len(run.held_out)} videos held out", rows)
-    return run.report(head, table, samples=len(samples), auroc=areas)
+    rows = {f"step {step}": {f"gap > {gap}": x for gap, x in row.items()} for step, row in areas.items()}
+    return run.report(head, "AUROC", rows, samples=len(samples), auroc=areas)

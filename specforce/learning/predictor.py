@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..bench.report import Report, table
+from ..bench.report import Report
 from ..engine.auxiliary import save_auxiliary
 from ..engine.video import Video
 from ..jobs.job import Job
@@ -24,8 +24,7 @@ from ..models.wan.family import WanFamily
 from ..models.wan.network import Wan
 from ..ops.attention.reference import active_attention_torch
 from ..pipeline import Pipeline
-from .fitting import fit
-from .training import Sample, Samples, load_sample, training
+from .training import Sample, Samples, fit, load_sample, training
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,6 +160,4 @@ def train_predictor(
             train(name, samples, rate / 2, -(-updates // own_rounds))
         sizes = {name: getattr(model.config, name) for name in ("ffn_dim", "num_heads", "num_layers")}
         save_auxiliary(run.output, FORMAT, predictor, {**run.runner.identity, **sizes, "kind": kind})
-    rows = [["", f"loss on {len(run.held_out)} dense videos held out"]]
-    rows += [[stage, f"{loss:.4f}"] for stage, loss in losses.items()]
-    return run.report(predictor, table(rows), held_out_loss=losses)
+    return run.report(predictor, "loss", {name: {"": x} for name, x in losses.items()}, held_out_loss=losses)

@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ..bench.report import Report, table
+from ..bench.report import Report
 from ..dense_oracle import FreshKeys
 from ..engine.auxiliary import save_auxiliary
 from ..engine.cache import KVCache
@@ -157,9 +157,8 @@ def fit_refresh(
         metadata = {**runner.identity, **sizes, "timesteps": " ".join(map(repr, timesteps))}
         save_auxiliary(run.output, FORMAT, maps, metadata)
         errors = _errors(run, verifier)
-    rows = [["committed tokens' keys", f"error on {len(run.held_out)} videos held out"]]
-    rows += [[name, f"{error:.4f}"] for name, error in errors.items()]
-    return run.report(maps, table(rows), rank=sizes["rank"], held_out_error=errors)
+    rows = {f"{name} keys": {"": error} for name, error in errors.items()}
+    return run.report(maps, "error", rows, rank=sizes["rank"], held_out_error=errors)
 
 
 def _collect(run: Training, verifier: Verifier) -> Sums:

@@ -1,16 +1,20 @@
-"""What the commands that learn from rollouts share: their videos, their journal, and samples on disk."""
+"""What the commands that learn from rollouts share: their videos, samples on disk, and the loop of updates."""
 
 import json
+import math
+import random
 import shutil
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from ..bench.report import Report
+from ..bench.report import Report, titled_table
 from ..jobs.job import Job, digest
 from ..jobs.journal import Journal
 from ..jobs.ranks import Ranks
@@ -18,6 +22,7 @@ from ..jobs.runner import JobRunner, PathLike, Prompts
 from ..utils.files import check_output, open_tensors, write_tensors
 from ..utils.progress import tracked
 
+SAVE_EVERY = 30  # seconds
 HELD_OUT = 6  # prompts to learn from, for each one that is held out
 Sample = dict[str, Tensor]
 Samples = list[tuple[Path, dict[str, str]]]  # each one's file, and its tensors' names there. Memory holds few at once
@@ -52,11 +57,12 @@ class Training:
                 raise OSError(f"{label} need {room}; ask for fewer videos")
         return [(file, names) for file in files for names in json.loads(open_tensors(file).metadata()["samples"])]
 
-    def report(self, network: Any, table: str, **figures: Any) -> Report:
+    def report(self, network: Any, title: str, rows: dict[str, Any], **figures: Any) -> Report:
         parameters = sum(x.numel() for x in network.parameters())
         counts = {"videos": len(self.jobs), "held_out": len(self.held_out), "parameters": parameters}
         entries = {"version": 1, **self.runner.setting, **self.recipe, **counts, **figures, "output": str(self.output)}
-        return Report(entries, lambda _: f"{table}\nsaved {parameters:,} parameters to {self.output}")
+        table = titled_table(f"{title} on {len(self.held_out)} videos held out", rows.items())
+        return Report(entries, lambda _: f"{table}\n{parameters:,} parameters")
 
 
 @contextmanager
@@ -81,3 +87,56 @@ def training(
     with runner.journal(output.with_name(f"{output.name}.work"), description, Ranks()) as journal:
         yield Training(runner, jobs, held_out, journal, output, recipe)
         journal.remove()
+
+
+def fit(
+    network: nn.Module,
+    optimiser: torch.optim.Optimizer,
+    loss: Callable[[Sample], Tensor],
+    samples: Samples,
+    updates: int,
+    batch: int,
+    checkpoint: Path,
+) -> None:
+    """Rates fall to zero over the last third. A batch is taken one sample at a time, so its size costs no memory.
+
+    A run that is killed and resumed ends with the weights of one that was not.
+    """
+    rates = [group["lr"] for group in optimiser.param_groups]
+    device = next(network.parameters()).device
+    first = _restore(checkpoint, network, optimiser) if checkpoint.exists() else 0
+    saved_at = time.monotonic()
+    for update in tracked(range(first, updates), updates - first, "training", "update"):
+        for group, rate in zip(optimiser.param_groups, rates, strict=True):
+            group["lr"] = rate * min(1, 3 * (1 - update / updates))
+        optimiser.zero_grad()
+        for sample in random.Random(f"{checkpoint.name} {update}").choices(samples, k=batch):
+            (loss(load_sample(*sample, device)) / batch).backward()
+        if not math.isfinite(nn.utils.clip_grad_norm_(network.parameters(), 1)):
+            raise FloatingPointError(f"the gradient is not finite at update {update + 1}; lower the learning rate")
+        optimiser.step()
+        if time.monotonic() - saved_at > SAVE_EVERY or update == updates - 1:
+            _save(checkpoint, network, optimiser, updates=update + 1)
+            saved_at = time.monotonic()
+
+
+def _save(checkpoint: Path, network: nn.Module, optimiser: torch.optim.Optimizer, updates: int) -> None:
+    tensors = dict(network.state_dict())
+    for number, state in optimiser.state_dict()["state"].items():
+        tensors |= {f"{number}/{name}": x for name, x in state.items()}
+    write_tensors(checkpoint, tensors, {"updates": updates})
+
+
+def _restore(checkpoint: Path, network: nn.Module, optimiser: torch.optim.Optimizer) -> int:
+    file = open_tensors(checkpoint)
+    state: dict[int, dict[str, Tensor]] = {}
+    network.load_state_dict({name: file.get_tensor(name) for name in network.state_dict()})
+    weights = [weight for group in optimiser.param_groups for weight in group["params"]]
+    for key in file.keys():  # noqa: SIM118 (not a dict)
+        if "/" in key:
+            number, name = key.split("/")
+            x = file.get_tensor(key)
+            like = torch.empty_like(weights[int(number)] if x.ndim else x)  # in the weight's memory layout
+            state.setdefault(int(number), {})[name] = like.copy_(x)
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
+    return int(file.metadata()["updates"])

@@ -159,18 +159,21 @@ class Policy:
             knobs = {knob: defaults[knob] * math.exp(amount) for knob in entry.knobs}
         return self.updated(**{knob: float(f"{value:.5g}") for knob, value in knobs.items()})
 
-    def method(self, pipe: Pipeline) -> Method:
+    def method(self, pipe: Pipeline, other_weights: bool = False) -> Method:
+        """With `other_weights`, its files need not have been made for this model's."""
         if self.calibration:
-            check_identity(*self.calibration, pipe.model)
+            check_identity(*self.calibration, pipe.model, other_weights)
         entry = self.entry
         target = _target(pipe)
         own_options = {key: value for key, value in self.options.items() if key in entry.options}
         options = self._defaults(target) | own_options
+        if other_weights and "other_weights" in entry.options:
+            options["other_weights"] = True
         for option in sorted({*entry.knobs, *entry.required} - set(options)):
             entry.refuse_without(option)
         built = entry.build(**entry.arguments(options, target))
         if isinstance(built, Verifier):
-            return as_method(self._wrapped(built, target), refresh=self._refresh(pipe))
+            return as_method(self._wrapped(built, target), refresh=self._refresh(pipe, other_weights))
         return as_method(None, built)
 
     def _defaults(self, target: Target) -> Values:
@@ -189,12 +192,11 @@ class Policy:
             raise ValueError("a budget chooses single tokens, so it does not go with chunk_wise; calibrate a threshold")
         return ChunkWise(verifier, self.options.get("share"))
 
-    def _refresh(self, pipe: Pipeline) -> KVRefresh | None:
+    def _refresh(self, pipe: Pipeline, other_weights: bool) -> KVRefresh | None:
         if "refresh" not in self.options:
             return None
-        if "refresh" in self.files:
-            return KVRefresh(self.files["refresh"])
-        return KVRefresh(None if self.options["refresh"].lower() == FIRST_LAYER else pipe.refresh_maps)
+        shipped = None if self.options["refresh"].lower() == FIRST_LAYER else pipe.refresh_maps
+        return KVRefresh(self.files.get("refresh", shipped), other_weights=other_weights)
 
 
 DEFAULT_POLICY = Policy(DEFAULT_ENTRY.name)

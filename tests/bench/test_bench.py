@@ -189,14 +189,14 @@ def test_a_decoder_from_a_file_without_pyav_and_wrong_frames(with_decoder, monke
     save_file(random_weights(), "taew2_1.safetensors")
     monkeypatch.setitem(sys.modules, "av", None)
     status, out, _ = with_decoder("--decoder taew2_1.safetensors")
-    assert status == 0 and "first frame, ms" in out and "decoder: taew2_1.safetensors; no MP4 encoding" in out
+    assert status == 0 and "first frame ms" in out and "(taew2_1.safetensors; no MP4 encoding)" in out
 
     def mirrored(*args):
         return (replace(chunk, frames=chunk.frames.flip(3)) for chunk in decoded(*args))
 
     monkeypatch.setattr(end_to_end, "decoded", mirrored)
     status, out, _ = with_decoder("")  # by default the fewest steps are decoded, and come first
-    assert out.split("\n\n")[1].startswith("whole clip, decoding counted")
+    assert out.split("\n\n")[1].startswith("decoding counted")
     assert status == 1 and [line for line in out.splitlines() if "end to end" in line and "WRONG" in line]
 
 
@@ -204,7 +204,7 @@ def test_a_decoder_from_a_file_without_pyav_and_wrong_frames(with_decoder, monke
 def test_the_wan_vae_at_its_real_size(with_decoder):
     pytest.importorskip("diffusers")
     status, out, _ = with_decoder("--decoder wan")
-    assert status == 0 and "decoder: Wan VAE, random weights" in out
+    assert status == 0 and "Wan VAE, random weights" in out
 
 
 @pytest.mark.parametrize(
@@ -241,10 +241,7 @@ def test_any_method_is_a_row_with_its_own_steps_and_check(workplace, monkeypatch
     assert [check["ok"] for check in report["checks"]] == [True] * 6
     assert all(f"\n{run['method']} " in str(report) for run in report["runs"][2:])
 
-    reference = runs.Run.reference
-    monkeypatch.setattr(
-        runs.Run, "reference", lambda run: reference(replace(run, setup=run.setup.running(clean_pass=True)))
-    )
+    monkeypatch.setitem(runs.BARE, "clean_pass", True)
     assert [check["ok"] for check in measure(methods=["none:clean_pass=no"], **FEW)["checks"]] == [True, True, False]
 
 

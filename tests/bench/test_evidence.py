@@ -1,6 +1,7 @@
 """The roofline, error bars, steps' shares, comparisons and the refresh's cost. Every clock here is made up."""
 
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -34,17 +35,17 @@ def estimate(capsys, options=""):
     [("", 989, 989), ("--precision fp8 --attention int8", 1979, 1979), ("--card b200 --precision fp8", 2250, 4500)],
 )
 def test_a_dense_chunks_limit_by_hand(capsys, options, attention, linear):
-    dense = estimate(capsys, options)["limits"][0]
+    dense = estimate(capsys, options)["runs"][0]
     attention_flops = 4 * 4680 * 18720 * 1536 * (4 * 30 + 29)
     linear_flops = 2 * 4680 * 1536 * ((6 * 1536 + 2 * 8960) * (4 * 30 + 29) + 3 * 1536)
-    assert dense["chunk_ms"]["attention"] == pytest.approx(attention_flops / attention / 1e9)
-    assert dense["chunk_ms"]["linear layers"] == pytest.approx(linear_flops / linear / 1e9)
-    assert dense["fps"]["full_window"] == pytest.approx(12_000 / sum(dense["chunk_ms"].values()))
+    assert dense["chunk"]["attention_ms"] == pytest.approx(attention_flops / attention / 1e9)
+    assert dense["chunk"]["linear_layers_ms"] == pytest.approx(linear_flops / linear / 1e9)
+    assert dense["fps"]["full_window"] == pytest.approx(12_000 / dense["chunk"]["ms"])
 
 
 def test_few_rows_are_bound_by_reading_the_weights(capsys):
-    dense = estimate(capsys, "--size 16x16 --card h200")["limits"][0]
-    assert dense["chunk_ms"]["linear layers"] == pytest.approx(4 * 2 * 30 * 1536 * (6 * 1536 + 2 * 8960) / 4.8e9)
+    dense = estimate(capsys, "--size 16x16 --card h200")["runs"][0]
+    assert dense["chunk"]["linear_layers_ms"] == pytest.approx(4 * 2 * 30 * 1536 * (6 * 1536 + 2 * 8960) / 4.8e9)
 
 
 def test_an_estimate_says_what_it_is_and_a_refresh_keeps_its_budget(capsys):
@@ -74,7 +75,7 @@ def test_mistakes(capsys, options, message):
 
 def test_the_refreshs_flops_are_those_really_done(model):
     depths = clustered_depths(2, (1, 2, 2, 3), 2)
-    refresh = random_refresh(model)
+    refresh = random_refresh(model.config)
     counts = []
     for chosen in (None, refresh):
         options = {"frames": 2, "size": (4, 6), "window": Window(2, 1, 5), "graphs": False, "backend": "torch"}
@@ -115,7 +116,9 @@ def test_error_bars_shares_and_the_refreshs_time(monkeypatch, change_plain, caps
     assert report["refresh"]["time_of_a_pass"] == pytest.approx(0.5)
     limit = dense["limit"]["whole_clip"]
     assert limit["share"] == 21 / 16 / limit["fps"]
-    assert "1.31 +- 0.58" in out and "another setting: config.dim was 1536" in out and "precision was" not in out
+    assert (
+        re.search(r"1.312 +0.57", out) and "another setting: config.dim was 1536" in out and "precision was" not in out
+    )
     assert "4.00 steps, whole clip" in [figure["name"] for figure in report["comparison"]["figures"]]
 
 
@@ -163,9 +166,9 @@ def test_an_estimate_has_a_measurements_figures_and_stands_beside_them(capsys):
     workload = "--model wide --size 16x32 --frames 21 --window 3,0,3 --mean-steps 2 --decoder tiny"
     assert status(f"bench {workload} --repeats 1 --no-ablation --card h100 -o run.json") == 0
     assert status(f"bench {workload} --estimate --compare run.json -o limit.json --plot limit.png") == 0
-    assert "projected limit" in capsys.readouterr().out.rpartition("\n\n")[2]
+    assert "projected limit" in capsys.readouterr().out.rpartition("beside run.json")[2]
     measured, projected = (json.loads(Path(name).read_text()) for name in ("run.json", "limit.json"))
-    assert measured["runs"][1].keys() - projected["runs"][1].keys() == {"limit", "method"}
+    assert measured["runs"][1].keys() - projected["runs"][1].keys() == {"limit"}
     assert measured["runs"][1]["limit"]["full_window"]["fps"] == projected["runs"][1]["fps"]["full_window"]
     assert len(projected["comparison"]["figures"]) == 6 and not projected["comparison"]["settings"]
 

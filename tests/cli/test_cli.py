@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from support import DEVICE, ROOT, python, save_folder, status
+from support import DEVICE, ROOT, python, save_folder, status, thorough
 
 from specforce import generate
 from specforce.cli import COMMANDS
@@ -22,6 +22,7 @@ def prompt(model, tmp_path, monkeypatch):
     return load_file("prompt.safetensors")["anything"][None].to(DEVICE)
 
 
+@pytest.mark.parametrize("backend", ["torch", thorough("triton")])
 def test_generate_saves_what_the_api_gives(model, prompt, backend, capsys):
     # A card draws other noise than a CPU, and one seed in three commits the whole second chunk at its first step.
     for seed in range(3, 30):

@@ -93,9 +93,9 @@ def test_a_calibration_that_is_not_valid(capsys, content, message):
 
 def test_bench_takes_a_preset():
     Path("b.json").write_text("{}")
-    assert status("bench --model demo --size 32x32 --frames 21 --repeats 1 --mean-steps 3 --no-ablation -o b.json") == 0
+    assert status("bench --model demo --size 16x16 --frames 6 --repeats 1 --mean-steps 3 --no-ablation -o b.json") == 0
     report = json.loads(Path("b.json").read_text())
-    assert (report["model"], report["window"]["size"]) == ("demo", 9)
+    assert (report["model"], report["window"]["size"]) == ("demo", 9) and report["end_to_end"]["runs"][0]["fps"] > 0
 
 
 @pytest.mark.parametrize(
@@ -115,3 +115,23 @@ def test_limits(capsys, command, message):
     assert status(command) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and not os.listdir()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "generate --refresh -o out.safetensors",
+        "generate --verifier learned -o out.safetensors",
+        "generate --calibration c.json -o out.safetensors",
+        "calibrate --verifier learned --mean-steps 1 --videos 1",
+        "bench --method learned --repeats 1 --no-ablation --mean-steps 2",
+    ],
+)
+def test_what_was_made_for_other_weights_needs_the_flag(demo, capsys, monkeypatch, command):
+    monkeypatch.setattr("specforce.engine.auxiliary.signs_digest", lambda model: "other")
+    monkeypatch.setattr(type(demo.model), "fingerprint", lambda model: "other")
+    monkeypatch.setattr("specforce.bench.timing.kernel_split", lambda *args: [])
+    Path("c.json").write_text(json.dumps(CALIBRATION | {"options": {"epsilon": 1}}))
+    assert status(f"{command} --model demo {SMALL} --frames 6") == 2
+    assert "--other-weights" in capsys.readouterr().err
+    assert status(f"{command} --model demo {SMALL} --frames 6 --other-weights") == 0

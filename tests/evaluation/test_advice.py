@@ -12,8 +12,8 @@ from support import assert_near, randn, status
 from specforce import Schedule, generate, open_video
 from specforce.bench.report import write_csv
 from specforce.dense_oracle import FreshKeys
-from specforce.evaluation import advice, evaluate
-from specforce.evaluation.rows import _patterns
+from specforce.evaluation import evaluate, summary
+from specforce.evaluation.evaluating import _patterns
 from specforce.method import Method
 from specforce.pipeline.policies import Policy
 from specforce.verifiers import FixedDepths
@@ -28,7 +28,9 @@ def rows(ratio=0.5, **figures):
 def test_the_best_option_keeps_to_its_budget():
     table = rows(**{"every step": (4, 0), "a @2": (2.74, 0.01), "b @2": (2.05, 0.2), "c": (1, 0.3), "d": (1, None)})
     policies = {"a @2": "naive:3", "b @2": "atc:my file", "c": "reuse", "d": "euler"}
-    best = advice.best_options(table, {label: Policy.parse(text) for label, text in policies.items()}, [0.5, 1.5, 2, 4])
+    best = summary.best_options(
+        table, {label: Policy.parse(text) for label, text in policies.items()}, [0.5, 1.5, 2, 4]
+    )
     assert [option["flags"] for option in best] == ["--method reuse", "--method 'atc:path=my file'", "--method none"]
 
 
@@ -37,7 +39,7 @@ def test_the_best_option_keeps_to_its_budget():
 def test_plain_fewer_steps_are_named_unless_they_clearly_lose(ratio, is_tie):
     table = rows(ratio, **{"every step": (4, 0), "a @2.5": (2.5, 0.1), "best uniform 2": (2, 0.2)})
     policies = {"a @2.5": Policy("reuse"), "best uniform 2": Policy.parse("naive:schedule=F--F")}
-    (option,) = advice.best_options(table, policies, [2.5])
+    (option,) = summary.best_options(table, policies, [2.5])
     assert option["plain"] == ({"row": "best uniform 2", "flags": "--method naive:schedule=F--F"} if is_tie else None)
 
 
@@ -51,7 +53,7 @@ def test_a_spreadsheet_runs_no_cell(tmp_path):
 def test_uniform_schedules_are_interpolated_to_a_rows_flops():
     video = {f"best uniform {n}": {"error": error} for n, error in ((1, 0.4), (2, 0.2), (3, 0.1))}
     video["row"] = {"error": 0.15, "same_history_steps": 1.4, "refresh_steps": 0.1}
-    assert advice.over_best_uniform([video], "row", 4)["mean"] == pytest.approx(0.15 / 0.3)
+    assert summary.over_best_uniform([video], "row", 4)["mean"] == pytest.approx(0.15 / 0.3)
     assert _patterns(2, 4) == ["FF--", "F-F-", "F--F"]
     assert _patterns(3, 8) == ["FFF-----", "FF-----F"]
 
@@ -89,7 +91,7 @@ QUICK_EVAL = "eval --size 16x16 --frames 6 --videos 1 --calibration-videos 1 --m
 def test_which_rows_get_a_refresh(tmp_path, monkeypatch, capsys, flags, refreshed):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("specforce.evaluation.evaluating.yardstick_rows", lambda *_: [])
-    monkeypatch.setattr("specforce.evaluation.advice.over_best_uniform", lambda *_: {"mean": None, "error": None})
+    monkeypatch.setattr("specforce.evaluation.summary.over_best_uniform", lambda *_: {"mean": None, "error": None})
     assert status(f"{QUICK_EVAL} --verifier training-free:budget=1.5 {flags}") == 0
     printed = capsys.readouterr()
     labels = [label for label in json.loads(printed.out)["rows"] if "refresh" in label]

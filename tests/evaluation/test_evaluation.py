@@ -20,7 +20,7 @@ from specforce.evaluation.calibration import solve
 from specforce.evaluation.comparison import Comparison, even_depths
 from specforce.generation import Result
 from specforce.jobs.runner import JobRunner
-from specforce.learning import fitting
+from specforce.learning import training
 from specforce.learning.head import auroc
 from specforce.learning.predictor import _Recording, predict
 from specforce.methods.predictors import Predictor
@@ -125,7 +125,7 @@ def test_a_killed_training_ends_with_the_same_head(command, monkeypatch):
     line = "train-verifier --videos 3 --updates 25 --batch 2 --on-policy --epsilon 0.1"
     report = command(f"{line} -o whole.safetensors")
     assert report["auroc"]["1"]["0.24"] > 0.7 and list(report["auroc"]["3"]) == ["0.2", "0.24", "0.28"]
-    monkeypatch.setattr(fitting, "SAVE_EVERY", 0)
+    monkeypatch.setattr(training, "SAVE_EVERY", 0)
     calls = kill_at(monkeypatch, torch.optim.Adam, "step", 9)
     assert status(f"{line} {SMALL}") == 130 and status(f"{line} {SMALL} --rate 1") == 2
     command(line)

@@ -1,0 +1,102 @@
+"""The commands that study a model on many videos. Each calls its function, and resumes when it is run again."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+from ..evaluation import calibrate
+from ..evaluation.evaluating import LEVELS, NO_REFRESH, WRITTEN_FILES, evaluate
+from ..learning import fit_refresh, train_predictor, train_verifier
+from ..methods.predictors import KINDS
+from ..pipeline.policies import BEST_REFRESH, FIRST_LAYER
+from ..verifiers.learned import ARCHITECTURES
+from . import loading, options
+from .options import count, flags, positive
+
+
+class Study:
+    def __init__(self, function: Callable[..., Any], own_flags: Callable[..., None], example: str) -> None:
+        self.function = function
+        self.own_flags = own_flags
+        self.__doc__ = own_flags.__doc__
+        self.EXAMPLE = example
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        self.own_flags(parser, flags(parser, self.function))
+        loading.add_arguments(parser, self.function, decoder=self.function in (calibrate, evaluate))
+
+    def run(self, args: argparse.Namespace) -> int:
+        if self.function is evaluate:
+            options.guard(args, *(file for pattern in WRITTEN_FILES for file in args.output.glob(pattern)))
+        else:
+            options.guard(args, args.output)
+        options.show(args, loading.call(args, self.function), f"saved to {args.output}")
+        return 0
+
+
+def _calibrate(parser: argparse.ArgumentParser, add: Callable[..., None]) -> None:
+    """Find the thresholds that give a wanted mean of steps, and save them for `generate --calibration`."""
+    wanted = flags(parser.add_mutually_exclusive_group(required=True))
+    wanted("--mean-steps STEPS", float, "a token's, in the chunks after the first")
+    wanted("--full PASSES", positive, "or the full passes of a whole video")
+    options.add_method(parser, "what to calibrate (default: training-free)")
+    add("--ratio X", positive, "the training-free verifier's stability over its redundancy (default: the model's)")
+    add("--videos N", count, "in each trial; half as many again check it")
+    add("-o --output FILE", options.path, "the calibration")
+
+
+def _evaluate(parser: argparse.ArgumentParser, add: Callable[..., None]) -> None:
+    """What verifiers and methods gain and lose, beside baselines of equal cost. Run it again to resume."""
+    options.add_method(parser, "a row; repeat it for more", dest="methods", action="append")
+    about = f"each row without a threshold is calibrated to each (default: {LEVELS[0]},{LEVELS[1]} for four steps)"
+    add("--mean-steps LIST", options.numbers, about)
+    add("--videos N", count, "going round the prompts (default: one a prompt)")
+    add("--calibration-videos N", count, "with seeds of their own")
+    about = f"a second row for each token-wise verifier, with fitted maps, {FIRST_LAYER} or {NO_REFRESH}"
+    add("--refresh FILE", str, f"{about} (default: the model's own maps, if any)", nargs="?", const=BEST_REFRESH)
+    add("--quality MODULE:FUNCTION", str, "from frames and prompt to a value a frame; repeat it", action="append")
+    add("--lpips", bool, "add LPIPS, which needs the lpips package and its download")
+    add("--format", ("mp4", "gif", "none"), "of the videos (default: mp4 with PyAV, else gif)")
+    add("--side-by-side N", int, "how many videos of each row are shown so too")
+    add("-o --output FOLDER", options.path, "for the report and the videos")
+
+
+def _train_verifier(parser: argparse.ArgumentParser, add: Callable[..., None]) -> None:
+    """Train the learned verifier on a frozen generator's rollouts. Run it again to resume."""
+    add("--architecture", ARCHITECTURES, "mlp is the per-token ablation")
+    add("--epsilon X", positive, "the rollouts' threshold")
+    add("--on-policy", bool, "then train as long again, with the head's own sparse rollouts added")
+    _training(add)
+
+
+def _train_predictor(parser: argparse.ArgumentParser, add: Callable[..., None]) -> None:
+    """Train a predictor for the methods DisCa and ATC. Run it again to resume."""
+    add("--kind", KINDS, "the method and what its predictor sees")
+    add("--own-rounds N", count, "then train as long again on its own rollouts, renewed N times")
+    _training(add)
+
+
+def _fit_refresh(parser: argparse.ArgumentParser, add: Callable[..., None]) -> None:
+    """Fit the maps that keep committed tokens' keys and values fresh, for `--refresh`. Run it again to resume."""
+    add("--mean-steps STEPS", positive, "of the rollouts")
+    add("--rank N", count, "at most 256 (default: a sixth of the width, and at least 32)")
+    _training(add, by_updates=False)
+
+
+def _training(add: Callable[..., None], by_updates: bool = True) -> None:
+    if by_updates:
+        add("--updates N", count, "of the weights")
+        add("--batch N", count, "samples in each")
+        add("--rate X", positive, "the learning rate")
+    add("--videos N", count, "rollouts to learn from")
+    add("-o --output FILE", options.ending(".safetensors"), "for the weights")
+
+
+REAL = "--model longlive --prompts prompts.txt"
+STUDIES = {
+    "calibrate": Study(calibrate, _calibrate, f"specforce calibrate {REAL} --mean-steps 2 -o calibration.json"),
+    "train-verifier": Study(train_verifier, _train_verifier, f"specforce train-verifier {REAL} -o head.safetensors"),
+    "train-predictor": Study(train_predictor, _train_predictor, "specforce train-predictor --kind atc-chunk --batch 4"),
+    "fit-refresh": Study(fit_refresh, _fit_refresh, f"specforce fit-refresh {REAL} -o refresh.safetensors"),
+    "eval": Study(evaluate, _evaluate, "specforce eval --mean-steps 1.7,2.5 --method training-free --method teacache"),
+}
