@@ -36,7 +36,8 @@ class EndToEnd:
         self.pipe = pipe
         self.is_asked = asked is not None  # else only the fewest steps and the chosen methods are decoded
         is_projected = pipe.model.device.type == "meta"
-        self.device, self.dtype = (CPU, torch.float32) if is_projected else (pipe.model.device, pipe.model.dtype)
+        self.device: torch.device = CPU if is_projected else pipe.model.device
+        self.dtype: torch.dtype = torch.float32 if is_projected else pipe.model.dtype
         channels = pipe.model.config.out_dim
         is_too_slow = pipe.family.has_camera and pipe.model.device == CPU  # its picture's encoding takes minutes
         usual = "own" if pipe.preset.folder else "tiny" if channels == LATENT_CHANNELS and not is_too_slow else "none"

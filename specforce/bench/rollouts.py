@@ -11,6 +11,7 @@ import torch
 
 from ..engine.workspace import free_workspaces
 from ..pipeline.policies import Policy
+from ..refresh.maps import default_rank
 from ..utils.memory import usable_device
 from ..utils.progress import tracked
 from . import comparison, tables
@@ -22,7 +23,7 @@ from .roofline import CARDS, DEFAULT_CARD, Roofline, card_problem
 from .runs import Run
 from .streams import stream_tasks
 from .throughput import Throughput
-from .workload import Workload, check_counts
+from .workload import RANDOM_MAPS, Workload, check_counts, random_refresh
 
 __all__ = ["estimate", "measure"]
 PathLike = str | os.PathLike[str]
@@ -102,8 +103,9 @@ def estimate(
     figures["runs"] = [run.figures(limits[0]) | {"chunk": chunk} for run, chunk in zip(limits, chunks, strict=True)]
     if (end_to_end := EndToEnd(pipe, decoder)).name:
         figures["end_to_end"] = {"decoder": end_to_end.name, "runs": end_to_end.project(limits, roofline.card.tflops)}
-    if refresh := limits[-1].method.refresh:
-        figures["refresh"] = limits[-1].refresh_figures(refresh.rank, limits[0])
+    if work.refresh:
+        rank = default_rank(pipe.model.config) if work.refresh == RANDOM_MAPS else work.named_refresh().rank
+        figures["refresh"] = limits[-1].refresh_figures(rank, limits[0])
     if compare:
         figures["comparison"] = {"file": str(compare), **comparison.compare(comparison.read_report(compare), figures)}
     return Report(figures, tables.as_text)
@@ -116,7 +118,9 @@ def _runs(
     pipe = work.pipeline(device, dtype)
     config = pipe.model.config
     maps = work.depth_maps(pipe)
-    refresh = work.refresh_for(config)
+    refresh = None
+    if work.refresh and device.type != "meta":
+        refresh = random_refresh(config) if work.refresh == RANDOM_MAPS else work.named_refresh()
     dense = Run(pipe, torch.full_like(maps[0], STEPS), engine | {"attention": work.attention})
     history = "memory_pass" if terms_of(config).memory_pass else "clean_pass"
     left_out = ("decoding", *["image_encoding"] * pipe.family.has_camera, "text_encoder", "warm_up")

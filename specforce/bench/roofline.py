@@ -52,7 +52,7 @@ class Roofline(NamedTuple):
         limit.steps = [[{f"step {n}": [cost["ms"] / 1e3] for n, cost in enumerate(chunk, 1)} for chunk in chunks]]
         limit.repeats = [[sum(cost["ms"] for cost in chunk) / 1e3 for chunk in chunks]]
         *_, span = run.spans.values()
-        total = sum((cost for chunk in chunks[span] for cost in chunk), Counter())
+        total: Any = sum((cost for chunk in chunks[span] for cost in chunk), Counter())
         return limit, {name: figure / len(chunks[span]) for name, figure in total.items()}
 
     def _cost(self, config: Any, work: PassWork) -> Any:

@@ -161,7 +161,7 @@ class Run:
         shares = {f"step {n}": sum(self.in_range(f"step {n}")) / total for n in range(1, flops.STEPS + 1)}
         return self.speeds() | {
             "ideal_long_video": flops.ideal_long_video(config, self.window, self.depths),
-            "step_shares": shares | {"other": round(1 - sum(shares.values()), 9)},
+            "step_shares": shares | {"other": round(max(1 - sum(shares.values()), 0.0), 9)},
             **self.by_span(gains),
         }
 

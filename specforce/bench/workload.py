@@ -105,9 +105,7 @@ class Workload:
         check_fits(size, torch.device("cpu"), "keeping each run's results", "lower --size, --frames or --batch")
         return [clustered_depths(mean, shape, chunk) for mean in sorted(set(self.mean_steps), reverse=True)]
 
-    def refresh_for(self, config: Any) -> KVRefresh | None:
-        if self.refresh in (None, RANDOM_MAPS):
-            return random_refresh(config) if self.refresh else None
+    def named_refresh(self) -> KVRefresh:
         return KVRefresh(None if self.refresh == FIRST_LAYER else self.refresh, other_weights=self.other_weights)
 
 

@@ -12,6 +12,7 @@ from specforce.jobs import write_videos
 from specforce.verifiers import TrainingFree
 
 GENERATE = "generate --model wan --prompt-embeds prompt.safetensors --size 64x96 --frames 21 --dtype float32"
+GENERATE += " --window 3,3,12"
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def test_generate_prints_steps_and_speed(prompt, capsys):
 )
 def test_a_mistake_is_one_line_and_loses_nothing(prompt, tmp_path, capsys, mistake, message):
     (tmp_path / "latents.safetensors").write_text("earlier work")
-    assert status(f"{GENERATE} --window 3,3,12 --timesteps 1000,750,500,250 {mistake}") == 2
+    assert status(f"{GENERATE} {mistake}") == 2
     error = capsys.readouterr().err
     assert message in error and error.count("\n") == 1
     assert (tmp_path / "latents.safetensors").read_text() == "earlier work" and len(list(tmp_path.iterdir())) == 3
@@ -118,3 +119,10 @@ def test_a_command_is_a_function_whose_headline_counts_decoding(demo, tmp_path):
     assert report["counts_decoding"] == {"end_to_end_fps": True, "fps": False}
     speeds = [line.partition(":")[0] for line in str(report).splitlines() if "FPS" in line]
     assert speeds == ["end to end, decoding counted", "decoding not counted"]
+
+
+def test_a_checkpoint_without_a_window_names_the_flags_that_settle_it(prompt, capsys):
+    assert status(GENERATE.removesuffix(" --window 3,3,12")) == 2
+    error = capsys.readouterr().err
+    assert "--window" in error and "--timesteps" in error
+    assert status(f"{GENERATE} --timesteps 1000,500 --verifier none") == 0 and not capsys.readouterr().err

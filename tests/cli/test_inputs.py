@@ -55,10 +55,12 @@ def test_lengths_and_switches_follow_a_leading_frame():
 def test_eval_after_a_leading_frame(capsys):
     Image.new("RGB", (16, 16), "teal").save("still.png")
     options = "--frames 7 --videos 1 --verifier training-free:budget=2 --format gif --json"
-    options += " --calibration-videos 1 --mean-steps 2"
+    options += " --calibration-videos 1 --mean-steps 0.5 --refresh no"
     assert status(f"eval {SMALL} --image still.png --leading-frame {options}") == 0
-    rows = json.loads(capsys.readouterr().out)["videos"][0]["rows"]
-    assert [row["video_frames"] for row in rows.values()] == [6] * 9
+    report = json.loads(capsys.readouterr().out)
+    rows = report["videos"][0]["rows"]
+    assert report["missed"] == {"chunk-wise @0.5": 1}
+    assert [row["video_frames"] for row in rows.values()] == [6] * 8
     assert rows["training-free:budget=2"]["steps"] == pytest.approx(2, abs=0.03)
 
 
@@ -91,7 +93,8 @@ def test_a_calibration_that_is_not_valid(capsys, content, message):
     assert "c.json is not a valid calibration" in line and message in line and "specforce calibrate" in line
 
 
-def test_bench_takes_a_preset():
+def test_bench_takes_a_preset(monkeypatch):
+    monkeypatch.setattr("specforce.bench.timing.kernel_split", lambda *args: [])
     Path("b.json").write_text("{}")
     assert status("bench --model demo --size 16x16 --frames 6 --repeats 1 --mean-steps 3 --no-ablation -o b.json") == 0
     report = json.loads(Path("b.json").read_text())

@@ -26,6 +26,7 @@ COMMANDS = {
 @pytest.fixture(autouse=True)
 def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("specforce.bench.timing.kernel_split", lambda *args: [])  # the profiler is slow
 
 
 @pytest.mark.parametrize("command", COMMANDS)

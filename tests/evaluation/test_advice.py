@@ -113,13 +113,12 @@ def test_eval_splits_the_error_and_its_advice_runs(demo, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     maps = shutil.copy(demo.refresh_maps, "-maps @home, $2 $x=1.safetensors")
     methods = ["training-free:budget=2", "oracle:budget=2"]
-    few = {"videos": 1, "calibration_videos": 1, "frames": 6, "format": "none"}
-    report = evaluate(demo, methods=methods, mean_steps=[0.5, 2], refresh=maps, **few)
+    few = {"videos": 1, "calibration_videos": 1, "frames": 6, "size": (32, 32), "format": "none"}
+    report = evaluate(demo, methods=methods, mean_steps=[2], refresh=maps, **few)
     stale, fresh = (report["rows"][f"training-free:budget=2{more}"] for more in ("", f",refresh={maps}"))
     assert stale["choice_error"]["mean"] + stale["stale_error"]["mean"] == pytest.approx(stale["error"]["mean"])
     assert 0 < fresh["refresh_steps"]["mean"] < 0.3 and stale["refresh_steps"]["mean"] is None
     assert report["rows"]["oracle:budget=2"]["error"]["mean"] < fresh["error"]["mean"]  # and yet it is no option
-    assert report["missed"]["chunk-wise @0.5"] == 1
     (best,) = report["best"]
     assert best["row"].endswith(maps) and str(report).endswith(best["flags"])
     assert status("generate --frames 6 -o out.safetensors", *shlex.split(best["flags"])) == 0

@@ -167,8 +167,8 @@ def test_eval(command, demo, monkeypatch):
     line += " --quality judge:brightness --lpips --format gif --side-by-side 1"
     line += " --verifier training-free --method naive:schedule=FF-- --method sdvg:0.5 --method none:clean_pass=no"
     calls = kill_at(monkeypatch, Comparison, "__call__", 2)
-    assert status(f"{line} {SMALL}") == 130
-    report = command(line)
+    assert status(f"{line} {SMALL} --size 16x16") == 130
+    report = command(line, "--size", "16x16")
     rows = report["rows"]
     assert len(calls) == 7 and len(rows) == 11 and report == json.loads(Path("eval/report.json").read_text())
     assert rows["none:clean_pass=no"]["error"]["mean"] is None and rows["none:clean_pass=no"]["psnr"]["mean"] < 60
@@ -180,7 +180,7 @@ def test_eval(command, demo, monkeypatch):
     assert rows["best uniform 2"]["error_over_best"]["mean"] == 1
     assert report["policies"]["chunk-wise @2"].startswith("training-free:share=0.7,")
 
-    options = {"size": (12, 12), "seed": 1}
+    options = {"size": (8, 8), "seed": 1}
     dense, errors = demo("a white box at night", frames=9, verifier=None, **options), []
     for start in (3, 6):
         given = {"initial_latents": dense.latents[:, :, :start], "frames": start + 3, "verifier": FixedDepths(2)}
