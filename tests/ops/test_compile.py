@@ -65,7 +65,8 @@ def test_batches_14b_other_heads_and_tiny_inputs():
     assert pointers["HGMMA"] and not pointers["UTMALDG"]
 
 
-@pytest.mark.parametrize("arch", [90, *(thorough(arch) for arch in SHARED_BYTES if arch != 90)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("arch", SHARED_BYTES)
 def test_the_widest_heads_fit(arch):
     variants = dry_run("extended", arch)["variants"]
     assert [variant["name"] for variant in variants] == ["attention_kernel", "attention_merge_kernel"]
@@ -132,12 +133,8 @@ def test_the_counter_sees_an_operand_overwritten_in_flight():
     assert sass.measure(listing) == [sass.Loop(instructions=6, products=1, exponentials=3, overlapped=2, clobbered=1)]
 
 
-def test_rows_and_lengths_compile_nothing_new():
-    variants = dry_run("recompiles")["variants"]
-    assert 0 < len(variants) <= 8 and {variant["label"] for variant in variants} == {"warm-up"}
-
-
-def test_after_warm_up_nothing_is_compiled_planned_or_captured():
-    result = dry_run("warm")
+@pytest.mark.parametrize("job", ["warm", thorough("warm_every_way")])
+def test_after_warm_up_nothing_is_compiled_planned_or_captured(job):
+    result = dry_run(job)
     assert {variant["label"] for variant in result["variants"]} == {"warm-up"}
     assert {tuple(event) for event in result["events"]} == {("warm-up", "plan"), ("warm-up", "capture")}

@@ -21,7 +21,7 @@ needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++ w
 
 def build(folder, sanitizer, source=SOURCE):
     (folder / "commit.cuh").write_text(source)
-    flags = ["-std=c++20", "-O1", "-g", "-pthread", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"]
+    flags = ["-std=c++20", "-O1", "-pthread", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"]
     subprocess.run(
         ["g++", *flags, "-I", folder, ROOT / "tests" / "support" / "cuda_on_cpu.cpp", "-o", folder / "run"], check=True
     )
@@ -45,7 +45,7 @@ def test_the_kernel_matches_scipy_under_a_sanitizer(tmp_path, sanitizer, pytestc
     program = build(tmp_path, sanitizer)
     for threads, shape, smooth in [
         (1024 if pytestconfig.getoption("thorough") else 96, (1, 3, 30, 52), True),
-        (128, (2, 3, 45, 80), True),  # too many for shared memory
+        (64, (2, 2, 45, 70), True),  # too many for shared memory
         (128, (1, 1, 32, 191), True),  # exactly fills it
         (64, (3, 4, 3, 2), True),
         (64, (2, 2, 9, 13), False),

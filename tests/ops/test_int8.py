@@ -167,7 +167,7 @@ def run(model, prompts, noise, depths, initial, **options):
     return generate(model, prompts, noise=noise, verifier=FixedDepths(depths), **options)
 
 
-@pytest.mark.parametrize("given, merge", [(0, True), (0, False), (1, True), (4, True)])
+@pytest.mark.parametrize("given, merge", [(0, True), thorough(0, False), (1, True), thorough(4, True)])
 def test_a_long_video_against_the_naive_sampler(model, given, merge):
     prompts, noise, depths, initial = video = long_video(2, given)
     result = run(model, *video, merge=merge)

@@ -1,11 +1,11 @@
 import pytest
 import torch
-from support import DEVICE, DTYPES, assert_near, ints, randn, strided
+from support import DEVICE, DTYPES, assert_near, ints, randn, strided, thorough
 
 from specforce import ops
 from specforce.bench import references
 
-HEADS = [(3, 32), (5, 64), (12, 128), (40, 128)]
+HEADS = [(3, 32), (5, 64), (12, 128), thorough(40, 128)]
 LAYOUTS = [torch.clone, strided]
 
 

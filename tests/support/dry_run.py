@@ -268,7 +268,7 @@ def skip_the_assembler():
 
 
 def recompiles(driver):
-    skip_the_assembler()
+    """The public op, at any count of rows and keys."""
     cache = empty(1, 18720, 12, 128)
     for driver.label, rows in (("warm-up", (1, 200)), ("later", range(201))):
         for N in rows:
@@ -276,7 +276,7 @@ def recompiles(driver):
                 ops.active_attention(empty(1, N, 12, 128), cache, cache, kv_len, backend="triton")
 
 
-def warm(driver):
+def warm(driver, every_way=False):
     """`warm_up`, and then whole rollouts as an H100 would run them. The host's reads get made-up answers."""
     skip_the_assembler()
     counts = itertools.cycle([4680, 3000, 2049, 2048, 1100, 700, 129, 64, 1, 0])
@@ -309,15 +309,20 @@ def warm(driver):
     cudnn.launch, graphs.Recorder = planning, Recorder
     model, prompt = meta_model(), empty(1, 20, 4096)
     switching = dict.fromkeys((0, 6, 9, 12, 18), prompt)
-    for use_graphs in (True, False):
+    for use_graphs in (True, False) if every_way else (True,):
         driver.label = "warm-up"
         warm_up(model, graphs=use_graphs)
         driver.label = "later"
         for verifier in (TrainingFree(), FixedBudget(TrainingFree()), FixedDepths(2), None):
-            for merge in (True, False):
+            for merge in (True, False) if every_way else (verifier is not None,):
                 generate(model, prompt, frames=27, verifier=verifier, merge=merge, graphs=use_graphs)
         for keep_sink in (True, False):
             generate(model, switching, frames=27, keep_sink=keep_sink, graphs=use_graphs)
+    recompiles(driver)
+
+
+def warm_every_way(driver):
+    warm(driver, every_way=True)
 
 
 if __name__ == "__main__":
@@ -326,7 +331,7 @@ if __name__ == "__main__":
     allocator = object()
     triton.set_allocator(allocator)
     with torch.inference_mode(), RunLaunchers():
-        jobs = engine, largest, corners, extended, extended_corners, hopper, hopper_corners, recompiles, warm
+        jobs = engine, largest, corners, extended, extended_corners, hopper, hopper_corners, warm, warm_every_way
         {job.__name__: job for job in jobs}[sys.argv[1]](stand_in)
     assert _allocation._allocator.get() is allocator
     print(json.dumps({"triton": triton.__version__, "variants": stand_in.variants, "events": stand_in.events}))
