@@ -11,11 +11,9 @@ import pytest
 import torch
 from measure import DEVICE, ON_CARD
 
-from specforce.bench.machine import device_name
-from specforce.bench.report import titled_table
+from specforce.bench.report import device_name, titled_table
 from specforce.models.families import random_model
-from specforce.models.wan.config import WanConfig
-from specforce.models.wan.network import Wan
+from specforce.models.wan.network import Wan, WanConfig
 
 ROWS: dict[str, list[dict[str, Any]]] = defaultdict(list)
 

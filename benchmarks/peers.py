@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from specforce.ops import draft, kv_cache, norm, verify
 from specforce.ops.attention import reference
 from specforce.ops.commit import compact_torch, smooth_scores_torch
-from specforce.tuner.calls import rival
+from specforce.tuner.candidates import rival
 from specforce.tuner.trial import UnavailableError
 
 SDPA = {

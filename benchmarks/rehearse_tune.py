@@ -4,9 +4,9 @@ import sys
 
 import torch
 
-from specforce.ops.tuning_record import Shape
+from specforce.ops.tuning import Shape
 from specforce.tuner.candidates import candidates_for
-from specforce.tuner.report import as_text
+from specforce.tuner.choices import as_text
 from specforce.tuner.session import tune
 
 if __name__ == "__main__":

@@ -29,8 +29,8 @@ import summary  # noqa: E402
 import torch  # noqa: E402
 from live_log import troubled_tests  # noqa: E402
 
-from specforce.bench.machine import device_name, versions  # noqa: E402
-from specforce.ops.tuning_record import record_path  # noqa: E402
+from specforce.bench.report import device_name, versions  # noqa: E402
+from specforce.ops.tuning import record_path  # noqa: E402
 from specforce.utils.files import read_json, replacing  # noqa: E402
 
 REFRESH = 5  # seconds between rewrites of the summary

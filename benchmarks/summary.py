@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from specforce.bench import kernel_cases
-from specforce.tuner.choices import best_cudnn, fastest, times_of
-from specforce.tuner.report import findings
+from specforce.tuner.choices import best_cudnn, fastest, findings, times_of
 
 ROW_WISE = ("residual_norm", "rms_norm", "qk_rope_kv_write", "kv_write")
 MANY_ROWS = 512

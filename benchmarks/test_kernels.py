@@ -13,15 +13,14 @@ from measure import DEVICE, ON_CARD, peaks
 
 from specforce import ops
 from specforce.bench import Case, kernel_cases
-from specforce.bench.int8 import INT8_TOLERANCE, int8_call
-from specforce.bench.machine import backend_name
+from specforce.bench.cases import INT8_TOLERANCE, int8_call
+from specforce.bench.report import backend_name
 from specforce.bench.timing import time_call
-from specforce.ops.attention import cudnn
-from specforce.ops.attention.hopper import device_problem
-from specforce.ops.attention.select import rank_splits
-from specforce.ops.attention_table import BUCKET, bucket
+from specforce.ops.attention import builtin
+from specforce.ops.attention.builtin import device_problem
+from specforce.ops.attention.registry import rank_splits
 from specforce.ops.backends import extension_problem, triton_problem
-from specforce.ops.tuning import tuning_for
+from specforce.ops.tuning import BUCKET, bucket, tuning_for
 
 ON_HOPPER = {"active_attention": ("hopper", "int8"), "masked_attention": ("hopper",)}
 
@@ -82,7 +81,7 @@ def test_kernel(benchmark: Any, report: Callable[..., None], rehearse: bool, cas
         q, k, v = inputs["q"], inputs["k_cache"], inputs["v_cache"]
         tiles = q.shape[2] * bucket(q.shape[1]) // BUCKET
         splits = ops.attention_choice(**inputs).splits or rank_splits(tiles, k.shape[1], tuning_for(DEVICE).sms)[0]
-        call = partial(cudnn.attend_copies, cudnn.padded_copies(q, splits), k, v, q.shape[3] ** -0.5, q.shape[1])
+        call = partial(builtin.attend_copies, builtin.padded_copies(q, splits), k, v, q.shape[3] ** -0.5, q.shape[1])
     elif name in ("auto", "hopper", *case.backends):
         op = getattr(ops, case.op)
         options = {"backend": name} if len(case.backends) > 1 else {}

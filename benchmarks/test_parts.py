@@ -19,9 +19,8 @@ from specforce.bench.runs import time_runs
 from specforce.bench.workload import clustered_depths, random_refresh
 from specforce.methods import FlowCache, MotionCache
 from specforce.models.families import random_model
-from specforce.models.wan.config import WanConfig
-from specforce.models.wan.names import checkpoint_views
-from specforce.models.wan.network import Wan
+from specforce.models.wan.checkpoint import checkpoint_views
+from specforce.models.wan.network import Wan, WanConfig
 from specforce.utils.files import write_tensors
 from specforce.verifiers.learned import Head
 

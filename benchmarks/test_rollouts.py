@@ -15,8 +15,8 @@ from specforce.bench.cases import relative_error
 from specforce.bench.flops import chunk_flops
 from specforce.bench.runs import TOLERANCES, Run
 from specforce.bench.workload import ReplayedDepths, clustered_depths
-from specforce.engine.schedule import FOUR_STEPS
-from specforce.models.wan.names import checkpoint_views
+from specforce.engine.config import FOUR_STEPS
+from specforce.models.wan.checkpoint import checkpoint_views
 from specforce.models.wan.network import Wan
 
 Report = Callable[..., None]

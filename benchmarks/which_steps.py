@@ -13,7 +13,7 @@ import numpy as np
 
 from specforce import Pipeline, Schedule
 from specforce.engine.video import Video
-from specforce.evaluation.same_history import SameHistory
+from specforce.evaluation.metrics import SameHistory
 from specforce.generation import as_method
 from specforce.method import Denoised, Method, Noise
 from specforce.verifiers import FixedBudget, TrainingFree, Verifier

@@ -17,8 +17,8 @@ from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 
 from specforce.models import family_of
 from specforce.models.families import PRESETS, random_model
-from specforce.models.wan.config import WanConfig
 from specforce.models.wan.family import BASE, TEXT_ENCODER, TINY_DECODER
+from specforce.models.wan.network import WanConfig
 from specforce.models.wan.tiny_decoder import random_weights
 from specforce.utils.files import write_tensors
 

@@ -7,8 +7,8 @@ from diffusers import AutoencoderKLHunyuanVideo15
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from specforce.models.families import random_model
+from specforce.models.hy_worldplay.checkpoint import checkpoint_views
 from specforce.models.hy_worldplay.config import WorldPlayConfig
-from specforce.models.hy_worldplay.names import checkpoint_views
 from specforce.utils.files import write_tensors
 
 WIDTHS = {"words_dim": 16, "glyph_dim": 8, "vision_dim": 12}

@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from . import verifiers as verifiers
     from . import world as world
     from .custom_sampler import open_video as open_video
-    from .engine.schedule import Schedule as Schedule
-    from .engine.window import Window as Window
+    from .engine.config import Schedule as Schedule
+    from .engine.config import Window as Window
     from .engine.workspace import free_workspaces as free_workspaces
     from .generation import Result as Result
     from .generation import Stream as Stream
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from .integrations.accelerate import accelerate as accelerate
     from .models import load_model as load_model
     from .pipeline import Pipeline as Pipeline
-    from .refresh.kv_refresh import KVRefresh as KVRefresh
+    from .refresh import KVRefresh as KVRefresh
     from .rollout import Chunk as Chunk
     from .serving import Engine as Engine
     from .warmup import warm_up as warm_up
@@ -30,12 +30,12 @@ __version__ = "0.1.0"
 _HOMES = {
     "Chunk": "rollout",
     "Engine": "serving",
-    "KVRefresh": "refresh.kv_refresh",
+    "KVRefresh": "refresh",
     "Pipeline": "pipeline",
     "Result": "generation",
-    "Schedule": "engine.schedule",
+    "Schedule": "engine.config",
     "Stream": "generation",
-    "Window": "engine.window",
+    "Window": "engine.config",
     "accelerate": "integrations.accelerate",
     "free_workspaces": "engine.workspace",
     "generate": "generation",

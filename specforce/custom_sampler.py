@@ -12,11 +12,11 @@ from .engine.arguments import check_batch_size, check_request
 from .engine.config import VideoOptions
 from .engine.generator import Generator
 from .engine.request import Request
-from .engine.tokens import to_latents, to_tokens
+from .engine.segments import to_latents, to_tokens
 from .engine.video import Video
 from .ops.checks import FLOATS, check_dtype, check_int, check_same, check_shape
 from .rollout import Rollout, check_weights, inference, start_video
-from .utils.keywords import check_keywords
+from .utils.checks import check_keywords
 
 SAMPLERS_OWN = {"schedule", "seed", "noise", "initial_latents"}  # keywords of `stream` that only its sampler reads
 

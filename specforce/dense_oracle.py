@@ -1,8 +1,8 @@
 """Samplers that run every token and save no time: for the oracle, for labels, and for judging what stale keys cost."""
 
+from .engine.config import Schedule, Step
 from .engine.draft import Noise
-from .engine.schedule import Schedule, Step
-from .engine.tokens import ActiveTokens, StepOutput
+from .engine.segments import ActiveTokens, StepOutput
 from .engine.video import Video
 from .method import Sampler
 from .speculative import SpeculativeForcing, SpeculativeSampler, draft_of

@@ -12,18 +12,16 @@ from typing_extensions import Unpack
 
 from .dense_oracle import DenseOracle
 from .engine.arguments import check_request
-from .engine.config import VideoOptions
+from .engine.config import LONGLIVE, VideoOptions
 from .engine.generator import Generator
-from .engine.prompts import Prompts
-from .engine.request import Request
-from .engine.window import LONGLIVE
+from .engine.request import Prompts, Request
 from .method import Method
 from .ops.checks import check_type
-from .parallel.exchange import check_same
-from .refresh.kv_refresh import KVRefresh
+from .parallel import check_same
+from .refresh import KVRefresh
 from .rollout import Chunk, rollout, start_video
 from .speculative import SpeculativeForcing
-from .utils.keywords import check_keywords
+from .utils.checks import check_keywords
 from .utils.memory import check_fits
 from .verifiers.base import Verifier
 

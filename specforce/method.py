@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from .engine.config import Schedule, Step
 from .engine.draft import ChunkDraft
 from .engine.draft import Noise as Noise
 from .engine.generator import Generator
 from .engine.request import Request
-from .engine.schedule import Schedule, Step
-from .engine.tokens import ActiveTokens, StepOutput
+from .engine.segments import ActiveTokens, StepOutput
 from .engine.video import Video
-from .utils.nvtx import named_range
+from .utils.progress import named_range
 
 
 class Denoised(NamedTuple):

@@ -14,9 +14,8 @@ from .engine.runner import Runner
 from .engine.video import Video
 from .engine.workspace import lease
 from .method import Denoised, Method
-from .parallel.exchange import check_same
-from .parallel.sequence import SharedRunner, check_ranks_agree
-from .utils.nvtx import named_range
+from .parallel import SharedRunner, check_ranks_agree, check_same
+from .utils.progress import named_range
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from . import ops
+from .engine.config import Schedule, Step
 from .engine.draft import Noise, read_back
 from .engine.generator import Generator
 from .engine.request import Request
-from .engine.schedule import Schedule, Step
-from .engine.tokens import ActiveTokens, StepOutput
+from .engine.segments import ActiveTokens, StepOutput
 from .engine.video import Video
 from .method import Denoised, Method, Sampler
-from .refresh.kv_refresh import ChunkRefresh, KVRefresh
+from .refresh import ChunkRefresh, KVRefresh
 from .verifiers.base import Draft, Verifier, checked_scores
 
 

@@ -8,18 +8,18 @@ import torch
 from typing_extensions import Unpack
 
 from .engine.arguments import blank_request, check_model, check_size
+from .engine.config import Schedule
 from .engine.generator import Generator, traits_of
+from .engine.history import Ring
 from .engine.request import Request
-from .engine.ring import Ring
 from .engine.runner import Runner
-from .engine.schedule import Schedule
 from .engine.video import Video
 from .generation import Options, pop_method
 from .method import Denoised, Method, Noise, Sampler
-from .refresh.kv_refresh import KVRefresh
+from .refresh import KVRefresh
 from .rollout import Rollout, inference, next_chunks, start_video
 from .speculative import SpeculativeForcing
-from .utils.keywords import check_keywords
+from .utils.checks import check_keywords
 from .utils.progress import tracked
 from .verifiers import FixedBudget, TrainingFree
 

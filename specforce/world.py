@@ -1,9 +1,7 @@
 """The inputs of the world models: an image and a camera path. See docs/world.md and docs/worldplay.md."""
 
-from .models.hy_worldplay.pose_path import PosePath
-from .models.hy_worldplay.scene import PosedScene, join_prompt
-from .models.lingbot.actions import poses_from_actions, random_actions
-from .models.lingbot.camera import Camera
-from .models.lingbot.scene import Scene
+from .models.hy_worldplay.scene import PosedScene, PosePath, join_prompt
+from .models.lingbot.camera import Camera, poses_from_actions, random_actions
+from .models.lingbot.family import Scene
 
 __all__ = ["Camera", "PosePath", "PosedScene", "Scene", "join_prompt", "poses_from_actions", "random_actions"]

@@ -11,7 +11,7 @@ from scenes import Scene
 from torch import Tensor
 
 from specforce import ops
-from specforce.engine.tokens import to_tokens, token_positions
+from specforce.engine.segments import to_tokens, token_positions
 from specforce.models.wan.differentiable import DifferentiablePass
 from specforce.models.wan.network import Wan
 from specforce.pipeline.demo import HILL_WORDS, PAN_WORDS, FoldedPixels, Words

@@ -14,12 +14,11 @@ from teacher_forcing import CHUNK, HILLS, PHOTOGRAPHS, Clips, Scenery, drafts, d
 from torch import Tensor, nn
 
 from specforce import load_model
-from specforce.engine.schedule import FOUR_STEPS
+from specforce.engine.config import FOUR_STEPS
 from specforce.models.loading.sources import WEIGHT_FILES
-from specforce.models.wan.config import WanConfig
-from specforce.models.wan.names import checkpoint_views
-from specforce.models.wan.network import Residual, Wan
-from specforce.ops.rope import BASE
+from specforce.models.wan.checkpoint import checkpoint_views
+from specforce.models.wan.network import Residual, Wan, WanConfig
+from specforce.ops.kv_cache import BASE
 from specforce.pipeline.demo import HILL_WORDS
 from specforce.utils.files import write_json, write_tensors
 

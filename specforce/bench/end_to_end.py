@@ -19,8 +19,8 @@ from ..models.wan.vae import WanVae
 from ..pipeline import Pipeline
 from ..pipeline.decoding import decoded
 from ..pipeline.writing import video_writer
+from ..utils.checks import VIDEO, need
 from ..utils.codec_output import PendingFrames
-from ..utils.extras import VIDEO, need
 from . import timing
 from .cases import relative_error
 from .runs import Run

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..engine.config import Window
 from ..engine.generator import Config
-from ..engine.window import Window
-from ..models.benchmark import Terms
 from ..models.families import family_of
-from ..refresh.maps import feature_count
+from ..models.family import Terms
+from ..refresh import feature_count
 
 STEPS = 4
 

@@ -1,16 +1,63 @@
-"""What every command returns, and its tables, CSV files and plots."""
+"""What every command returns: the machine that it states, and its tables, CSV files and plots."""
 
 import csv
 import json
 import os
+import platform
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from .. import __version__
+from ..ops.backends import kernels
 from ..utils.files import check_format, read_json, replacing, write_json
 
 VERSIONS = {"specforce-estimate": 2}  # of the formats that are past their first
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
+
+
+def backend_name(backend: str) -> str:
+    """Says so if Triton only interprets, as its timings then tell nothing."""
+    return "triton (interpreter)" if backend == "triton" and kernels().INTERPRETED else backend
+
+
+def versions() -> dict[str, Any]:
+    try:
+        triton = metadata.version("triton")
+    except metadata.PackageNotFoundError:
+        triton = None
+    ours = {"specforce": __version__, "python": platform.python_version()}
+    return {**ours, "torch": str(torch.__version__), "triton": triton, "cuda": torch.version.cuda}
+
+
+def running_on(model: Any, backend: str, attention: str) -> dict[str, str]:
+    """What every command's report says of the device and the arithmetic."""
+    from ..engine.attention import resolve_kernels  # late, as the tuner imports this file without the engine
+    from ..models.shared import precision_of
+
+    try:
+        kernels = resolve_kernels(model, backend, attention)
+    except RuntimeError as error:  # to a command, a kernel that cannot run here is a mistake in its arguments
+        raise ValueError(error) from None
+    return {
+        "device": device_name(model.device),
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "precision": precision_of(model),
+        "backend": backend_name(kernels.backend),
+        "attention": attention,
+    }
 
 
 class Report(dict[str, Any]):

@@ -11,18 +11,15 @@ import torch
 
 from ..engine.workspace import free_workspaces
 from ..pipeline.policies import Policy
-from ..refresh.maps import default_rank
+from ..refresh import default_rank
 from ..utils.memory import usable_device
 from ..utils.progress import tracked
-from . import comparison, tables
+from . import tables
 from .end_to_end import EndToEnd
 from .flops import STEPS, terms_of
-from .machine import device_name, running_on, versions
-from .report import Report
-from .roofline import CARDS, DEFAULT_CARD, Roofline, card_problem
-from .runs import Run
-from .streams import stream_tasks
-from .throughput import Throughput
+from .report import Report, device_name, running_on, versions
+from .runs import CARDS, DEFAULT_CARD, Roofline, Run, card_problem
+from .throughput import Throughput, stream_tasks
 from .workload import RANDOM_MAPS, Workload, check_counts, random_refresh
 
 __all__ = ["estimate", "measure"]
@@ -51,7 +48,7 @@ def measure(
     """Time the plain sampler, four steps, each depth map and each method. `watch` gets the report as it grows."""
     check_counts(repeats=repeats, streams=streams)
     work = Workload(**workload)
-    old = compare and comparison.read_report(compare)
+    old = compare and tables.read_report(compare)
     device = usable_device(device)
     dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
     rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
@@ -62,7 +59,7 @@ def measure(
     runs, figures = _runs(work, device, dtype, roofline, backend=backend, graphs=graphs, group=group)
     dense = runs[0]
     figures |= running_on(dense.model, backend, work.attention) | {"device_type": device.type, "versions": versions()}
-    figures |= {"format": comparison.FORMAT, "version": 1, "ranks": ranks, "repeats": repeats}
+    figures |= {"format": tables.FORMAT, "version": 1, "ranks": ranks, "repeats": repeats}
     figures["graphs"] = dense.request().layout.graphs
     for policy in map(Policy.parse, methods):
         method = policy.method(dense.pipe, work.other_weights)
@@ -78,7 +75,7 @@ def measure(
     for done, task in enumerate(tracked(tasks, len(tasks), "bench", "measurement"), 1):
         task()
         if old and "runs" in figures:
-            figures["comparison"] = {"file": str(compare), **comparison.compare(old, figures)}
+            figures["comparison"] = {"file": str(compare), **tables.compare(old, figures)}
         watch(report := Report(copy.deepcopy(figures) | {"complete": done == len(tasks)}, tables.as_text))
     free_workspaces(dense.model)
     return report
@@ -107,7 +104,7 @@ def estimate(
         rank = default_rank(pipe.model.config) if work.refresh == RANDOM_MAPS else work.named_refresh().rank
         figures["refresh"] = limits[-1].refresh_figures(rank, limits[0])
     if compare:
-        figures["comparison"] = {"file": str(compare), **comparison.compare(comparison.read_report(compare), figures)}
+        figures["comparison"] = {"file": str(compare), **tables.compare(tables.read_report(compare), figures)}
     return Report(figures, tables.as_text)
 
 

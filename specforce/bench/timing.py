@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from ..utils.files import replacing
-from ..utils.nvtx import RANGE_WATCHER
+from ..utils.progress import RANGE_WATCHER
 
 
 def now(device: torch.device) -> float:

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from .. import ops
 from ..engine.auxiliary import save_auxiliary
-from ..engine.schedule import FOUR_STEPS
-from ..engine.window import Window
+from ..engine.config import FOUR_STEPS, Window
 from ..models import load_model
 from ..models.families import PRESETS, family_of, outline, random_model, shapes
 from ..models.loading.checkpoint import checkpoint_config
@@ -22,13 +21,12 @@ from ..ops.checks import check_int, check_shape
 from ..pipeline import Pipeline
 from ..pipeline.policies import FIRST_LAYER
 from ..pipeline.weights import checkpoint_window
-from ..refresh.kv_refresh import KVRefresh
-from ..refresh.maps import FORMAT, RefreshMaps, default_rank
-from ..utils.inputs import read_tensor
+from ..refresh import FORMAT, KVRefresh, RefreshMaps, default_rank
+from ..utils.files import read_tensor
 from ..utils.memory import check_fits
 from ..verifiers import FixedDepths, TrainingFree
 from ..verifiers.base import Draft
-from ..verifiers.fixed_budget import geometric_shares
+from ..verifiers.fixed import geometric_shares
 from .flops import STEPS
 
 RANDOM_MAPS = "random"

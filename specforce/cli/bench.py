@@ -4,14 +4,14 @@ import argparse
 
 from ..bench.report import Report
 from ..bench.rollouts import estimate, measure
-from ..bench.roofline import CARDS, DEFAULT_CARD
+from ..bench.runs import CARDS, DEFAULT_CARD
 from ..bench.tables import save_plot
 from ..bench.workload import RANDOM_MAPS, Workload
 from ..jobs.ranks import Ranks
 from ..models.families import shapes
 from ..pipeline.policies import FIRST_LAYER
-from ..utils.extras import need
-from . import loading, options
+from ..utils.checks import need
+from . import options
 from .options import ending, flags, path
 
 EXAMPLE = "specforce bench --shape 1.3b --size 480x832 --mean-steps 2.55,1.7 --plot fps.png"
@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--compare FILE", path, "set this earlier measurement beside the result")
     add("--estimate", bool, "run nothing, and project a card's limit from counted work")
     add("--card", CARDS, f"whose limit (default: this GPU's; {DEFAULT_CARD} to estimate)")
-    loading.add_runtime(parser, shares_work=True)
+    options.add_runtime(parser, shares_work=True)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
         if args.estimate:
             keep(estimate(**options.keywords(args, estimate, Workload)))
         else:
-            with loading.runtime(args) as (device, dtype, group), Ranks(group).claimed(args.output):
+            with options.runtime(args) as (device, dtype, group), Ranks(group).claimed(args.output):
                 given = options.keywords(args, measure, Workload)
                 given |= {"device": device, "dtype": dtype, "group": group}
                 measure(**given, watch=lambda report: keep(report, Ranks(group).rank))

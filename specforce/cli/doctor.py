@@ -8,14 +8,13 @@ import torch
 from tqdm import tqdm
 
 from ..bench import Case, kernel_cases
-from ..bench.machine import backend_name, device_name, versions
-from ..bench.report import table
-from ..ops import attention_choice, tuning, tuning_record
-from ..ops.attention import hopper
-from ..ops.attention.cudnn import cudnn_problem
+from ..bench.report import backend_name, device_name, table, versions
+from ..ops import attention_choice, tuning
+from ..ops.attention import builtin
+from ..ops.attention.builtin import cudnn_problem
 from ..ops.backends import extension_problem, triton_problem
-from ..ops.fp8 import tensor_core_problem
-from ..tuner.report import findings
+from ..ops.linear import tensor_core_problem
+from ..tuner.choices import findings
 from . import options
 
 EXAMPLE = "TRITON_INTERPRET=1 specforce doctor    # checks the Triton kernels without a GPU"
@@ -30,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     problems = {"torch": None, "triton": triton_problem(device), "cuda": extension_problem(device)}
     rows = torch.zeros((1, 128, 2, 64), dtype=torch.bfloat16, device=device)
     problems["cudnn"] = cudnn_problem(rows, rows, rows)
-    problems["hopper"] = hopper.device_problem(device)  # only `tune` launches it, where a hang does no harm
+    problems["hopper"] = builtin.device_problem(device)  # only `tune` launches it, where a hang does no harm
     problems["fp8 tensor cores"] = tensor_core_problem(rows.view(128, 128), rows.dtype)
     plan = _plan(device)
     cases = [case for case in kernel_cases("small") if case.id.endswith("/100")]
@@ -64,15 +63,15 @@ def _state(backend: str) -> str:
 def _plan(device: torch.device) -> dict[str, Any]:
     """What the tuning record says, and what `auto` then runs at its last shape, or else at the 1.3B model's."""
     card = tuning.describe_card(device)
-    measurements = tuning_record.read_record(*card) if card else []
+    measurements = tuning.read_record(*card) if card else []
     if card and measurements:
-        notes = [f"tuning record: {tuning_record.record_path(card[0])}", *findings(measurements[-1].stored)]
+        notes = [f"tuning record: {tuning.record_path(card[0])}", *findings(measurements[-1].stored)]
     elif card:
         notes = ["no tuning record for this machine yet: the first video on a Hopper card makes one, as does `tune`"]
     else:
         notes = ["no tuning record, as there is no GPU"]
 
-    shape = measurements[-1].shape if measurements else tuning_record.Shape()
+    shape = measurements[-1].shape if measurements else tuning.Shape()
     cache = torch.empty((1, shape.keys, shape.heads, shape.head_dim), dtype=shape.torch_dtype, device=device)
     choices = []
     for lengths, kv_len in (("host", None), ("device", torch.full((1,), shape.keys, device=device))):

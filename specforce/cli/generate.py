@@ -8,8 +8,8 @@ from ..evaluation import read_calibration
 from ..jobs.generating import FORMATS, VIDEO_FILES, check_destination, write_videos
 from ..models.families import PRESETS
 from ..pipeline.policies import BEST_REFRESH, DEFAULT_POLICY, FIRST_LAYER, Policy
-from ..utils.inputs import read_tensor
-from . import loading, options
+from ..utils.files import read_tensor
+from . import options
 from .options import flags, path
 
 EXAMPLE = 'specforce generate --model longlive "a fox runs through snow" --frames 5s --mean-steps 2 -o out.mp4'
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--stability X", float, "and that of later steps")
     about = f"keep committed tokens' keys fresh: maps from `specforce fit-refresh`, or {FIRST_LAYER}"
     add("--refresh FILE", str, f"{about}. Without FILE, the model's own maps if any", nargs="?", const=BEST_REFRESH)
-    loading.add_arguments(parser, write_videos, decoder=True)
+    options.add_arguments(parser, write_videos, decoder=True)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         given["prompts"] = _embeddings(args.prompt_embeds)
     elif not args.prompts:
         given["prompts"] = [[options.prompt(text) for text in args.prompt or examples[:1]]]
-    options.show(args, loading.call(args, write_videos, **given))
+    options.show(args, options.call(args, write_videos, **given))
     return 0
 
 

@@ -10,7 +10,7 @@ from ..learning import fit_refresh, train_predictor, train_verifier
 from ..methods.predictors import KINDS
 from ..pipeline.policies import BEST_REFRESH, FIRST_LAYER
 from ..verifiers.learned import ARCHITECTURES
-from . import loading, options
+from . import options
 from .options import count, flags, positive
 
 
@@ -23,14 +23,14 @@ class Study:
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         self.own_flags(parser, flags(parser, self.function))
-        loading.add_arguments(parser, self.function, decoder=self.function in (calibrate, evaluate))
+        options.add_arguments(parser, self.function, decoder=self.function in (calibrate, evaluate))
 
     def run(self, args: argparse.Namespace) -> int:
         if self.function is evaluate:
             options.guard(args, *(file for pattern in WRITTEN_FILES for file in args.output.glob(pattern)))
         else:
             options.guard(args, args.output)
-        options.show(args, loading.call(args, self.function), f"saved to {args.output}")
+        options.show(args, options.call(args, self.function), f"saved to {args.output}")
         return 0
 
 

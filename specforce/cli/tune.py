@@ -4,11 +4,11 @@ import argparse
 from contextlib import closing
 
 from ..bench.report import Report
-from ..ops import attention_table, tuning, tuning_record
+from ..ops import tuning
 from ..ops.attention.builtin import KERNEL_HEADS
 from ..ops.backends import triton_problem
-from ..ops.tuning_record import Shape
-from ..tuner.report import as_text
+from ..ops.tuning import Shape
+from ..tuner.choices import as_text
 from ..tuner.session import tune
 from ..tuner.trial import PASSED
 from ..utils.files import check_output, write_json
@@ -48,8 +48,8 @@ def run(args: argparse.Namespace) -> int:
             for record in records:
                 if args.table:
                     entries = record["choices"]["attention_table"]
-                    write_json(args.table, {**attention_table.FORMAT, "card": card[0], "entries": entries})
+                    write_json(args.table, {**tuning.TABLE_FORMAT, "card": card[0], "entries": entries})
     finally:
         if record is not None:
-            options.show(args, Report(record, as_text), f"\nsaved to {tuning_record.record_path(card[0])}")
+            options.show(args, Report(record, as_text), f"\nsaved to {tuning.record_path(card[0])}")
     return 0 if record and any(result["outcome"] == PASSED for result in record["results"].values()) else 1

@@ -10,14 +10,11 @@ from typing_extensions import Unpack
 
 from ..ops.checks import FLOATS, check_int, check_type
 from .attention import resolve_kernels
-from .config import EngineConfig, EngineOptions, VideoOptions
+from .config import EngineConfig, EngineOptions, VideoOptions, Window
 from .generator import Generator, traits_of
-from .history import Conditioning
+from .history import Conditioning, Ring
 from .layout import Layout, with_graphs
-from .prompts import Prompts, by_chunk, check_batch, check_prompts, check_tensor
-from .request import Request
-from .ring import Ring
-from .window import Window
+from .request import Prompts, Request, by_chunk, check_batch, check_prompts, check_tensor
 
 DEFAULT_GRID = (30, 52)  # the tokens of 480x832
 MAX_SIDE = 1 << 16  # latents

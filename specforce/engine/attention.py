@@ -5,15 +5,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops.attention.builtin import CUDNN, HOPPER, TORCH, TRITON
-from ..ops.attention.dispatch import check_kernel
-from ..ops.attention.registry import KERNELS, AttentionKernel, find_kernel
-from ..ops.attention.select import choose
-from ..ops.attention_table import BUCKET
+from ..ops.attention.builtin import CUDNN, HOPPER, TORCH, TRITON, check_kernel
+from ..ops.attention.registry import KERNELS, AttentionKernel, choose, find_kernel
 from ..ops.backends import pick_backend
+from ..ops.tuning import BUCKET
 from .generator import Generator, traits_of
-from .segments import OPS, AttentionPlan, Segment
-from .tokens import on_device
+from .segments import OPS, AttentionPlan, Segment, on_device
 
 if TYPE_CHECKING:
     from .layout import Layout

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops.int8_cache import INT8_MAX, Int8Store, saturate
-from ..ops.rope import rotate
+from ..ops.kv_cache import rotate
 from .attention import attend_rows
 from .segments import OPS, Segment, SinkRotation
 

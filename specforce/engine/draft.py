@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from .schedule import Step
-from .tokens import ActiveTokens, StepOutput, packed, to_latents
+from .config import Step
+from .segments import ActiveTokens, StepOutput, packed, to_latents
 from .video import Video
 
 Noise = Callable[[int], Tensor]  # noise(k): the tokens [B, N, 4C] that make the input of step k + 1

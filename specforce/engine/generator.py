@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.checks import check_int
-from ..ops.rope import BASE
+from ..ops.kv_cache import BASE
 
 if TYPE_CHECKING:
     from .history import History

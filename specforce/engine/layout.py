@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from ..ops.attention_table import BUCKET, bucket
 from ..ops.backends import kernels
 from ..ops.linear import has_hooks, is_plain
-from ..ops.tuning import tuning_for
+from ..ops.tuning import BUCKET, bucket, tuning_for
 from .attention import Kernels
+from .config import Window
 from .generator import Generator, Traits
-from .window import Window
 
 if TYPE_CHECKING:
     from .history import History

@@ -9,10 +9,8 @@ from torch import Tensor
 
 from .config import EngineConfig
 from .history import Conditioning, Track, last_frames
-from .passes import Pass
-from .runner import Runner
-from .segments import Segment
-from .tokens import ActiveTokens, StepOutput, first_tokens, packed
+from .runner import Pass, Runner
+from .segments import ActiveTokens, Segment, StepOutput, first_tokens, packed
 from .workspace import release
 
 

@@ -24,8 +24,7 @@ from ..speculative import SpeculativeForcing
 from ..utils.files import replacing
 from ..verifiers import FixedDepths
 from .calibration import later_steps
-from .metrics import Fidelity, Quality, drift
-from .same_history import SameHistory, shuffled
+from .metrics import Fidelity, Quality, SameHistory, drift, shuffled
 
 DENSE = "every step"
 Figures = dict[str, dict[str, Any]]  # by row and name

@@ -19,11 +19,11 @@ from ..pipeline import Pipeline
 from ..pipeline.policies import BEST_REFRESH, DEFAULT_POLICY, Policy, source_file
 from ..pipeline.writing import check_video_output
 from ..speculative import SpeculativeForcing
-from ..utils.inputs import content_digest
+from ..utils.files import content_digest
 from . import metrics, summary
 from .calibration import Calibrator, check_mean_steps
 from .comparison import DENSE, Comparison, Figures, Row, uniform_label
-from .same_history import SameHistory
+from .metrics import SameHistory
 
 LEVELS = (1.7, 2.5)
 CALIBRATION_SEEDS = 100_000  # after the evaluation's own

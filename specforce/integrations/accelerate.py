@@ -10,14 +10,13 @@ from torch import Tensor
 
 from ..engine.arguments import check_request
 from ..engine.attention import resolve_kernels
-from ..engine.schedule import Schedule
-from ..engine.window import Window
+from ..engine.config import Schedule, Window
 from ..engine.workspace import free_workspaces
 from ..generation import as_method, collect, start_stream
 from ..models import load_model
 from ..models.wan.network import Wan
 from ..ops.checks import FLOATS, check_dtype, check_shape
-from ..refresh.kv_refresh import KVRefresh
+from ..refresh import KVRefresh
 from ..verifiers import FixedBudget, TrainingFree, Verifier
 from . import settings
 

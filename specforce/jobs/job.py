@@ -1,15 +1,98 @@
-"""One video to make: its prompts, its seed and its name."""
+"""The videos to make: prompts from a file, and each video's prompts, seed and name."""
 
+import csv
 import hashlib
+import io
+import json
 import re
 import sys
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from ..utils.files import read_bytes
+
+MAX_BYTES = 64 << 20
+MAX_LINES = 1_000_000
+MAX_CHARACTERS = 100_000  # of one prompt, of which a text encoder reads a few thousand
+COLUMNS = ("prompt", "prompts", "caption")
+SETTINGS = re.compile("image|video_?(path|file)|pose|action|seed|frames|negative|switch")  # in a column's or key's name
+Entries = Iterator[tuple[str, Any]]  # each video's place in the file, and its text or JSON
 MAX_NAME_BYTES = 220
+
+
+def read_prompts(path: Path) -> list[list[str]]:
+    """Each video's prompts, in the order of its switches."""
+    data = read_bytes(path, MAX_BYTES)
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} must be text in UTF-8 or UTF-16; byte {error.start} is not") from None
+    text = re.sub(r"\r\n?", "\n", text).replace("\ufeff", "").rstrip("\x1a")
+    if "\0" in text or text.count("\n") > MAX_LINES:
+        raise ValueError(f"{path} must be text of at most {MAX_LINES:,} lines, with no zero bytes")
+    videos = [_prompts(entry, f"{path}, {place}") for place, entry in _entries(text, path)]
+    if not videos:
+        raise ValueError(f"{path} holds no prompt")
+    return videos
+
+
+def _entries(text: str, path: Path) -> Entries:
+    suffix = path.suffix.lower()
+    if isinstance(whole := _json(text), list | dict):
+        return ((f"entry {n}", entry) for n, entry in enumerate(whole if isinstance(whole, list) else [whole], 1))
+    first = re.search(r"(?m)^(?!# )[ \t]*\S.*", text)  # a column may be named #
+    for delimiter in ",;\t":
+        if first and set(COLUMNS) & {name.strip('" ') for name in first[0].lower().split(delimiter)}:
+            return _rows(text, delimiter, path)
+    if suffix in (".csv", ".tsv"):
+        raise ValueError(f"{path} must start with a header that names a column prompt or caption")
+    lines = [(f"line {n}", line.strip()) for n, line in enumerate(text.split("\n"), 1)]
+    lines = [(place, line) for place, line in lines if line and not line.startswith("#")]
+    json_start = "" if suffix in (".jsonl", ".json") else r'\{\s*"|[{[]$'
+    return ((place, _json(line) if re.match(json_start, line) else line) for place, line in lines)
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _rows(text: str, delimiter: str, path: Path) -> Entries:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows = (row for row in reader if "".join(row).strip() and not row[0].startswith("# "))
+    try:
+        header = next(rows)
+        for row in rows:
+            if "".join(row[len(header) :]).strip():
+                raise csv.Error(f"it has more cells than the header; put quotes around text with {delimiter!r}")
+            yield f"line {reader.line_num}", dict(zip(header, row, strict=False))
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
+
+
+def _prompts(entry: Any, place: str) -> list[str]:
+    if isinstance(entry, dict):
+        entry = {name.strip().lower(): value for name, value in entry.items()}
+        _refuse_settings(entry, place)
+        named = [entry[name] for name in COLUMNS if name in entry]
+        entry = named[0] if len(named) == 1 else None
+    prompts = entry if isinstance(entry, list) else [entry]
+    if not (prompts and all(isinstance(text, str) and text.strip() for text in prompts)):
+        raise ValueError(f'{place} must hold one prompt, or valid JSON like {{"prompts": ["first", "second"]}}')
+    if (longest := max(map(len, prompts))) > MAX_CHARACTERS:
+        raise ValueError(f"{place}: a prompt must have at most {MAX_CHARACTERS:,} characters; got {longest:,}")
+    return [text.strip() for text in prompts]
+
+
+def _refuse_settings(names: Iterable[str], place: str) -> None:
+    if name := next(filter(SETTINGS.search, names), None):
+        raise ValueError(f"{place} sets {name}, which only a flag can, for all videos alike; remove it from the file")
 
 
 class Job(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ..parallel.exchange import all_values, check_same
+from ..parallel import all_values, check_same
 from ..utils.files import claimed
 from ..utils.progress import tracked
 from .journal import Journal

@@ -1,7 +1,8 @@
 """A pipeline with the settings that all of a command's videos share."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..bench.machine import running_on
+from ..bench.report import running_on
 from ..engine.auxiliary import model_identity
 from ..engine.request import Request
 from ..generation import Result, Stream, check_result_fits, collect, start_stream
@@ -20,18 +21,53 @@ from ..pipeline import Pipeline
 from ..pipeline.policies import Policy
 from ..speculative import SpeculativeForcing
 from ..utils.description import weights_digest
-from ..utils.files import file_digest
-from ..utils.inputs import content_digest
+from ..utils.files import content_digest, file_digest
 from ..warmup import warm_up_for
 from .job import Job, make_jobs
 from .journal import IMPLIED, Journal
-from .prompt_cache import PromptCache
 from .ranks import Ranks
 
+GROUP = 32  # prompts for one visit of the text encoder to the GPU
+MAX_BYTES = 1 << 30  # of host memory: 256 prompts of the greatest length in 16 bits
 PathLike = str | os.PathLike[str]
 Prompts = Sequence[str | Sequence[str]]  # for each video, its prompt or those that follow one another in it
 FEWER_FRAMES = "ask for fewer --frames"
 BASE_PARTS = ("*encoder*", "tokenizer*", "vae", "google", "*.pth")  # a base folder may hold a generator too
+
+
+class PromptCache:
+    """`encode` gives each of some prompts its own embeddings. Those used least recently are dropped first."""
+
+    def __init__(self, encode: Callable[[Sequence[str]], list[Tensor]]) -> None:
+        self._encode = encode
+        self._embeds: OrderedDict[str, Tensor] = OrderedDict()
+        self._bytes = 0
+        self._expected: list[str] = []
+        self._positions: dict[str, int] = {}
+
+    def expect(self, prompts: Iterable[str]) -> None:
+        """Say which prompts will be asked for, in order."""
+        self._expected = list(dict.fromkeys(prompts))
+        self._positions = {prompt: position for position, prompt in enumerate(self._expected)}
+
+    def get(self, prompts: Sequence[str]) -> list[Tensor]:
+        """Their embeddings, on the CPU. If any must be encoded, so are those expected next."""
+        if missing := [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._embeds]:
+            group = self._group(missing)
+            for prompt, embeds in zip(group, self._encode(group), strict=True):
+                self._embeds[prompt] = embeds.cpu()
+                self._bytes += embeds.nbytes
+        for prompt in prompts:
+            self._embeds.move_to_end(prompt)
+        found = [self._embeds[prompt] for prompt in prompts]
+        while self._bytes > MAX_BYTES:
+            self._bytes -= self._embeds.popitem(last=False)[1].nbytes
+        return found
+
+    def _group(self, missing: list[str]) -> list[str]:
+        first = self._positions.get(missing[0], len(self._expected))
+        upcoming = [prompt for prompt in self._expected[first : first + GROUP] if prompt not in self._embeds]
+        return list(dict.fromkeys([*missing, *upcoming]))
 
 
 @dataclass(eq=False)

@@ -13,19 +13,18 @@ from ..bench.report import Report
 from ..dense_oracle import FreshKeys
 from ..engine.auxiliary import save_auxiliary
 from ..engine.cache import KVCache
+from ..engine.config import Schedule, Step
 from ..engine.draft import Noise
 from ..engine.generator import Generator
 from ..engine.request import Request
-from ..engine.schedule import Schedule, Step
-from ..engine.tokens import StepOutput
+from ..engine.segments import StepOutput
 from ..engine.video import Video
-from ..evaluation.same_history import SameHistory
+from ..evaluation.metrics import SameHistory
 from ..jobs.runner import JobRunner, PathLike, Prompts
 from ..method import Denoised, Method
 from ..ops.kv_refresh import read_unrotated
 from ..pipeline import Pipeline
-from ..refresh.kv_refresh import KVRefresh, check_can_refresh
-from ..refresh.maps import FORMAT, RefreshMaps, default_rank, feature_count, map_features
+from ..refresh import FORMAT, KVRefresh, RefreshMaps, check_can_refresh, default_rank, feature_count, map_features
 from ..speculative import SpeculativeForcing
 from ..utils.files import open_tensors, write_tensors
 from ..utils.memory import check_fits

@@ -5,7 +5,7 @@ from typing import cast
 from torch import Tensor
 
 from .. import ops
-from ..engine.tokens import packed
+from ..engine.segments import packed
 from ..engine.video import Video
 from ..models.shared import Network
 from .step_pattern import Step

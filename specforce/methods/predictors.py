@@ -13,8 +13,7 @@ from ..engine.auxiliary import AuxiliaryNetwork
 from ..engine.generator import Generator, PassOps
 from ..engine.request import Request
 from ..engine.video import Video
-from ..models.wan.config import WanConfig
-from ..models.wan.network import Block, Residual, Wan
+from ..models.wan.network import Block, Residual, Wan, WanConfig
 from . import parts
 from .catalogue import Entry, Parsers, add_entry, boolean
 from .step_pattern import State, Step, StepPatternMethod

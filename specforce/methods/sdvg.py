@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from ..engine.attention import resolve_kernels
+from ..engine.config import Schedule
 from ..engine.generator import Generator, traits_of
 from ..engine.layout import with_graphs
 from ..engine.request import Request
-from ..engine.schedule import Schedule
 from ..engine.video import Video
 from ..generation import as_method
 from ..method import Denoised, Method, Noise
 from ..ops.checks import check_type
 from ..rollout import start_video
+from ..utils.checks import need
 from ..utils.codec_output import DecodedSoFar
-from ..utils.extras import need
 from ..verifiers.base import Verifier, check_threshold
 from .catalogue import Entry, Target, Values, add_entry, find_function
 from .step_pattern import State

@@ -8,12 +8,12 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from ..engine.config import Schedule
+from ..engine.config import Step as ScheduleStep
 from ..engine.draft import Noise
 from ..engine.generator import Generator
 from ..engine.request import Request
-from ..engine.schedule import Schedule
-from ..engine.schedule import Step as ScheduleStep
-from ..engine.tokens import StepOutput
+from ..engine.segments import StepOutput
 from ..engine.video import Video
 from ..method import Denoised, Method, Sampler
 from ..models.shared import Network

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ops
-from ..engine.tokens import to_tokens
+from ..engine.segments import to_tokens
 from ..engine.video import Video
 from ..verifiers.base import check_threshold
 from . import parts

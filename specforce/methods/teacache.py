@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..engine.schedule import Schedule
+from ..engine.config import Schedule
 from ..engine.video import Video
 from ..method import Denoised, Noise
 from ..ops.checks import check_int

@@ -1,27 +1,52 @@
 """A family of models: all that the package needs of it beyond the engine's `Generator`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from ..engine.config import FOUR_STEPS, LONGLIVE, Schedule, Window
 from ..engine.generator import Generator
 from ..engine.history import Conditioning
-from ..engine.schedule import FOUR_STEPS, Schedule
-from ..engine.window import LONGLIVE, Window
 from ..verifiers import TrainingFree
-from .benchmark import Benchmark
 from .loading.hub import fetch_folder
 from .loading.sources import Weights
 from .units import WAN, Units
 
+PROMPT_ROWS = 63  # of a benchmark's prompt: with the collapsed padding, 64 text keys
 Shapes = dict[str, list[int]]  # of a checkpoint's tensors, by name
 TextEncoder = Callable[[Sequence[str]], Tensor]
+
+
+class Terms(NamedTuple):
+    """What one token costs, in multiply-adds, which for a linear layer are its weights."""
+
+    block: int  # the linear layers of one block
+    embedding: int = 0
+    head: int = 0
+    once: int = 0  # in each chunk, whatever its steps
+    attentions: int = 1  # over the KV cache, in each block
+    prefix_keys: int = 0  # which those also see
+    text_keys: int = 0  # of cross-attention
+    memory_pass: bool = False  # the whole history is encoded again for each chunk, in place of a clean pass
+
+
+class Benchmark(NamedTuple):
+    """shapes:  configs by name, for random weights
+    frames:  a clip's least latent frames, by default
+    plain_chunks:  from (model, prompt, frames, size, window, conditioning, wrap) to the latents that `stream` gives
+                   with seed 0 and no verifier, in plain PyTorch. It calls its blocks through `wrap(function)`
+    """
+
+    shapes: Mapping[str, Any] = {}
+    terms: Callable[[Any], Terms] = lambda config: Terms(block=12 * config.dim**2)
+    frames: int = 21
+    plain_chunks: Callable[..., Iterator[Tensor]] | None = None
 
 
 class Decoder(Protocol):

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ..engine.generator import Generator
+from ..engine.history import Ring
 from ..engine.layout import Layout
-from ..engine.ring import Ring
 from ..engine.workspace import cache_bytes
 from ..utils.memory import free_bytes
 

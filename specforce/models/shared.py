@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..engine.generator import PassOps
 from ..ops.checks import MAX_WIDTH, check_int
-from ..ops.fp8 import Fp8Linear, tensor_core_problem
+from ..ops.linear import Fp8Linear, tensor_core_problem
 from ..utils.memory import check_fits
 
 MAX_LAYERS = 1024

@@ -5,16 +5,14 @@ frames, height and width. docs/kernels.md has every op's contract and limits.
 """
 
 from . import flops  # noqa: F401 (registers them)
-from .attention.api import active_attention, attention_choice, masked_attention, varlen_attention
+from .attention.api import active_attention, attention_choice, masked_attention, merge_attention, varlen_attention
 from .attention.builtin import register_attention
-from .attention.merge import merge_attention
 from .commit import Commit, commit, smooth_scores
 from .draft import draft_scores, draft_update
-from .kv_cache import kv_write, qk_rope_kv_write
+from .kv_cache import kv_write, qk_rope_kv_write, rope_angles
 from .kv_refresh import kv_refresh
 from .norm import residual_norm, rms_norm
 from .prope import project_heads, prope_kv_write
-from .rope import rope_angles
 from .rows import gather_rows, scatter_rows
 from .verify import spec_verify
 

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .backends import extension_problem, kernels, load_extension, pick_backend
+from .backends import extension_problem, kernels, load_extension, pick_backend, register
 from .checks import BOOL, FLOATS, Arguments
-from .registry import register
 
 RADIUS = 4
 MAX_TOKENS = 1 << 24  # in one video's chunk, which a single block of threads compacts

@@ -6,9 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backends import kernels, pick_backend
+from .backends import kernels, pick_backend, register
 from .checks import BOOL, FLOAT32, FLOATS, INDICES, Arguments, check_int, check_width
-from .registry import register
 
 LEAST_SCALE = 1e-6
 

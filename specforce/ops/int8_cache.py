@@ -14,13 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .attention import hopper
+from .attention import builtin
 from .attention.reference import MAX_LOGITS, host_lengths
-from .backends import kernels
-from .fp8 import E4M3, E4M3_MAX, LEAST_PEAK, OPS
-from .kv_cache import is_per_head, qk_rope_torch
-from .registry import like_first, register
-from .rope import frame_channels
+from .backends import kernels, like_first, register
+from .kv_cache import frame_channels, is_per_head, qk_rope_torch
+from .linear import E4M3, E4M3_MAX, LEAST_PEAK, OPS
 from .tuning import tuning_for
 
 INT8_MAX = 127
@@ -223,7 +221,7 @@ def _int8_attention(
 ) -> None:
     """q and out are [B, N, H, D]; or with `q_len`, [1, N, H, D] that holds video after video."""
     if backend == "triton":
-        hopper.launcher()(
+        builtin.launcher()(
             q, keys, values, out, q.shape[3] ** -0.5, kv_len=kv_len, q_len=q_len, packed=q_len is not None,
             tiles=tuning_for(q.device).int8_tiles, k_scale=key_scale, v_scale=value_scale,
         )  # fmt: skip

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from .backends import register
 from .checks import BOOL, FLOAT32, FLOATS, INDICES, Arguments
-from .registry import register
-from .rope import rotate
+from .kv_cache import rotate
 
 MAX_RANK = 256  # the kernel keeps a tile's low-rank values in registers
 

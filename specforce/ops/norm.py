@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .backends import like_first, register
 from .checks import FLOATS, INDICES, Arguments, check_width
-from .registry import like_first, register
 
 MAX_RUNS = 8
 

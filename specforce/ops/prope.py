@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .backends import register
 from .checks import FLOAT32, FLOATS, INDICES, Arguments, check_width
-from .kv_cache import kv_write_torch
+from .kv_cache import kv_write_torch, rotate
 from .norm import rms_norm_torch
-from .registry import register
-from .rope import rotate
 
 
 def prope_kv_write(

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from .backends import register
 from .checks import INDICES, Arguments, check_same
-from .registry import register
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .backends import register
 from .checks import FLOATS, INDICES, Arguments, check_int
-from .registry import register
 
 MAX_DRAFT = 255
 MAX_VOCABULARY = 1 << 30

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..engine.window import Window
+from ..engine.config import Window
 from ..models.families import add_family
 from ..models.family import Family, Parts, Preset
 from ..models.units import Units

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ..models.units import Units
-from ..utils.extras import VIDEO, need
+from ..utils.checks import VIDEO, need
 from ..utils.files import check_no_pointer
 
 MAX_READ_FRAMES = 1024

@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from ..engine.arguments import blank_request
+from ..engine.config import Schedule, Window
 from ..engine.request import Request
-from ..engine.schedule import Schedule
-from ..engine.window import Window
 from ..engine.workspace import free_workspaces
 from ..generation import Options, Result, Stream, check_result_fits, collect, prepare, start_stream
 from ..method import Method
@@ -28,8 +27,8 @@ from ..models.loading.lora import Loras
 from ..models.loading.sources import Source
 from ..models.offloading import OffloadedEncoder, video_bytes
 from ..serving import Engine
+from ..utils.checks import check_keywords
 from ..utils.codec_output import to_pixels
-from ..utils.keywords import check_keywords
 from ..utils.memory import check_fits, usable_device
 from ..verifiers import Learned, Verifier
 from . import demo as demo  # importing it adds its presets

@@ -25,9 +25,8 @@ from ..methods.catalogue import (
     find_entry,
     find_function,
 )
-from ..refresh.kv_refresh import KVRefresh
-from ..utils.files import file_digest
-from ..utils.inputs import content_digest
+from ..refresh import KVRefresh
+from ..utils.files import content_digest, file_digest
 from ..verifiers import ChunkWise, FixedBudget, Verifier
 from .pipeline import Pipeline
 

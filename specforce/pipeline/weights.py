@@ -4,13 +4,12 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from ..engine.window import Window
+from ..engine.config import Window
 from ..models.families import PRESETS
 from ..models.family import Family, Preset
-from ..models.loading.folders import model_files
 from ..models.loading.hub import fetch_file, fetch_folder
 from ..models.loading.lora import Lora, Loras, as_loras, open_lora
-from ..models.loading.sources import ADAPTERS, GENERATORS, Source, Weights
+from ..models.loading.sources import ADAPTERS, GENERATORS, Source, Weights, model_files
 
 NO_LORA = "none"  # among the LoRAs, it leaves the preset's own out
 

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..utils.extras import VIDEO, need
+from ..utils.checks import VIDEO, need
 from ..utils.signals import uninterrupted
 
 SUFFIXES = (".gif", ".mp4")

@@ -15,12 +15,12 @@ from ..engine.arguments import blank_request, check_request
 from ..engine.config import EngineOptions
 from ..engine.generator import Generator
 from ..engine.history import Conditioning
-from ..engine.prompts import Prompts
+from ..engine.request import Prompts
 from ..generation import MethodOptions, pop_method
 from ..ops.checks import check_int
 from ..rollout import Chunk, inference
+from ..utils.checks import check_keywords
 from ..utils.files import check_output
-from ..utils.keywords import check_keywords
 from ..utils.signals import uninterrupted
 from ..warmup import warm_up_mixes
 from .batches import NO_ROW, Batches, LiveStream, ReadAhead, StreamTable

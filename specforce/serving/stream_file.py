@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..engine.config import MAX_FRAMES
 from ..engine.request import Request
 from ..engine.runner import Runner
-from ..engine.window import MAX_FRAMES
 from ..method import Method
 from ..rollout import Chunk
 from ..utils.codec_output import DecodedSoFar

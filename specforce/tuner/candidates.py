@@ -1,21 +1,216 @@
-"""The candidates for a card, the most valuable first."""
+"""What the tuner tries: each candidate, and the call that checks and times it."""
 
+import importlib
 import importlib.util
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from ..ops.attention.hopper import HEAD_DIMS
-from ..ops.attention.select import MAX_SPLITS, rank_splits
-from ..ops.attention_table import BUCKET, FEW_ROWS, bucket
-from ..ops.tuning_record import Shape
+from ..bench import references
+from ..bench.cases import Maker, filled_store
+from ..ops.attention import builtin
+from ..ops.attention.builtin import HEAD_DIMS
+from ..ops.attention.registry import MAX_SPLITS, rank_splits
+from ..ops.backends import kernels
+from ..ops.linear import Fp8Linear, tensor_core_problem
+from ..ops.tuning import BUCKET, FEW_ROWS, Shape, bucket
 from ..triton_kernels import target
-from ..triton_kernels.attention.tiles import FOR_FEW, FOR_HOPPER, FOR_MANY, HopperTiles, Tiles, pick_tiles
-from . import calls
-from .trial import Candidate
+from ..triton_kernels.attention.plan import FOR_FEW, FOR_HOPPER, FOR_MANY, HopperTiles, Tiles, pick_tiles
+from .trial import Call, Candidate, UnavailableError
 
+EDGE_LENGTHS = (0, 1, 128, 129)  # of the keys: none, and both sides of a tile
+EIGHT_BIT_TOLERANCE = 6e-2  # rounding one operand to e4m3 costs 2.7 %, and two 3.7 %
+RIVALS: dict[str, tuple[str, str, dict[str, Any]]] = {  # each one's module, function and fastest options
+    "FlashAttention-2": ("flash_attn", "flash_attn_func", {}),
+    "FlashAttention-3": ("flash_attn_interface", "flash_attn_func", {"num_splits": 0}),
+    "FlashAttention-4": ("flash_attn.cute", "flash_attn_func", {"num_splits": 0}),
+    "SageAttention": ("sageattention", "sageattn", {"tensor_layout": "NHD"}),
+}
 WIDEST_HEAD = 128  # tiles that fit it fit every model, so only such heads try others than the defaults
 KERNELS = {"FlashAttention-3": "flash"}  # the record's name for a rival, where it is not its own
+
+
+class _Attention:
+    """Seeded q, k and v, and calls of an attention kernel on them."""
+
+    def __init__(self, shape: Shape, device: torch.device) -> None:
+        make = Maker(0, device, shape.torch_dtype)
+        self.shape = shape
+        self.ints = make.integers
+        self.q = make.normal(1, shape.rows, shape.heads, shape.head_dim)
+        self.k, self.v = make.caches(shape.keys, shape.heads, shape.head_dim).values()
+        self.scale = shape.head_dim**-0.5
+
+    def expected(self, q: Tensor, **options: Any) -> Tensor:
+        return references.active_attention(q, self.k, self.v, **options)[0]
+
+    def timed(self, prepare: Callable[[Tensor], Callable[[], Tensor]], row_counts: Sequence[int]) -> Iterator[Call]:
+        """`prepare` makes the call for some rows of q, off the clock."""
+        expected = self.expected(self.q[:, : max(row_counts)])
+        for rows in row_counts:
+            yield Call(f"{rows} rows", prepare(self.q[:, :rows]), expected[:, :rows], timed_as=rows)
+
+    def ours(self, launch: Callable[..., None], row_counts: Sequence[int]) -> Iterator[Call]:
+        """With the key count on the device, as in the engine. `launch` takes q, `out` and `kv_len`."""
+
+        def attend(q: Tensor, kv_len: Tensor) -> Tensor:
+            out = q.new_empty(q.shape)
+            launch(q, out=out, kv_len=kv_len)
+            return out
+
+        q = self.q[:, : min(max(row_counts), BUCKET + 2)]
+        for keys in (keys for keys in EDGE_LENGTHS if keys < self.shape.keys):
+            yield Call(f"{keys} keys", partial(attend, q, self.ints(keys)), self.expected(q, kv_len=keys))
+        yield from self.timed(lambda q: partial(attend, q, self.ints(self.shape.keys)), row_counts)
+
+
+def triton_calls(shape: Shape, tiles: Any, row_counts: Sequence[int], device: torch.device) -> Iterator[Call]:
+    from triton.runtime.errors import OutOfResources
+
+    data = _Attention(shape, device)
+
+    def launch(q: Tensor, **options: Any) -> None:
+        try:
+            kernels().plain_attention(q, data.k, data.v, scale=data.scale, tiles=tiles, **options)
+        except OutOfResources as error:
+            raise UnavailableError(f"these tiles need more {error.name} than the card has") from None
+
+    return data.ours(launch, row_counts)
+
+
+def hopper_calls(
+    shape: Shape, tiles: Any, row_counts: Sequence[int], repeats: int, device: torch.device
+) -> Iterator[Call]:
+    """Every form in which `auto` would launch the kernel."""
+    _require(builtin.device_problem(device))
+    data = _Attention(shape, device)
+    launch = partial(builtin.launcher(), scale=data.scale, tiles=tiles)
+    yield from _with_races_and_a_graph(data.ours(partial(launch, k_cache=data.k, v_cache=data.v), row_counts), repeats)
+
+    q = data.q[:, : 2 * BUCKET + 2]
+    rows = q.shape[1]
+
+    def attend(k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        out = torch.zeros_like(q)
+        launch(q, k, v, out, **options)
+        return out
+
+    index = torch.arange(rows, dtype=torch.int32, device=device).flip(0)[None]
+    listed = data.expected(q)
+    listed[:, :1] = 0
+    run = partial(attend, data.k, data.v, q_len=data.ints(rows - 1), index=index)
+    yield Call("rows by index", run, listed)
+
+    keys = shape.keys // 2
+    bias = torch.full((2,), 5.0, device=device)
+    k, v = (torch.cat([x, x.flip(1)]) for x in (data.k, data.v))
+    videos = zip(q.split([rows // 3, rows - rows // 3], 1), k.split(1), v.split(1), strict=True)
+    packed = torch.cat([references.active_attention(*video, keys, None, bias)[0] for video in videos], 1)
+    lengths = {"kv_len": data.ints(keys, keys), "q_len": data.ints(rows // 3, rows - rows // 3)}
+    yield Call(
+        "two packed videos with a bias", partial(attend, k, v, **lengths, last_key_bias=bias, packed=True), packed
+    )
+
+
+def int8_calls(
+    shape: Shape, tiles: Any, row_counts: Sequence[int], repeats: int, device: torch.device
+) -> Iterator[Call]:
+    _require(builtin.device_problem(device))
+    data = _Attention(shape, device)
+
+    def launcher() -> Callable[..., None]:
+        store = filled_store(data.k, data.v, "triton")
+        cache = {"k_cache": store.keys[0], "v_cache": store.values[0]}
+        scales = {"k_scale": store.key_scale[0], "v_scale": store.value_scale[0]}
+        return partial(builtin.launcher(), **cache, **scales, scale=data.scale, tiles=tiles)
+
+    calls = [*_with_races_and_a_graph(data.ours(launcher(), row_counts), repeats)]
+    data.v = data.v + data.v[:, :1]  # sums that lose bits show only where they grow
+    *_, largest = data.ours(launcher(), [shape.rows])
+    calls.append(largest._replace(label="an offset in v", timed_as=None))
+    return (call._replace(tolerance=EIGHT_BIT_TOLERANCE) for call in calls)
+
+
+def cudnn_calls(shape: Shape, splits: dict[int, int], device: torch.device) -> Iterator[Call]:
+    """With these splits by row count. q is laid out beforehand, as the engine's cache write does that for nothing."""
+    data = _Attention(shape, device)
+    _require(builtin.cudnn_problem(data.q, data.k, data.v))
+
+    def prepare(q: Tensor) -> Callable[[], Tensor]:
+        copies = builtin.padded_copies(q, splits[q.shape[1]])
+        return partial(builtin.attend_copies, copies, data.k, data.v, data.scale, q.shape[1])
+
+    return data.timed(prepare, list(splits))
+
+
+def rival(name: str, device: torch.device) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    """Another library's attention on q, k and v [B, N or S, H, D]."""
+    module, function, options = RIVALS[name]
+    _require(None if device.type == "cuda" else f"{name} needs a CUDA device")
+    try:
+        attend = getattr(importlib.import_module(module), function)
+    except (ImportError, AttributeError) as error:
+        raise UnavailableError(f"{name} is not installed ({error})") from None
+    if name == "FlashAttention-4" and torch.cuda.get_device_capability(device)[0] not in (10, 11):
+        options = {}  # it splits the keys only on Blackwell
+
+    def call(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        result = attend(q, k, v, **options)
+        return result[0] if isinstance(result, tuple) else result  # some add the log-sum-exp
+
+    return call
+
+
+def rival_calls(shape: Shape, name: str, device: torch.device) -> Iterator[Call]:
+    attend = rival(name, device)
+    data = _Attention(shape, device)
+    for call in data.timed(lambda q: partial(attend, q, data.k, data.v), shape.row_counts):
+        yield call._replace(tolerance=EIGHT_BIT_TOLERANCE) if name == "SageAttention" else call
+
+
+def linear_calls(shape: Shape, is_fp8: bool, device: torch.device) -> Iterator[Call]:
+    """A block's projection to q, k and v. FP8 pays for quantising its rows, which the engine mostly fuses."""
+    make = Maker(0, device, torch.bfloat16)
+    width = shape.heads * shape.head_dim
+    plain = nn.Linear(width, 3 * width, device="meta")
+    plain.weight = nn.Parameter(make.normal(3 * width, width) / width**0.5)
+    plain.bias = nn.Parameter(make.normal(3 * width) / 10)
+    layer = Fp8Linear(plain) if is_fp8 else plain
+    _require(tensor_core_problem(plain.weight, torch.bfloat16))
+    x = make.normal(1, shape.rows, width)
+    expected = F.linear(x.double(), plain.weight.double(), plain.bias.double())
+    for rows in shape.row_counts:
+        call = Call(f"{rows} rows", partial(layer, x[:, :rows]), expected[:, :rows], timed_as=rows)
+        yield call._replace(tolerance=EIGHT_BIT_TOLERANCE) if is_fp8 else call
+
+
+def _with_races_and_a_graph(calls: Iterator[Call], repeats: int) -> Iterator[Call]:
+    """A race between a kernel's warps may show only now and then, so the largest call is repeated."""
+    *others, largest = calls
+    yield from others
+    yield largest._replace(repeats=repeats)
+    if largest.expected.is_cuda:
+        yield Call("in a CUDA graph", partial(_replayed, largest.run), largest.expected, repeats=0)
+
+
+def _replayed(run: Callable[[], Tensor]) -> Tensor:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = run()
+    out.fill_(math.nan)
+    graph.replay()
+    torch.cuda.synchronize()
+    return out
+
+
+def _require(problem: str | None) -> None:
+    if problem:
+        raise UnavailableError(problem)
 
 
 def candidates_for(shape: Shape, device: torch.device, sms: int) -> list[Candidate]:
@@ -32,10 +227,10 @@ def candidates_for(shape: Shape, device: torch.device, sms: int) -> list[Candida
         candidates += _cudnn(shape, sms)
         for dtype in ("bf16", "fp8"):
             name = f"linear {dtype}"
-            candidates.append(Candidate(name, name, {}, partial(calls.linear_calls, shape, dtype == "fp8")))
-        for name, (module, _, _) in calls.RIVALS.items():
+            candidates.append(Candidate(name, name, {}, partial(linear_calls, shape, dtype == "fp8")))
+        for name, (module, _, _) in RIVALS.items():
             if importlib.util.find_spec(module.partition(".")[0]):
-                candidates.append(Candidate(name, KERNELS.get(name, name), {}, partial(calls.rival_calls, shape, name)))
+                candidates.append(Candidate(name, KERNELS.get(name, name), {}, partial(rival_calls, shape, name)))
     if shape.head_dim == WIDEST_HEAD:
         for kernel in ("hopper", "int8") if is_hopper else ():
             candidates += [_gluon(kernel, shape, tiles, shape.row_counts) for tiles in FOR_HOPPER]
@@ -52,7 +247,7 @@ def few_candidates(shape: Shape, device: torch.device, sms: int) -> list[Candida
     return [
         _triton(shape, pick_tiles(_target(device, sms), rows[0], 2), rows),
         _gluon("hopper", shape, HopperTiles(), rows, repeats=100),
-        Candidate("cudnn", "cudnn", options, partial(calls.cudnn_calls, shape, splits)),
+        Candidate("cudnn", "cudnn", options, partial(cudnn_calls, shape, splits)),
     ]
 
 
@@ -67,12 +262,12 @@ def _target(device: torch.device, sms: int) -> target.Target:
 def _triton(shape: Shape, tiles: Tiles, row_counts: list[int]) -> Candidate:
     kernel = "triton few" if row_counts[0] <= FEW_ROWS else "triton many"
     name = f"{kernel} rows, {tiles.rows}x{tiles.keys}, {tiles.stages} stages"
-    return Candidate(name, kernel, tiles._asdict(), partial(calls.triton_calls, shape, tiles, row_counts))
+    return Candidate(name, kernel, tiles._asdict(), partial(triton_calls, shape, tiles, row_counts))
 
 
 def _gluon(kernel: str, shape: Shape, tiles: HopperTiles, row_counts: list[int], repeats: int = 1000) -> Candidate:
     name = f"{kernel}, {tiles.stages} stages{'' if tiles.turns else ', no turns'}"
-    make = calls.hopper_calls if kernel == "hopper" else calls.int8_calls
+    make = hopper_calls if kernel == "hopper" else int8_calls
     return Candidate(name, kernel, tiles._asdict(), partial(make, shape, tiles, row_counts, repeats))
 
 
@@ -82,7 +277,7 @@ def _cudnn(shape: Shape, sms: int) -> list[Candidate]:
     candidates = []
     for splits in dict.fromkeys([1, *promising[shape.rows], *range(2, MAX_SPLITS + 1)]):
         if row_counts := [rows for rows, best in promising.items() if splits in (1, *best)]:
-            make = partial(calls.cudnn_calls, shape, dict.fromkeys(row_counts, splits))
+            make = partial(cudnn_calls, shape, dict.fromkeys(row_counts, splits))
             candidates.append(Candidate(f"cudnn, split in {splits}", "cudnn", {"splits": splits}, make))
     return candidates
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from ..ops import tuning, tuning_record
-from ..ops.attention import hopper, select
-from ..ops.tuning_record import Measurement, Shape
+from ..ops import tuning
+from ..ops.attention import builtin, registry
+from ..ops.tuning import Measurement, Shape
 from ..utils.files import claimed, write_json
 from .choices import Result, choose
 from .trial import GRACE, HUNG, Candidate, Child
@@ -28,7 +28,7 @@ def tune(
 
     Earlier results for this shape stay until they are measured again, and the candidates that have none come first.
     """
-    path = tuning_record.record_path(card[0])
+    path = tuning.record_path(card[0])
     path.parent.mkdir(parents=True, exist_ok=True)
     with claimed(path):
         try:
@@ -55,7 +55,7 @@ def tune_once(device: torch.device, dtype: torch.dtype, heads: int, head_dim: in
     this much work or more. A trial that fails is recorded too, so it is not repeated.
     """
     card = tuning.describe_card(device)
-    if card is None or dtype.itemsize != 2 or head_dim not in hopper.HEAD_DIMS or hopper.device_problem(device):
+    if card is None or dtype.itemsize != 2 or head_dim not in builtin.HEAD_DIMS or builtin.device_problem(device):
         return
     shape = Shape(heads, head_dim, keys, rows, str(dtype).removeprefix("torch."))
     for known in (measurement.shape for measurement in _read(card)):
@@ -67,13 +67,13 @@ def tune_once(device: torch.device, dtype: torch.dtype, heads: int, head_dim: in
     candidates = few_candidates(shape, device, card[1])
     results = dict(_examine(candidates, device, TRIAL_SECONDS - GRACE, TRIAL_SECONDS))
     record = _record(card, shape, candidates, results, short=True)
-    path = tuning_record.record_path(card[0])
+    path = tuning.record_path(card[0])
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_json(path, record)
     except OSError as error:
         _tell(f"  the result serves this process alone ({error}); set SPECFORCE_CACHE to a writable folder")
-        tuning_record.UNSAVED[path] = record
+        tuning.UNSAVED[path] = record
     if record["untried"]:
         _tell("  the trial ran out of time; `specforce tune` tries the rest")
     _apply()
@@ -103,24 +103,24 @@ def _record(
     card: Card, shape: Shape, candidates: list[Candidate], results: dict[str, Result], short: bool
 ) -> dict[str, Any]:
     measurement = {
-        "machine": tuning_record.machine(*card),
+        "machine": tuning.machine(*card),
         "shape": shape._asdict(),
         "short": short,
         "choices": choose(results.values(), shape),
         "results": results,
         "untried": [candidate.name for candidate in candidates if candidate.name not in results],
     }
-    return tuning_record.with_measurement(tuning_record.record_path(card[0]), measurement)
+    return tuning.with_measurement(tuning.record_path(card[0]), measurement)
 
 
 def _read(card: Card) -> list[Measurement]:
     with warnings.catch_warnings(action="ignore"):  # they would only say to tune
-        return tuning_record.read_record(*card)
+        return tuning.read_record(*card)
 
 
 def _apply() -> None:
     tuning.tuning_for.cache_clear()
-    select.choose.cache_clear()
+    registry.choose.cache_clear()
 
 
 def _tell(text: str) -> None:

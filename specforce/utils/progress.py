@@ -1,13 +1,19 @@
-"""Progress of long work, on stderr."""
+"""Showing where the work is: a bar on stderr, and named ranges for Nsight and for torch's profiler."""
 
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
+
+import torch
 
 Item = TypeVar("Item")
 WORTH_TELLING = 20  # seconds
+# Is entered around each range, given its name. The benchmark times a chunk's steps so.
+RANGE_WATCHER: ContextVar[Callable[[str], AbstractContextManager[None]] | None] = ContextVar("watcher", default=None)
 
 
 def tracked(items: Iterable[Item], total: int | None, label: str, unit: str) -> Iterator[Item]:
@@ -24,3 +30,15 @@ def tracked(items: Iterable[Item], total: int | None, label: str, unit: str) -> 
             left = spent / done * (total - done)
             if left > WORTH_TELLING:
                 print(f"{label}: about {tqdm.format_interval(left)} more", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def named_range(name: str, device: torch.device) -> Iterator[None]:
+    with ExitStack() as ranges:
+        if device.type == "cuda":
+            ranges.enter_context(torch.cuda.nvtx.range("{}", name))
+        if torch.autograd._profiler_enabled():
+            ranges.enter_context(torch.profiler.record_function(name))
+        if watcher := RANGE_WATCHER.get():
+            ranges.enter_context(watcher(name))
+        yield

@@ -2,8 +2,7 @@
 
 from .ablations import ChannelVariance, ChunkWise, Oracle, TemporalDifference
 from .base import Draft, Verifier
-from .fixed_budget import FixedBudget
-from .fixed_depths import FixedDepths
+from .fixed import FixedBudget, FixedDepths
 from .learned import Learned
 from .training_free import TrainingFree
 

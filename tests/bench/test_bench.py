@@ -22,8 +22,8 @@ from specforce.bench.flops import chunk_flops
 from specforce.bench.rollouts import measure
 from specforce.bench.workload import ReplayedDepths, clustered_depths
 from specforce.engine.request import draw_noise
-from specforce.models.benchmark import PROMPT_ROWS
 from specforce.models.families import random_model
+from specforce.models.family import PROMPT_ROWS
 from specforce.models.wan.benchmark import plain_chunks
 from specforce.models.wan.tiny_decoder import TinyDecoder, random_weights
 from specforce.models.wan.vae import WanVae

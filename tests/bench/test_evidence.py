@@ -12,7 +12,7 @@ from support import ROOT, TINY, randn, save_folder, status
 from torch.utils.flop_counter import FlopCounterMode
 
 from specforce import Window, stream
-from specforce.bench import comparison, timing
+from specforce.bench import tables, timing
 from specforce.bench.flops import refresh_flops
 from specforce.bench.workload import ReplayedDepths, clustered_depths, random_refresh
 from specforce.engine.video import Video
@@ -104,7 +104,7 @@ def test_error_bars_shares_and_the_refreshs_time(monkeypatch, change_plain, caps
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     monkeypatch.setattr(Video, "step", taking(1, Video.step))
     change_plain(taking(1, torch.clone))
-    monkeypatch.setattr("specforce.refresh.kv_refresh.recompute_first_layer", taking(0.5, lambda *args: None))
+    monkeypatch.setattr("specforce.refresh.recompute_first_layer", taking(0.5, lambda *args: None))
     assert status(f"{SMALL} --refresh --card h100 -o new.json --compare {RELEASED}") == 0
     out = capsys.readouterr().out
     report = json.loads(Path("new.json").read_text())
@@ -140,7 +140,7 @@ def report_of(fps, error):
     ],
 )
 def test_a_change_counts_beyond_the_noise(old_error, fps, error, verdict):
-    (figure,) = comparison.compare(report_of(100, old_error), report_of(fps, error))["figures"]
+    (figure,) = tables.compare(report_of(100, old_error), report_of(fps, error))["figures"]
     assert figure["verdict"] == verdict
 
 
@@ -151,7 +151,7 @@ def test_a_change_counts_beyond_the_noise(old_error, fps, error, verdict):
 def test_a_report_that_cannot_be_compared_is_refused(change, message):
     Path("old.json").write_text(json.dumps(report_of(1, None) | change))
     with pytest.raises(ValueError, match=rf"old\.json .*{message}"):
-        comparison.read_report(Path("old.json"))
+        tables.read_report(Path("old.json"))
 
 
 @pytest.mark.parametrize("options", ["--precision fp8", "--attention int8"])

@@ -10,7 +10,7 @@ import sys
 import pytest
 from support import DEVICE, ROOT, thorough
 
-from specforce.tuner.calls import Shape
+from specforce.tuner.candidates import Shape
 from specforce.tuner.choices import choose
 
 FAKE_CARD = ROOT.parent / "shared/tools/fake-cuda/run"

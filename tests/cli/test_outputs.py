@@ -174,7 +174,7 @@ READERS = {  # each flag that makes a command read a file, and that file
 @pytest.mark.quick
 @pytest.mark.parametrize("command", READERS)
 def test_no_output_takes_the_place_of_an_input(command, capsys, monkeypatch):
-    monkeypatch.setattr("specforce.cli.loading.call", None)  # so that a missed one writes nothing
+    monkeypatch.setattr("specforce.cli.options.call", None)  # so that a missed one writes nothing
     Path("folder").mkdir()
     in_folder = (f"folder/{name}" for name in ("shard-1.safetensors", "config.json", "report.png", "00000-a.gif"))
     for name in ("in.safetensors", "in.gif", "adapter_config.json", "poses.npy", "intrinsics.npy", *in_folder):

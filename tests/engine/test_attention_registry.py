@@ -12,7 +12,7 @@ from specforce.engine import workspace
 from specforce.models.families import random_model
 from specforce.ops import tuning
 from specforce.ops.attention import registry
-from specforce.triton_kernels.attention.tiles import Tiles
+from specforce.triton_kernels.attention.plan import Tiles
 from specforce.verifiers import FixedDepths
 
 WINDOW = Window(2, 1, 5, relative=True)

@@ -7,9 +7,9 @@ from own_model import AttentionOnly, Config
 from support import DEVICE, assert_near, randn
 
 from specforce import Schedule, Window, generate, methods
-from specforce.engine.tokens import to_latents, to_tokens, token_positions
+from specforce.engine.segments import to_latents, to_tokens, token_positions
 from specforce.models import Traits
-from specforce.ops.rope import rope_angles, rotate
+from specforce.ops.kv_cache import rope_angles, rotate
 from specforce.verifiers import FixedDepths
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from specforce.ops import tuning
-from specforce.ops.attention import select
+from specforce.ops.attention import registry
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +19,7 @@ def a_card_without_a_record(monkeypatch, tmp_path):
         pytest.skip("needs a Hopper card")
     yield
     tuning.tuning_for.cache_clear()
-    select.choose.cache_clear()
+    registry.choose.cache_clear()
 
 
 @pytest.fixture

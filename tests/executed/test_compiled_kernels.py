@@ -8,11 +8,10 @@ from support.hard_inputs import HARD_INPUTS, hard_inputs
 
 from specforce import ops, triton_kernels
 from specforce.bench import cases, references
-from specforce.bench.cases import relative_error
-from specforce.bench.int8 import filled_store, int8_call
-from specforce.ops.attention import hopper
+from specforce.bench.cases import filled_store, int8_call, relative_error
+from specforce.ops.attention import builtin
 from specforce.triton_kernels import target
-from specforce.triton_kernels.attention.tiles import FOR_FEW, FOR_HOPPER, FOR_MANY
+from specforce.triton_kernels.attention.plan import FOR_FEW, FOR_HOPPER, FOR_MANY
 
 OPS = torch.ops.specforce
 LENGTHS, ROWS = [0, 1, 67, 300, 1030], [3, 130, 0, 65, 129]
@@ -55,7 +54,7 @@ def test_attention(under_two_schedules, sms, backend, rows):
 )
 def test_the_tiles_that_tuning_may_choose(under_two_schedules, sms, tiles):
     q, k, v, kv_len, q_len = ragged_inputs()
-    launch = hopper.launcher() if tiles in FOR_HOPPER else triton_kernels.plain_attention
+    launch = builtin.launcher() if tiles in FOR_HOPPER else triton_kernels.plain_attention
 
     def call():
         launch(q, k, v, out := torch.zeros_like(q), 128**-0.5, kv_len=kv_len, q_len=q_len, tiles=tiles)

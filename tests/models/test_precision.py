@@ -13,8 +13,8 @@ from specforce import Window, generate, load_model, open_video
 from specforce.bench.cases import relative_error
 from specforce.models.families import outline, random_model
 from specforce.models.shared import with_precision
-from specforce.models.wan.config import WanConfig
-from specforce.ops.fp8 import Fp8Linear
+from specforce.models.wan.network import WanConfig
+from specforce.ops.linear import Fp8Linear
 from specforce.verifiers import FixedDepths
 
 

@@ -9,9 +9,8 @@ from support.worldplay import TINY, checkpoint_of
 
 from specforce import load_model
 from specforce.models.families import outline, random_model
+from specforce.models.hy_worldplay.checkpoint import checkpoint_views, read_config
 from specforce.models.hy_worldplay.config import WorldPlayConfig
-from specforce.models.hy_worldplay.config_file import read_config
-from specforce.models.hy_worldplay.names import checkpoint_views
 
 CONFIG = {"heads_num": 2, "rope_dim_list": [4, 14, 14], "rope_theta": 300, "patch_size": [1, 1, 1], "_class_name": "x"}
 

@@ -11,12 +11,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from specforce import ops
 from specforce.bench import references
-from specforce.ops import attention_table
-from specforce.ops.attention import cudnn, select
+from specforce.ops import tuning
+from specforce.ops.attention import builtin, registry
 
 pytestmark = pytest.mark.quick
 ENTRY = {"rows": 128, "heads": 2, "head_dim": 64, "keys": 600, "backend": "cudnn", "splits": 3}
-TABLE = {**attention_table.FORMAT, "card": "a card", "entries": [ENTRY]}
+TABLE = {**tuning.TABLE_FORMAT, "card": "a card", "entries": [ENTRY]}
 
 
 def inputs(N, S, B=1, H=2):
@@ -36,7 +36,7 @@ def table(tmp_path, monkeypatch, as_a_card):
 def test_cudnn_with_padded_rows_and_split_keys(as_a_card, B, N, splits):
     q, k, v = inputs(N, 700, B)
     k[:, :100] *= 4  # so that the splits weigh very differently
-    got = cudnn.cudnn_attention(q, k[:, :600], v[:, :600], 0.125, splits)
+    got = builtin.cudnn_attention(q, k[:, :600], v[:, :600], 0.125, splits)
     assert got.is_contiguous() and as_a_card == [(B * splits, -(-N // 128) * 128, 600 // splits)]
     assert_near(got, *references.active_attention(q, k, v, 600))
 
@@ -60,7 +60,7 @@ def test_the_rule(as_a_card):
 @pytest.mark.parametrize("rows, uneven", [(4680, True), (1536, True), (1408, False), (2816, False)])
 def test_an_h100_splits_only_uneven_waves(rows, uneven):
     tiles = 12 * -(-rows // 128)
-    splits = select.rank_splits(tiles, 18720, 132)[0]
+    splits = registry.rank_splits(tiles, 18720, 132)[0]
     assert (splits > 1) == uneven and tiles * splits / (-(-tiles * splits // 132) * 132) > 0.9
 
 

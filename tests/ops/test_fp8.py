@@ -8,7 +8,7 @@ from torch import nn
 
 from specforce.bench import references
 from specforce.bench.cases import relative_error
-from specforce.ops.fp8 import Fp8Linear, Fp8Rows
+from specforce.ops.linear import Fp8Linear, Fp8Rows
 
 pytestmark = pytest.mark.quick
 OPS = torch.ops.specforce

@@ -11,8 +11,8 @@ from specforce import Window, generate, ops
 from specforce.bench import references
 from specforce.models.families import random_model
 from specforce.ops import tuning
-from specforce.ops.attention import hopper, select
-from specforce.triton_kernels.attention.tiles import HopperTiles
+from specforce.ops.attention import builtin, registry
+from specforce.triton_kernels.attention.plan import HopperTiles
 from specforce.verifiers import FixedDepths
 
 emulated = pytest.mark.skipif(DEVICE != "cpu", reason="looks into the emulator, which runs where there is no GPU")
@@ -96,7 +96,7 @@ def test_what_it_cannot_take_is_named(on_hopper):
 def test_other_devices_are_named(monkeypatch):
     with pytest.raises(RuntimeError, match=r"needs a Hopper card .* the tensors are on cpu"):
         check(*inputs([9], 5, 9))
-    problem = hopper.device_problem.__wrapped__
+    problem = builtin.device_problem.__wrapped__
     monkeypatch.setattr("specforce.ops.backends.triton_problem", lambda device: None)
     assert "unset TRITON_INTERPRET" in problem(torch.device("cuda"))
     monkeypatch.setattr("specforce.triton_kernels.INTERPRETED", False)
@@ -139,7 +139,7 @@ def test_auto_takes_it_only_from_a_record(on_hopper, as_a_card, monkeypatch):
     monkeypatch.setattr(tuning, "Tuning", record)
     monkeypatch.setattr(tuning, "describe_card", lambda device: None)
     tuning.tuning_for.cache_clear()
-    select.choose.cache_clear()
+    registry.choose.cache_clear()
     assert ops.attention_choice(q, k, v, kv_len).backend == "hopper"
     assert ops.attention_choice(q[:, :129], k, v, kv_len).backend == "triton"
     assert ops.attention_choice(q, strided(k), v, kv_len).backend == "triton"

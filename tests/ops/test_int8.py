@@ -11,11 +11,10 @@ from support.hard_inputs import HARD_INPUTS, hard_inputs
 
 from specforce import KVRefresh, Window, generate, open_video, ops, stream, warm_up
 from specforce.bench import references
-from specforce.bench.cases import relative_error
-from specforce.bench.int8 import INT8_TOLERANCE, filled_store, int8_call
+from specforce.bench.cases import INT8_TOLERANCE, filled_store, int8_call, relative_error
 from specforce.engine import workspace
 from specforce.models.families import random_model
-from specforce.ops.attention import hopper
+from specforce.ops.attention import builtin
 from specforce.ops.attention.registry import KERNELS
 from specforce.ops.int8_cache import Int8Store
 from specforce.verifiers import FixedDepths
@@ -249,7 +248,7 @@ def test_where_it_cannot_run_it_says_why(model, monkeypatch):
     q = randn(1, 3, 1, 32)
     with pytest.raises(ValueError, match="needs the engine's 8-bit cache"):
         ops.masked_attention(q, q, q, q[..., 0, 0] > 0, backend="int8")
-    monkeypatch.setattr(hopper, "device_problem", lambda device: "it needs another card")
+    monkeypatch.setattr(builtin, "device_problem", lambda device: "it needs another card")
     with pytest.raises(RuntimeError, match="attention='int8' cannot run: it needs another card"):
         stream(model, randn(1, 3, 10), size=SIZE, attention="int8", backend="triton")
     monkeypatch.setattr("specforce.engine.layout.graph_problem", lambda layout: None)

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from specforce import ops
 from specforce.bench import kernel_cases
 from specforce.bench.cases import WRITTEN
-from specforce.ops.registry import IMPLEMENTATIONS
+from specforce.ops.backends import IMPLEMENTATIONS
 
 CASES = {case.op: case for case in reversed(kernel_cases("small")) if case.id.endswith(("/100", "/11"))}
 ON_BACKENDS = [(op, name) for op, case in CASES.items() for name in case.backends if name in ("torch", "triton")]

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from support import ROOT, python, status, thorough
 from support.golden import needs_golden
 
-from specforce.parallel.exchange import deal
+from specforce.parallel import deal
 
 SMALL = "--size 16x16 --frames 6 --dtype float32 --json" + " --device cpu" * (torch.cuda.device_count() < 2)
 

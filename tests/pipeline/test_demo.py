@@ -16,9 +16,8 @@ from teacher_forcing import drafts, draw_clips
 from train_demo import save_model, train, with_fewer_layers
 
 from specforce import Pipeline, Schedule, generate, load_model
-from specforce.engine.tokens import to_latents
-from specforce.evaluation.metrics import psnr
-from specforce.evaluation.same_history import SameHistory
+from specforce.engine.segments import to_latents
+from specforce.evaluation.metrics import SameHistory, psnr
 from specforce.generation import as_method
 from specforce.methods import SDVG
 from specforce.pipeline.demo import HILL_WORDS, PAN_WORDS, SHIPPED, sprite_match

@@ -16,7 +16,7 @@ from support import DEVICE, assert_near, status, thorough
 
 from specforce import Pipeline, Window
 from specforce.models.families import PRESETS
-from specforce.models.lingbot.scene import EncodedImage
+from specforce.models.lingbot.family import EncodedImage
 from specforce.models.units import WAN
 from specforce.pipeline.media import read_image, read_video
 from specforce.pipeline.writing import video_writer

@@ -9,11 +9,11 @@ from support import DEVICE, status
 
 from specforce import Pipeline
 from specforce.engine.arguments import blank_request
-from specforce.jobs import prompt_cache
-from specforce.jobs.prompt_cache import PromptCache
+from specforce.jobs import runner
+from specforce.jobs.runner import PromptCache
 from specforce.models import offloading
 from specforce.models.families import outline
-from specforce.models.wan.config import WanConfig
+from specforce.models.wan.network import WanConfig
 from specforce.pipeline import pipeline
 
 SMALL = {"frames": 3, "size": (2, 2), "verifier": None}
@@ -91,8 +91,8 @@ def test_a_prompts_embeddings_do_not_depend_on_its_group(hub):
 
 
 def test_the_cache_encodes_ahead_and_stays_bounded(monkeypatch):
-    monkeypatch.setattr(prompt_cache, "GROUP", 3)
-    monkeypatch.setattr(prompt_cache, "MAX_BYTES", 4 * 8)
+    monkeypatch.setattr(runner, "GROUP", 3)
+    monkeypatch.setattr(runner, "MAX_BYTES", 4 * 8)
     groups = []
 
     def encode(prompts):

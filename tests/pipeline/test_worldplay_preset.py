@@ -11,7 +11,7 @@ from support import DEVICE, assert_near, randn, status
 from specforce import Pipeline, generate
 from specforce.models.families import PRESETS
 from specforce.models.hy_worldplay.encoders import covering
-from specforce.models.hy_worldplay.pose_path import poses_from_string
+from specforce.models.hy_worldplay.scene import poses_from_string
 from specforce.models.loading.hub import fetch_file
 from specforce.pipeline.media import read_image, read_video
 from specforce.utils.codec_output import to_frames

@@ -15,7 +15,7 @@ from specforce.bench import references
 from specforce.engine.auxiliary import model_identity, save_auxiliary
 from specforce.learning import refresh as fitting
 from specforce.models.families import random_model
-from specforce.refresh.maps import FORMAT, RefreshMaps
+from specforce.refresh import FORMAT, RefreshMaps
 from specforce.verifiers import FixedBudget, FixedDepths, Oracle, TrainingFree
 from specforce.world import Camera, Scene, poses_from_actions
 

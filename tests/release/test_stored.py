@@ -13,11 +13,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from stored import FIRST, SECOND
 
-from specforce.bench import comparison
-from specforce.bench.machine import device_name
-from specforce.bench.report import Report
+from specforce.bench import tables
+from specforce.bench.report import Report, device_name
 from specforce.jobs.journal import Journal
-from specforce.ops.attention_table import load_table
+from specforce.ops.tuning import load_table
 
 CPU = torch.device("cpu")
 
@@ -143,8 +142,8 @@ REPORTS = [
 def test_a_report_opens_whole(path):
     released = read(path)
     assert Report.load(path, released["format"]) == released
-    if released["format"] == comparison.FORMAT:
-        changes = comparison.compare(comparison.read_report(path), released)
+    if released["format"] == tables.FORMAT:
+        changes = tables.compare(tables.read_report(path), released)
         assert changes["figures"][0]["old_fps"] == released["plain"]["fps"]["whole_clip"]
         assert len(changes["figures"]) > len(released["runs"]) and not changes["unmatched"] and not changes["settings"]
 

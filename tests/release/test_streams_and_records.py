@@ -9,7 +9,7 @@ from stored import FIRST, SECOND, pattern
 
 from specforce import Engine, KVRefresh, Pipeline, Schedule, Window, load_model
 from specforce.models.wan.tiny_decoder import random_decoder
-from specforce.ops import tuning, tuning_record
+from specforce.ops import tuning
 from specforce.verifiers import FixedBudget, TrainingFree
 
 RELEASED = load_file(SECOND / "outputs.safetensors")
@@ -67,7 +67,7 @@ def test_a_tuning_record_is_applied(monkeypatch):
     record = json.loads((SECOND / "tuning-a-card.json").read_text())
     monkeypatch.setenv("SPECFORCE_CACHE", str(SECOND))
     monkeypatch.setattr(tuning, "describe_card", lambda device: ("a card", 8))
-    monkeypatch.setattr(tuning_record, "machine", lambda card, sms: record["machine"])
+    monkeypatch.setattr(tuning, "machine", lambda card, sms: record["machine"])
     applied = tuning.tuning_for.__wrapped__(torch.device("cpu"))
     assert applied.hopper_min_rows == {(torch.bfloat16, 128): 256}
     assert applied.few_row_tiles._asdict() == record["choices"]["few_row_tiles"]

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from specforce.specdec.draft_length import DraftLength
+from specforce.specdec.verifying import DraftLength
 
 COSTS = {  # of a pass with a draft of k tokens
     "flat": lambda k: 1 + k / 100,

@@ -8,7 +8,7 @@ from knowing import Knowing
 from support import DEVICE, thorough
 
 from specforce import specdec
-from specforce.specdec.target import DECODERS, FAMILIES
+from specforce.specdec.decoding import DECODERS, FAMILIES
 
 transformers = pytest.importorskip("transformers")
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES as LISTED  # noqa: E402

@@ -13,9 +13,9 @@ from support import DEVICE, DTYPES, ints, strided
 from specforce import ops, specdec
 from specforce.bench import references
 from specforce.specdec import verifying
-from specforce.specdec.draft_length import DraftLength
 from specforce.specdec.drafter import Source
 from specforce.specdec.training import glance
+from specforce.specdec.verifying import DraftLength
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])

@@ -15,7 +15,7 @@ from scipy import ndimage
 
 from specforce.bench.cases import TOLERANCES, relative_error
 from specforce.models import family_of
-from specforce.models.wan.config import WanConfig
+from specforce.models.wan.network import WanConfig
 
 ROOT = Path(__file__).resolve().parents[2]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -20,20 +20,20 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime import _allocation
 
 from specforce import generate, ops, speculative, warm_up
-from specforce.engine import draft, graphs, layout, request
+from specforce.engine import draft, layout, request, workspace
 from specforce.engine.arguments import check_request
 from specforce.engine.cache import TextCache
 from specforce.engine.runner import Runner
 from specforce.engine.video import Video
 from specforce.engine.workspace import Workspace
 from specforce.models.families import outline
-from specforce.models.wan.config import WanConfig
+from specforce.models.wan.network import WanConfig
 from specforce.ops import backends, tuning
-from specforce.ops.attention import cudnn
-from specforce.ops.attention.hopper import launcher
+from specforce.ops.attention import builtin
+from specforce.ops.attention.builtin import launcher
+from specforce.ops.backends import IMPLEMENTATIONS
 from specforce.ops.int8_cache import Int8Store
-from specforce.ops.registry import IMPLEMENTATIONS
-from specforce.triton_kernels.attention.tiles import HopperTiles
+from specforce.triton_kernels.attention.plan import HopperTiles
 from specforce.verifiers import FixedBudget, FixedDepths, TrainingFree
 
 SHARED_BYTES = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
@@ -132,7 +132,7 @@ def engine(driver):
     ops.commit(scores, mask, 0.3, backend="triton")
     q, cache = empty(1, 4680, 12, 128), empty(1, 18720, 12, 128)
     ops.kv_write(q, q, cache, cache, video.all_tokens.index, backend="triton")
-    cudnn.cudnn_attention(q, cache, cache, 0.1, splits=2)
+    builtin.cudnn_attention(q, cache, cache, 0.1, splits=2)
 
     ops.spec_verify(empty(8, 26, 256000), empty(8, 25, dtype=torch.int64), backend="triton")
 
@@ -289,8 +289,8 @@ def warm(driver, every_way=False):
     sys.modules["specforce.rollout"].inference = sys.modules["specforce.warmup"].inference = lambda model: (
         contextlib.nullcontext()
     )
-    cudnn.cudnn_problem = lambda q, k, v: None
-    plans, launch = set(), cudnn.launch
+    builtin.cudnn_problem = lambda q, k, v: None
+    plans, launch = set(), builtin.launch
 
     def planning(q, k, *args):
         if (q.shape, q.stride(), k.shape) not in plans:
@@ -306,7 +306,7 @@ def warm(driver, every_way=False):
             driver.events.append([driver.label, "capture"])
             return types.SimpleNamespace(replay=lambda: None)
 
-    cudnn.launch, graphs.Recorder = planning, Recorder
+    builtin.launch, workspace.Recorder = planning, Recorder
     model, prompt = meta_model(), empty(1, 20, 4096)
     switching = dict.fromkeys((0, 6, 9, 12, 18), prompt)
     for use_graphs in (True, False) if every_way else (True,):

@@ -15,7 +15,7 @@ import torch
 import triton
 from torch import Tensor
 
-from specforce.ops.attention import hopper
+from specforce.ops.attention import builtin
 
 MODULES = [f"specforce.triton_kernels.attention.{name}" for name in ("hopper_rings", "hopper_loop", "hopper")]
 
@@ -192,5 +192,5 @@ def install(monkeypatch: Any) -> Kernel:
     """Make the CPU pass for a Hopper card. The merge of the splits runs in Triton's interpreter."""
     kernel = Kernel()
     monkeypatch.setattr(f"{MODULES[-1]}.hopper_attention_kernel", kernel)
-    monkeypatch.setattr(hopper, "device_problem", lambda device: None)
+    monkeypatch.setattr(builtin, "device_problem", lambda device: None)
     return kernel

@@ -11,11 +11,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from specforce import Window, generate, stream
+from specforce import Window, generate, parallel, stream
 from specforce.engine import workspace
 from specforce.methods import MotionCache, TaylorSeer
 from specforce.models.families import random_model
-from specforce.parallel import exchange, sequence
 from specforce.verifiers import FixedDepths, Oracle, TrainingFree, Verifier
 from specforce.verifiers.learned import Head
 from specforce.world import Camera, Scene, poses_from_actions
@@ -46,8 +45,8 @@ class WithHead(Verifier):
 
 def same(group):
     model, world = (random_model(replace(config, **FOUR_HEADS), device=DEVICE) for config in (TINY, WORLD))
-    prompts, shares, attend = {0: randn(2, 3, 10), 6: randn(2, 4, 10)}, [], sequence.SharedPass.attend
-    sequence.SharedPass.attend = lambda self, layer, qkv, *rest: (
+    prompts, shares, attend = {0: randn(2, 3, 10), 6: randn(2, 4, 10)}, [], parallel.SharedPass.attend
+    parallel.SharedPass.attend = lambda self, layer, qkv, *rest: (
         shares.append(qkv.shape[1]) or attend(self, layer, qkv, *rest)
     )
     lonely = torch.ones(2, 9, 3, 3, dtype=torch.int64)
@@ -68,7 +67,7 @@ def same(group):
         assert_near(shared.latents, alone.latents, 1e-5)
     one, part = (space.cache.keys[0].numel() for space in workspace._idle[model])
     assert one == part * group.size()
-    rows = torch.tensor(exchange.all_values(shares, group, model.device))
+    rows = torch.tensor(parallel.all_values(shares, group, model.device))
     assert (rows.amax(0) - rows.amin(0)).max() == 1 and rows.min() == 0
 
     alone, shared = (generate(model, prompts, group=ranks, attention="int8", **usual) for ranks in (None, group))

@@ -5,8 +5,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+from specforce.models.hy_worldplay.checkpoint import checkpoint_views
 from specforce.models.hy_worldplay.config import WorldPlayConfig
-from specforce.models.hy_worldplay.names import checkpoint_views
 from specforce.world import PosedScene, PosePath, join_prompt
 from support import DEVICE, randn
 from support.golden import GOLDEN as WAN

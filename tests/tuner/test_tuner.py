@@ -12,12 +12,12 @@ from misbehaving import one_that
 from support import DEVICE, randn, status, thorough
 
 from specforce import ops
-from specforce.ops import tuning, tuning_record
-from specforce.ops.attention import hopper, select
-from specforce.ops.tuning_record import Shape
+from specforce.ops import tuning
+from specforce.ops.attention import builtin, registry
+from specforce.ops.tuning import Shape
 from specforce.triton_kernels import target
-from specforce.triton_kernels.attention.tiles import HopperTiles, Tiles
-from specforce.tuner import calls, candidates, session, trial, tune_once
+from specforce.triton_kernels.attention.plan import HopperTiles, Tiles
+from specforce.tuner import candidates, session, trial, tune_once
 from specforce.tuner.trial import Candidate, Verdict
 
 CARD = ("a card", 8)
@@ -56,16 +56,16 @@ def made_up(as_a_card, monkeypatch):
     real = candidates.candidates_for
     monkeypatch.setattr(candidates, "_target", lambda device, sms: target.Target(90, sms, 0))
     monkeypatch.setattr(candidates, "candidates_for", lambda shape, _, sms: real(shape, torch.device("cuda"), sms))
-    monkeypatch.setattr(hopper, "device_problem", lambda device: None)
+    monkeypatch.setattr(builtin, "device_problem", lambda device: None)
     monkeypatch.setattr(trial.Child, "examine", examine)
-    monkeypatch.setattr(tuning_record, "UNSAVED", {})
+    monkeypatch.setattr(tuning, "UNSAVED", {})
     return SimpleNamespace(verdicts=verdicts, tried=tried)
 
 
 def auto(rows, head_dim=128, dtype=torch.bfloat16, kv_len=None, heads=1, keys=240, reread=True):
     if reread:
         tuning.tuning_for.cache_clear()
-        select.choose.cache_clear()
+        registry.choose.cache_clear()
     q, cache = (torch.empty(1, n, heads, head_dim, dtype=dtype, device=DEVICE) for n in (rows, keys))
     return ops.attention_choice(q, cache, cache, kv_len).backend
 
@@ -209,9 +209,9 @@ def test_a_kernel_that_the_record_marks_wrong_never_runs(made_up, outcome):
 
 def test_a_second_shape_or_machine_keeps_the_first(made_up, monkeypatch):
     assert status(TUNE) == status(f"{TUNE} --head-dim 64") == 0
-    machine = tuning_record.machine
+    machine = tuning.machine
     with monkeypatch.context() as patch:
-        patch.setattr(tuning_record, "machine", lambda *card: machine(*card) | {"torch": "another"})
+        patch.setattr(tuning, "machine", lambda *card: machine(*card) | {"torch": "another"})
         assert status(TUNE) == 0
     assert (auto(128), auto(300), auto(128, head_dim=64)) == ("cudnn", "hopper", "cudnn")
 
@@ -264,7 +264,7 @@ def test_the_first_run_is_repeated_only_for_what_it_did_not_show(made_up, monkey
         made_up.tried.clear()
         first_run(**change)
         assert bool(made_up.tried) == is_tried, change
-    monkeypatch.setattr(hopper, "device_problem", lambda device: "another card")
+    monkeypatch.setattr(builtin, "device_problem", lambda device: "another card")
     made_up.tried.clear()
     first_run(head_dim=64)
     assert not made_up.tried
@@ -280,7 +280,7 @@ def test_an_unwritable_cache_costs_one_trial(made_up, monkeypatch, tmp_path, cap
 
 
 def test_a_trial_that_cannot_start_fails_no_job(as_a_card, monkeypatch, record_file):
-    monkeypatch.setattr(hopper, "device_problem", lambda device: None)
+    monkeypatch.setattr(builtin, "device_problem", lambda device: None)
     monkeypatch.setattr(sys, "executable", os.devnull)
     first_run()
     assert {result["outcome"] for result in json.loads(record_file.read_text())["results"].values()} == {"crashed"}
@@ -288,15 +288,15 @@ def test_a_trial_that_cannot_start_fails_no_job(as_a_card, monkeypatch, record_f
 
 def test_rivals_get_their_fastest_options(monkeypatch):
     seen = {}
-    for module, function, _ in calls.RIVALS.values():
+    for module, function, _ in candidates.RIVALS.values():
         attend = partial(lambda module, q, k, v, **options: seen.update({module: options}) or (q, None), module)
         monkeypatch.setitem(sys.modules, module, SimpleNamespace(**{function: attend}))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    assert [calls.rival(name, torch.device("cuda"))("q", "k", "v") for name in calls.RIVALS] == ["q"] * 4
+    assert [candidates.rival(name, torch.device("cuda"))("q", "k", "v") for name in candidates.RIVALS] == ["q"] * 4
     assert seen["flash_attn_interface"] == {"num_splits": 0} and seen["flash_attn.cute"] == {}
     monkeypatch.setitem(sys.modules, "sageattention", None)
     with pytest.raises(trial.UnavailableError, match="SageAttention is not installed"):
-        calls.rival("SageAttention", torch.device("cuda"))
+        candidates.rival("SageAttention", torch.device("cuda"))
 
 
 def test_a_table_is_written_and_outranks_the_record(made_up, record_file, tmp_path, monkeypatch):
@@ -325,7 +325,7 @@ def test_without_a_gpu_it_says_so(capsys, record_file):
 def test_the_record_is_in_the_users_cache(monkeypatch, tmp_path):
     monkeypatch.delenv("SPECFORCE_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert tuning_record.record_path("NVIDIA H100/x") == tmp_path / "specforce" / "tuning-nvidia-h100-x.json"
+    assert tuning.record_path("NVIDIA H100/x") == tmp_path / "specforce" / "tuning-nvidia-h100-x.json"
 
 
 def verdict_of(make, *arguments):
@@ -333,7 +333,7 @@ def verdict_of(make, *arguments):
     return trial.examine(Candidate("", "", {}, partial(make, shape, *arguments)), HERE)
 
 
-@pytest.mark.parametrize("make", [calls.hopper_calls, calls.int8_calls])
+@pytest.mark.parametrize("make", [candidates.hopper_calls, candidates.int8_calls])
 def test_the_gluon_kernels_pass_their_trials(on_hopper, make):
     on_hopper()
     verdict = verdict_of(make, HopperTiles(), [8], 1)
@@ -345,13 +345,17 @@ def test_a_kernel_that_is_wrong_at_one_length_is_rejected(monkeypatch, keys):
     def launch(q, k_cache, v_cache, out, scale, kv_len, tiles):
         out.copy_(ops.active_attention(q, k_cache, v_cache, kv_len, backend="torch") + (int(kv_len) == keys))
 
-    monkeypatch.setattr(hopper, "device_problem", lambda device: None)
-    monkeypatch.setattr(hopper, "launcher", lambda: launch)
-    verdict = verdict_of(calls.hopper_calls, None, [8], 1)
+    monkeypatch.setattr(builtin, "device_problem", lambda device: None)
+    monkeypatch.setattr(builtin, "launcher", lambda: launch)
+    verdict = verdict_of(candidates.hopper_calls, None, [8], 1)
     assert verdict.outcome == "wrong" and verdict.detail.startswith(f"{keys} keys")
 
 
 def test_the_other_candidates_pass_their_trials(as_a_card, monkeypatch):
-    monkeypatch.setattr(calls, "tensor_core_problem", lambda weight, dtype: None)
-    assert verdict_of(calls.cudnn_calls, {8: 2}).outcome == "passed" and as_a_card[0] == (2, 128, 68)
-    assert verdict_of(calls.linear_calls, True).outcome == verdict_of(calls.linear_calls, False).outcome == "passed"
+    monkeypatch.setattr(candidates, "tensor_core_problem", lambda weight, dtype: None)
+    assert verdict_of(candidates.cudnn_calls, {8: 2}).outcome == "passed" and as_a_card[0] == (2, 128, 68)
+    assert (
+        verdict_of(candidates.linear_calls, True).outcome
+        == verdict_of(candidates.linear_calls, False).outcome
+        == "passed"
+    )

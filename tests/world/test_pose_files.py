@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from specforce import Pipeline
-from specforce.models.hy_worldplay.pose_path import poses_from_string
+from specforce.models.hy_worldplay.scene import poses_from_string
 from specforce.world import Camera, PosePath, poses_from_actions
 
 pytestmark = pytest.mark.quick

@@ -12,7 +12,7 @@ from support import assert_near
 from support.worldplay import BAR, GOLDEN, golden_case, needs_golden, random_scene
 
 from specforce.models.hy_worldplay.memory import candidate_overlaps, recall
-from specforce.models.hy_worldplay.pose_path import poses_from_string, random_pose_string
+from specforce.models.hy_worldplay.scene import poses_from_string, random_pose_string
 from specforce.world import PosePath
 
 K = [[500, 0, 320], [0, 400, 240], [0, 0, 1]]

@@ -11,8 +11,8 @@ from support import DEVICE, WORLD, assert_near, naive_sampler, randn
 
 from specforce import Window, generate, stream, warm_up
 from specforce.models.families import family_of, random_model
+from specforce.models.lingbot.family import latent_size
 from specforce.models.lingbot.network import CameraBlock
-from specforce.models.lingbot.scene import latent_size
 from specforce.verifiers import FixedDepths
 from specforce.world import Camera, Scene, poses_from_actions, random_actions
 

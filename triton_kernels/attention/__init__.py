@@ -1,7 +1,7 @@
 """Flash attention against a KV cache. Read `plain.py` first: the other kernel does the same sums in another order.
 
 plain.py    the Triton kernel, for every card
-plan.py     how rows, heads and splits of the keys become programs; `jobs.py` is its host side, `tiles.py` its sizes
+plan.py     how rows, heads and splits of the keys become programs; `jobs.py` is its host side
 merge.py    joins the results of the splits
-hopper.py   the warp-specialised Gluon kernel for sm_90, with `hopper_loop.py` and `hopper_rings.py`
+hopper.py   the warp-specialised Gluon kernel for sm_90
 """

@@ -10,8 +10,7 @@ from torch import Tensor
 from .. import target
 from ..common import cdiv, power_of_two, strides
 from .merge import MERGE_ROWS, attention_merge_kernel
-from .plan import split_capacity
-from .tiles import Tiles
+from .plan import Tiles, split_capacity
 
 
 class Jobs:

@@ -8,8 +8,7 @@ from .. import target
 from ..common import IN_INTERPRETER, LOG2_E, at, dot, loop, narrow, store, strides
 from .jobs import Jobs
 from .merge import EMPTY_MAX, in_head, store_lse
-from .plan import find_rows, pick, plan, read_lengths
-from .tiles import Tiles, pick_tiles
+from .plan import Tiles, find_rows, pick, pick_tiles, plan, read_lengths
 
 
 @triton.jit

@@ -11,12 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...engine.config import FOUR_STEPS, Window
 from ...engine.request import draw_noise
-from ...engine.schedule import FOUR_STEPS
-from ...engine.tokens import to_latents, to_tokens, token_positions
-from ...engine.window import Window
-from ...ops.rope import rope_angles, rotate
-from ..benchmark import PROMPT_ROWS, Benchmark, Terms
+from ...engine.segments import to_latents, to_tokens, token_positions
+from ...ops.kv_cache import rope_angles, rotate
+from ..family import PROMPT_ROWS, Benchmark, Terms
 from .config import CHUNK, WorldPlayConfig
 from .memory import MEMORY_TIMESTEP, recall
 from .network import WorldPlay

@@ -11,20 +11,16 @@ from torch import Tensor
 from ...engine.arguments import check_size
 from ...utils.codec_output import to_pixels
 from ..family import Codec, Family, Parts, Preset, Shapes
-from ..loading.folders import WEIGHT_FILES, model_files
-from ..loading.sources import Weights
+from ..loading.sources import WEIGHT_FILES, Weights, model_files
 from ..poses import check_covers
 from ..units import Units
 from .benchmark import BENCHMARK
+from .checkpoint import checkpoint_views, read_config
 from .config import WorldPlayConfig
-from .config_file import read_config
-from .encoders import IMAGE_PARTS, TEXT_PARTS, HunyuanImageEncoder, HunyuanTextEncoder, covering
+from .encoders import IMAGE_PARTS, TEXT_PARTS, HunyuanImageEncoder, HunyuanTextEncoder, HunyuanVae, covering
 from .memory import WINDOW
-from .names import checkpoint_views
 from .network import WorldPlay
-from .pose_path import PosePath, random_pose_string
-from .scene import PosedScene
-from .vae import HunyuanVae
+from .scene import PosedScene, PosePath, random_pose_string
 
 HUNYUAN = Units(pixels=16, stride=4, fps=24)
 WORLDPLAY = Preset(

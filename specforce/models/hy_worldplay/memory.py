@@ -13,18 +13,15 @@ import torch
 from torch import Tensor
 
 from ...engine.cache import KVCache, Norm, TextCache
-from ...engine.config import EngineConfig
+from ...engine.config import LONGLIVE, EngineConfig, Window
 from ...engine.history import Conditioning, History, Track, frames_of
 from ...engine.layout import Layout
 from ...engine.request import Request
 from ...engine.runner import Runner
-from ...engine.segments import OPS, Segment
-from ...engine.tokens import on_device, packed, to_tokens, token_positions
-from ...engine.window import LONGLIVE, Window
+from ...engine.segments import OPS, Segment, on_device, packed, to_tokens, token_positions
 from ...ops.checks import check_shape
 from .config import CHUNK
-from .pose_path import PosePath
-from .scene import PosedScene
+from .scene import PosedScene, PosePath
 
 SINK = 4  # the video's first frames, which are always chosen
 RECENT = 12  # and so are its latest. One more chunk is chosen from those between, by the camera

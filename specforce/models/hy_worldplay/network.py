@@ -1,5 +1,6 @@
-"""The generator, on rows [1, N, width]. It holds weights only: a video's state comes with the pass."""
+"""The generator, on rows [1, N, width], and its prefix: the image's and the prompt's rows, which run once."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -7,11 +8,164 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...engine.generator import PassOps, Traits
+from ...ops.attention.reference import active_attention_torch
 from ...ops.linear import linear_float32
+from ...ops.norm import rms_norm_torch
 from ..shared import Network, Residual, attend
 from .config import WorldPlayConfig
 from .memory import RetrievedMemory
-from .prefix import BlockWeights, NumberEmbedder, Prefix
+
+WAVES = 128
+
+
+class NumberEmbedder(nn.Module):
+    """Of timesteps or of actions: from [T] to float32 [T, width]."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.first = nn.Linear(2 * WAVES, dim)
+        self.second = nn.Linear(dim, dim)
+
+    def forward(self, numbers: Tensor, dtype: torch.dtype) -> Tensor:
+        steps = torch.arange(WAVES, dtype=torch.float32, device=numbers.device)
+        angles = numbers.float()[:, None] * torch.exp(-math.log(10000) * steps / WAVES)  # float32, as in training
+        hidden = linear_float32(self.first, torch.cat([angles.cos(), angles.sin()], 1), dtype)
+        return linear_float32(self.second, F.silu(hidden), dtype)
+
+
+class BlockWeights(nn.Module):
+    """One stream's half of a block. Its output layer takes the results of so many `attentions`."""
+
+    def __init__(self, config: WorldPlayConfig, attentions: int) -> None:
+        super().__init__()
+        dim = config.dim
+        self.modulation = nn.Linear(dim, 6 * dim)
+        self.qkv = nn.Linear(dim, 3 * dim)
+        self.out = nn.Linear(attentions * dim, dim)
+        self.ffn_in = nn.Linear(dim, config.ffn_dim)
+        self.ffn_out = nn.Linear(config.ffn_dim, dim)
+        self.q_norm = nn.Parameter(torch.ones(config.head_dim))
+        self.k_norm = nn.Parameter(torch.ones(config.head_dim))
+
+
+REFINER_BLOCKS = 2
+WORDS, GLYPHS, VISION = range(3)  # the entries of `Prefix.kinds`
+
+
+class Norm(nn.LayerNorm):
+    """A class of our own, so that the engine does not take it for a user's code, which it would not capture."""
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """From [N, H, D] to [N, width]."""
+    return active_attention_torch(q[None], k[None], v[None], None, None, None, q.shape[2] ** -0.5)[0].flatten(1)
+
+
+class VisionProjection(nn.Module):
+    def __init__(self, config: WorldPlayConfig) -> None:
+        super().__init__()
+        self.first_norm = Norm(config.vision_dim)
+        self.first = nn.Linear(config.vision_dim, config.vision_dim)
+        self.second = nn.Linear(config.vision_dim, config.dim)
+        self.second_norm = Norm(config.dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.second_norm(self.second(F.gelu(self.first(self.first_norm(x)))))
+
+
+class GlyphProjection(nn.Module):
+    def __init__(self, config: WorldPlayConfig) -> None:
+        super().__init__()
+        self.norm = Norm(config.glyph_dim)
+        self.first = nn.Linear(config.glyph_dim, config.glyph_hidden_dim)
+        self.second = nn.Linear(config.glyph_hidden_dim, config.glyph_hidden_dim)
+        self.third = nn.Linear(config.glyph_hidden_dim, config.dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.third(F.gelu(self.second(F.gelu(self.first(self.norm(x))))))
+
+
+class RefinerBlock(nn.Module):
+    def __init__(self, config: WorldPlayConfig) -> None:
+        super().__init__()
+        dim = config.dim
+        self.heads = config.num_heads
+        self.gates = nn.Linear(dim, 2 * dim)
+        self.first_norm = Norm(dim, config.eps)
+        self.qkv = nn.Linear(dim, 3 * dim)
+        self.out = nn.Linear(dim, dim)
+        self.second_norm = Norm(dim, config.eps)
+        self.ffn_in = nn.Linear(dim, 4 * dim)
+        self.ffn_out = nn.Linear(4 * dim, dim)
+
+    def forward(self, x: Tensor, summary: Tensor) -> Tensor:
+        gate1, gate2 = self.gates(F.silu(summary)).chunk(2, 1)
+        q, k, v = self.qkv(self.first_norm(x)).unflatten(1, (3, self.heads, -1)).unbind(1)
+        x = x + gate1 * self.out(_attention(q, k, v))
+        return x + gate2 * self.ffn_out(F.silu(self.ffn_in(self.second_norm(x))))
+
+
+class Refiner(nn.Module):
+    def __init__(self, config: WorldPlayConfig) -> None:
+        super().__init__()
+        self.embed = nn.Linear(config.words_dim, config.dim)
+        self.time = NumberEmbedder(config.dim)
+        self.summary_in = nn.Linear(config.words_dim, config.dim)
+        self.summary_out = nn.Linear(config.dim, config.dim)
+        self.blocks: Sequence[RefinerBlock] = nn.ModuleList(RefinerBlock(config) for _ in range(REFINER_BLOCKS))  # type: ignore[assignment]
+
+    def forward(self, words: Tensor) -> Tensor:
+        summary = self.summary_out(F.silu(self.summary_in(words.mean(0, keepdim=True))))
+        summary = summary + self.time(words.new_zeros(1), words.dtype).to(words.dtype)
+        x = self.embed(words)
+        for block in self.blocks:
+            x = block(x, summary)
+        return x
+
+
+class Prefix(nn.Module):
+    """It takes one video at a time, as each has its own count of rows."""
+
+    def __init__(self, config: WorldPlayConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.kinds = nn.Parameter(torch.zeros(3, config.dim))
+        self.vision = VisionProjection(config)
+        self.glyphs = GlyphProjection(config)
+        self.words = Refiner(config)
+        self.blocks: Sequence[BlockWeights] = nn.ModuleList(BlockWeights(config, 1) for _ in range(config.num_layers))  # type: ignore[assignment]
+
+    def embed(self, prompt: Tensor, vision: Tensor) -> Tensor:
+        """The first block's input [N, width], from prompt [L, text_dim] and vision [V, vision_dim]."""
+        config = self.config
+        words, glyphs = (x[(x != 0).any(1)] for x in prompt.split([config.words_dim, config.glyph_dim], 1))
+        if not len(words):
+            raise ValueError(f"a prompt must have words, in its first {config.words_dim} columns; got only zeros")
+        if len(glyphs) > config.glyph_len:
+            raise ValueError(f"a prompt must have at most {config.glyph_len} rows of glyphs; got {len(glyphs)}")
+        dtype = self.kinds.dtype
+        parts = [
+            self.vision(vision.to(dtype)) + self.kinds[VISION],
+            self.glyphs(glyphs.to(dtype)) + self.kinds[GLYPHS],
+            self.words(words.to(dtype)) + self.kinds[WORDS],
+        ]
+        return torch.cat(parts)
+
+    def keys_and_values(self, x: Tensor, time: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each layer's [N, H, D], for the rows of `embed` and the embedding [1, width] of timestep 0."""
+        config = self.config
+
+        def modulated(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+            return F.layer_norm(x, (config.dim,), eps=config.eps) * (1 + scale) + shift
+
+        for block in self.blocks:
+            shift1, scale1, gate1, shift2, scale2, gate2 = block.modulation(F.silu(time).to(x.dtype)).chunk(6, 1)
+            q, k, v = block.qkv(modulated(x, shift1, scale1)).unflatten(1, (3, config.num_heads, -1)).unbind(1)
+            k = rms_norm_torch(k, block.k_norm, config.eps)
+            yield k, v
+            if block is not self.blocks[-1]:
+                x = x + gate1 * block.out(_attention(rms_norm_torch(q, block.q_norm, config.eps), k, v))
+                x = x + gate2 * block.ffn_out(F.gelu(block.ffn_in(modulated(x, shift2, scale2)), approximate="tanh"))
 
 
 class Block(BlockWeights):

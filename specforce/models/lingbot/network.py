@@ -8,15 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...engine.generator import Generator, Traits
-from ...engine.history import Conditioning
+from ...engine.history import Conditioning, Ring, Spans
 from ...engine.request import Request
-from ...engine.ring import Ring, Spans
 from ...engine.runner import Runner
-from ...engine.segments import Segment
-from ...engine.tokens import to_tokens
+from ...engine.segments import Segment, to_tokens
 from ...ops.checks import check_shape
-from ..wan.config import WanConfig
-from ..wan.network import Wan
+from ..wan.network import Wan, WanConfig
 
 RAY_CHANNELS = 384  # origin and direction, for each of a latent's 8x8 pixels
 

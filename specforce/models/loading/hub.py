@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ...utils.extras import VIDEO, need
+from ...utils.checks import VIDEO, need
 from ...utils.files import first_few
 
 

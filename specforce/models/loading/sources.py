@@ -15,17 +15,129 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.checks import FLOATS
-from ...utils.files import check_no_pointer, open_tensors
-from . import quantised
-from .folders import WEIGHT_FILES as WEIGHT_FILES
-from .folders import model_files
-from .names import wan_name
+from ...utils.files import check_no_pointer, open_tensors, read_json
 
+WRAPPERS = re.compile(r"(?<![^.])(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod|base_layer)\.")
+PREFIXES = re.compile(r"^((base_model|model|module|diffusion_model|transformer)\.)+")
+FROM_DIFFUSERS = {
+    r"\.attn1\.": ".self_attn.",
+    r"\.attn2\.": ".cross_attn.",
+    r"\.to_out\.0\.": ".o.",
+    r"\.to_([qkv])\.": r".\1.",
+    r"(?<!refiner\.blocks\.\d)\.norm2\.": ".norm3.",
+    r"\.ffn\.net\.(\d)(\.proj)?\.": r".ffn.\1.",
+    r"^scale_shift_table": "head.modulation",
+    r"\.scale_shift_table": ".modulation",
+    r"^proj_out\.": "head.head.",
+    r"^condition_embedder\.(time|text)_embedder\.linear_1\.": r"\1_embedding.0.",
+    r"^condition_embedder\.(time|text)_embedder\.linear_2\.": r"\1_embedding.2.",
+    r"^condition_embedder\.time_proj\.": "time_projection.1.",
+}
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+FP8_FORMATS = ("float8_e4m3fn", "float8_e5m2")  # in ComfyUI's markers
+WEIGHT_SCALES = ("scale_weight", "weight_scale")
+LAYER_MARKER = "comfy_quant"
+HEADER_MARKER = "_quantization_metadata"
+UNUSED = ("scaled_fp8", "scale_input", "input_scale", LAYER_MARKER)  # activations are not quantised here
+TORCHAO_ENTRIES = ("_weight_qdata", "weight:qdata")  # in its safetensors files
+WEIGHT_FILES = ("diffusion_pytorch_model.safetensors", "model.safetensors")
+SUBFOLDERS = ("", "transformer", "transformers", "ar_distilled_action_model")  # the last is HY-WorldPlay's
+ADAPTER_FILES = (  # PEFT's and diffusers'
+    "adapter_model.safetensors",
+    "pytorch_lora_weights.safetensors",
+    "adapter_model.bin",
+    "pytorch_lora_weights.bin",
+)
+SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".gguf")
 Source = str | os.PathLike[str] | Mapping[str, Any] | nn.Module
 GENERATORS = ("generator", "generator_ema", "model")
 ADAPTERS = ("generator_lora",)
 WITHOUT_EFFECT = ("architectures", "dtype", "gradient_checkpointing", "torch_dtype", "transformers_version")
 REOPENINGS = 32  # a mapped file's pages count as this process's memory until it is closed, so it is opened anew
+
+
+def wan_name(name: str) -> str:
+    """A tensor's name without the wrappers and prefixes of training code, and in Wan's words if it has diffusers'."""
+    name = PREFIXES.sub("", WRAPPERS.sub("", name))
+    for pattern, replacement in FROM_DIFFUSERS.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def refusal(origin: object, kind: str) -> ValueError:
+    return ValueError(f"{origin} is {kind}, which cannot be loaded: use the model's 16-bit or FP8 weights")
+
+
+def check_layer_format(origin: object, layer: str, settings: Any) -> None:
+    """One of ComfyUI's markers must describe plain FP8."""
+    settings = settings if isinstance(settings, Mapping) else {"format": settings}
+    if settings.get("format") not in FP8_FORMATS:
+        raise refusal(origin, f"quantised as {settings.get('format')} ({layer})")
+    for name, value in settings.items():
+        if value and name not in ("format", "full_precision_matrix_mult"):
+            raise refusal(origin, f"quantised with {name}={value!r} ({layer})")
+
+
+def take_scales(origin: object, shapes: dict[str, list[int]]) -> dict[str, str]:
+    """Remove the scales and markers from `shapes`, and return the name of each scaled weight's scale."""
+    scales: dict[str, str] = {}
+    for name in list(shapes):
+        layer, _, part = name.rpartition(".")
+        weight = f"{layer}.weight"
+        if part in TORCHAO_ENTRIES:
+            raise refusal(origin, "quantised by torchao")
+        if part in UNUSED:
+            del shapes[name]
+        elif part in WEIGHT_SCALES and shapes.get(weight) and weight not in scales:
+            shape = shapes.pop(name)
+            count = torch.Size(shape).numel()
+            if count != 1 and not count == shape[0] == shapes[weight][0]:
+                raise refusal(origin, f"quantised in blocks ({name} is {shape})")
+            scales[weight] = name
+    return scales
+
+
+def model_files(path: Path) -> tuple[list[Path], Path | None]:
+    """The weights of a checkpoint's file or folder, and its config if it has one."""
+    if not path.is_dir():
+        return [path], _config(path.parent) if path.name in WEIGHT_FILES else None
+    for folder in (path / name for name in SUBFOLDERS):
+        for name in WEIGHT_FILES:
+            if (index := folder / f"{name}.index.json").is_file():
+                return _shards(index), _config(folder)
+            if (folder / name).is_file():
+                return [folder / name], _config(folder)
+    return [_only(path, _weight_files(path), f"{' or '.join(WEIGHT_FILES)}, and no index of shards")], _config(path)
+
+
+def adapter_file(folder: Path) -> Path:
+    for name in ADAPTER_FILES:
+        if (folder / name).is_file():
+            return folder / name
+    named = [file for name in ADAPTER_FILES for file in sorted(folder.glob(f"*/{name}"))]  # PEFT's, but for "default"
+    return _only(folder, named or _weight_files(folder), " or ".join(ADAPTER_FILES[:2]))
+
+
+def _config(folder: Path) -> Path | None:
+    return config if (config := folder / "config.json").is_file() else None
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.iterdir() if file.suffix.lower() in SUFFIXES and file.name[0] != ".")
+
+
+def _only(folder: Path, files: list[Path], usual: str) -> Path:
+    if len(files) != 1:
+        names = ", ".join(str(file.relative_to(folder)) for file in files[:6])
+        raise FileNotFoundError(f"{folder} has no {usual}" + (f": give the path of one of {names}" if files else ""))
+    return files[0]
+
+
+def _shards(index: Path) -> list[Path]:
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(name and Path(str(name)).name == name for name in shards.values()):
+        raise ValueError(f"{index} must have a weight_map from tensors to files in its own folder")
+    return [index.with_name(name) for name in sorted(set(shards.values()))]
 
 
 class Weights:
@@ -57,7 +169,7 @@ class Weights:
         self._read = 0
         self._scales: dict[str, str] = {}
         self._check_markers()
-        self._scales = quantised.take_scales(self.origin, self.shapes)
+        self._scales = take_scales(self.origin, self.shapes)
 
     def stored_name(self, name: str) -> str:
         return self._places[name][1]
@@ -72,13 +184,13 @@ class Weights:
             self._opened[opener] = opener()
         opened = self._opened[opener]
         tensor = (opened[stored] if isinstance(opened, Mapping) else opened.get_tensor(stored)).detach()
-        if not any_dtype and tensor.dtype not in (*FLOATS, *quantised.FP8, torch.float64):
+        if not any_dtype and tensor.dtype not in (*FLOATS, *FP8, torch.float64):
             raise ValueError(f"{stored} in {self.origin} must be a float of 8 bits or more; got {tensor.dtype}")
         self._read += tensor.numel()
         if name in self._scales:
             scale = self.read(self._scales[name]).to(tensor.device, torch.float32)
             return tensor.float() * scale.reshape(-1, *[1] * (tensor.ndim - 1))
-        return tensor.float() if tensor.dtype in quantised.FP8 else tensor
+        return tensor.float() if tensor.dtype in FP8 else tensor
 
     def _list(self, loader: Callable[[], Any], entries: tuple[str, ...], entry: str | None) -> None:
         origin = self.origin
@@ -105,14 +217,14 @@ class Weights:
 
     def _check_markers(self) -> None:
         """ComfyUI names each layer's format in the header, or as JSON in a tensor of bytes."""
-        header = self.metadata.get(quantised.HEADER_MARKER, "{}")
-        layers = dict(parse_settings(header, f"{quantised.HEADER_MARKER} of {self.origin}").get("layers", {}))
+        header = self.metadata.get(HEADER_MARKER, "{}")
+        layers = dict(parse_settings(header, f"{HEADER_MARKER} of {self.origin}").get("layers", {}))
         for name in self.shapes:
-            if name.endswith(f".{quantised.LAYER_MARKER}"):
+            if name.endswith(f".{LAYER_MARKER}"):
                 text = self.read(name, any_dtype=True).cpu().numpy().tobytes()
                 layers[name] = parse_settings(text, f"{name} in {self.origin}")
         for layer, settings in layers.items():
-            quantised.check_layer_format(self.origin, layer, settings)
+            check_layer_format(self.origin, layer, settings)
 
 
 def parse_settings(text: str | bytes, origin: str) -> dict[str, Any]:
@@ -142,7 +254,7 @@ def _open(path: Path) -> Any:
         raise FileNotFoundError(f"{path} is neither a file nor a folder")
     with path.open("rb") as file:
         if file.read(4) == b"GGUF":
-            raise quantised.refusal(path, "a GGUF file")
+            raise refusal(path, "a GGUF file")
     check_no_pointer(path)
     if path.suffix.lower() == ".safetensors":
         return open_tensors(path)
@@ -153,7 +265,7 @@ def _open(path: Path) -> Any:
     except pickle.UnpicklingError as error:
         culprit = re.search(r"GLOBAL (\S+)", str(error))
         if culprit and culprit[1].startswith("torchao."):
-            raise quantised.refusal(path, "quantised by torchao") from None
+            raise refusal(path, "quantised by torchao") from None
         raise ValueError(
             f"{path} holds {culprit[1] if culprit else 'objects'} beside tensors; that could run code"
         ) from None
@@ -178,5 +290,5 @@ def _entry(content: Any, origin: object, entries: tuple[str, ...], entry: str | 
     if odd := [name for name, value in content.items() if not (isinstance(name, str) and isinstance(value, Tensor))]:
         raise ValueError(f"{origin} must hold only named tensors; {odd[0]} is {type(content[odd[0]]).__name__}")
     if any(type(tensor).__module__.startswith("torchao.") for tensor in content.values()):
-        raise quantised.refusal(origin, "quantised by torchao")
+        raise refusal(origin, "quantised by torchao")
     return content

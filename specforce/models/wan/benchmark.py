@@ -11,14 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...engine.config import FOUR_STEPS, Window
 from ...engine.history import Conditioning
 from ...engine.request import draw_noise
-from ...engine.schedule import FOUR_STEPS
-from ...engine.tokens import to_latents, to_tokens, token_positions
-from ...engine.window import Window
-from ...ops.rope import rope_angles, rotate
-from ..benchmark import PROMPT_ROWS, Benchmark, Terms
-from .config import WanConfig
+from ...engine.segments import to_latents, to_tokens, token_positions
+from ...ops.kv_cache import rope_angles, rotate
+from ..family import PROMPT_ROWS, Benchmark, Terms
+from .network import WanConfig
 
 CLEAN_PASS = -1  # in place of a step's index: the modulation's last row is for timestep 0
 SMALL = WanConfig(dim=256, ffn_dim=1472, num_heads=2, num_layers=2, text_dim=64)

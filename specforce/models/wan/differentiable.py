@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...ops.attention.reference import active_attention_torch
+from ...ops.kv_cache import rotate
 from ...ops.norm import residual_norm_torch, rms_norm_torch
-from ...ops.rope import rotate
-from .config import WanConfig
+from .network import WanConfig
 
 # From a layer and its rotated q, k and v [B, N, H, D], the attention of the rows that go on: the last ones.
 Attention = Callable[[int, Tensor, Tensor, Tensor], Tensor]

@@ -8,18 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...engine.window import Window
+from ...engine.config import Window
 from ...verifiers import TrainingFree
 from ..family import Codec, Family, Parts, Preset, Shapes
 from ..loading.hub import fetch_file
 from ..loading.sources import Weights
-from . import config_file
+from . import checkpoint
 from .benchmark import BENCHMARK
-from .config import WanConfig
-from .names import checkpoint_views
-from .network import Wan
-from .repository import PARTS, find_part, has_part
-from .text import TextEncoder
+from .checkpoint import checkpoint_views
+from .network import Wan, WanConfig
+from .text import PARTS, TextEncoder, find_part, has_part
 from .tiny_decoder import TinyDecoder, tiny_dtype
 from .vae import WanVae
 
@@ -69,13 +67,13 @@ class WanFamily(Family):
         return isinstance(config, WanConfig) and config.camera == self.has_camera
 
     def read_config(self, weights: Weights, shapes: Shapes, num_heads: int | None) -> WanConfig | None:
-        return config_file.read_config(weights, shapes, num_heads, self.has_camera)
+        return checkpoint.read_config(weights, shapes, num_heads, self.has_camera)
 
     def checkpoint_views(self, model: Any) -> AbstractContextManager[dict[str, Tensor]]:
         return nullcontext(checkpoint_views(model))
 
     def configured_window(self, config: Path) -> dict[str, Any]:
-        return config_file.read_window(config)
+        return checkpoint.read_window(config)
 
     def base_beside(self, checkpoint: Path) -> Path | None:
         return checkpoint if has_part(checkpoint, "vae") else None

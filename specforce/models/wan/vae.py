@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .repository import load_vae
+from .text import load_vae
 
 
 class WanVae:

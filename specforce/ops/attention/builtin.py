@@ -1,20 +1,104 @@
-"""The registry's entries: our kernels, the PyTorch definition, cuDNN and users' functions."""
+"""The registry's entries: our kernels, the definition, cuDNN and users' functions; and which one a call gets."""
 
+import importlib
 from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import backends
+from ..backends import kernels
 from ..checks import FLOATS
-from ..tuning import tuning_for
-from . import cudnn, hopper
+from ..tuning import BUCKET, AttentionChoice, bucket, tuning_for
 from .reference import attention_torch
-from .registry import KERNELS, AttentionCall, AttentionKernel, add_kernel, deliver
-from .select import choose
+from .registry import KERNELS, AttentionCall, AttentionKernel, add_kernel, choose, deliver, find_kernel
 
+HEAD_DIMS = (32, 64, 128)
 KERNEL_HEADS = range(8, 257, 8)
 WIDEST_TUNED_HEAD = 128  # a tuning record's tiles would not fit wider ones into shared memory
+
+
+def cudnn_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:
+    """Why cuDNN cannot take these [B, N or S, H, D] tensors; None if it can."""
+    if not q.is_cuda:
+        return f"the tensors are on {q.device}; use a CUDA device"
+    if q.dtype == torch.float32:
+        return "it takes bfloat16 and float16; got float32"
+    if any(x.stride(3) != 1 or x.data_ptr() % 16 or any(n % 8 or not n for n in x.stride()[:3]) for x in (q, k, v)):
+        return "it needs dense heads on 16-byte bounds, and no expanded axis"
+    q, k, v = (x.detach().transpose(1, 2) for x in (q, k, v))
+    call = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, False, False)
+    if not torch.backends.cuda.can_use_cudnn_attention(call):
+        return "torch has it turned off, or refuses it for this card or shape"
+    return None
+
+
+def cudnn_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, splits: int) -> Tensor:
+    """Attend to all of k and v. More than one split needs a single video, and a key count that it divides."""
+    return attend_copies(padded_copies(q, splits), k, v, scale, q.shape[1])
+
+
+def padded_copies(q: Tensor, splits: int) -> Tensor:
+    """q as the engine's cache write leaves it. cuDNN plans for each shape, which can take tenths of a second."""
+    B, N, H, D = q.shape
+    if N % BUCKET == 0 and splits == 1:
+        return q
+    padded = q.new_empty((B * splits, bucket(N), H, D))
+    padded[:, :N] = q
+    padded[:, N:] = 0
+    return padded
+
+
+def attend_copies(q: Tensor, k: Tensor, v: Tensor, scale: float, rows: int, out: Tensor | None = None) -> Tensor:
+    """The same for the first `rows` of a q that is laid out already, with a copy for each split."""
+    splits = len(q) // len(k)
+    if splits > 1:  # each part of the keys becomes a video of its own
+        k, v = (x[0].unflatten(0, (splits, -1)) for x in (k, v))
+    parts, lse = launch(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale, splits > 1)
+    if splits == 1:
+        return deliver(parts.transpose(1, 2)[:, :rows].contiguous(), out)
+    return kernels().merge_parts(parts.transpose(1, 2)[:, :rows].split(1), lse.flatten(2)[..., :rows].split(1), out)[0]
+
+
+def launch(q: Tensor, k: Tensor, v: Tensor, scale: float, with_lse: bool) -> tuple[Tensor, Tensor]:
+    """The operator behind SDPA's cuDNN backend, which also returns the log-sum-exp."""
+    return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, with_lse, scale=scale)[:2]
+
+
+def launcher() -> Any:
+    return importlib.import_module("specforce.triton_kernels.attention.hopper").hopper_attention
+
+
+@cache
+def device_problem(device: torch.device) -> str | None:
+    """Why the kernel cannot run on `device`; None if it can."""
+    if device.type not in ("cuda", "meta"):
+        return f"it needs a Hopper card (sm_90), and Triton's interpreter cannot run it; the tensors are on {device}"
+    if problem := backends.triton_problem(device):
+        return problem
+    if backends.kernels().INTERPRETED:
+        return "Triton's interpreter cannot run it; unset TRITON_INTERPRET"
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) != (9, 0):
+        return f"it needs a Hopper card (sm_90), such as an H100; got {torch.cuda.get_device_name(device)}"
+    try:
+        launcher()
+    except (ImportError, AttributeError) as error:
+        return f"this version of Triton has another Gluon interface ({error})"
+    return None
+
+
+def hopper_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:
+    """Why the kernel cannot take these [B, N or S, H, D] tensors; None if it can."""
+    if problem := device_problem(q.device) or tuning_for(q.device).problem("hopper"):
+        return problem
+    if q.dtype == torch.float32:
+        return "it takes bfloat16 and float16; got float32"
+    suits_tma = backends.kernels().suits_tma
+    if k.numel() and not (suits_tma(k) and suits_tma(v)):
+        return f"it needs caches with dense heads on 16-byte bounds; got strides {k.stride()} and {v.stride()}"
+    return None
 
 
 def _run_triton(call: AttentionCall, out: Tensor | None) -> Tensor:
@@ -28,7 +112,7 @@ def _run_triton(call: AttentionCall, out: Tensor | None) -> Tensor:
 
 
 def _run_hopper(call: AttentionCall, out: Tensor | None) -> Tensor:
-    return _launch(hopper.launcher(), call, out, tiles=tuning_for(call.q.device).hopper_tiles)
+    return _launch(launcher(), call, out, tiles=tuning_for(call.q.device).hopper_tiles)
 
 
 def _launch(launcher: Callable[..., None], call: AttentionCall, out: Tensor | None, **options: object) -> Tensor:
@@ -49,10 +133,10 @@ def _run_torch(call: AttentionCall, out: Tensor | None) -> Tensor:
 def _run_cudnn(call: AttentionCall, out: Tensor | None) -> Tensor:
     q, k, v = call.q, call.k, call.v
     if call.q_copies is not None:
-        return cudnn.attend_copies(call.q_copies, k, v, call.scale, q.shape[1], out)
+        return attend_copies(call.q_copies, k, v, call.scale, q.shape[1], out)
     can_merge = backends.has_kernels(q.device)  # a Triton kernel joins the splits
     splits = choose(q.device, q.dtype, tuple(q.shape), k.shape[1], ("cudnn",)).splits if can_merge else None
-    return deliver(cudnn.cudnn_attention(q, k, v, call.scale, splits or 1), out)
+    return deliver(cudnn_attention(q, k, v, call.scale, splits or 1), out)
 
 
 def _refuse_floats(call: AttentionCall, out: Tensor | None) -> Tensor:
@@ -64,18 +148,18 @@ def _triton_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:
 
 
 def _cudnn_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:
-    return cudnn.cudnn_problem(q, k, v) or tuning_for(q.device).problem("cudnn")
+    return cudnn_problem(q, k, v) or tuning_for(q.device).problem("cudnn")
 
 
 def _int8_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:
-    return hopper.device_problem(q.device) or tuning_for(q.device).problem("int8")
+    return device_problem(q.device) or tuning_for(q.device).problem("int8")
 
 
 TRITON = add_kernel(AttentionKernel("triton", _run_triton, _triton_problem, head_dims=KERNEL_HEADS, extended=True))
 TORCH = add_kernel(AttentionKernel("torch", _run_torch, host_lengths=True, reads_back=True, extended=True))
 CUDNN = add_kernel(AttentionKernel("cudnn", _run_cudnn, _cudnn_problem, host_lengths=True, plans_by_shape=True))
-HOPPER = add_kernel(AttentionKernel("hopper", _run_hopper, hopper.hopper_problem, head_dims=hopper.HEAD_DIMS))
-_INT8_KERNEL = AttentionKernel("int8", _refuse_floats, _int8_problem, head_dims=hopper.HEAD_DIMS, cache="int8")
+HOPPER = add_kernel(AttentionKernel("hopper", _run_hopper, hopper_problem, head_dims=HEAD_DIMS))
+_INT8_KERNEL = AttentionKernel("int8", _refuse_floats, _int8_problem, head_dims=HEAD_DIMS, cache="int8")
 INT8 = add_kernel(AttentionKernel("int8", _refuse_floats, cache="int8", capturable=False, on_card=_INT8_KERNEL))
 RESERVED = ("auto", *KERNELS)
 
@@ -111,3 +195,45 @@ def register_attention(name: str, function: Callable[..., Tensor], *, dtype: tor
 
 def _describe(x: object) -> str:
     return f"{x.dtype} {list(x.shape)} on {x.device}" if isinstance(x, Tensor) else type(x).__name__
+
+
+def auto_choice(call: AttentionCall) -> AttentionChoice:
+    q, k, v = call.q, call.k, call.v
+    if not (backends.has_kernels(q.device) and TRITON.takes_head_dim(q.shape[3])):
+        return AttentionChoice(TORCH.name, None, "no kernel for this device or head width")
+    if call.extension:
+        return AttentionChoice(TRITON.name, None, f"no other kernel takes {call.extension}")
+    others = [
+        kernel for kernel in (HOPPER, CUDNN) if (call.is_plain or not kernel.host_lengths) and kernel.takes(q, k, v)
+    ]
+    return choose(q.device, q.dtype, tuple(q.shape), k.shape[1], (TRITON.name, *(kernel.name for kernel in others)))
+
+
+def kernel_for(backend: str, call: AttentionCall) -> AttentionKernel:
+    """The kernel for one call of an op. One that was named comes back, or this raises."""
+    if backend == "auto":
+        return KERNELS[auto_choice(call).backend]
+    kernel = find_kernel(backend, "backend")
+    if kernel.cache != "float":
+        kernel.function(call, None)  # raises, and says where the kernel can be used
+    if call.extension and not kernel.extended:
+        raise ValueError(f"backend={backend!r} does not take {call.extension}; use auto, triton or torch")
+    if kernel.host_lengths and not (call.is_plain or kernel.reads_back):
+        raise ValueError(
+            f"backend={backend!r} needs lengths on the host: no mask, offsets, tensor kv_len, q_len or last_key_bias"
+        )
+    is_empty = not (call.q.numel() and call.k.numel())
+    if kernel.host_lengths and is_empty:
+        return TORCH  # there is nothing to compute, and other libraries refuse that
+    check_kernel(kernel, "backend", call.q, call.k, call.v)
+    return kernel
+
+
+def check_kernel(kernel: AttentionKernel, argument: str, q: Tensor, k: Tensor, v: Tensor) -> None:
+    """Raise if the kernel, which a caller named in `argument`, cannot take such tensors."""
+    if not kernel.takes_head_dim(q.shape[3]):
+        raise ValueError(
+            f"{argument}={kernel.name!r} takes q with a head width D in {kernel.head_dims_text}; got {q.shape[3]}"
+        )
+    if problem := kernel.problem(q, k, v):
+        raise RuntimeError(f"{argument}={kernel.name!r} cannot run: {problem}")

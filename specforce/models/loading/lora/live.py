@@ -5,10 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from ..names import wan_name
-from ..sources import Weights
-from .peft_config import MERGE_FIRST, PeftConfig
-from .updates import Shapes, Update, full_rank, low_rank
+from ..sources import Weights, wan_name
+from .updates import MERGE_FIRST, PeftConfig, Shapes, Update, full_rank, low_rank
 
 PLAIN_LAYERS = ("peft.tuners.lora.layer.Linear", "peft.tuners.lora.layer.Conv3d")
 

@@ -1,3 +1,0 @@
-"""One stream, shared among the ranks of torch.distributed."""
-
-__all__: list[str] = []
