@@ -17,7 +17,7 @@ from torch import Tensor
 
 from specforce.ops.attention import builtin
 
-MODULES = [f"specforce.triton_kernels.attention.{name}" for name in ("hopper_rings", "hopper_loop", "hopper")]
+MODULES = ["specforce.triton_kernels.attention.hopper"]
 
 
 @dataclass
