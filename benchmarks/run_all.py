@@ -67,7 +67,7 @@ def stages(on_card: bool, scratch: str, rehearse: bool = False) -> list[Stage]:
     eight_bits = eager + " --precision fp8 --attention int8 --no-ablation -o {out}/bench-8-bit.json"
     streams = bench + " --streams 5 --mean-steps 1.7 --repeats 1 -o {out}/bench-streams.json"
     compiled = bench + " --compile --mean-steps 1.7 --decoder none --no-ablation -o {out}/bench-compiled.json"
-    cold = {"TRITON_CACHE_DIR": scratch}  # an empty cache: a real cold start
+    cold = {} if rehearse else {"TRITON_CACHE_DIR": scratch}  # an empty cache: a real cold start
     return [
         Stage("build", 35, f"setup.py build_ext {build}", {} if rehearse else {"SPECFORCE_CUDA": "1"}),
         Stage("tune", 125, tune),
