@@ -15,11 +15,12 @@ ON_CARD = DEVICE.type == "cuda"
 
 
 @cache
-def peaks() -> dict[str, float]:
+def peaks(rehearse: bool) -> dict[str, float]:
     """A large matmul's TFLOP/s (bfloat16 on a GPU, float32 on a CPU), and a copy's GB/s read and written."""
     n, dtype = (8192, torch.bfloat16) if ON_CARD else (1536, torch.float32)
+    n = 64 if rehearse else n
     a, b = torch.randn(2, n, n, device=DEVICE, dtype=dtype)
-    source = torch.randn(1 << (28 if ON_CARD else 26), device=DEVICE)
+    source = torch.randn(1 << (10 if rehearse else 28 if ON_CARD else 26), device=DEVICE)
     copy = torch.empty_like(source)
     return {
         "tflops": 2 * n**3 / device_seconds(lambda: a @ b, DEVICE, 5) / 1e12,

@@ -57,7 +57,7 @@ def stages(on_card: bool, scratch: str, rehearse: bool = False) -> list[Stage]:
     sanitizer = ""
     if rehearse:
         suite += " --rehearse"
-        bench += " --size 64x64 --layers 1 --window 3,0,3 --frames 21 --repeats 1"
+        bench += " --shape small --size 32x32 --layers 1 --window 3,0,3 --frames 21 --repeats 1"
         build = "--help"
         tune = f"{tune} --heads 1 --keys 256 --rows 128" if on_card else "benchmarks/rehearse_tune.py"
         tests = "--collect-only"

@@ -124,8 +124,8 @@ def test_kernel(benchmark: Any, report: Callable[..., None], rehearse: bool, cas
         device_us=1e6 * seconds,
         host_us=1e6 * host,
         tflops=tflops or None,
-        of_matmul_peak=tflops / peaks()["tflops"] or None,
+        of_matmul_peak=tflops / peaks(rehearse)["tflops"] or None,
         gbps=gbps,
-        of_copy_peak=gbps / peaks()["gbps"],
+        of_copy_peak=gbps / peaks(rehearse)["gbps"],
         error=error,
     )
