@@ -8,12 +8,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from . import ops
-from .engine.arguments import check_batch_size, check_request
-from .engine.config import VideoOptions
-from .engine.generator import Generator
-from .engine.request import Request
-from .engine.segments import to_latents, to_tokens
-from .engine.video import Video
+from .engine import Generator, Request, Video, VideoOptions, check_batch_size, check_request, to_latents, to_tokens
 from .ops.checks import FLOATS, check_dtype, check_int, check_same, check_shape
 from .rollout import Rollout, check_weights, inference, start_video
 from .utils.checks import check_keywords

@@ -1,9 +1,6 @@
 """Samplers that run every token and save no time: for the oracle, for labels, and for judging what stale keys cost."""
 
-from .engine.config import Schedule, Step
-from .engine.draft import Noise
-from .engine.segments import ActiveTokens, StepOutput
-from .engine.video import Video
+from .engine import ActiveTokens, Noise, Schedule, Step, StepOutput, Video
 from .method import Sampler
 from .speculative import SpeculativeForcing, SpeculativeSampler, draft_of
 from .verifiers.base import Draft, Verifier
@@ -56,9 +53,7 @@ class FreshKeys(SpeculativeSampler):
 class DenseOracle(SpeculativeForcing):
     """For a verifier that reads the last step's draft."""
 
+    has_fixed_passes = True
+
     def sampler(self, video: Video, noise: Noise, schedule: Schedule, verifier: Verifier) -> Sampler:
         return Replay(DenseRun(video, noise, schedule), verifier)
-
-    @property
-    def has_fixed_passes(self) -> bool:
-        return True

@@ -11,10 +11,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from .dense_oracle import DenseOracle
-from .engine.arguments import check_request
-from .engine.config import LONGLIVE, VideoOptions
-from .engine.generator import Generator
-from .engine.request import Prompts, Request
+from .engine import LONGLIVE, Generator, Prompts, Request, VideoOptions, check_request
 from .method import Method
 from .ops.checks import check_type
 from .parallel import check_same

@@ -6,13 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .engine.config import Schedule, Step
-from .engine.draft import ChunkDraft
-from .engine.draft import Noise as Noise
-from .engine.generator import Generator
-from .engine.request import Request
-from .engine.segments import ActiveTokens, StepOutput
-from .engine.video import Video
+from .engine import ActiveTokens, ChunkDraft, Generator, Noise, Request, Schedule, Step, StepOutput, Video, read_back
 from .utils.progress import named_range
 
 
@@ -40,7 +34,7 @@ class Sampler:
                 output = self.forward(step)
                 self.chunk.update(output, self.active, step)
                 if step.is_last:
-                    self.chunk.check_finite(step)
+                    read_back(self.video, step.number, self.chunk.draft)
                 else:
                     self.active = self.select(step, output)
             if self.active.total == 0:

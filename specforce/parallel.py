@@ -9,12 +9,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from .engine.generator import Config, Generator
-from .engine.request import Request
-from .engine.runner import Pass, Runner
-from .engine.segments import OPS, Segment, split_rows
-from .engine.workspace import Workspace
-from .utils.description import describe, differences, weights_digest
+from .engine import OPS, Config, Generator, Pass, Runner, Segment, Workspace, split_rows
+from .utils.description import describe, differences
 
 
 def deal(segments: Sequence[int], ranks: int) -> list[list[int]]:
@@ -111,10 +107,6 @@ class SharedPass(Pass):
         own = [_part(segment, span, batch) for segment, span in zip(whole, self.spans, strict=True)]
         super().__init__(config, own, workspace)
 
-    def own_rows(self, tokens: Tensor) -> Tensor:
-        parts = split_rows(tokens, self.whole)
-        return torch.cat([part[:, span] for part, span in zip(parts, self.spans, strict=True)], 1)
-
     def attend(self, layer: int, qkv: Tensor, q_weight: Tensor, k_weight: Tensor) -> Tensor:
         config = self.config
         q, k, v = qkv.chunk(3, 2)
@@ -161,15 +153,9 @@ class SharedRunner(Runner):
 
     def forward(self, tokens: Tensor, modulation: Tensor, segments: list[Segment]) -> tuple[Tensor, Tensor]:
         run = SharedPass(self.model.config, segments, self.workspace, self.group)
-        flow, hidden = self.model(run.own_rows(tokens), modulation, run)
+        own = [part[:, span] for part, span in zip(split_rows(tokens, segments), run.spans, strict=True)]
+        flow, hidden = self.model(torch.cat(own, 1), modulation, run)
         if segments[-1].clean:
             return flow, hidden
         both = all_rows(torch.cat([flow[0], hidden[0]], 1), run.shares[-1], self.group)[None]
         return both[..., : flow.shape[2]], both[..., flow.shape[2] :].contiguous()
-
-
-def check_ranks_agree(request: Request, model: Generator | None = None) -> None:
-    settings = request.summary()
-    if model is not None:
-        settings |= {"the dtype": str(model.dtype), "the config": model.config, "the weights": weights_digest(model)}
-    check_same(settings, request.config.group, request.layout.device)

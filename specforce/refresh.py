@@ -7,15 +7,9 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from .engine.auxiliary import AuxiliaryNetwork
-from .engine.cache import KVCache
-from .engine.config import Schedule, Step
-from .engine.draft import ChunkDraft
+from .engine import AuxiliaryNetwork, ChunkDraft, KVCache, Pass, Request, Runner, Schedule, Step, Video
 from .engine.generator import Config, Generator, traits_of
-from .engine.request import Request
-from .engine.runner import Pass, Runner
 from .engine.segments import ActiveTokens, Segment, packed
-from .engine.video import Video
 from .ops.checks import check_int
 from .ops.kv_refresh import MAX_RANK
 from .utils.progress import named_range

@@ -7,14 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .engine.generator import Generator
-from .engine.history import Track
-from .engine.request import Request
-from .engine.runner import Runner
-from .engine.video import Video
-from .engine.workspace import lease
+from .engine import Generator, Request, Runner, Track, Video, lease
 from .method import Denoised, Method
-from .parallel import SharedRunner, check_ranks_agree, check_same
+from .parallel import SharedRunner, check_same
+from .utils.description import weights_digest
 from .utils.progress import named_range
 
 
@@ -47,9 +43,9 @@ class Rollout:
         return self.request.frames is not None and self.start >= self.request.frames
 
     def update_prompt(self, video: Video) -> None:
-        """Switch to the prompt that takes effect with this chunk, if there is one."""
+        """Switch to the prompt that takes effect with this chunk, if any. A live switch beats a planned one."""
         request = self.request
-        prompt = request.prompt_at(self.start)
+        prompt = request.switches.pop() if request.switches else request.prompts.get(self.start)
         if request.config.ranks > 1 and self.start:
             switch = {"the prompt that is switched to": prompt, "its text": prompt is None or request.texts.get(prompt)}
             check_same(switch, request.config.group, request.layout.device)
@@ -73,7 +69,8 @@ def start_video(model: Generator, request: Request) -> Video:
         if request.config.ranks == 1:
             runner = Runner(model, lease(model, request.layout))
         else:
-            check_ranks_agree(request, model)
+            weights = {"the dtype": str(model.dtype), "the config": model.config, "the weights": weights_digest(model)}
+            check_same(request.summary() | weights, request.config.group, model.device)
             runner = SharedRunner(model, lease(model, request.layout), request.config.group)
         return Video(runner, request.config, given=request.given, conditioning=request.conditioning)
 

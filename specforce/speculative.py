@@ -6,12 +6,7 @@ import torch
 from torch import Tensor
 
 from . import ops
-from .engine.config import Schedule, Step
-from .engine.draft import Noise, read_back
-from .engine.generator import Generator
-from .engine.request import Request
-from .engine.segments import ActiveTokens, StepOutput
-from .engine.video import Video
+from .engine import ActiveTokens, Generator, Noise, Request, Schedule, Step, StepOutput, Video, read_back
 from .method import Denoised, Method, Sampler
 from .refresh import ChunkRefresh, KVRefresh
 from .verifiers.base import Draft, Verifier, checked_scores
@@ -82,6 +77,7 @@ def draft_of(sampler: Sampler, step: Step, previous: Tensor | None, hidden: Tens
 class SpeculativeForcing(Method):
     """Commit each token once the verifier accepts it, and forward only the rest. Without one, run every step."""
 
+    serves_streams = True
     verifier: Verifier | None
     refresh: KVRefresh | None = None
 
@@ -92,10 +88,6 @@ class SpeculativeForcing(Method):
 
     def sampler(self, video: Video, noise: Noise, schedule: Schedule, verifier: Verifier) -> Sampler:
         return SpeculativeSampler(video, noise, schedule, verifier, self.refresh)
-
-    @property
-    def serves_streams(self) -> bool:
-        return True
 
     @property
     def needs_one_position(self) -> bool:

@@ -7,13 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from typing_extensions import Unpack
 
-from .engine.arguments import blank_request, check_model, check_size
-from .engine.config import Schedule
-from .engine.generator import Generator, traits_of
-from .engine.history import Ring
-from .engine.request import Request
-from .engine.runner import Runner
-from .engine.video import Video
+from .engine import Generator, Request, Ring, Runner, Schedule, Video, blank_request, check_model, check_size, traits_of
 from .generation import Options, pop_method
 from .method import Denoised, Method, Noise, Sampler
 from .refresh import KVRefresh

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..engine.config import Window
-from ..engine.generator import Config
+from ..engine import Config, Window
 from ..models.families import family_of
 from ..models.family import Terms
 from ..refresh import feature_count

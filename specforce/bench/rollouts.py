@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..engine.workspace import free_workspaces
+from ..engine import free_workspaces
 from ..pipeline.policies import Policy
 from ..refresh import default_rank
 from ..utils.memory import usable_device

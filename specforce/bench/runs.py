@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..engine.request import Request
+from ..engine import Request
 from ..generation import Stream, start_stream
 from ..method import Method
 from ..models.family import PROMPT_ROWS

@@ -11,8 +11,7 @@ from typing import Any
 
 import torch
 
-from ..engine.layout import no_graphs_reason
-from ..engine.segments import to_tokens
+from ..engine import no_graphs_reason, to_tokens
 from ..rollout import inference, start_video
 from ..serving import Engine
 from . import timing

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..engine.auxiliary import save_auxiliary
-from ..engine.config import FOUR_STEPS, Window
+from ..engine import FOUR_STEPS, Window, save_auxiliary
 from ..models import load_model
 from ..models.families import PRESETS, family_of, outline, random_model, shapes
 from ..models.loading.checkpoint import checkpoint_config

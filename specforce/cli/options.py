@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from ..bench.report import Report
-from ..engine.config import Schedule, Window
+from ..engine import Schedule, Window
 from ..jobs import read_prompts
 from ..jobs.ranks import TIMEOUT, joined
 from ..jobs.runner import JobRunner

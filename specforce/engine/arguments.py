@@ -32,7 +32,10 @@ def check_request(
     config = replace(config, window=history.window(model, config.window))
     window = config.window
     kernels = resolve_kernels(model, config.backend, config.attention)
-    heads = _own_heads(model, config.ranks)
+    heads, spare = divmod(total := model.config.num_heads, config.ranks)
+    if spare:
+        fitting = ", ".join(str(n) for n in range(1, total + 1) if total % n == 0)
+        raise ValueError(f"the ranks must divide the model's {total} heads, as {fitting} do; got {config.ranks}")
 
     # Each argument's shape is checked against the sizes that the earlier ones have set.
     noise = options.get("noise")
@@ -48,7 +51,9 @@ def check_request(
     height, width = check_size(origin, (sizes["H"], sizes["W"]) if "H" in sizes else None, traits.patch)
 
     given = sizes.get("given", 0)
-    lead = _check_given(given, window.chunk)
+    if (lead := given % window.chunk) > 1:  # so many come before the whole chunks
+        expected = f"whole chunks of {window.chunk}, or one frame and then whole chunks"
+        raise ValueError(f"the frames of initial_latents must be {expected}; got {given}")
     frames = options.get("frames")
     if covered is not None and frames is None and noise is None:
         frames = lead + max((covered - lead) // window.chunk, 1) * window.chunk
@@ -118,13 +123,6 @@ def check_batch_size(batch: int) -> int:
     return batch
 
 
-def _own_heads(model: Generator, ranks: int) -> int:
-    if (heads := model.config.num_heads) % ranks:
-        fitting = ", ".join(str(n) for n in range(1, heads + 1) if heads % n == 0)
-        raise ValueError(f"the ranks must divide the model's {heads} heads, as {fitting} do; got {ranks}")
-    return heads // ranks
-
-
 def _check_conditioning(conditioning: Conditioning | None, sizes: dict[str, int], patch: int) -> int | None:
     """The frames that it covers. Its size goes into `sizes`."""
     if conditioning is None:
@@ -148,14 +146,6 @@ def check_size(name: str, size: Sequence[int] | None, patch: int) -> tuple[int, 
     if max(height, width) > MAX_SIDE:
         raise ValueError(f"{name} must be at most {MAX_SIDE} latents on each side; got ({height}, {width})")
     return height, width
-
-
-def _check_given(given: int, chunk: int) -> int:
-    """How many given frames come before the whole chunks."""
-    if given % chunk > 1:
-        expected = f"whole chunks of {chunk}, or one frame and then whole chunks"
-        raise ValueError(f"the frames of initial_latents must be {expected}; got {given}")
-    return given % chunk
 
 
 def _check_frames(

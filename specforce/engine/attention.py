@@ -77,7 +77,6 @@ def attend_rows(
     k: Tensor,
     v: Tensor,
     out: Tensor | None,
-    *,
     kv_len: Tensor | None = None,
     counts: Tensor | None = None,
     bias: Tensor | None = None,

@@ -143,31 +143,23 @@ class TextCache:
         self.lengths = keys.new_zeros(shape[0], dtype=torch.int32)
         self.last_key_bias = keys.new_zeros(shape[0], dtype=torch.float32)
 
-    def collapse(self, prompt: Tensor, rows: Sequence[int] | None = None) -> Tensor:
+    def collapse(self, prompt: Tensor, rows: Tensor) -> Tensor:
         """Set lengths and biases for prompt [B, L, text_dim], and return the part of it whose keys are needed.
 
-        rows:  of the cache, one for each prompt; by default all
+        rows:  of the cache, one for each prompt
         """
         capacity = self.keys[0].shape[1]
         padded = F.pad(prompt, (0, 0, 0, capacity - prompt.shape[1]))
         row_numbers = torch.arange(1, capacity + 1, device=prompt.device)
         words = ((padded != 0).any(2) * row_numbers).amax(1)
         lengths = (words + 1).clamp_max(capacity)
-        _write_rows(self.lengths, rows, lengths)
-        _write_rows(self.last_key_bias, rows, (capacity - words).clamp_min(1).log())
+        self.lengths[rows] = lengths.int()
+        self.last_key_bias[rows] = (capacity - words).clamp_min(1).log()
         return padded[:, : int(lengths.max())]
 
-    def write(self, layer: int, k: Tensor, v: Tensor, rows: Sequence[int] | None = None) -> None:
-        _write_rows(self.keys[layer][:, : k.shape[1]], rows, k)
-        _write_rows(self.values[layer][:, : v.shape[1]], rows, v)
-
-
-def _write_rows(target: Tensor, rows: Sequence[int] | None, values: Tensor) -> None:
-    if rows is None or len(rows) == len(target):
-        target.copy_(values)
-    else:
-        for row, own in zip(rows, values, strict=True):
-            target[row] = own
+    def write(self, layer: int, k: Tensor, v: Tensor, rows: Tensor) -> None:
+        self.keys[layer][rows, : k.shape[1]] = k
+        self.values[layer][rows, : v.shape[1]] = v
 
 
 class Int8Cache(Int8Store, AttentionCache):

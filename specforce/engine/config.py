@@ -114,9 +114,8 @@ class Schedule:
         steps = []
         for number, following in itertools.pairwise([*numbers, 0]):
             next_sigma = self.noise_sigmas[following - 1] if following else None
-            steps.append(
-                Step(number, self.timesteps[number - 1], self.sigmas[number - 1], following or None, next_sigma)
-            )
+            k = number - 1
+            steps.append(Step(number, self.timesteps[k], self.sigmas[k], following or None, next_sigma))
         return steps
 
     @classmethod

@@ -34,24 +34,13 @@ class ChunkDraft:
             self.latest_noise = self.noise(step.next_number - 1)
             self._noise_sigma = step.next_sigma
             noise = packed(self.latest_noise)
-        ops.draft_update(
-            packed(self.noisy),
-            packed(self.draft),
-            output.flow,
-            output.index,
-            step.sigma,
-            noise=noise,
-            next_sigma=step.next_sigma,
-            euler=self.euler,
-            backend=self.video.kernels.backend,
-        )
+        rows = packed(self.noisy), packed(self.draft), output.flow, output.index
+        backend = self.video.kernels.backend
+        ops.draft_update(*rows, step.sigma, noise=noise, next_sigma=step.next_sigma, euler=self.euler, backend=backend)
 
     def renoised(self) -> Tensor:
         """The next step's input as it would be for every token, the committed ones included."""
         return torch.lerp(self.draft, self.latest_noise, self._noise_sigma)
-
-    def check_finite(self, step: Step) -> None:
-        read_back(self.video, step.number, self.draft)
 
     def latents(self) -> Tensor:
         """A copy of the draft, [B, C, F, H, W]."""

@@ -41,14 +41,7 @@ class PassOps(Protocol):
     """The work of a block that depends on which rows belong to which video, timestep and window."""
 
     def norm(
-        self,
-        x: Tensor,
-        update: Tensor | None,
-        gate: Tensor | None,
-        weight: Tensor,
-        bias: Tensor,
-        *,
-        feeds: nn.Module | None = None,
+        self, x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor, *, feeds: Any = None
     ) -> tuple[Tensor, Any]:
         """`x + gate * update`, and its LayerNorm. A table has one entry, or one for each segment.
 

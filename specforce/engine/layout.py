@@ -163,7 +163,7 @@ def graph_problem(layout: Layout) -> str | None:
 def _foreign_module(model: Generator) -> str | None:
     """A user's Python that a pass runs, if there is any. A graph would run it at its capture and never again."""
     for module in model.modules():
-        is_ours = type(module).__module__.startswith("specforce.") or type(module) is nn.ModuleList
-        if has_hooks(module) or not (is_ours or is_plain(module)):
+        is_known = type(module).__module__.startswith(("specforce.", "torch.nn.modules."))
+        if not (is_plain(module) if isinstance(module, nn.Linear) else is_known and not has_hooks(module)):
             return f"a hooked, swapped or quantised {type(module).__name__}"
     return None

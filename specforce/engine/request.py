@@ -108,10 +108,6 @@ class Request:
         self.texts[prompt] = texts
         self.switches.append(prompt)
 
-    def prompt_at(self, start: int) -> Tensor | None:
-        """The prompt that takes effect with this chunk, if any. A live switch beats a planned one."""
-        return self.switches.pop() if self.switches else self.prompts.get(start)
-
     def switching_videos(self, before: Tensor | None, prompt: Tensor) -> list[int]:
         """Those whose prompt changes. A switch that changes none can only mean to write every window again."""
         videos = list(range(len(self.seeds)))

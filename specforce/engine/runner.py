@@ -4,6 +4,7 @@ There is one route, `Runner._compute`, which is either called or replayed as a C
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -35,14 +36,7 @@ class Pass:
         self.entry_of_row = _entry_of_row(segments)
 
     def norm(
-        self,
-        x: Tensor,
-        update: Tensor | None,
-        gate: Tensor | None,
-        weight: Tensor,
-        bias: Tensor,
-        *,
-        feeds: nn.Module | None = None,
+        self, x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor, *, feeds: Any = None
     ) -> tuple[Tensor, LinearInput]:
         if self.watch and update is not None:
             self.watch(update)
@@ -97,17 +91,10 @@ class Pass:
         q = OPS.rms_norm.default(q, q_weight, self.config.eps, self.backend)
         segments = self._continuing(layer)
         shared, outs = self._output_buffer(q, segments, q.dtype)
+        keys = text.keys[layer], text.values[layer]
         for segment, rows, out in zip(segments, split_rows(q, segments), outs, strict=True):
-            attended = attend_rows(
-                self.text_kernel,
-                rows,
-                text.keys[layer],
-                text.values[layer],
-                out,
-                kv_len=text.lengths,
-                counts=segment.counts,
-                bias=text.last_key_bias,
-            )
+            counts = segment.counts
+            attended = attend_rows(self.text_kernel, rows, *keys, out, text.lengths, counts, text.last_key_bias)
         return attended if shared is None else shared
 
     def linear(self, layer: nn.Module, x: LinearInput, *, transient: bool = False) -> Tensor:
@@ -203,8 +190,9 @@ class Runner:
 
     def write_prompt(self, prompt: Tensor, rows: Sequence[int]) -> None:
         text = self.workspace.text
-        for layer, (k, v) in enumerate(self.model.text_keys_and_values(text.collapse(prompt, rows))):
-            text.write(layer, k, v, rows)
+        places = on_device(rows, prompt.device)
+        for layer, (k, v) in enumerate(self.model.text_keys_and_values(text.collapse(prompt, places))):
+            text.write(layer, k, v, places)
 
     def sets_scales(self, segment: Segment) -> bool:
         """Whether it replaces every live key of its videos, in a cache that takes its scales from such a pass."""

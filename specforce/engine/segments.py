@@ -38,20 +38,6 @@ class StepOutput(NamedTuple):
         return self._replace(index=torch.where(active.mask.view(1, -1), self.index, -1))
 
 
-def first_tokens(shape: Sequence[int], total: int, device: torch.device) -> ActiveTokens:
-    """The first `total` tokens of a chunk of this shape, [B, F, H/2, W/2]."""
-    videos = shape[0]
-    per_video = torch.Size(shape[1:]).numel()
-    places = torch.arange(videos * per_video, dtype=torch.int32, device=device)[None]
-    mask = places < total
-    return ActiveTokens(
-        mask=mask.view(shape),
-        index=places.where(mask, -1),
-        counts=mask.view(videos, -1).sum(1, dtype=torch.int32),
-        host_counts=[min(max(total - b * per_video, 0), per_video) for b in range(videos)],
-    )
-
-
 def on_device(values: Sequence[int], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
     """A few of the host's numbers as a tensor, without waiting for the device."""
     if len(set(values)) == 1:

@@ -10,7 +10,7 @@ from torch import Tensor
 from .config import EngineConfig
 from .history import Conditioning, Track, last_frames
 from .runner import Pass, Runner
-from .segments import ActiveTokens, Segment, StepOutput, first_tokens, packed
+from .segments import ActiveTokens, Segment, StepOutput, packed
 from .workspace import release
 
 
@@ -170,7 +170,11 @@ class Video:
 
     def first_rows(self, total: int) -> ActiveTokens:
         """The chunk's first `total` tokens, for warming up and timing a pass of that size."""
-        return first_tokens((self.batch, self.window.chunk, *self.grid), total, self.layout.device)
+        tokens = self.window.chunk * self.layout.frame_tokens
+        places = torch.arange(self.batch * tokens, dtype=torch.int32, device=self.layout.device)[None]
+        mask = (places < total).view(self.batch, self.window.chunk, *self.grid)
+        counts = [min(max(total - b * tokens, 0), tokens) for b in range(self.batch)]
+        return ActiveTokens(mask, places.where(places < total, -1), mask.sum((1, 2, 3), dtype=torch.int32), counts)
 
     def open_pass(self, x: Tensor, timestep: float) -> Pass:
         """A pass on all tokens x of the current chunk, for a method that runs blocks of its own."""

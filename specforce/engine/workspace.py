@@ -48,7 +48,7 @@ class Graphs:
 
         def run_static() -> Outputs:
             results = function(*tree_unflatten(static, structure))
-            return tuple(self._static_output(i, x) for i, x in enumerate(results))
+            return tuple(self._copied(x, ("output", i), self.max_rows * x.shape[2]) for i, x in enumerate(results))
 
         # This run is the call itself, and no replay follows it. A merged pass overwrites keys that its clean rows
         # have read, so it would not give the same result twice.
@@ -59,9 +59,6 @@ class Graphs:
     def _static_input(self, position: int, x: Tensor) -> Tensor:
         """Sizes within a factor of two share a buffer, so that the memory of all graphs stays near the largest's."""
         return self._copied(x, ("input", position), 1 << x.numel().bit_length())
-
-    def _static_output(self, position: int, x: Tensor) -> Tensor:
-        return self._copied(x, ("output", position), self.max_rows * x.shape[2])
 
     def _copied(self, x: Tensor, name: Hashable, room: int) -> Tensor:
         key = name, room, x.dtype

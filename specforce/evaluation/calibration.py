@@ -12,8 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from ..bench.report import Report
-from ..engine.request import Request
-from ..engine.video import Video
+from ..engine import Request, Video
 from ..generation import Result
 from ..jobs.job import Job
 from ..jobs.journal import Journal

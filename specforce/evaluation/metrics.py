@@ -12,9 +12,7 @@ from torch import Tensor
 from ..bench.flops import refresh_flops, step_work
 from ..bench.timing import standard_error, timed
 from ..dense_oracle import DenseRun, FreshKeys
-from ..engine.config import Schedule
-from ..engine.request import Request
-from ..engine.video import Video
+from ..engine import Request, Schedule, Video
 from ..method import Denoised, Method, Noise
 from ..refresh import KVRefresh
 from ..speculative import SpeculativeForcing

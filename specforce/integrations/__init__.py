@@ -1,3 +1,1 @@
 """Taking over other people's pipelines. `specforce.accelerate` is the public name."""
-
-__all__: list[str] = []

@@ -8,10 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..engine.arguments import check_request
-from ..engine.attention import resolve_kernels
-from ..engine.config import Schedule, Window
-from ..engine.workspace import free_workspaces
+from ..engine import Schedule, Window, check_request, free_workspaces, resolve_kernels
 from ..generation import as_method, collect, start_stream
 from ..models import load_model
 from ..models.wan.network import Wan

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..engine.config import Schedule, Window
+from ..engine import Schedule, Window
 
 NEEDED = ("inference", "generator", "text_encoder", "vae", "scheduler", "denoising_step_list", "num_frame_per_block")
 GLOBAL = -1  # their `local_attn_size` for a window that does not slide

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..engine.request import Request
+from ..engine import Request
 from ..generation import Stream, collect
 from ..models.wan.vae import WanVae
 from ..pipeline.decoding import DecodingTime, decoded

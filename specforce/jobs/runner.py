@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from ..bench.report import running_on
-from ..engine.auxiliary import model_identity
-from ..engine.request import Request
+from ..engine import Request, model_identity
 from ..generation import Result, Stream, check_result_fits, collect, start_stream
 from ..method import Method
 from ..pipeline import Pipeline

@@ -11,9 +11,7 @@ from torch import Tensor
 
 from ..bench.report import Report
 from ..dense_oracle import DenseRun, Replay
-from ..engine.auxiliary import save_auxiliary
-from ..engine.config import Schedule
-from ..engine.video import Video
+from ..engine import Schedule, Video, save_auxiliary
 from ..jobs.runner import JobRunner, PathLike, Prompts
 from ..method import Denoised, Method, Noise
 from ..pipeline import Pipeline

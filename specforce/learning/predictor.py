@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..bench.report import Report
-from ..engine.auxiliary import save_auxiliary
-from ..engine.video import Video
+from ..engine import Video, save_auxiliary
 from ..jobs.job import Job
 from ..jobs.runner import JobRunner, PathLike, Prompts
 from ..methods import parts

@@ -11,14 +11,7 @@ from torch import Tensor
 
 from ..bench.report import Report
 from ..dense_oracle import FreshKeys
-from ..engine.auxiliary import save_auxiliary
-from ..engine.cache import KVCache
-from ..engine.config import Schedule, Step
-from ..engine.draft import Noise
-from ..engine.generator import Generator
-from ..engine.request import Request
-from ..engine.segments import StepOutput
-from ..engine.video import Video
+from ..engine import Generator, KVCache, Noise, Request, Schedule, Step, StepOutput, Video, save_auxiliary
 from ..evaluation.metrics import SameHistory
 from ..jobs.runner import JobRunner, PathLike, Prompts
 from ..method import Denoised, Method

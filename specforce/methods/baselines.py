@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from ..engine.video import Video
+from ..engine import Video
 from ..ops.checks import check_int
 from . import parts
 from .catalogue import Entry, add_entry
@@ -19,6 +19,7 @@ class NaiveSteps(StepPatternMethod):
 
     LETTERS = "F-"
     NEEDS_WAN = False
+    serves_streams = True
     steps: int | None = None
     schedule: str = field(default="", kw_only=True)
 
@@ -28,10 +29,6 @@ class NaiveSteps(StepPatternMethod):
                 raise ValueError(f"give steps of 1 to 4, or a schedule such as F--F; got {self.steps} {self.schedule}")
             object.__setattr__(self, "schedule", NAIVE[self.steps])
         super().__post_init__()
-
-    @property
-    def serves_streams(self) -> bool:
-        return True
 
     def flow(self, video: Video, step: Step, state: State) -> tuple[Tensor, bool]:
         return video.step(step.x, step.timestep, video.all_tokens).flow.view_as(step.x).float(), True

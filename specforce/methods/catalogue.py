@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import verifiers
-from ..engine.generator import Generator
+from ..engine import Generator
 from ..method import Method
 from ..models.family import Preset
 from ..verifiers import FixedBudget, Verifier
@@ -123,49 +123,29 @@ def find_function(name: str) -> Callable[..., Any]:
 SHARED_OPTIONS: Parsers = {"smooth": boolean, "full_first_chunk": boolean}
 
 
-def _training_free_defaults(target: Target) -> Values:
-    return {"redundancy": target.preset.verifier.redundancy, "stability": target.preset.verifier.stability}
+def _add_verifier(name: str, verifier: type[Verifier], options: Parsers, **fields: Any) -> Entry:
+    """Unless `fields` say otherwise, its knob is `epsilon`, whose default is the preset's."""
+    usual: Values = {"knobs": ("epsilon",), "defaults": lambda target: {"epsilon": target.preset.epsilon}}
+    return add_entry(Entry(name, verifier, options | SHARED_OPTIONS, is_verifier=True, **usual | fields))
 
 
-def _one_threshold(name: str, verifier: type[verifiers.Verifier]) -> Entry:
-    return Entry(
-        name,
-        verifier,
-        {"epsilon": float, **SHARED_OPTIONS},
-        knobs=("epsilon",),
-        defaults=lambda target: {"epsilon": target.preset.epsilon},
-        is_verifier=True,
-    )
-
-
-DEFAULT_ENTRY = add_entry(
-    Entry(
-        "training-free",
-        verifiers.TrainingFree,
-        {"redundancy": float, "stability": float, **SHARED_OPTIONS},
-        knobs=("redundancy", "stability"),
-        defaults=_training_free_defaults,
-        is_verifier=True,
-        has_preset_thresholds=True,
-    )
+DEFAULT_ENTRY: Entry = _add_verifier(
+    "training-free",
+    verifiers.TrainingFree,
+    {"redundancy": float, "stability": float},
+    knobs=("redundancy", "stability"),
+    defaults=lambda target: {knob: getattr(target.preset.verifier, knob) for knob in DEFAULT_ENTRY.knobs},
+    has_preset_thresholds=True,
 )
-add_entry(
-    Entry(
-        "learned",
-        verifiers.Learned,
-        {"path": str, "ratio": float, "epsilon": float, "other_weights": boolean, **SHARED_OPTIONS},
-        knobs=("epsilon",),
-        defaults=lambda target: {
-            "path": target.head,
-            "ratio": target.preset.head_ratio,
-            "epsilon": target.preset.epsilon,
-        },
-        required=("path",),
-        is_verifier=True,
-        has_preset_thresholds=True,
-    )
+_add_verifier(
+    "learned",
+    verifiers.Learned,
+    {"path": str, "ratio": float, "epsilon": float, "other_weights": boolean},
+    defaults=lambda target: {"path": target.head, "ratio": target.preset.head_ratio, "epsilon": target.preset.epsilon},
+    required=("path",),
+    has_preset_thresholds=True,
 )
-add_entry(_one_threshold("oracle", verifiers.Oracle))
-add_entry(_one_threshold("temporal-difference", verifiers.TemporalDifference))
-add_entry(_one_threshold("channel-variance", verifiers.ChannelVariance))
+_add_verifier("oracle", verifiers.Oracle, {"epsilon": float})
+_add_verifier("temporal-difference", verifiers.TemporalDifference, {"epsilon": float})
+_add_verifier("channel-variance", verifiers.ChannelVariance, {"epsilon": float})
 add_entry(Entry("none", lambda: None))

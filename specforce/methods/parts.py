@@ -5,8 +5,7 @@ from typing import cast
 from torch import Tensor
 
 from .. import ops
-from ..engine.segments import packed
-from ..engine.video import Video
+from ..engine import Video, packed
 from ..models.shared import Network
 from .step_pattern import Step
 

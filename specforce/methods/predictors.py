@@ -9,10 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..engine.auxiliary import AuxiliaryNetwork
-from ..engine.generator import Generator, PassOps
-from ..engine.request import Request
-from ..engine.video import Video
+from ..engine import AuxiliaryNetwork, Generator, PassOps, Request, Video
 from ..models.wan.network import Block, Residual, Wan, WanConfig
 from . import parts
 from .catalogue import Entry, Parsers, add_entry, boolean
@@ -115,9 +112,8 @@ class DisCa(Predicting):
         for size in ("num_heads", "num_layers"):
             if (own := int(self.predictor.metadata[size])) != getattr(model.config, size):
                 raise ValueError(f"{self.path} is for {size}={own}; this model has {getattr(model.config, size)}")
-        if (first := request.config.schedule.first_chunk) and len(first.timesteps) < len(
-            request.config.schedule.timesteps
-        ):
+        schedule = request.config.schedule
+        if schedule.first_chunk and schedule.first_chunk.steps < len(schedule.timesteps):
             raise ValueError("a predictor needs a first chunk with at least as many steps as the others")
 
     def network(self, like: Tensor) -> Predictor:

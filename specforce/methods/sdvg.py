@@ -9,12 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.attention import resolve_kernels
-from ..engine.config import Schedule
-from ..engine.generator import Generator, traits_of
-from ..engine.layout import with_graphs
-from ..engine.request import Request
-from ..engine.video import Video
+from ..engine import Generator, Request, Schedule, Video, resolve_kernels, traits_of, with_graphs
 from ..generation import as_method
 from ..method import Denoised, Method, Noise
 from ..ops.checks import check_type
@@ -30,10 +25,8 @@ SHARED_SIZES = ("in_dim", "out_dim", "text_dim", "text_len")
 
 
 def _shared_traits(model: Generator) -> dict[str, Any]:
-    return {name: getattr(model.config, name) for name in SHARED_SIZES} | {
-        "device": model.device,
-        "traits": traits_of(model),
-    }
+    sizes = {name: getattr(model.config, name) for name in SHARED_SIZES}
+    return sizes | {"device": model.device, "traits": traits_of(model)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,9 +73,7 @@ class SDVG(Method):
         layout = with_graphs(self.drafter, layout, None if request.layout.graphs else False)
         drafter = start_video(self.drafter, replace(request, layout=layout))
         video.followers.append(drafter)
-        video.memory[self] = State(
-            request=request, drafter=drafter, decoded=DecodedSoFar(), draft=None, with_draft=None
-        )
+        video.memory[self] = State(request=request, drafter=drafter, decoded=DecodedSoFar(), draft=None)
 
     def denoise(self, video: Video, noise: Noise, schedule: Schedule) -> Denoised:
         target = as_method(self.verifier)
@@ -164,23 +155,15 @@ def _arguments(options: Values, target: Target) -> Values:
     return options
 
 
-ENTRY = add_entry(
-    Entry(
-        "sdvg",
-        SDVG,
-        {
-            "threshold": float,
-            "drafter": str,
-            "reward": str,
-            "rule": str.lower,
-            "budget": float,
-            "drafter_budget": float,
-        },
-        knobs=("threshold",),
-        turn=lambda amount: {"threshold": 0.5 - amount / 2},  # a lower threshold keeps more drafts
-        defaults=lambda target: {"drafter": target.preset.drafter, "reward": target.preset.quality},
-        required=("drafter",),
-        arguments=_arguments,
-        code_options=("reward",),
-    )
+ENTRY = Entry(
+    "sdvg",
+    SDVG,
+    {"threshold": float, "drafter": str, "reward": str, "rule": str.lower, "budget": float, "drafter_budget": float},
+    knobs=("threshold",),
+    turn=lambda amount: {"threshold": 0.5 - amount / 2},  # a lower threshold keeps more drafts
+    defaults=lambda target: {"drafter": target.preset.drafter, "reward": target.preset.quality},
+    required=("drafter",),
+    arguments=_arguments,
+    code_options=("reward",),
 )
+add_entry(ENTRY)

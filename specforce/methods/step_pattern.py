@@ -8,13 +8,8 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from ..engine.config import Schedule
+from ..engine import Generator, Noise, Request, Schedule, StepOutput, Video
 from ..engine.config import Step as ScheduleStep
-from ..engine.draft import Noise
-from ..engine.generator import Generator
-from ..engine.request import Request
-from ..engine.segments import StepOutput
-from ..engine.video import Video
 from ..method import Denoised, Method, Sampler
 from ..models.shared import Network
 from ..models.wan.network import Wan

@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ops
-from ..engine.segments import to_tokens
-from ..engine.video import Video
+from ..engine import Video, to_tokens
 from ..verifiers.base import check_threshold
 from . import parts
 from .catalogue import Entry, add_entry
@@ -51,11 +50,8 @@ class SurpriseForcing(StepPatternMethod):
     def _decide(self, video: Video, draft: Tensor) -> Tensor:
         frames = draft.view(video.batch, video.window.chunk, -1)
         if video.window.chunk == 1:  # its only neighbour is in the history
-            before = (
-                frames
-                if (last := video.last_frame) is None
-                else to_tokens(last, video.layout.traits.patch).view_as(frames)
-            )
+            last = video.last_frame
+            before = frames if last is None else to_tokens(last, video.layout.traits.patch).view_as(frames)
             frames = torch.cat([before, frames], 1)
         surprise = (1 - F.cosine_similarity(frames[:, 1:], frames[:, :-1], 2)).amax(1)
         past = video.memory.setdefault(self, deque(maxlen=REMEMBERED))
@@ -64,12 +60,5 @@ class SurpriseForcing(StepPatternMethod):
         return ranks >= self.rank
 
 
-add_entry(
-    Entry(
-        "surprise",
-        SurpriseForcing,
-        {"rank": float, **PATTERN_OPTIONS},
-        knobs=("rank",),
-        defaults=lambda target: {"rank": SurpriseForcing.rank},
-    )
-)
+OPTIONS = {"rank": float, **PATTERN_OPTIONS}
+add_entry(Entry("surprise", SurpriseForcing, OPTIONS, ("rank",), defaults=lambda _: {"rank": SurpriseForcing.rank}))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..engine.video import Video
+from ..engine import Video
 from ..verifiers.base import check_threshold
 from . import parts
 from .catalogue import Entry, add_entry
@@ -73,12 +73,5 @@ def _last_rows(output: Tensor, rows: int) -> Tensor:
     return output if output.shape[1] == rows else output[:, -rows:].clone()
 
 
-add_entry(
-    Entry(
-        "taylorseer",
-        TaylorSeer,
-        {"interval": float, **PATTERN_OPTIONS},
-        knobs=("interval",),
-        turn=lambda amount: {"interval": 1 + math.exp(amount)},
-    )
-)
+OPTIONS = {"interval": float, **PATTERN_OPTIONS}
+add_entry(Entry("taylorseer", TaylorSeer, OPTIONS, ("interval",), lambda amount: {"interval": 1 + math.exp(amount)}))

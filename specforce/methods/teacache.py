@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..engine.config import Schedule
-from ..engine.video import Video
+from ..engine import Schedule, Video
 from ..method import Denoised, Noise
 from ..ops.checks import check_int
 from ..verifiers.base import check_threshold

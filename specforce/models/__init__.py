@@ -1,6 +1,6 @@
 """The models, a folder for each family, and their checkpoints. What the engine asks of a model is here too."""
 
-from ..engine.generator import Generator, PassOps, Traits
+from ..engine import Generator, PassOps, Traits
 from .families import add_family, family_of
 from .family import Family, Preset
 from .loading.checkpoint import load_model

@@ -10,9 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..engine.config import FOUR_STEPS, LONGLIVE, Schedule, Window
-from ..engine.generator import Generator
-from ..engine.history import Conditioning
+from ..engine import FOUR_STEPS, LONGLIVE, Conditioning, Generator, Schedule, Window
 from ..verifiers import TrainingFree
 from .loading.hub import fetch_folder
 from .loading.sources import Weights

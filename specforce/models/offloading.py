@@ -8,10 +8,7 @@ from typing import Any
 
 import torch
 
-from ..engine.generator import Generator
-from ..engine.history import Ring
-from ..engine.layout import Layout
-from ..engine.workspace import cache_bytes
+from ..engine import Generator, Layout, Ring, cache_bytes
 from ..utils.memory import free_bytes
 
 # Allowances for one video of the 1.3B model at 480x832 in 16 bits. Other shapes get them in proportion.

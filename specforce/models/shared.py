@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..engine.generator import PassOps
+from ..engine import PassOps
 from ..ops.checks import MAX_WIDTH, check_int
 from ..ops.linear import Fp8Linear, tensor_core_problem
 from ..utils.memory import check_fits

@@ -24,23 +24,17 @@ class Units(NamedTuple):
         nearest = lead + max(1, round(chunks)) * chunk
         if isinstance(frames, int) and self.video_frames(nearest) != frames:
             below, above = (self.video_frames(lead + (max(1, int(chunks)) + more) * chunk) for more in (0, 1))
-            raise ValueError(
-                f"video frames must make chunks of {chunk} latent frames, such as {below} or {above}; got {length}"
-            )
+            raise ValueError(f"video frames must make whole chunks, such as {below} or {above}; got {length}")
         if (fitting := self.video_frames(nearest)) != frames:
-            warnings.warn(
-                f"{length} is rounded to whole chunks: {fitting} frames, {fitting / self.fps:.2f} s", stacklevel=2
-            )
+            warnings.warn(f"{length} is rounded to whole chunks: {fitting} frames", stacklevel=2)
         return nearest
 
     def switch_frame(self, time: str, chunk: int, lead: int = 0) -> int:
         """The first chunk that starts at or after this video frame or second, with a notice if that is later."""
         frames = self._frames(time)
         start = lead + max(1, math.ceil(self._chunks(frames, chunk, lead))) * chunk
-        if self.video_frames(start) != frames:
-            warnings.warn(
-                f"the switch at {time} moves to a chunk's start, frame {self.video_frames(start)}", stacklevel=2
-            )
+        if (moved := self.video_frames(start)) != frames:
+            warnings.warn(f"the switch at {time} moves to a chunk's start, frame {moved}", stacklevel=2)
         return start
 
     def _chunks(self, video_frames: float, chunk: int, lead: int) -> float:
@@ -55,9 +49,7 @@ class Units(NamedTuple):
         token = patch * self.pixels
         height, width = (max(1, round(side / token)) * token for side in pixels)
         if (height, width) != tuple(pixels):
-            raise ValueError(
-                f"height and width must be multiples of {token}, such as {height}x{width}; got {pixels[0]}x{pixels[1]}"
-            )
+            raise ValueError(f"height and width must be multiples of {token}, such as {height}x{width}; got {pixels}")
         return height // self.pixels, width // self.pixels
 
 

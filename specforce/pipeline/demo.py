@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..engine.config import Window
+from ..engine import Window
 from ..models.families import add_family
 from ..models.family import Family, Parts, Preset
 from ..models.units import Units
@@ -62,9 +62,7 @@ class Words:
         words = re.findall(r"\w+", prompt.lower())
         if unknown := [word for word in words if word not in (*self.vocabulary, *FILLERS)]:
             known = "; ".join(f"{kind}s {', '.join(choices)}" for kind, choices in self.kinds.items())
-            raise ValueError(
-                f"the demo model does not know {unknown[0]!r}. It knows the {known}; as in {self.prompts[0]!r}"
-            )
+            raise ValueError(f"the demo model does not know {unknown[0]!r}. It knows the {known}")
         chosen = []
         for kind, choices in self.kinds.items():
             found = [word for word in choices if word in words]

@@ -33,9 +33,7 @@ def read_image(image: Any, size: tuple[int, int] | None = None) -> Tensor:
     elif not isinstance(image, Image.Image):
         array = np.asarray(image.cpu() if isinstance(image, Tensor) else image)
         if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3:
-            raise ValueError(
-                f"a frame must be a file, a PIL image or uint8 [H, W, 3]; got {array.dtype} {list(array.shape)}"
-            )
+            raise ValueError(f"a frame must be a file, a PIL image or uint8 [H, W, 3]; got {array.dtype} {array.shape}")
         image = Image.fromarray(array)
     image = _as_seen(image)
     if size is not None:
@@ -56,10 +54,9 @@ def _as_seen(image: Any) -> Any:
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     if profile:
         colours = image.convert({"LA": "L", "1": "L", "L": "L", "CMYK": "CMYK"}.get(image.mode, "RGB"))
+        srgb: Any = ImageCms.createProfile("sRGB")
         try:
-            image = ImageCms.profileToProfile(
-                colours, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
-            )
+            image = ImageCms.profileToProfile(colours, io.BytesIO(profile), srgb, outputMode="RGB")
         except ImageCms.PyCMSError as error:
             raise ValueError(f"the picture's colour profile cannot be applied ({error}); save it in sRGB") from None
     image = image.convert("RGB")

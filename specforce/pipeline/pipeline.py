@@ -13,10 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine.arguments import blank_request
-from ..engine.config import Schedule, Window
-from ..engine.request import Request
-from ..engine.workspace import free_workspaces
+from ..engine import Request, Schedule, Window, blank_request, free_workspaces
 from ..generation import Options, Result, Stream, check_result_fits, collect, prepare, start_stream
 from ..method import Method
 from ..models import load_model
@@ -102,7 +99,9 @@ class Pipeline:
         check_keywords("from_pretrained", loading, (*own_keywords, *LOADING))
         device = usable_device(device)
         dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
-        base = _base_folder(base)
+        base = None if base is None else Path(base).expanduser()
+        if base and not base.is_dir():
+            raise FileNotFoundError(f"base must be a folder with tokenizer/, text_encoder/ and vae/; got {base}")
         small = _small_decoder(decoder)
         label = known = name.lower() if isinstance(name, str) else ""
         if label not in PRESETS:
@@ -181,25 +180,20 @@ class Pipeline:
             raise TypeError(f"a prompt must be text, a list with one a video, or embeddings; got {prompt!r}")
         if (longest := max(map(len, texts))) > MAX_PROMPT:
             raise ValueError(f"a prompt must have at most {MAX_PROMPT:,} characters; got {longest:,}")
-        return self._encode_texts(texts).to(self.model.device)
+        with suppress(torch.OutOfMemoryError):
+            return self.text_encoder(texts).to(self.model.device)
+        free_workspaces(self.model)  # on a small GPU, the last video's cache and graphs are in the encoder's way
+        return self.text_encoder(texts).to(self.model.device)
 
     def encode_each(self, prompts: Sequence[Prompt]) -> list[Tensor]:
         """What `encode_prompt` gives for each alone, with at most one move of the text encoder to the GPU."""
-        if all(isinstance(prompt, Tensor) for prompt in prompts):
-            return [self.encode_prompt(prompt) for prompt in prompts]
-        encoder = self.text_encoder
+        encoder = None if all(isinstance(prompt, Tensor) for prompt in prompts) else self.text_encoder
         with encoder.visit() if isinstance(encoder, OffloadedEncoder) else nullcontext():
             return [self.encode_prompt(prompt) for prompt in prompts]
 
     def _by_frame(self, prompt: Prompt | Mapping[int, Prompt]) -> dict[int, Tensor]:
         prompts = dict(prompt) if isinstance(prompt, Mapping) else {0: prompt}
         return dict(zip(prompts, self.encode_each(list(prompts.values())), strict=True))
-
-    def _encode_texts(self, texts: Sequence[str]) -> Tensor:
-        with suppress(torch.OutOfMemoryError):
-            return self.text_encoder(texts)
-        free_workspaces(self.model)  # on a small GPU, the last video's cache and graphs are in the encoder's way
-        return self.text_encoder(texts)
 
     def __call__(self, prompt: Prompt | Mapping[int, Prompt], **options: Any) -> Result:
         """Generate and decode. It takes the keywords of `specforce.generate`, in latent units, and these:
@@ -269,9 +263,8 @@ class Pipeline:
             if image is None or camera is None or video is not None:
                 raise ValueError("a world model needs an image and a camera path, and takes no video")
             camera = family.camera(camera, options.get("frames"), chunk)
-            options["conditioning"] = family.scene(
-                self._parts, read_image(image)[0], camera, size, self._encoding_codec
-            )
+            image = read_image(image)[0]
+            options["conditioning"] = family.scene(self._parts, image, camera, size, self._encoding_codec)
         elif camera is not None:
             raise ValueError("a camera path is for a world model, and takes the place of conditioning")
         elif image is not None or video is not None:
@@ -318,15 +311,6 @@ def _small_decoder(decoder: PathLike) -> str | Path | None:
 
 def _shipped(preset: Preset, name: str) -> Path | None:
     return preset.folder / name if preset.folder and (preset.folder / name).is_file() else None
-
-
-def _base_folder(base: PathLike | None) -> Path | None:
-    if base is None:
-        return None
-    folder = Path(base).expanduser()
-    if not folder.is_dir():
-        raise FileNotFoundError(f"base must be a folder with tokenizer/, text_encoder/ and vae/; got {folder}")
-    return folder
 
 
 def _texts(prompt: Prompt, request: Request) -> list[str] | None:

@@ -10,8 +10,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-from ..engine.auxiliary import check_identity
-from ..engine.generator import Generator
+from ..engine import Generator, check_identity
 from ..generation import as_method
 from ..method import Method
 from ..methods.catalogue import (

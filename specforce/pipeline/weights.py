@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from ..engine.config import Window
+from ..engine import Window
 from ..models.families import PRESETS
 from ..models.family import Family, Preset
 from ..models.loading.hub import fetch_file, fetch_folder

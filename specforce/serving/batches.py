@@ -8,10 +8,7 @@ from functools import lru_cache
 
 from torch import Tensor
 
-from ..engine.generator import Generator
-from ..engine.history import Conditioning, Track
-from ..engine.request import Request
-from ..engine.video import Video
+from ..engine import Conditioning, Generator, Request, Track, Video
 from ..method import Method
 from ..ops.checks import check_int
 from ..rollout import Chunk, Rollout, inference, next_chunks, start_video

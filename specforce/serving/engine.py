@@ -11,16 +11,12 @@ from typing import Any, Self
 from torch import Tensor
 from typing_extensions import Unpack
 
-from ..engine.arguments import blank_request, check_request
-from ..engine.config import EngineOptions
-from ..engine.generator import Generator
-from ..engine.history import Conditioning
-from ..engine.request import Prompts
+from ..engine import Conditioning, EngineOptions, Generator, Prompts, blank_request, check_request
 from ..generation import MethodOptions, pop_method
 from ..ops.checks import check_int
 from ..rollout import Chunk, inference
 from ..utils.checks import check_keywords
-from ..utils.files import check_output
+from ..utils.files import check_output, write_tensors
 from ..utils.signals import uninterrupted
 from ..warmup import warm_up_mixes
 from .batches import NO_ROW, Batches, LiveStream, ReadAhead, StreamTable
@@ -46,18 +42,15 @@ class Engine:
         check_keywords("Engine", options, StreamOptions.__annotations__.keys() - {"group"})
         method = pop_method(options)
         if getattr(options.get("window"), "size", 0) is None and max_frames is None:
-            raise ValueError(
-                f"a window without a size needs max_frames, to allocate the cache; got {options['window']}"
-            )
+            raise ValueError("a window without a size needs max_frames, to allocate the cache")
         self.model = model
         self.max_streams = check_int("max_streams", max_streams, 1)
         self.max_frames = max_frames
         self._every_row = blank_request(model, self.max_streams, frames=max_frames, **options)  # type: ignore[misc]
         self.size = self._every_row.layout.size
-        if not self._every_row.layout.history.serves_streams:
-            raise ValueError(f"{type(model).__name__} cannot serve an Engine: it needs all videos at one position")
-        if not method.serves_streams:
-            raise ValueError(f"{type(method).__name__} cannot serve an Engine: it needs all videos at one position")
+        if not (method.serves_streams and self._every_row.layout.history.serves_streams):
+            name = type(model if method.serves_streams else method).__name__
+            raise ValueError(f"{name} cannot serve an Engine: it needs all videos at one position")
         method.check(model, replace(self._every_row, frames=None))
         self._codec: Any = None  # a Pipeline's
         self._batches = Batches(model, self._every_row, method)
@@ -123,7 +116,7 @@ class Engine:
             if self._codec is not None:
                 self._decode(stream)
             snapshot = files.snapshot(stream)
-        files.write(path, snapshot)
+        write_tensors(path, *snapshot)
 
     def load(
         self, path: str | os.PathLike[str], *, conditioning: Conditioning | None = None, other_settings: bool = False

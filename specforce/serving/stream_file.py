@@ -8,14 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..engine.config import MAX_FRAMES
-from ..engine.request import Request
-from ..engine.runner import Runner
+from ..engine import MAX_FRAMES, Request, Runner
 from ..method import Method
 from ..rollout import Chunk
 from ..utils.codec_output import DecodedSoFar
 from ..utils.description import Description, describe, differences, weights_digest
-from ..utils.files import check_format, check_tensors, open_tensors, write_tensors
+from ..utils.files import check_format, check_tensors, open_tensors
 from .batches import LiveStream
 
 FORMAT = "specforce-stream"
@@ -26,11 +24,6 @@ CHUNK = "chunk."
 DECODER = "decoder."
 SEQUENCES = {"list": list, "tuple": tuple}
 DIFFERENCE = "{} is {} there and {} here"
-
-
-class Snapshot(NamedTuple):
-    tensors: dict[str, Tensor]
-    metadata: dict[str, Any]
 
 
 class SavedStream(NamedTuple):
@@ -69,8 +62,8 @@ class StreamFiles:
         described = describe("", {**settings, "the noise's device": model.device.type})
         self.settings = {name: value for name, value in described.items() if isinstance(value, str)}
 
-    def snapshot(self, stream: LiveStream) -> Snapshot:
-        """A copy on the CPU. No clean pass may be waiting."""
+    def snapshot(self, stream: LiveStream) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """A copy on the CPU, and its metadata. No clean pass may be waiting."""
         track = stream.track
         tensors = {"position": torch.tensor([track.start, track.sink_start], device="cpu")}
         for name in ("latents", "depths", "frames"):
@@ -94,10 +87,7 @@ class StreamFiles:
             tensors |= self._cache_views(track.row, track.start)
         if track.start and self.codec is not None:
             metadata["decoder"] = json.dumps(self._decoder_entry(stream.decoded, tensors))
-        return Snapshot({name: x.to("cpu", copy=True) for name, x in tensors.items()}, metadata)
-
-    def write(self, path: Path, snapshot: Snapshot) -> None:
-        write_tensors(path, *snapshot)
+        return {name: x.to("cpu", copy=True) for name, x in tensors.items()}, metadata
 
     def read(self, path: Path, other_settings: bool) -> SavedStream:
         file = open_tensors(path)
@@ -137,9 +127,8 @@ class StreamFiles:
         stream.decoded = saved.decoded
         if saved.undelivered:
             latents, depths = (saved.undelivered[name].to(self.model.device) for name in ("latents", "depths"))
-            stream.undelivered = Chunk(
-                latents, depths, saved.start - latents.shape[2], 0, saved.undelivered.get("frames")
-            )
+            start = saved.start - latents.shape[2]
+            stream.undelivered = Chunk(latents, depths, start, frames=saved.undelivered.get("frames"))
         self.runner.write_prompt(stream.prompt, [track.row])
 
     def _cache_views(self, row: int, start: int) -> dict[str, Tensor]:
@@ -165,11 +154,9 @@ class StreamFiles:
             history_shape = 1, self.model.config.out_dim, self.layout.window.live(start), *self.layout.size
             wanted = {"history": torch.empty(history_shape, dtype=torch.float32, device="meta")}
             wanted |= self._cache_views(0, start)
-        found = {
-            name: shape for name, shape in shapes.items() if not name.startswith((PROMPT, DECODER, CHUNK, "position"))
-        }
-        tensors = {name: file.get_tensor(name) for name in found}
-        if len(found.get(scale := CACHE + "key_scale", ())) == 2:  # version 1 has one for a head, not for each channel
+        others = PROMPT, DECODER, CHUNK, "position"
+        tensors = {name: file.get_tensor(name) for name in shapes if not name.startswith(others)}
+        if len(shapes.get(scale := CACHE + "key_scale", ())) == 2:  # version 1 has one a head, not one a channel
             tensors[scale] = tensors[scale][..., None].expand(-1, -1, self.model.config.head_dim)
         check_tensors(path, *({name: list(x.shape) for name, x in each.items()} for each in (tensors, wanted)))
         for name, x in tensors.items():

@@ -1,3 +1,1 @@
 """Plumbing that knows nothing of models or kernels."""
-
-__all__: list[str] = []

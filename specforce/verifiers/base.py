@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..engine.generator import Generator
+from ..engine import Generator
 
 
 class Draft(NamedTuple):

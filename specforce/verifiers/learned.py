@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..engine.auxiliary import AuxiliaryNetwork
-from ..engine.generator import Generator
+from ..engine import AuxiliaryNetwork, Generator
 from .base import Draft, Verifier, check_threshold
 
 FORMAT = "specforce-verifier"

@@ -1,3 +1,1 @@
 """HY-WorldPlay's distilled autoregressive generator: HunyuanVideo 1.5 with actions and a camera attention."""
-
-__all__: list[str] = []

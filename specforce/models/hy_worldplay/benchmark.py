@@ -11,9 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine.config import FOUR_STEPS, Window
-from ...engine.request import draw_noise
-from ...engine.segments import to_latents, to_tokens, token_positions
+from ...engine import FOUR_STEPS, Window, draw_noise, to_latents, to_tokens, token_positions
 from ...ops.kv_cache import rope_angles, rotate
 from ..family import PROMPT_ROWS, Benchmark, Terms
 from .config import CHUNK, WorldPlayConfig

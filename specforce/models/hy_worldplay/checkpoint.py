@@ -83,22 +83,16 @@ def _attention_views(name: str, block: BlockWeights, dim: int) -> dict[str, Tens
     return views
 
 
-def _whole_layers(model: WorldPlay) -> dict[str, nn.Linear | nn.LayerNorm]:
+def _whole_layers(model: WorldPlay) -> dict[str, Any]:
     prefix = model.prefix
-    layers: dict[str, nn.Linear | nn.LayerNorm] = {
+    layers: dict[str, Any] = {
         "img_in.proj": model.patch_in,
         "final_layer.linear": model.patch_out,
         "final_layer.adaLN_modulation.1": model.head_modulation,
         **_embedder("time_in", model.time),
         **_embedder("action_in", model.action),
-        "vision_in.proj.0": prefix.vision.first_norm,
-        "vision_in.proj.1": prefix.vision.first,
-        "vision_in.proj.3": prefix.vision.second,
-        "vision_in.proj.4": prefix.vision.second_norm,
-        "byt5_in.layernorm": prefix.glyphs.norm,
-        "byt5_in.fc1": prefix.glyphs.first,
-        "byt5_in.fc2": prefix.glyphs.second,
-        "byt5_in.fc3": prefix.glyphs.third,
+        **{f"vision_in.proj.{i}": prefix.vision[i] for i in (0, 1, 3, 4)},
+        **{f"byt5_in.{name}": prefix.glyphs[i] for name, i in {"layernorm": 0, "fc1": 1, "fc2": 3, "fc3": 5}.items()},
         "txt_in.input_embedder": prefix.words.embed,
         **_embedder("txt_in.t_embedder", prefix.words.time),
         "txt_in.c_embedder.linear_1": prefix.words.summary_in,
@@ -162,6 +156,5 @@ def _check_entries(file: Path | None, entries: dict[str, Any], sizes: dict[str, 
     for name, value in entries.items():
         if name in from_shapes and value != from_shapes[name]:
             raise ValueError(f"{file} sets {name}={value!r}, but the tensors have {from_shapes[name]}")
-    check_settings(
-        file, entries, {name: (value,) for name, value in FIXED.items()}, {*from_shapes, *ROPE, *WITHOUT_EFFECT}
-    )
+    fixed = {name: (value,) for name, value in FIXED.items()}
+    check_settings(file, entries, fixed, {*from_shapes, *ROPE, *WITHOUT_EFFECT})

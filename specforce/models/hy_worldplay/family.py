@@ -2,16 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...engine.arguments import check_size
+from ...engine import check_size
 from ...utils.codec_output import to_pixels
 from ..family import Codec, Family, Parts, Preset, Shapes
-from ..loading.sources import WEIGHT_FILES, Weights, model_files
+from ..loading.sources import Weights
 from ..poses import check_covers
 from ..units import Units
 from .benchmark import BENCHMARK
@@ -50,7 +49,7 @@ class WorldPlayFamily(Family):
     def read_config(self, weights: Weights, shapes: Shapes, num_heads: int | None) -> WorldPlayConfig | None:
         if not any(name.startswith("double_blocks.") for name in shapes):
             return None
-        config = read_config(weights.origin, shapes, weights.config or _config_beside(weights.files))
+        config = read_config(weights.origin, shapes, weights.config)
         if num_heads not in (None, config.num_heads):
             said = f"{config.num_heads}, as the tensors of {weights.origin} say"
             raise ValueError(f"num_heads must be {said}; got {num_heads}")
@@ -93,8 +92,3 @@ class WorldPlayFamily(Family):
         shapes = (1, config.out_dim, 1, *size), (1, config.vision_len, config.vision_dim)
         image, vision = (torch.randn(shape, generator=torch.Generator().manual_seed(0)) for shape in shapes)
         return PosedScene(image.to(model.device), vision.to(model.device), PosePath(self.random_camera(0, frames)))
-
-
-def _config_beside(files: list[Path]) -> Path | None:
-    """That of a file which has a model folder's usual name."""
-    return model_files(files[0].parent)[1] if files and files[0].name in WEIGHT_FILES else None

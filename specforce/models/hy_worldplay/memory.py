@@ -12,16 +12,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ...engine.cache import KVCache, Norm, TextCache
-from ...engine.config import LONGLIVE, EngineConfig, Window
+from ...engine import LONGLIVE, EngineConfig, KVCache, Layout, Norm, Request, Runner, TextCache, Window
 from ...engine.history import Conditioning, History, Track, frames_of
-from ...engine.layout import Layout
-from ...engine.request import Request
-from ...engine.runner import Runner
 from ...engine.segments import OPS, Segment, on_device, packed, to_tokens, token_positions
 from ...ops.checks import check_shape
 from .config import CHUNK
-from .scene import PosedScene, PosePath
+from .scene import PosedScene, PosePath, overlaps
 
 SINK = 4  # the video's first frames, which are always chosen
 RECENT = 12  # and so are its latest. One more chunk is chosen from those between, by the camera
@@ -40,7 +36,7 @@ def recall(scene: PosedScene, start: int) -> list[int]:
 
 def candidate_overlaps(scene: PosedScene, start: int) -> Tensor:
     """For each chunk between the sink and the latest frames, the mean overlap of its even frames with the new ones."""
-    shares = scene.overlaps(range(start, start + CHUNK), range(SINK, start - RECENT, 2))
+    shares = overlaps(scene.path.views[start : start + CHUNK], scene.path.views[SINK : start - RECENT : 2])
     return shares.unflatten(1, (-1, CHUNK // 2)).mean((0, 2))
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...engine.generator import PassOps, Traits
+from ...engine import PassOps, Traits
 from ...ops.attention.reference import active_attention_torch
 from ...ops.linear import linear_float32
 from ...ops.norm import rms_norm_torch
@@ -52,37 +52,9 @@ REFINER_BLOCKS = 2
 WORDS, GLYPHS, VISION = range(3)  # the entries of `Prefix.kinds`
 
 
-class Norm(nn.LayerNorm):
-    """A class of our own, so that the engine does not take it for a user's code, which it would not capture."""
-
-
 def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """From [N, H, D] to [N, width]."""
     return active_attention_torch(q[None], k[None], v[None], None, None, None, q.shape[2] ** -0.5)[0].flatten(1)
-
-
-class VisionProjection(nn.Module):
-    def __init__(self, config: WorldPlayConfig) -> None:
-        super().__init__()
-        self.first_norm = Norm(config.vision_dim)
-        self.first = nn.Linear(config.vision_dim, config.vision_dim)
-        self.second = nn.Linear(config.vision_dim, config.dim)
-        self.second_norm = Norm(config.dim)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.second_norm(self.second(F.gelu(self.first(self.first_norm(x)))))
-
-
-class GlyphProjection(nn.Module):
-    def __init__(self, config: WorldPlayConfig) -> None:
-        super().__init__()
-        self.norm = Norm(config.glyph_dim)
-        self.first = nn.Linear(config.glyph_dim, config.glyph_hidden_dim)
-        self.second = nn.Linear(config.glyph_hidden_dim, config.glyph_hidden_dim)
-        self.third = nn.Linear(config.glyph_hidden_dim, config.dim)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.third(F.gelu(self.second(F.gelu(self.first(self.norm(x))))))
 
 
 class RefinerBlock(nn.Module):
@@ -91,10 +63,10 @@ class RefinerBlock(nn.Module):
         dim = config.dim
         self.heads = config.num_heads
         self.gates = nn.Linear(dim, 2 * dim)
-        self.first_norm = Norm(dim, config.eps)
+        self.first_norm = nn.LayerNorm(dim, config.eps)
         self.qkv = nn.Linear(dim, 3 * dim)
         self.out = nn.Linear(dim, dim)
-        self.second_norm = Norm(dim, config.eps)
+        self.second_norm = nn.LayerNorm(dim, config.eps)
         self.ffn_in = nn.Linear(dim, 4 * dim)
         self.ffn_out = nn.Linear(4 * dim, dim)
 
@@ -130,8 +102,11 @@ class Prefix(nn.Module):
         super().__init__()
         self.config = config
         self.kinds = nn.Parameter(torch.zeros(3, config.dim))
-        self.vision = VisionProjection(config)
-        self.glyphs = GlyphProjection(config)
+        first, second = nn.Linear(config.vision_dim, config.vision_dim), nn.Linear(config.vision_dim, config.dim)
+        self.vision = nn.Sequential(nn.LayerNorm(config.vision_dim), first, nn.GELU(), second, nn.LayerNorm(config.dim))
+        widths = config.glyph_dim, config.glyph_hidden_dim, config.glyph_hidden_dim, config.dim
+        first, second, third = map(nn.Linear, widths, widths[1:])
+        self.glyphs = nn.Sequential(nn.LayerNorm(config.glyph_dim), first, nn.GELU(), second, nn.GELU(), third)
         self.words = Refiner(config)
         self.blocks: Sequence[BlockWeights] = nn.ModuleList(BlockWeights(config, 1) for _ in range(config.num_layers))  # type: ignore[assignment]
 

@@ -4,7 +4,6 @@ import math
 import os
 import random
 import re
-from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine.history import Conditioning
+from ...engine import Conditioning
 from ...ops.checks import FLOATS, check_dtype, check_same, check_shape, check_type
 from ...utils.files import read_json
 from ..poses import checked_poses, read_array, rotation
@@ -66,13 +65,12 @@ def rigid_inverse(transforms: Tensor) -> Tensor:
 
 
 def _check_length(frames: int) -> int:
-    chunk = CHUNK
     if frames > MAX_POSES:
         raise ValueError(f"a camera path must have at most {MAX_POSES:,} poses; got {frames:,}")
-    if frames % chunk or not frames:
-        above = frames - frames % chunk + chunk
-        moves = " or ".join(str(poses - 1) for poses in (above - chunk, above) if poses)
-        rule = f"a camera path must be whole chunks of {chunk} poses, so its moves must add up to such as {moves}"
+    if frames % CHUNK or not frames:
+        above = frames - frames % CHUNK + CHUNK
+        moves = " or ".join(str(poses - 1) for poses in (above - CHUNK, above) if poses)
+        rule = f"a camera path must be whole chunks of {CHUNK} poses, so its moves must add up to such as {moves}"
         raise ValueError(f"{rule}; got {frames} poses, which is {max(frames - 1, 0)} moves")
     return frames
 
@@ -106,9 +104,7 @@ def _focal_lengths(intrinsics: Any, frames: int) -> Tensor:
     focal = matrices.diagonal(dim1=1, dim2=2)[:, :2]
     centre = matrices[:, :2, 2]
     if (bad := (torch.minimum(focal, centre) <= 0).any(1)).any():
-        raise ValueError(
-            f"each K must have positive focal lengths and a positive centre; K {bad.int().argmax()} has not"
-        )
+        raise ValueError(f"each K must have positive focal lengths and centre; K {bad.int().argmax()} has not")
     return focal / (2 * centre)
 
 
@@ -200,10 +196,6 @@ class PosedScene(Conditioning):
             channels[:, -1, :1] = 1
         return channels, self.path.matrices(first, end)
 
-    def overlaps(self, new: Sequence[int], old: Sequence[int]) -> Tensor:
-        """[new, old] on the CPU: the share of each new frame's view that an old one sees too."""
-        return overlaps(self.path.views[list(new)], self.path.views[list(old)])
-
 
 def join_prompt(text: Tensor, text_mask: Tensor, glyphs: Tensor, glyph_mask: Tensor) -> Tensor:
     """HY-WorldPlay's `prompt_embeds`, from Qwen's and ByT5's rows [B, L, width] and their masks [B, L].
@@ -227,7 +219,7 @@ HALF_ANGLES = (math.radians(30), math.radians(17.5))  # of a view's azimuth and 
 
 
 def overlaps(new_views: Tensor, old_views: Tensor) -> Tensor:
-    """[new, old], for world-to-camera matrices [new, 4, 4] and [old, 4, 4] on the CPU."""
+    """[new, old]: the share of each new view that an old one sees too. Views are world to camera, on the CPU."""
     old_poses = rigid_inverse(old_views)
     shares = []
     for view in new_views:

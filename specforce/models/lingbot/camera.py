@@ -49,9 +49,7 @@ def poses_from_actions(actions: str) -> np.ndarray:
         name = re.sub(r"[_ ]+", "-", match[1]) if match else ""
         if not match or name not in (*MOVES, *TURNS):
             known = ", ".join((*MOVES, *TURNS))
-            raise ValueError(
-                f"an action must be like 'forward 50' or 'yaw-left 50 1.5', from {known}; got {part.strip()!r}"
-            )
+            raise ValueError(f"an action must be like 'yaw-left 50 1.5', from {known}; got {part.strip()!r}")
         if len(steps) + int(match[2]) > MAX_MOVES:
             raise ValueError(f"actions must last at most {MAX_MOVES:,} frames; got more at {part.strip()!r}")
         speed = float(match[3] or sum(SPEEDS if name in MOVES else DEGREES) / 2)
@@ -143,9 +141,8 @@ class Camera:
         self.frames: int | None = None
         self._pose: Callable[[int], Any] = poses
         if not callable(poses):
-            kept = checked_poses(read_array("poses", poses))[
-                : video_frames and check_int("video_frames", video_frames, 1)
-            ]
+            most = video_frames and check_int("video_frames", video_frames, 1)
+            kept = checked_poses(read_array("poses", poses))[:most]
             latent_frames = (len(kept) + 3) // 4
             self.frames = latent_frames - latent_frames % check_int("chunk", chunk, 1)
             if not self.frames:
@@ -183,16 +180,14 @@ class Camera:
 
     def motions(self, first: int, end: int) -> Tensor:
         """Float64 [F, 4, 4]: each latent frame's pose as seen from the one before, with its translation divided."""
-        poses = checked_poses(
-            read_array("poses", [np.asarray(self._pose(max(frame, 0))) for frame in range(first - 1, end)])
-        )
+        given = [np.asarray(self._pose(max(frame, 0))) for frame in range(first - 1, end)]
+        poses = checked_poses(read_array("poses", given))
         before = poses[:-1].copy()
         after = poses[1:].copy()
         # Subtracting first keeps a camera that only turns at exactly zero; rounding would be scaled up to length 1.
         after[:, :3, 3] = (after[:, :3, 3] - before[:, :3, 3]) / self.divisor
         before[:, :3, 3] = 0
-        motions = np.linalg.solve(before, after)
-        return torch.from_numpy(motions)
+        return torch.from_numpy(np.linalg.solve(before, after))
 
     def rays(self, first: int, end: int, size: tuple[int, int], device: torch.device | str = "cpu") -> Tensor:
         """Float32 [1, 384, F, H, W] for latents of `size`: each pixel's origin and direction, folded 8x8."""

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine.config import Schedule, Window
+from ...engine import Schedule, Window
 from ...ops.checks import check_shape, check_type
 from ...utils.codec_output import to_pixels
 from ...verifiers import TrainingFree

@@ -7,11 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...engine.generator import Generator, Traits
-from ...engine.history import Conditioning, Ring, Spans
-from ...engine.request import Request
-from ...engine.runner import Runner
-from ...engine.segments import Segment, to_tokens
+from ...engine import Conditioning, Generator, Request, Ring, Runner, Segment, Spans, Traits, to_tokens
 from ...ops.checks import check_shape
 from ..wan.network import Wan, WanConfig
 

@@ -1,3 +1,1 @@
 """The causal Wan 2.1 generator, which LongLive, Self-Forcing, Causal-Forcing and LingBot-World share."""
-
-__all__: list[str] = []

@@ -54,9 +54,7 @@ def read_config(weights: Weights, shapes: dict[str, list[int]], num_heads: int |
     if "num_heads" not in sizes:
         sizes["num_heads"], rest = divmod(sizes["dim"], HEAD_DIM)
         if rest:
-            raise ValueError(
-                f"{origin} has no config, and a width of {sizes['dim']}, no multiple of 128: give num_heads"
-            )
+            raise ValueError(f"{origin} has no config, and its width is no multiple of 128: give num_heads")
     try:
         config = WanConfig(**sizes | {"camera": camera})
     except (TypeError, ValueError) as error:

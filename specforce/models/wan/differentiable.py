@@ -1,6 +1,7 @@
 """A pass that autograd can follow: the same blocks, on the ops' plain PyTorch definitions and without a cache."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -31,14 +32,7 @@ class DifferentiablePass:
         self.text = text
 
     def norm(
-        self,
-        x: Tensor,
-        update: Tensor | None,
-        gate: Tensor | None,
-        weight: Tensor,
-        bias: Tensor,
-        *,
-        feeds: nn.Module | None = None,
+        self, x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor, *, feeds: Any = None
     ) -> tuple[Tensor, Tensor]:
         shape = len(x), x.shape[1] // self.rows, self.rows, x.shape[2]
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...engine.config import Window
+from ...engine import Window
 from ...verifiers import TrainingFree
 from ..family import Codec, Family, Parts, Preset, Shapes
 from ..loading.hub import fetch_file

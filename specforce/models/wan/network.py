@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...engine.generator import PassOps
+from ...engine import PassOps
 from ...ops.checks import MAX_WIDTH
 from ...ops.linear import linear_float32
 from ...ops.norm import rms_norm_torch

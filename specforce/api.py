@@ -1,0 +1,15 @@
+"""The names of `specforce` itself."""
+
+from . import methods, ops, verifiers, world
+from .custom_sampler import open_video
+from .engine import Schedule, Window, free_workspaces
+from .generation import Result, Stream, generate, stream
+from .integrations.accelerate import accelerate
+from .models import load_model
+from .pipeline import Pipeline
+from .refresh import KVRefresh
+from .rollout import Chunk
+from .serving import Engine
+from .warmup import warm_up
+
+__all__ = [name for name in dir() if not name.startswith("_")]
