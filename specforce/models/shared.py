@@ -92,7 +92,7 @@ def randomised(outline: Module, seed: int, device: torch.device | str) -> Module
     model = allocate(outline, torch.device(device))
     generator = torch.Generator(device).manual_seed(seed)
     for name, weight in model.named_parameters():
-        is_gain = name.endswith(("_norm", "norm_weight", "norm.weight"))
+        is_gain = name.endswith(("_norm", "norm_weight")) or (name.endswith(".weight") and weight.ndim == 1)
         centre = 1.0 if is_gain else 0.0
         spread = math.sqrt(3 / weight.shape[1]) if name.endswith(".weight") and not is_gain else 0.2
         weight.uniform_(centre - spread, centre + spread, generator=generator)

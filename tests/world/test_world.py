@@ -75,7 +75,7 @@ def test_actions_move_as_they_say():
     poses = poses_from_actions(" Forward 4 0.5;\r\nYAW_LEFT 45 2, forward 2 1, strafe right 3 1,stop 1,")
     assert len(poses) == 56 and np.allclose(poses[-1, :3, 3], (-2, 0, 5)) and np.allclose(poses[-1, :3, 2], (-1, 0, 0))
     for text in ("", "jump 3", "forward", "forward -2", "forward 2000000"):
-        with pytest.raises(ValueError, match=r"forward 50|at most"):
+        with pytest.raises(ValueError, match=r"yaw-left 50|at most"):
             poses_from_actions(text)
 
 
