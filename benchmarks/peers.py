@@ -69,7 +69,7 @@ def active_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> Tensor:
 
 
 def masked_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, active: Tensor, out: Tensor) -> Tensor:
-    reference.masked_attention_torch(q, k_cache, v_cache, active, None, out, q.shape[3] ** -0.5)
+    out[active] = active_attention(q[active][None], k_cache, v_cache)[0]
     return out
 
 

@@ -41,6 +41,10 @@ def strides(x: Tensor | None) -> tuple[int, ...] | None:
     return (0, *x.stride()[1:]) if x.shape[0] == 1 else x.stride()
 
 
+def dense(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
+
+
 def row_launch(B: int, N: int, width: int) -> tuple[tuple[int], dict[str, int]]:
     """The grid and the options of a kernel that holds whole rows of `width` values and finds them with `my_rows`."""
     card = target.current()

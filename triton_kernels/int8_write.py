@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import at, at_heads, cdiv, rms_normalise, row_launch, store, strides
+from .common import at, at_heads, cdiv, dense, rms_normalise, row_launch, store, strides
 from .fp8 import E4M3_MAX, e4m3_bytes, has_e4m3_cast
-from .qk_rope_kv_write import rotate
+from .kv_cache import rotate
 
 VALUE_TILE = 64  # rows, and columns
 
@@ -102,12 +102,11 @@ def int8_write(
     out = q.new_empty(q.shape)
     if q.numel() == 0:
         return out
-    q_weight, k_weight = (None if weight is None else weight.contiguous() for weight in (q_weight, k_weight))
     (row_programs,), options = row_launch(1, N, H * D)
     int8_write_kernel[(row_programs + cdiv(N, VALUE_TILE) * cdiv(H * D, VALUE_TILE),)](
         q, strides(q), k, strides(k), v, strides(v), out,
         keys, strides(keys), values.view(torch.uint8), strides(values), key_mean, key_scale, value_scale, counts,
-        slots.contiguous(), cos, strides(cos), sin, strides(sin), q_weight, k_weight, eps,
+        slots.contiguous(), cos, strides(cos), sin, strides(sin), dense(q_weight), dense(k_weight), eps,
         N, *keys.shape[:2], D=D, TILE=VALUE_TILE, NATIVE=has_e4m3_cast(), **options,
     )
     return out

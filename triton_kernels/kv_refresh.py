@@ -6,7 +6,7 @@ from torch import Tensor
 
 from . import target
 from .common import at, at_heads, cdiv, dot, loop, narrow, power_of_two, store, strides
-from .qk_rope_kv_write import rotate
+from .kv_cache import rotate
 
 
 @triton.jit

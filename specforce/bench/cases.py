@@ -314,8 +314,6 @@ def cases_of(shape: str, sizes: Shape) -> list[Case]:
         works = [*row_work(sizes, rows), *attention_work(sizes, rows, with_forms=percent in (11, 100))]
         for name, make, moved, flops in [*works, *(chunk_work(sizes) if percent == 100 else ())]:
             op, _, form = name.partition(".")
-            tolerance = TOLERANCES[
-                torch.float32 if op.startswith(("draft", "smooth", "commit", "rope")) else sizes.dtype
-            ]
+            tolerance = TOLERANCES[F32 if op.startswith(("draft", "smooth", "commit", "rope")) else sizes.dtype]
             cases.append(Case(f"{name}/{shape}/{percent}", op, flops, moved, tolerance, sizes.dtype, make, form))
     return sorted(cases, key=lambda case: (case.op, case.form))

@@ -43,26 +43,13 @@ def active_attention(
 
 
 def varlen_attention(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    cu_seqlens_q: Tensor,
-    kv_len: Tensor | None = None,
-    softmax_scale: float | None = None,
-    return_lse: bool = False,
-    cache_index: Tensor | None = None,
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, cu_seqlens_q: Tensor, kv_len: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, ...]:
-    outs = []
-    lses = []
-    for b in range(len(cu_seqlens_q) - 1):
-        rows = q[None, int(cu_seqlens_q[b]) : int(cu_seqlens_q[b + 1])]
-        keys = None if kv_len is None else int(kv_len[b])
-        cache_row = b if cache_index is None else int(cache_index[b])
-        caches = k_cache[None, cache_row], v_cache[None, cache_row]
-        out, lse = active_attention(rows, *caches, keys, softmax_scale=softmax_scale, return_lse=True)
-        outs.append(out[0])
-        lses.append(lse[0])
-    return (torch.cat(outs), torch.cat(lses, 1)) if return_lse else (torch.cat(outs),)
+    videos = q.split(cu_seqlens_q.diff().tolist())
+    padded = torch.nn.utils.rnn.pad_sequence(list(videos), batch_first=True)
+    is_row = torch.arange(padded.shape[1], device=q.device) < cu_seqlens_q.diff()[:, None]
+    out, *lse = active_attention(padded, k_cache, v_cache, kv_len, cu_seqlens_q.diff(), **options)
+    return out[is_row], *(x.mT[is_row].T for x in lse)
 
 
 def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -75,11 +62,7 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Ten
 def masked_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, active: Tensor, out: Tensor, kv_len: Tensor | None = None
 ) -> tuple[Tensor]:
-    out = out.double().clone()
-    for b, rows in enumerate(active):
-        keys = None if kv_len is None else int(kv_len[b])
-        out[b, rows] = active_attention(q[None, b, rows], k_cache[None, b], v_cache[None, b], keys)[0][0]
-    return (out,)
+    return (active_attention(q, k_cache, v_cache, kv_len)[0].where(active[..., None, None], out),)
 
 
 def scatter_rows(rows: Tensor, index: Tensor, out: Tensor) -> tuple[Tensor]:

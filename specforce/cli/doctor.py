@@ -11,7 +11,6 @@ from ..bench import Case, kernel_cases
 from ..bench.report import backend_name, device_name, table, versions
 from ..ops import attention_choice, tuning
 from ..ops.attention import builtin
-from ..ops.attention.builtin import cudnn_problem
 from ..ops.backends import extension_problem, triton_problem
 from ..ops.linear import tensor_core_problem
 from ..tuner.choices import findings
@@ -28,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     device = options.device(args)
     problems = {"torch": None, "triton": triton_problem(device), "cuda": extension_problem(device)}
     rows = torch.zeros((1, 128, 2, 64), dtype=torch.bfloat16, device=device)
-    problems["cudnn"] = cudnn_problem(rows, rows, rows)
+    problems["cudnn"] = builtin.cudnn_problem(rows, rows, rows)
     problems["hopper"] = builtin.device_problem(device)  # only `tune` launches it, where a hang does no harm
     problems["fp8 tensor cores"] = tensor_core_problem(rows.view(128, 128), rows.dtype)
     plan = _plan(device)
@@ -45,7 +44,8 @@ def run(args: argparse.Namespace) -> int:
         print(", ".join(f"{name} {version}" for name, version in versions().items() if version))
         print(f"device: {device} ({device_name(device)})\n")
         for name, problem in problems.items():
-            print(f"{name}: does not run: {problem}" if problem else f"{backend_name(name)}: {_state(name)}")
+            state = "suits this card; `specforce tune` checks it" if name in ("hopper", "fp8 tensor cores") else "runs"
+            print(f"{name}: does not run: {problem}" if problem else f"{backend_name(name)}: {state}")
         choices = [[choice["rows"], choice["lengths"], choice["backend"], choice["reason"]] for choice in plan["auto"]]
         print("", *plan["tuning"], "", table([["rows", "lengths on the", "`auto` runs", "why"], *choices]), sep="\n")
         print(f"\n{'kernel':<30}{'backend':<9}error against float64")
@@ -54,10 +54,6 @@ def run(args: argparse.Namespace) -> int:
             print(f"{check['op']:<30}{check['backend']:<9}{outcome}")
         print(f"\n{passed} of {len(checks)} checks passed")
     return 0 if passed == len(checks) else 1
-
-
-def _state(backend: str) -> str:
-    return "suits this card; `specforce tune` checks it" if backend in ("hopper", "fp8 tensor cores") else "runs"
 
 
 def _plan(device: torch.device) -> dict[str, Any]:

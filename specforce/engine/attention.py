@@ -88,7 +88,6 @@ def attend_rows(
     if q.numel() == 0 and KERNELS[kernel].host_lengths:  # other libraries refuse an empty q
         return q.new_empty((1, 0, H * D))
     q = q.view(videos * max(splits, 1), -1, H, D)
-    if out is None:
-        return OPS.segment_attention.default(q, k, v, kv_len, counts, bias, splits, kernel).view(1, -1, H * D)
-    OPS.segment_attention_into.default(q, k, v, kv_len, counts, bias, splits, kernel, out.view(videos, -1, H, D))
-    return out
+    heads = None if out is None else out.view(videos, -1, H, D)
+    result = OPS.segment_attention.default(q, k, v, kv_len, counts, bias, splits, kernel, heads)
+    return result.view(1, -1, H * D) if out is None else out

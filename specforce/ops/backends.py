@@ -5,12 +5,13 @@ That goes through `Library`, whose calls cost a quarter of `custom_op`'s.
 
 import importlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 BACKENDS = ("auto", "triton", "torch")
 Implementation = TypeVar("Implementation", bound=Callable[..., Any])
@@ -100,11 +101,6 @@ def like_first(first: Tensor, *_: Any) -> Tensor:
     return first.new_empty(first.shape)
 
 
-def _needing_gradients(args: Sequence[Any]) -> list[Tensor]:
-    flat = [x for argument in args for x in (argument if isinstance(argument, list) else [argument])]
-    return [x for x in flat if getattr(x, "requires_grad", False)]
-
-
 def register(
     fake: Callable[..., Any] = lambda *_: None, mutates: tuple[str, ...] = (), kernel: str | None = None
 ) -> Callable[[Implementation], Implementation]:
@@ -134,8 +130,9 @@ def register(
         def without_backward(*args: Any) -> Any:
             with torch._C._AutoDispatchBelowAutograd():
                 result = operator(*args)
-            if torch.is_grad_enabled() and (sources := _needing_gradients(args)):
-                for x in (*(result if isinstance(result, tuple) else [result]), *(args[i] for i in written)):
+            inputs = tree_leaves(args) if torch.is_grad_enabled() else ()
+            if sources := [x for x in inputs if getattr(x, "requires_grad", False)]:
+                for x in tree_leaves((result, [args[i] for i in written])):
                     if x is not None and x.is_floating_point():
                         _NoBackward.apply(x, name, *sources)
             return result

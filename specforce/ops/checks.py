@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
+Dtypes = tuple[torch.dtype, ...]
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INDICES = (torch.int32, torch.int64)
 FLOAT32 = (torch.float32,)
@@ -19,11 +20,12 @@ MAX_WIDTH = 16384  # a row-wise kernel keeps a whole row in registers
 class Arguments:
     """The tensors of one call. They share a device, and the sizes that their patterns name."""
 
-    def __init__(self, **sizes: int) -> None:
-        self.sizes = sizes
+    def __init__(self, pattern: str = "", dtypes: Dtypes | None = None, /, **tensors: Tensor) -> None:
+        self.sizes: dict[str, int] = {}
         self.tensors: dict[str, Tensor] = {}
+        self.add(pattern, dtypes, **tensors)
 
-    def add(self, pattern: str, dtypes: tuple[torch.dtype, ...] | None = None, /, **tensors: Tensor | None) -> None:
+    def add(self, pattern: str, dtypes: Dtypes | None = None, /, **tensors: Tensor | None) -> None:
         """Without `dtypes`, they must have the dtype of the call's first tensor."""
         check_shape(self.sizes, pattern, **tensors)
         self.tensors.update({name: x for name, x in tensors.items() if x is not None})
@@ -48,6 +50,7 @@ class Arguments:
 def check_shape(sizes: dict[str, int], pattern: str, **tensors: Tensor | None) -> None:
     """Match tensors against a pattern such as "B N H D". Letters that `sizes` lacks are learnt and added to it."""
     letters = pattern.split()
+    sizes.update({letter: int(letter) for letter in letters if letter.isdigit()})
     for name, tensor in tensors.items():
         if tensor is None:
             continue
@@ -55,13 +58,13 @@ def check_shape(sizes: dict[str, int], pattern: str, **tensors: Tensor | None) -
             raise TypeError(f"{name} must be a tensor [{', '.join(letters)}]; got {type(tensor).__name__}")
         found = list(zip(letters, tensor.shape, strict=False))
         if tensor.ndim != len(letters) or any([sizes.get(letter, size) != size for letter, size in found]):
-            expected = ", ".join([f"{letter}={sizes[letter]}" if letter in sizes else letter for letter in letters])
+            expected = ", ".join([f"{x}={sizes[x]}" if x in sizes and not x.isdigit() else x for x in letters])
             raise ValueError(f"{name} must be [{expected}]; got {list(tensor.shape)}")
         for letter, size in found:
             sizes[letter] = size
 
 
-def check_dtype(allowed: tuple[torch.dtype, ...], **tensors: Tensor | None) -> None:
+def check_dtype(allowed: Dtypes, **tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
         if tensor is not None and tensor.dtype not in allowed:
             raise ValueError(f"{name} must be {' or '.join([str(dtype) for dtype in allowed])}; got {tensor.dtype}")

@@ -79,8 +79,7 @@ def _gaussian(distances: Tensor) -> Tensor:
 
 
 def _check_scores(scores: Tensor) -> Arguments:
-    args = Arguments()
-    args.add("B F H W", FLOATS, scores=scores)
+    args = Arguments("B F H W", FLOATS, scores=scores)
     if math.prod(scores.shape[1:]) > MAX_TOKENS:
         raise ValueError(f"scores must have at most {MAX_TOKENS} tokens a video; got {list(scores.shape)}")
     return args

@@ -32,8 +32,7 @@ def draft_update(
     index:            integers [B, M], their tokens, distinct within a video; one outside [0, N) writes nothing
     euler:            follow the flow instead, with no noise: `x = draft + next_sigma * flow`
     """
-    args = Arguments()
-    args.add("B N C", FLOATS, x=x, draft=draft, noise=noise)
+    args = Arguments("B N C", FLOATS, x=x, draft=draft, noise=noise)
     args.add("B M C", FLOATS, flow=flow)
     args.add("B M", INDICES, index=index)
     check_width("x", x.shape[2])
@@ -67,8 +66,7 @@ def draft_scores(
     active:     bool [B, F, H/2, W/2]; other tokens keep their value in `out`, or are zero without it
     patch:      the latents along a token's side. It stands for the 2 in these shapes
     """
-    args = Arguments()
-    args.add("B C F H W", FLOATS, draft=draft)
+    args = Arguments("B C F H W", FLOATS, draft=draft)
     B, C, frames, H, W = draft.shape
     patch = check_int("patch", patch, 1)
     if H % patch or W % patch:

@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils.flop_counter import register_flop_formula
 
 from . import int8_cache, kv_refresh, linear  # noqa: F401 (they define the operators)
-from .attention import api, operators  # noqa: F401
+from .attention import api  # noqa: F401
 from .attention.operators import row_counts
 from .attention.reference import host_videos
 
@@ -43,8 +43,8 @@ def _kv_refresh(k: Tensor, v: Tensor, saved: Tensor, index: Tensor, *rest: Any) 
 
 
 FORMULAS: dict[str, Callable[..., int]] = {
-    **dict.fromkeys(("active_attention", "segment_attention", "segment_attention_into", "int8_attention"), _segment),
-    "active_attention_into": lambda q, k, v, kv_len, q_len, bias, index, *_: _flops(q, k, kv_len, q_len, index),
+    **dict.fromkeys(("segment_attention", "int8_attention"), _segment),
+    "active_attention": lambda q, k, v, kv_len, q_len, bias, index, *_: _flops(q, k, kv_len, q_len, index),
     "masked_attention": lambda q, k, v, active, kv_len, *_: _flops(q, k, kv_len, active.sum(1)),
     "varlen_attention": _varlen,
     "merge_attention": lambda outs, *_: 2 * len(outs) * outs[0].numel(),

@@ -25,7 +25,7 @@ def rope_angles(
 
     Angles are taken in float64, so a late frame is as exact as the first.
     """
-    Arguments(axes=3).add("B N axes", INDICES, positions=positions)
+    Arguments("B N 3", INDICES, positions=positions)
     if not isinstance(head_dim, int) or head_dim < 2 or head_dim % 2:
         raise ValueError(f"head_dim must be a positive even integer; got {head_dim!r}")
     if not isinstance(base, Real) or not 0 < float(base) < math.inf:
@@ -150,8 +150,7 @@ def is_per_head(x: Tensor, *weights: Tensor | None) -> bool:
 
 
 def _check_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> Arguments:
-    args = Arguments()
-    args.add("B N H D", FLOATS, k=k)
+    args = Arguments("B N H D", FLOATS, k=k)
     args.add("B N H D", v=v)
     args.add("B S H D", k_cache=k_cache, v_cache=v_cache)
     args.add("B N", INDICES, slots=slots)

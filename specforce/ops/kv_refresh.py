@@ -39,8 +39,7 @@ def kv_refresh(
     features:          [N, E], further inputs of the map
     down, up:          [L, 2*H*D + E, R] and [L, R, 2*H*D], with a rank R of at most 256
     """
-    args = Arguments()
-    args.add("L S H D", FLOATS, k_cache=k_cache)
+    args = Arguments("L S H D", FLOATS, k_cache=k_cache)
     _, _, H, D = k_cache.shape
     if D % 2 or not H * D:
         raise ValueError(f"k_cache must have heads of an even width D, as pairs are rotated; got {list(k_cache.shape)}")

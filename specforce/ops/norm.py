@@ -1,5 +1,7 @@
 """The row-wise work of a transformer block."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -30,8 +32,9 @@ def residual_norm(
 
     Returns total and its norm, both like x.
     """
-    args = Arguments() if segments is not None else Arguments(T=1)
-    args.add("B N width", FLOATS, x=x)
+    args = Arguments("B N width", FLOATS, x=x)
+    if segments is None:
+        args.sizes["T"] = 1
     args.add("B N width", update=update)
     args.add("B N", INDICES, segments=segments)
     check_width("x", x.shape[2])
@@ -45,8 +48,7 @@ def residual_norm(
 
 def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6, backend: str = "auto") -> Tensor:
     """RMS-norm x [B, N, width] over its whole width and scale it by weight [width]."""
-    args = Arguments()
-    args.add("B N width", FLOATS, x=x)
+    args = Arguments("B N width", FLOATS, x=x)
     args.add("width", FLOATS, weight=weight)
     check_width("x", x.shape[2])
     return torch.ops.specforce.rms_norm(x, weight, eps, backend)
@@ -65,9 +67,9 @@ def residual_norm_torch(
     """The definition, on tables [1 or T, width]. The norm is that of the rounded total, in the update's dtype."""
     dtype = (x if update is None else update).dtype
     if segments is not None and x.is_cpu and dtype == torch.float32 and len(x) == 1:
-        entries, counts = segments[0].unique_consecutive(return_counts=True)
-        if 0 < len(entries) <= MAX_RUNS:
-            return _residual_norm_by_runs(x, update, gate, weight, bias, entries.tolist(), counts.tolist(), eps)
+        runs = segments[0].unique_consecutive(return_counts=True)
+        if 0 < len(runs[0]) <= MAX_RUNS:
+            return _residual_norm_by_runs(x, update, (gate, weight, bias), runs, eps)
 
     def of_rows(table: Tensor) -> Tensor:
         if segments is None or len(table) == 1:
@@ -94,30 +96,19 @@ def rms_norm_torch(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (x * torch.rsqrt(length.square() / x.shape[-1] + eps) * weight).to(x.dtype).contiguous()
 
 
-def _residual_norm_by_runs(
-    x: Tensor,
-    update: Tensor | None,
-    gate: Tensor | None,
-    weight: Tensor,
-    bias: Tensor,
-    entries: list[int],
-    counts: list[int],
-    eps: float,
-) -> tuple[Tensor, Tensor]:
+def _residual_norm_by_runs(x: Tensor, update: Tensor | None, tables: Any, runs: Any, eps: float) -> Any:
     """The CPU's way for a few runs of rows with one entry each, as in a merged pass: no table is gathered by row."""
-
-    def of_runs(table: Tensor) -> list[Tensor]:
-        return [table[min(max(entry, 0), len(table) - 1)] for entry in entries]
-
-    if update is None or gate is None:
+    entries, counts = (values.tolist() for values in runs)
+    gates, weights, biases = (t if t is None else [t[min(max(i, 0), len(t) - 1)] for i in entries] for t in tables)
+    if update is None or gates is None:
         total = (x.clone() if update is None else x + update).contiguous()
     else:
         total = x.new_empty(x.shape)
-        runs = (tensor.split(counts, 1) for tensor in (x, update, total))
-        for its_x, its_update, out, its_gate in zip(*runs, of_runs(gate), strict=True):
+        parts = (tensor.split(counts, 1) for tensor in (x, update, total))
+        for its_x, its_update, out, its_gate in zip(*parts, gates, strict=True):
             torch.addcmul(its_x, its_update, its_gate, out=out)
     normed = F.layer_norm(total, x.shape[-1:], eps=eps)
-    for rows, its_weight, its_bias in zip(normed.split(counts, 1), of_runs(weight), of_runs(bias), strict=True):
+    for rows, its_weight, its_bias in zip(normed.split(counts, 1), weights, biases, strict=True):
         torch.addcmul(its_bias, rows, its_weight, out=rows)
     return total, normed
 

@@ -1,7 +1,5 @@
 """PRoPE, the camera attention of HY-WorldPlay: a 4x4 matrix for each row acts on every four values of a head."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -66,8 +64,7 @@ def project(x: Tensor, matrices: Tensor) -> Tensor:
 
 
 def _check_heads(name: str, x: Tensor, matrices: Tensor) -> Arguments:
-    args = Arguments(**{"4": 4})
-    args.add("B N H D", FLOATS, **{name: x})
+    args = Arguments("B N H D", FLOATS, **{name: x})
     args.add("B N 4 4", FLOAT32, matrices=matrices)
     if x.shape[3] % 4:
         raise ValueError(f"{name} must have a head width D that is a multiple of 4; got {x.shape[3]}")
@@ -75,11 +72,7 @@ def _check_heads(name: str, x: Tensor, matrices: Tensor) -> Arguments:
     return args
 
 
-def _fake_queries(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, *_: Any) -> Tensor:
-    return k_cache.new_empty((*q.shape[:2], *k_cache.shape[2:]))
-
-
-@register(_fake_queries, mutates=("k_cache", "v_cache"), kernel="prope_kv_write")
+@register(lambda q, k, v, x, *_: x.new_empty(q.shape[:2] + x.shape[2:]), ("k_cache", "v_cache"), "prope_kv_write")
 def prope_kv_write_torch(
     q: Tensor,
     k: Tensor,

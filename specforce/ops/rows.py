@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .backends import register
-from .checks import INDICES, Arguments, check_same
+from .checks import INDICES, Arguments, check_same, check_type
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -22,8 +22,7 @@ def scatter_rows(rows: Tensor, index: Tensor, out: Tensor) -> Tensor:
     """
     args = _check_rows(index, out=out, rows=rows)
     if rows.shape != index.shape + out.shape[2:]:
-        expected = [*index.shape, *out.shape[2:]]
-        raise ValueError(f"rows must be {expected}, to match index and out; got {list(rows.shape)}")
+        raise ValueError(f"rows must be {[*index.shape, *out.shape[2:]]}, like index and out; got {list(rows.shape)}")
     check_same("dtype", out=out, rows=rows)
     args.writes("out")
     torch.ops.specforce.scatter_rows(rows, index, out)
@@ -33,8 +32,7 @@ def scatter_rows(rows: Tensor, index: Tensor, out: Tensor) -> Tensor:
 def _check_rows(index: Tensor, **tensors: Tensor) -> Arguments:
     args = Arguments()
     for name, x in tensors.items():
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{name} must be a tensor [B, N, ...]; got {type(x).__name__}")
+        check_type(name, x, Tensor, "a tensor [B, N, ...]")
         if x.ndim < 2:
             raise ValueError(f"{name} must be [B, N, ...]; got {list(x.shape)}")
         args.sizes.setdefault("B", x.shape[0])

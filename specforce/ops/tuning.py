@@ -48,19 +48,14 @@ def load_table(card: str) -> dict[tuple[int, ...], AttentionChoice]:
     named = os.environ.get("SPECFORCE_ATTENTION_TABLE")
     for path in [Path(named)] if named else sorted(SHIPPED.glob("*.json")):
         table = read_json(path)
-        if (found := {key: table.get(key) for key in TABLE_FORMAT}) != TABLE_FORMAT or not isinstance(
-            table.get("entries"), list
-        ):
+        found = {key: table.get(key) for key in TABLE_FORMAT}
+        if found != TABLE_FORMAT or not isinstance(table.get("entries"), list):
             raise ValueError(f"{path} must be an attention table with {TABLE_FORMAT} and entries; got {found}")
         if table.get("card") == card:
-            return read_entries(path, table["entries"])
+            return dict(_entry(path, entry) for entry in table["entries"])
         if named:
             raise ValueError(f"{path} must be a table of this card, {card}; got one of {table.get('card')}")
     return {}
-
-
-def read_entries(path: Path, entries: list[Any]) -> dict[tuple[int, ...], AttentionChoice]:
-    return dict(_entry(path, entry) for entry in entries)
 
 
 def _entry(path: Path, entry: Any) -> tuple[tuple[int, ...], AttentionChoice]:
@@ -109,7 +104,7 @@ class Measurement:
             raise ValueError("its shape and row counts must be positive whole numbers")
         kinds = ("few_row_tiles", "many_row_tiles", "hopper_tiles", "int8_tiles")
         self.tiles = {name: _tiles(name, self.choices[name]) for name in kinds if self.choices[name] is not None}
-        self.table = read_entries(path, self.choices["attention_table"])
+        self.table = dict(_entry(path, entry) for entry in self.choices["attention_table"])
         outcomes = {_outcome(result) for result in self.results.values()}
         # Our kernels go on with other tiles that passed. cuDNN is one kernel, however its keys are split.
         self.wrong = {
@@ -193,7 +188,7 @@ def _outcome(result: dict[str, Any]) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class Tuning:
-    """The defaults are estimates from compiler output and published rates. A cost is a time, in keys on one SM."""
+    """The defaults are estimates from compiler output and published rates."""
 
     sms: int = 1
 
@@ -211,9 +206,6 @@ class Tuning:
     cudnn_min_tiles: int = 96  # 1,024 rows of 12 heads
     cudnn_wins_from: Mapping[int, float] = field(default_factory=dict)  # the same as measured, by head width
     cudnn_min_keys: int = 1024
-    cudnn_job_cost: int = 384  # of starting a program
-    cudnn_merge_cost: int = 768  # of the launch that joins the splits
-    cudnn_part_cost: int = 3  # of writing and reading one partial result
 
     # A pass on some of a chunk's tokens is rounded up to one of at most twice so many row counts.
     row_buckets: int = 32
@@ -224,15 +216,6 @@ class Tuning:
         if kernel in self.wrong:
             return "the tuning record says that it is wrong on this card; `specforce tune` checks it again"
         return None
-
-    def cudnn_suits(self, tiles: int, head_dim: int, keys: int) -> bool:
-        """The rule for a shape that the table lacks."""
-        return keys >= self.cudnn_min_keys and tiles >= self.cudnn_wins_from.get(head_dim, self.cudnn_min_tiles)
-
-    def tiles(self, rows: int, element_size: int) -> "Tiles | None":
-        if element_size != 2:
-            return None
-        return self.few_row_tiles if rows <= FEW_ROWS else self.many_row_tiles
 
 
 @cache

@@ -24,8 +24,7 @@ def spec_verify(
     A token passes if it is among the best `beta` and at most `tau` below the best; those before the first failure are
     kept. Of equal logits the lower token is the better, as in greedy decoding, and NaN counts as infinity.
     """
-    args = Arguments()
-    args.add("B k", INDICES, draft=draft)
+    args = Arguments("B k", INDICES, draft=draft)
     args.sizes["k+1"] = draft.shape[1] + 1
     args.add("B k+1 V", FLOATS, logits=logits)
     if draft.shape[1] > MAX_DRAFT or not 1 <= logits.shape[2] <= MAX_VOCABULARY:
@@ -35,11 +34,7 @@ def spec_verify(
     return torch.ops.specforce.spec_verify(logits, draft, check_int("beta", beta, 1), tau, backend)
 
 
-def _fake(logits: Tensor, *_: object) -> tuple[Tensor, ...]:
-    return tuple(logits.new_empty(logits.shape[:1], dtype=torch.int64) for _ in range(2))
-
-
-@register(_fake, kernel="spec_verify")
+@register(lambda x, *_: tuple(x.new_empty(x.shape[:1], dtype=torch.int64) for _ in range(2)), kernel="spec_verify")
 def spec_verify_torch(logits: Tensor, draft: Tensor, beta: int, tau: float) -> tuple[Tensor, Tensor]:
     """The definition of `spec_verify`. A gap of log-probabilities is the gap of their logits."""
     logits = logits.float().nan_to_num(math.inf, math.inf, -math.inf)

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import sys
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -63,32 +62,12 @@ class LogitsProcessors:
         logits = logits.to(torch.float32, copy=True)
         for length in lengths.unique().tolist():
             group = (lengths == length).nonzero()[:, 0]
-            processors = self._for_rows(rows[group].tolist())
+            if (own := rows[group].tolist()) != self._rows:  # some processors hold their rows' sources
+                self._rows = own
+                self._processors = self._make(self.input_ids[own])
             for position in range(logits.shape[1]):
-                logits[group, position] = processors(tokens[group, : length + position], logits[group, position])
+                logits[group, position] = self._processors(tokens[group, : length + position], logits[group, position])
         return logits
-
-    def _for_rows(self, rows: list[int]) -> Any:
-        """Some processors hold their rows' sources."""
-        if rows != self._rows:
-            self._rows = rows
-            self._processors = self._make(self.input_ids[rows])
-        return self._processors
-
-
-def check_target(target: Any) -> None:
-    config = getattr(target, "config", None)
-    if config is None or not getattr(config, "is_encoder_decoder", False):
-        raise TypeError(f"target must be an encoder-decoder from transformers; got {type(target).__name__}")
-    is_composed = config.model_type == "encoder-decoder"
-    family, known = (config.decoder.model_type, DECODERS) if is_composed else (config.model_type, FAMILIES)
-    if family not in known:
-        raise ValueError(f"SpecDec is not known to equal greedy search on {family}; it takes {', '.join(known)}")
-    for adapter in getattr(target, "peft_config", {}).values():
-        if adapter.is_prompt_learning:
-            raise ValueError(f"SpecDec cannot run a target under PEFT's {adapter.peft_type.value}, which adds tokens")
-    if target.training:
-        raise ValueError("target is in training mode, where dropout makes every pass differ: call target.eval()")
 
 
 class CachedTarget:
@@ -110,10 +89,6 @@ class CachedTarget:
         self.positions = next(filter(None, sizes), sys.maxsize)  # past its table, a draft would fail by itself
         if config.model_type == "roberta":  # it counts from its padding token
             self.positions -= config.pad_token_id + 1
-
-    @property
-    def states(self) -> Tensor:
-        return self.encoded.last_hidden_state
 
     def logits(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """The logits [b, n, V] for `positions` [b, n] of the unfinished rows, whose tokens so far are [b, T]."""
@@ -139,7 +114,7 @@ class CachedTarget:
             self.cached = length
         if len(rows) < len(self.mask):
             self.cache.batch_select_indices(rows)
-            self.encoded.last_hidden_state = self.states[rows]
+            self.encoded.last_hidden_state = self.encoded.last_hidden_state[rows]
             self.mask = self.mask[rows]
 
 
@@ -184,7 +159,7 @@ def generate(
 
     mask = (input_ids != pad) | (pad in ends) if attention_mask is None else attention_mask.bool()
     cached_target = CachedTarget(target, input_ids, mask, pad)
-    propose: Callable[[Tensor, Tensor, Tensor], Tensor] = drafter.start(Source(input_ids, mask, cached_target.states))
+    propose = drafter.start(Source(input_ids, mask, cached_target.encoded.last_hidden_state))
 
     rows = torch.arange(len(input_ids), device=input_ids.device)  # the unfinished ones
     tokens = rows.new_full((len(rows), 1), start)
@@ -219,7 +194,18 @@ def generate(
 
 
 def _check_inputs(target: Any, drafter: Any, input_ids: Tensor, attention_mask: Tensor | None) -> None:
-    check_target(target)
+    config = getattr(target, "config", None)
+    if config is None or not getattr(config, "is_encoder_decoder", False):
+        raise TypeError(f"target must be an encoder-decoder from transformers; got {type(target).__name__}")
+    is_composed = config.model_type == "encoder-decoder"
+    family, known = (config.decoder.model_type, DECODERS) if is_composed else (config.model_type, FAMILIES)
+    if family not in known:
+        raise ValueError(f"SpecDec is not known to equal greedy search on {family}; it takes {', '.join(known)}")
+    for adapter in getattr(target, "peft_config", {}).values():
+        if adapter.is_prompt_learning:
+            raise ValueError(f"SpecDec cannot run a target under PEFT's {adapter.peft_type.value}, which adds tokens")
+    if target.training:
+        raise ValueError("target is in training mode, where dropout makes every pass differ: call target.eval()")
     if isinstance(drafter, type) or not hasattr(drafter, "start"):
         raise TypeError(f"drafter must be an instance with a start method, such as CopyDrafter(); got {drafter!r}")
     check_shape({}, "B L", input_ids=input_ids, attention_mask=attention_mask)

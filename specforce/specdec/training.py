@@ -63,12 +63,14 @@ def train_drafter(
     rng = random.Random(seed)
     losses = []
     ordered = sorted(pairs, key=lambda pair: len(pair[0]))  # neighbours make a batch, which then has little padding
+    stretch = 16 * check_int("batch", batch, 1)  # the neighbours that a batch is drawn from
     encoded = [] if drafter.encoder else _encoded(target, [source for source, _ in ordered], bfloat16, device)
     optimiser = torch.optim.Adam(drafter.train().parameters(), rate, betas=(0.9, 0.98), fused=True)
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(seed)
         for update in tracked(range(check_int("updates", updates, 1)), updates, "training", "update"):
-            chosen = _similar_lengths(rng, len(ordered), check_int("batch", batch, 1))
+            first = rng.randrange(1 - stretch, len(ordered))
+            chosen = rng.choices(range(max(first, 0), min(first + stretch, len(ordered))), k=batch)
             ids, outputs = (_padded([ordered[i][side] for i in chosen], device) for side in (0, 1))
             mask = ids >= 0
             ids = ids.clamp_min(0)
@@ -83,13 +85,6 @@ def train_drafter(
             losses.append(loss.item())
     drafter.eval()
     return losses
-
-
-def _similar_lengths(rng: random.Random, pairs: int, batch: int) -> list[int]:
-    """A batch's indices, drawn from one stretch of the pairs, which are sorted by length."""
-    stretch = 16 * batch
-    first = rng.randrange(1 - stretch, pairs)
-    return rng.choices(range(max(first, 0), min(first + stretch, pairs)), k=batch)
 
 
 def _padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:

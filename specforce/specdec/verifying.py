@@ -101,7 +101,7 @@ class AdaptiveDrafts(WholeDrafts):
     def draft_length(self, proposal: Tensor, room: int) -> int:
         proposed = _leading((proposal >= 0).all(0))
         if self.beta > 1:
-            room = min(room, proposal.shape[1] - 1)  # one token stays for `_verify_next`
+            room = min(room, proposal.shape[1] - 1)  # one token stays for the rule after the draft
         length = self.chooser.choose(min(proposed, room))
         self._began = perf_counter()
         return length
@@ -110,24 +110,17 @@ class AdaptiveDrafts(WholeDrafts):
         k = logits.shape[1] - 1
         new, kept = super().verify(logits, proposal)
         if self.beta > 1 and k < proposal.shape[1]:
-            new[:, k] = self._verify_next(logits[:, k:], proposal[:, k : k + 1])
+            # The token after the draft gets the same lenient rule, so that the output does not depend on timings.
+            new[:, k] = super().verify(logits[:, k:].expand(-1, 2, -1), proposal[:, k : k + 1])[0][:, 0]
         kept = kept.min()
-        self._record(k, proposal[:, : int(kept) + 1], new)
-        return new, kept.expand(len(new))
-
-    def _verify_next(self, logits: Tensor, token: Tensor) -> Tensor:
-        """The token after the draft gets the same lenient rule, so that the output does not depend on timings."""
-        new, _ = super().verify(logits.expand(-1, 2, -1), token)
-        return new[:, 0]
-
-    def _record(self, k: int, judged: Tensor, new: Tensor) -> None:
-        """`judged` is the part of the proposal whose true tokens are now known."""
+        judged = proposal[:, : int(kept) + 1]  # its true tokens are now known
         is_foreseen = (judged == new[:, : judged.shape[1]]).all(0)
         for outcome in is_foreseen[(judged >= 0).all(0)].tolist():
             self.chooser.record_token(outcome)
         if not self._is_first_pass:
             self.chooser.record_time(k, perf_counter() - self._began)
         self._is_first_pass = False
+        return new, kept.expand(len(new))
 
 
 def _leading(flags: Tensor) -> int:

@@ -83,9 +83,7 @@ def triton_calls(shape: Shape, tiles: Any, row_counts: Sequence[int], device: to
     return data.ours(launch, row_counts)
 
 
-def hopper_calls(
-    shape: Shape, tiles: Any, row_counts: Sequence[int], repeats: int, device: torch.device
-) -> Iterator[Call]:
+def hopper_calls(shape: Shape, tiles: Any, row_counts: list[int], repeats: int, device: torch.device) -> Iterator[Call]:
     """Every form in which `auto` would launch the kernel."""
     _require(builtin.device_problem(device))
     data = _Attention(shape, device)
@@ -112,14 +110,10 @@ def hopper_calls(
     videos = zip(q.split([rows // 3, rows - rows // 3], 1), k.split(1), v.split(1), strict=True)
     packed = torch.cat([references.active_attention(*video, keys, None, bias)[0] for video in videos], 1)
     lengths = {"kv_len": data.ints(keys, keys), "q_len": data.ints(rows // 3, rows - rows // 3)}
-    yield Call(
-        "two packed videos with a bias", partial(attend, k, v, **lengths, last_key_bias=bias, packed=True), packed
-    )
+    yield Call("packed videos with a bias", partial(attend, k, v, **lengths, last_key_bias=bias, packed=True), packed)
 
 
-def int8_calls(
-    shape: Shape, tiles: Any, row_counts: Sequence[int], repeats: int, device: torch.device
-) -> Iterator[Call]:
+def int8_calls(shape: Shape, tiles: Any, row_counts: list[int], repeats: int, device: torch.device) -> Iterator[Call]:
     _require(builtin.device_problem(device))
     data = _Attention(shape, device)
 
@@ -243,11 +237,10 @@ def few_candidates(shape: Shape, device: torch.device, sms: int) -> list[Candida
     """For a short trial: the three kernels that `auto` chooses among, as they come, at up to four row counts."""
     rows = sorted({min(bucket(-(-shape.rows // part)), shape.rows) for part in (16, 4, 2, 1)})
     splits = {count: _promising_splits(shape, count, sms)[0] for count in rows}
-    options = {str(count): splits[count] for count in rows}
     return [
         _triton(shape, pick_tiles(_target(device, sms), rows[0], 2), rows),
         _gluon("hopper", shape, HopperTiles(), rows, repeats=100),
-        Candidate("cudnn", "cudnn", options, partial(cudnn_calls, shape, splits)),
+        Candidate("cudnn", "cudnn", {str(n): splits[n] for n in rows}, partial(cudnn_calls, shape, splits)),
     ]
 
 

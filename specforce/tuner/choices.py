@@ -86,9 +86,7 @@ def as_text(record: dict[str, Any]) -> str:
     for name, result in record["results"].items():
         times = times_of(result)
         rows.append([name, *(f"{times[n]:.0f}" if n in times else "" for n in shown), result["outcome"]])
-    title = (
-        f"{record['machine']['card']}; {shape['heads']} heads of {shape['head_dim']} on {shape['keys']} keys, bfloat16"
-    )
+    title = "{card}; {heads} heads of {head_dim} on {keys} keys, bfloat16".format(**record["machine"], **shape)
     return "\n\n".join([title, table(rows), "\n".join(findings(record))])
 
 

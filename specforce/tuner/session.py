@@ -21,9 +21,7 @@ TRIAL_SECONDS = 30
 Card = tuple[str, int]  # a name and a count of SMs
 
 
-def tune(
-    candidates: list[Candidate], shape: Shape, device: torch.device, card: Card, seconds: float
-) -> Generator[dict[str, Any], None, None]:
+def tune(candidates: list[Candidate], shape: Shape, device: torch.device, card: Card, seconds: float) -> Generator:
     """Yield the record each time that it was saved.
 
     Earlier results for this shape stay until they are measured again, and the candidates that have none come first.
@@ -79,9 +77,7 @@ def tune_once(device: torch.device, dtype: torch.dtype, heads: int, head_dim: in
     _apply()
 
 
-def _examine(
-    queue: list[Candidate], device: torch.device, seconds: float, limit: float
-) -> Iterator[tuple[str, Result]]:
+def _examine(queue: list[Candidate], device: torch.device, seconds: float, limit: float) -> Iterator[tuple[str, Any]]:
     """Each candidate's name and result, until the time is up. One may take `limit` seconds."""
     deadline = time.monotonic() + seconds
     if device.type == "cuda" and device.index is None:  # the child's current card need not be ours
@@ -99,9 +95,7 @@ def _examine(
             yield candidate.name, {"kernel": candidate.kernel, "options": candidate.options, **verdict._asdict()}
 
 
-def _record(
-    card: Card, shape: Shape, candidates: list[Candidate], results: dict[str, Result], short: bool
-) -> dict[str, Any]:
+def _record(card: Card, shape: Shape, candidates: list[Candidate], results: dict[str, Result], short: bool) -> Any:
     measurement = {
         "machine": tuning.machine(*card),
         "shape": shape._asdict(),

@@ -116,7 +116,7 @@ def test_a_merged_pass_copies_no_q_and_joins_nothing(eager_cudnn):
         return Counter(tape.names)
 
     a_layer = operators(3) - operators(2)
-    assert a_layer["segment_attention_into"] == 4 and not {"cat", "copy_", "clone"} & set(a_layer)
+    assert a_layer["segment_attention"] == 4 and not {"cat", "copy_", "clone"} & set(a_layer)
     assert set(eager_cudnn) == {(2, 140, 70), (2, 140, 140)}  # q has its own rows, and the keys are split
 
 

@@ -36,7 +36,7 @@ def table(tmp_path, monkeypatch, as_a_card):
 def test_cudnn_with_padded_rows_and_split_keys(as_a_card, B, N, splits):
     q, k, v = inputs(N, 700, B)
     k[:, :100] *= 4  # so that the splits weigh very differently
-    got = builtin.cudnn_attention(q, k[:, :600], v[:, :600], 0.125, splits)
+    got = builtin.attend_copies(builtin.padded_copies(q, splits), k[:, :600], v[:, :600], 0.125, N)
     assert got.is_contiguous() and as_a_card == [(B * splits, -(-N // 128) * 128, 600 // splits)]
     assert_near(got, *references.active_attention(q, k, v, 600))
 

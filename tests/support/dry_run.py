@@ -132,7 +132,7 @@ def engine(driver):
     ops.commit(scores, mask, 0.3, backend="triton")
     q, cache = empty(1, 4680, 12, 128), empty(1, 18720, 12, 128)
     ops.kv_write(q, q, cache, cache, video.all_tokens.index, backend="triton")
-    builtin.cudnn_attention(q, cache, cache, 0.1, splits=2)
+    builtin.attend_copies(builtin.padded_copies(q, 2), cache, cache, 0.1, 4680)
 
     ops.spec_verify(empty(8, 26, 256000), empty(8, 25, dtype=torch.int64), backend="triton")
 

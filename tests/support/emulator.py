@@ -179,6 +179,7 @@ class Kernel:
     def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
         def launch(*args: Any, num_warps: int, enable_fp_fusion: bool, **constants: Any) -> None:
             self.launches.append(constants)
+            constants = {name: as_argument(x) if name.islower() else x for name, x in constants.items()}
             for job in range(*grid):
                 names = self.constants | language(job)
                 for code in self.code:

@@ -39,7 +39,7 @@ class Capture(Tape):
         arguments = operator._schema.arguments
         given = dict(zip((argument.name for argument in arguments), args, strict=False)) | (kwargs or {})
         written = [given[argument.name] for argument in arguments if argument.is_write]
-        self.before += [(x, x.clone()) for x in written]
+        self.before += [(x, x.clone()) for x in written if x is not None]
         return super().__torch_dispatch__(operator, types, args, kwargs)
 
     def take_back(self):

@@ -11,14 +11,16 @@ its p is relative to its own maximum, or one large logit would round all later p
 added in float32, as an FP8 wgmma cuts its sums at 13 bits.
 """
 
+from typing import Any
+
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from ..common import LOG2_E, strides
-from .jobs import Jobs
+from ..common import LOG2_E
+from .jobs import launch_jobs
 from .plan import HOPPER_KEYS, HOPPER_ROWS, MAX_SPLITS, HopperTiles, Tiles
 
 KEYS = gl.constexpr(HOPPER_KEYS)
@@ -309,22 +311,22 @@ def find_tile(tile, q_len_ptr, N, PACKED: gl.constexpr, BM: gl.constexpr):
     return video.to(gl.int64), first, count
 
 
-@gluon.jit(do_not_specialize=["B", "N", "S", "H", "lanes", "capacity"])
+@gluon.jit(do_not_specialize=["B", "N", "S", "H", "lanes", "capacity", "caches"])
 def hopper_attention_kernel(
-    q_ptr, q_stride, k_ptr, k_stride, v_ptr, v_stride, out_ptr, out_stride,
-    q_len_ptr, kv_len_ptr, index_ptr, bias_ptr, k_scale_ptr, v_scale_ptr, partial_ptr, lse_ptr,
-    scale, B, N, S, H, lanes, capacity,
-    PACKED: gl.constexpr, NEGATE: gl.constexpr, D: gl.constexpr,
-    STAGES: gl.constexpr, TURNS: gl.constexpr, OVERHEAD: gl.constexpr,
+    q_ptr, q_stride, k_ptr, k_stride, v_ptr, v_stride, bias_ptr, cache_index_ptr, caches, scale,
+    out_ptr, out_stride, q_len_ptr, kv_len_ptr, index_ptr, partial_ptr, lse_ptr, out_lse_ptr, out_lse_stride,
+    B, N, S, H, lanes, capacity, k_scale_ptr, v_scale_ptr,
+    PACKED: gl.constexpr, NEGATE: gl.constexpr, GROUP: gl.constexpr, STAGES: gl.constexpr, TURNS: gl.constexpr,
+    D: gl.constexpr, BD: gl.constexpr, BM: gl.constexpr, BN: gl.constexpr, VIDEOS: gl.constexpr, OVERHEAD: gl.constexpr,
 ):
-    tiles, splits = plan(q_len_ptr, kv_len_ptr, B, N, S, H, lanes, capacity, 2 * ROWS, KEYS, OVERHEAD)
+    tiles, splits = plan(q_len_ptr, kv_len_ptr, B, N, S, H, lanes, capacity, BM, BN, OVERHEAD)
     job = gl.program_id(0)
     if job >= tiles * splits * H:
         return
 
     split = job // tiles % splits
     head = (job // (tiles * splits)).to(gl.int64)
-    video, first, count = find_tile(job % tiles, q_len_ptr, N, PACKED, 2 * ROWS)
+    video, first, count = find_tile(job % tiles, q_len_ptr, N, PACKED, BM)
     if index_ptr is not None:
         index_ptr += video * N
     place = (first, count, index_ptr)
@@ -369,29 +371,16 @@ def hopper_attention_kernel(
         [4, 1],  # the warps and the registers of the partitions after the first
         [240, 24],
     )
+# fmt: on
 
 
-def hopper_attention(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor, scale: float, *,
-    kv_len: Tensor | None = None, q_len: Tensor | None = None, index: Tensor | None = None,
-    last_key_bias: Tensor | None = None, packed: bool = False, tiles: HopperTiles | None = None,
-    k_scale: Tensor | None = None, v_scale: Tensor | None = None,
-) -> None:
-    """`plain_attention` for caches in half precision that suit TMA, or with the two scales, for an 8-bit cache.
+def hopper_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor, scale: float, **call: Any) -> None:
+    """`plain_attention` for caches in half precision that suit TMA, or with two more keywords, for an 8-bit cache.
 
     k_scale, v_scale:  contiguous float32 [B, H, D]. `specforce.ops.int8_cache` describes that cache
     """
-    if q.numel() == 0:
-        return
-    tiles = tiles or HopperTiles()
-    jobs = Jobs(q, k_cache, q_len, kv_len, packed, Tiles(HOPPER_ROWS, HOPPER_KEYS, 4, tiles.stages, 1, tiles.job_cost))
-    bias = None if last_key_bias is None else last_key_bias.contiguous()
-    jobs.launch(
-        hopper_attention_kernel,
-        q, strides(q), k_cache, strides(k_cache), v_cache, strides(v_cache), out, strides(out),
-        jobs.q_len, jobs.kv_len, index, bias, k_scale, v_scale, jobs.partial, jobs.lse,
-        abs(scale) * LOG2_E.value, *jobs.sizes,
-        PACKED=packed, NEGATE=scale < 0, D=q.shape[3], STAGES=tiles.stages, TURNS=tiles.turns, OVERHEAD=tiles.job_cost,
-        num_warps=4,
-    )
-    jobs.merge(out, index)
+    stages, turns, job_cost = call.pop("tiles", None) or HopperTiles()
+    scales = {f"{name}_ptr": call.pop(name, None) for name in ("k_scale", "v_scale")}
+    tiles = Tiles(HOPPER_ROWS, HOPPER_KEYS, 4, stages, 1, job_cost)
+    own = {"STAGES": stages, "TURNS": turns, **scales}
+    launch_jobs(hopper_attention_kernel, tiles, own, q, k_cache, v_cache, out, scale, **call)

@@ -1,14 +1,16 @@
 """Flash attention of a ragged set of rows against a cache, with the keys split so that few rows fill the card."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .. import target
 from ..common import IN_INTERPRETER, LOG2_E, at, dot, loop, narrow, store, strides
-from .jobs import Jobs
+from .jobs import launch_jobs
 from .merge import EMPTY_MAX, in_head, store_lse
-from .plan import Tiles, find_rows, pick, pick_tiles, plan, read_lengths
+from .plan import find_rows, pick, pick_tiles, plan, read_lengths
 
 
 @triton.jit
@@ -81,10 +83,9 @@ def accumulate(p, new_max, v, row_max, row_sum, acc):
 # fmt: off
 @triton.jit(do_not_specialize=["B", "N", "S", "H", "lanes", "capacity", "caches"])
 def attention_kernel(
-    q_ptr, q_stride, k_ptr, k_stride, v_ptr, v_stride, out_ptr, out_stride,
-    q_len_ptr, kv_len_ptr, index_ptr, bias_ptr, partial_ptr, lse_ptr,
-    out_lse_ptr, out_lse_stride, cache_index_ptr, caches,
-    scale, B, N, S, H, lanes, capacity,
+    q_ptr, q_stride, k_ptr, k_stride, v_ptr, v_stride, bias_ptr, cache_index_ptr, caches, scale,
+    out_ptr, out_stride, q_len_ptr, kv_len_ptr, index_ptr, partial_ptr, lse_ptr, out_lse_ptr, out_lse_stride,
+    B, N, S, H, lanes, capacity,
     PACKED: tl.constexpr, TMA: tl.constexpr, NEGATE: tl.constexpr, GROUP: tl.constexpr, EIGHTS: tl.constexpr,
     D: tl.constexpr, BD: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, VIDEOS: tl.constexpr, OVERHEAD: tl.constexpr,
 ):
@@ -152,41 +153,17 @@ def attention_kernel(
         mine = job * BM + tl.arange(0, BM)
         tl.store(partial_ptr + mine[:, None] * D + tl.arange(0, BD)[None, :], acc, inside)
         tl.store(lse_ptr + mine, row_max + tl.log2(row_sum), exists)
-
-
-def plain_attention(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor, scale: float, *,
-    kv_len: Tensor | None = None, q_len: Tensor | None = None, index: Tensor | None = None,
-    last_key_bias: Tensor | None = None, packed: bool = False, tiles: Tiles | None = None,
-    cache_index: Tensor | None = None, lse: Tensor | None = None,
-) -> None:
-    """Write the attention of each video's first `q_len` rows to `out`, and leave its other rows alone.
-
-    index:        contiguous [B, N]; the rows are then those that it lists first
-    packed:       q and out are [1, N, H, D] and hold the videos' rows one after another
-    tiles:        in place of the architecture's defaults
-    cache_index:  [B], each video's row of the caches
-    lse:          float32 [B, H, N], which gets the same rows' natural log-sum-exps
-    """
-    if q.numel() == 0:
-        return
-    card = target.current()
-    tiles = tiles or pick_tiles(card, q.shape[1], q.element_size(), q.shape[3])
-    jobs = Jobs(q, k_cache, q_len, kv_len, packed, tiles)
-    bias = None if last_key_bias is None else last_key_bias.contiguous()
-    cache_index = None if cache_index is None else cache_index.contiguous()
-    eights = q.shape[3] % 16 == 8 and all(step % 8 == 0 for x in (q, k_cache, v_cache, out) for step in x.stride()[:3])
-    jobs.launch(
-        attention_kernel,
-        q, strides(q), k_cache, strides(k_cache), v_cache, strides(v_cache), out, strides(out),
-        jobs.q_len, jobs.kv_len, index, bias, jobs.partial, jobs.lse,
-        lse, strides(lse), cache_index, k_cache.shape[0],
-        abs(scale) * LOG2_E.value, *jobs.sizes,
-        TMA=card.arch >= 90 and suits_tma(k_cache) and suits_tma(v_cache), NEGATE=scale < 0, **jobs.constants,
-        GROUP=q.shape[2] // k_cache.shape[2], EIGHTS=eights, num_warps=tiles.warps, num_stages=tiles.stages,
-    )
-    jobs.merge(out, index, lse)
 # fmt: on
+
+
+def plain_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor, scale: float, **call: Any) -> None:
+    """It takes the keywords of `launch_jobs`, and `tiles` in place of the architecture's defaults."""
+    card = target.current()
+    tiles = call.pop("tiles", None) or pick_tiles(card, q.shape[1], q.element_size(), q.shape[3])
+    eights = q.shape[3] % 16 == 8 and all(step % 8 == 0 for x in (q, k_cache, v_cache, out) for step in x.stride()[:3])
+    by_tma = card.arch >= 90 and suits_tma(k_cache) and suits_tma(v_cache)
+    own = {"TMA": by_tma, "EIGHTS": eights, "num_stages": tiles.stages}
+    launch_jobs(attention_kernel, tiles, own, q, k_cache, v_cache, out, scale, **call)
 
 
 def suits_tma(cache: Tensor) -> bool:

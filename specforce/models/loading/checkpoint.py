@@ -1,7 +1,6 @@
 """Loading a generator."""
 
 import math
-from collections import defaultdict
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from ..families import FAMILIES, family_of, outline
 from ..family import Shapes
 from ..shared import allocate, check_precision, with_precision
 from .lora.reader import Loras, as_loras, read_lora, split_own_lora, with_held_lora
-from .lora.updates import Update, merge
+from .lora.updates import merge
 from .sources import GENERATORS, Source, Weights
 
 
@@ -57,15 +56,12 @@ def load_model(
     for adapter in loras:
         updates += read_lora(adapter, shapes, lora_alpha)
 
-    by_layer: dict[str, list[Update]] = defaultdict(list)
-    for update in updates:
-        by_layer[update.layer].append(update)
     allocate(model, device)
     with torch.autocast(device.type, enabled=False), family.checkpoint_views(model) as views:
         for name, view in views.items():
             tensor = weights.read(entries[name])
-            if name in by_layer:
-                tensor = merge(tensor, by_layer[name], device)
+            if own := [update for update in updates if update.layer == name]:
+                tensor = merge(tensor, own, device)
             view.copy_(tensor.reshape(view.shape))
     return with_precision(model, precision)
 

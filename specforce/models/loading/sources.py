@@ -68,16 +68,6 @@ def refusal(origin: object, kind: str) -> ValueError:
     return ValueError(f"{origin} is {kind}, which cannot be loaded: use the model's 16-bit or FP8 weights")
 
 
-def check_layer_format(origin: object, layer: str, settings: Any) -> None:
-    """One of ComfyUI's markers must describe plain FP8."""
-    settings = settings if isinstance(settings, Mapping) else {"format": settings}
-    if settings.get("format") not in FP8_FORMATS:
-        raise refusal(origin, f"quantised as {settings.get('format')} ({layer})")
-    for name, value in settings.items():
-        if value and name not in ("format", "full_precision_matrix_mult"):
-            raise refusal(origin, f"quantised with {name}={value!r} ({layer})")
-
-
 def take_scales(origin: object, shapes: dict[str, list[int]]) -> dict[str, str]:
     """Remove the scales and markers from `shapes`, and return the name of each scaled weight's scale."""
     scales: dict[str, str] = {}
@@ -162,8 +152,9 @@ class Weights:
 
         self.shapes: dict[str, list[int]] = {}
         self._places: dict[str, tuple[Callable[[], Any], str]] = {}
+        self._wanted = (entry,) if entry else entries
         for loader in loaders:
-            self._list(loader, entries, entry)
+            self._list(loader)
         self._quota = sum(torch.Size(shape).numel() for shape in self.shapes.values()) // REOPENINGS
         self._opened: dict[Callable[[], Any], Any] = {}
         self._read = 0
@@ -176,13 +167,13 @@ class Weights:
 
     def read(self, name: str, any_dtype: bool = False) -> Tensor:
         """A float of 16 bits or more. FP8 comes as float32, times its scale if it has one."""
-        opener, stored = self._places[name]
+        loader, stored = self._places[name]
         if self._read > max(self._quota, 1 << 22):
             self._opened = {}
             self._read = 0
-        if opener not in self._opened:
-            self._opened[opener] = opener()
-        opened = self._opened[opener]
+        if loader not in self._opened:
+            self._opened[loader] = _entry(loader(), self.origin, self._wanted)
+        opened = self._opened[loader]
         tensor = (opened[stored] if isinstance(opened, Mapping) else opened.get_tensor(stored)).detach()
         if not any_dtype and tensor.dtype not in (*FLOATS, *FP8, torch.float64):
             raise ValueError(f"{stored} in {self.origin} must be a float of 8 bits or more; got {tensor.dtype}")
@@ -192,31 +183,23 @@ class Weights:
             return tensor.float() * scale.reshape(-1, *[1] * (tensor.ndim - 1))
         return tensor.float() if tensor.dtype in FP8 else tensor
 
-    def _list(self, loader: Callable[[], Any], entries: tuple[str, ...], entry: str | None) -> None:
-        origin = self.origin
-
-        def choose(content: Any) -> Any:
-            return _entry(content, origin, entries, entry) if isinstance(content, Mapping) else content
-
-        def opener() -> Any:
-            return choose(loader())
-
+    def _list(self, loader: Callable[[], Any]) -> None:
         content = loader()
         if isinstance(content, Mapping):
             self.held_entries |= {name for name, value in content.items() if isinstance(value, Mapping)}
             self.metadata |= {str(name): str(value) for name, value in content.items() if isinstance(value, Real)}
         else:
             self.metadata |= content.metadata() or {}
-        opened = choose(content)
+        opened = _entry(content, self.origin, self._wanted)
         for stored in opened.keys():  # noqa: SIM118 (not always a dict)
             if (name := wan_name(stored)) in self._places:
-                raise ValueError(f"{name} is in {origin} twice: as {self.stored_name(name)} and as {stored}")
+                raise ValueError(f"{name} is in {self.origin} twice: as {self.stored_name(name)} and as {stored}")
             shape = opened[stored].shape if isinstance(opened, Mapping) else opened.get_slice(stored).get_shape()
-            self._places[name] = opener, stored
+            self._places[name] = loader, stored
             self.shapes[name] = list(shape)
 
     def _check_markers(self) -> None:
-        """ComfyUI names each layer's format in the header, or as JSON in a tensor of bytes."""
+        """ComfyUI names each layer's format in the header, or as JSON in a tensor of bytes. It must be plain FP8."""
         header = self.metadata.get(HEADER_MARKER, "{}")
         layers = dict(parse_settings(header, f"{HEADER_MARKER} of {self.origin}").get("layers", {}))
         for name in self.shapes:
@@ -224,7 +207,12 @@ class Weights:
                 text = self.read(name, any_dtype=True).cpu().numpy().tobytes()
                 layers[name] = parse_settings(text, f"{name} in {self.origin}")
         for layer, settings in layers.items():
-            check_layer_format(self.origin, layer, settings)
+            settings = settings if isinstance(settings, Mapping) else {"format": settings}
+            if settings.get("format") not in FP8_FORMATS:
+                raise refusal(self.origin, f"quantised as {settings.get('format')} ({layer})")
+            for name, value in settings.items():
+                if value and name not in ("format", "full_precision_matrix_mult"):
+                    raise refusal(self.origin, f"quantised with {name}={value!r} ({layer})")
 
 
 def parse_settings(text: str | bytes, origin: str) -> dict[str, Any]:
@@ -266,9 +254,7 @@ def _open(path: Path) -> Any:
         culprit = re.search(r"GLOBAL (\S+)", str(error))
         if culprit and culprit[1].startswith("torchao."):
             raise refusal(path, "quantised by torchao") from None
-        raise ValueError(
-            f"{path} holds {culprit[1] if culprit else 'objects'} beside tensors; that could run code"
-        ) from None
+        raise ValueError(f"{path} holds {culprit[1] if culprit else 'objects'}; that could run code") from None
     except (RuntimeError, EOFError) as error:
         raise ValueError(f"{path} is not a whole file from torch.save: {error}") from None
     if not isinstance(content, Mapping):
@@ -276,16 +262,16 @@ def _open(path: Path) -> Any:
     return content
 
 
-def _entry(content: Any, origin: object, entries: tuple[str, ...], entry: str | None) -> Mapping[str, Tensor]:
-    """The state dict that `content` is or holds."""
+def _entry(content: Any, origin: object, wanted: tuple[str, ...]) -> Any:
+    """The state dict that `content` is or holds; or an open safetensors file as it is."""
+    if not isinstance(content, Mapping):
+        return content
     if held := [name for name, value in content.items() if isinstance(value, Mapping)]:
-        fitting = [name for name in held if name in ((entry,) if entry else entries)]
+        fitting = [name for name in held if name in wanted]
         if len(fitting) > 1:
             raise ValueError(f"{origin} holds several generators, {' and '.join(fitting)}: choose one with entry")
         if not fitting:
-            raise ValueError(
-                f"{origin} has no entry {entry or ' or '.join(entries)}; it has {', '.join(map(str, held))}"
-            )
+            raise ValueError(f"{origin} has no entry {' or '.join(wanted)}; it has {', '.join(map(str, held))}")
         content = content[fitting[0]]
     if odd := [name for name, value in content.items() if not (isinstance(name, str) and isinstance(value, Tensor))]:
         raise ValueError(f"{origin} must hold only named tensors; {odd[0]} is {type(content[odd[0]]).__name__}")

@@ -10,7 +10,6 @@ from torch import Tensor
 from ..backends import like_first, register
 from ..checks import BOOL, FLOAT32, FLOATS, INDICES, Arguments, check_int, check_shape, check_type, check_width
 from ..tuning import AttentionChoice
-from . import operators  # noqa: F401 (it defines them)
 from .builtin import auto_choice
 from .operators import Integers, as_tensor, check_cache_index, check_offsets
 from .registry import AttentionCall
@@ -54,13 +53,10 @@ def active_attention(
     args.add("B", FLOAT32, last_key_bias=last_key_bias)
     args.add("B N H D", out=out)
     args.writes("out")
-    scale = _scale(softmax_scale, q)
-    arguments = q, k_cache, v_cache, lengths, q_len, last_key_bias
-    if out is None and cache_index is None and not return_lse:
-        return torch.ops.specforce.active_attention(*arguments, scale, backend)
-    out = q.new_empty(q.shape) if out is None else out
     lse = _new_lse(q) if return_lse else None
-    torch.ops.specforce.active_attention_into(*arguments, cache_index, out, lse, scale, backend)
+    arguments = q, k_cache, v_cache, lengths, q_len, last_key_bias, cache_index, out, lse
+    result = torch.ops.specforce.active_attention(*arguments, _scale(softmax_scale, q), backend)
+    out = result if out is None else out
     return (out, lse) if return_lse else out
 
 
@@ -96,12 +92,10 @@ def varlen_attention(
     k_cache, v_cache, lengths, cache_index = _check_caches(args, k_cache, v_cache, kv_len, cache_index)
     args.add("T H D", out=out)
     args.writes("out")
-    scale = _scale(softmax_scale, q)
     out = q.new_empty(q.shape) if out is None else out
     lse = _new_lse(q) if return_lse else None
-    torch.ops.specforce.varlen_attention(
-        q, k_cache, v_cache, cu_seqlens_q, lengths, cache_index, out, lse, scale, backend
-    )
+    arguments = q, k_cache, v_cache, cu_seqlens_q, lengths, cache_index, out, lse
+    torch.ops.specforce.varlen_attention(*arguments, _scale(softmax_scale, q), backend)
     return (out, lse) if return_lse else out
 
 
@@ -128,9 +122,8 @@ def masked_attention(
     if out is q:  # in place: a row is read before it is written
         del args.tensors["q"]
     args.writes("out")
-    scale = _scale(softmax_scale, q)
     out = q.new_zeros(q.shape) if out is None else out
-    torch.ops.specforce.masked_attention(q, k_cache, v_cache, active, lengths, out, scale, backend)
+    torch.ops.specforce.masked_attention(q, k_cache, v_cache, active, lengths, out, _scale(softmax_scale, q), backend)
     return out
 
 
@@ -170,8 +163,7 @@ def _scale(softmax_scale: float | None, q: Tensor) -> float:
 
 
 def _check_queries(q: Tensor, pattern: str) -> Arguments:
-    args = Arguments()
-    args.add(pattern, FLOATS, q=q)
+    args = Arguments(pattern, FLOATS, q=q)
     if q.shape[-1] == 0:
         raise ValueError(f"q must have a head width D of at least 1; got {list(q.shape)}")
     return args

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import backends
 from ..backends import kernels
 from ..checks import FLOATS
-from ..tuning import BUCKET, AttentionChoice, bucket, tuning_for
+from ..tuning import BUCKET, FEW_ROWS, AttentionChoice, bucket, tuning_for
 from .reference import attention_torch
 from .registry import KERNELS, AttentionCall, AttentionKernel, add_kernel, choose, deliver, find_kernel
 
@@ -35,11 +35,6 @@ def cudnn_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:
     return None
 
 
-def cudnn_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, splits: int) -> Tensor:
-    """Attend to all of k and v. More than one split needs a single video, and a key count that it divides."""
-    return attend_copies(padded_copies(q, splits), k, v, scale, q.shape[1])
-
-
 def padded_copies(q: Tensor, splits: int) -> Tensor:
     """q as the engine's cache write leaves it. cuDNN plans for each shape, which can take tenths of a second."""
     B, N, H, D = q.shape
@@ -52,7 +47,7 @@ def padded_copies(q: Tensor, splits: int) -> Tensor:
 
 
 def attend_copies(q: Tensor, k: Tensor, v: Tensor, scale: float, rows: int, out: Tensor | None = None) -> Tensor:
-    """The same for the first `rows` of a q that is laid out already, with a copy for each split."""
+    """cuDNN on the first `rows` of `padded_copies`. Splits need a single video, and a key count that they divide."""
     splits = len(q) // len(k)
     if splits > 1:  # each part of the keys becomes a video of its own
         k, v = (x[0].unflatten(0, (splits, -1)) for x in (k, v))
@@ -78,7 +73,7 @@ def device_problem(device: torch.device) -> str | None:
         return f"it needs a Hopper card (sm_90), and Triton's interpreter cannot run it; the tensors are on {device}"
     if problem := backends.triton_problem(device):
         return problem
-    if backends.kernels().INTERPRETED:
+    if kernels().INTERPRETED:
         return "Triton's interpreter cannot run it; unset TRITON_INTERPRET"
     if device.type == "cuda" and torch.cuda.get_device_capability(device) != (9, 0):
         return f"it needs a Hopper card (sm_90), such as an H100; got {torch.cuda.get_device_name(device)}"
@@ -95,8 +90,7 @@ def hopper_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:
         return problem
     if q.dtype == torch.float32:
         return "it takes bfloat16 and float16; got float32"
-    suits_tma = backends.kernels().suits_tma
-    if k.numel() and not (suits_tma(k) and suits_tma(v)):
+    if k.numel() and not all(map(kernels().suits_tma, (k, v))):
         return f"it needs caches with dense heads on 16-byte bounds; got strides {k.stride()} and {v.stride()}"
     return None
 
@@ -105,29 +99,24 @@ def _run_triton(call: AttentionCall, out: Tensor | None) -> Tensor:
     tuning = tuning_for(call.q.device)
     if problem := tuning.problem("triton"):
         raise RuntimeError(f"the Triton attention kernel cannot run: {problem}, and backend='torch' does without it")
-    tiles = tuning.tiles(call.q.shape[1], call.q.element_size()) if call.q.shape[3] <= WIDEST_TUNED_HEAD else None
-    return _launch(
-        backends.kernels().plain_attention, call, out, tiles=tiles, cache_index=call.cache_index, lse=call.lse
-    )
+    tuned = tuning.few_row_tiles if call.q.shape[1] <= FEW_ROWS else tuning.many_row_tiles
+    tiles = tuned if call.q.element_size() == 2 and call.q.shape[3] <= WIDEST_TUNED_HEAD else None
+    return _launch(kernels().plain_attention, call, out, tiles)
 
 
 def _run_hopper(call: AttentionCall, out: Tensor | None) -> Tensor:
-    return _launch(launcher(), call, out, tiles=tuning_for(call.q.device).hopper_tiles)
+    return _launch(launcher(), call, out, tuning_for(call.q.device).hopper_tiles)
 
 
-def _launch(launcher: Callable[..., None], call: AttentionCall, out: Tensor | None, **options: object) -> Tensor:
+def _launch(launcher: Callable[..., None], call: AttentionCall, out: Tensor | None, tiles: object) -> Tensor:
     q = call.q
     if out is None:
         leaves_rows = call.q_len is not None and not call.packed
         out = q.new_zeros(q.shape) if leaves_rows else q.new_empty(q.shape)
-    rows = {"q_len": call.q_len, "index": call.row_index, "packed": call.packed}
-    keys = {"kv_len": call.kv_len, "last_key_bias": call.last_key_bias}
-    launcher(q, call.k, call.v, out, call.scale, **rows, **keys, **options)
+    rows = {"q_len": call.q_len, "index": call.row_index, "packed": call.packed, "lse": call.lse}
+    keys = {"kv_len": call.kv_len, "last_key_bias": call.last_key_bias, "cache_index": call.cache_index}
+    launcher(q, call.k, call.v, out, call.scale, **rows, **keys, tiles=tiles)
     return out
-
-
-def _run_torch(call: AttentionCall, out: Tensor | None) -> Tensor:
-    return deliver(attention_torch(call), out)
 
 
 def _run_cudnn(call: AttentionCall, out: Tensor | None) -> Tensor:
@@ -136,7 +125,7 @@ def _run_cudnn(call: AttentionCall, out: Tensor | None) -> Tensor:
         return attend_copies(call.q_copies, k, v, call.scale, q.shape[1], out)
     can_merge = backends.has_kernels(q.device)  # a Triton kernel joins the splits
     splits = choose(q.device, q.dtype, tuple(q.shape), k.shape[1], ("cudnn",)).splits if can_merge else None
-    return deliver(cudnn_attention(q, k, v, call.scale, splits or 1), out)
+    return attend_copies(padded_copies(q, splits or 1), k, v, call.scale, q.shape[1], out)
 
 
 def _refuse_floats(call: AttentionCall, out: Tensor | None) -> Tensor:
@@ -156,7 +145,7 @@ def _int8_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:
 
 
 TRITON = add_kernel(AttentionKernel("triton", _run_triton, _triton_problem, head_dims=KERNEL_HEADS, extended=True))
-TORCH = add_kernel(AttentionKernel("torch", _run_torch, host_lengths=True, reads_back=True, extended=True))
+TORCH = add_kernel(AttentionKernel("torch", attention_torch, host_lengths=True, reads_back=True, extended=True))
 CUDNN = add_kernel(AttentionKernel("cudnn", _run_cudnn, _cudnn_problem, host_lengths=True, plans_by_shape=True))
 HOPPER = add_kernel(AttentionKernel("hopper", _run_hopper, hopper_problem, head_dims=HEAD_DIMS))
 _INT8_KERNEL = AttentionKernel("int8", _refuse_floats, _int8_problem, head_dims=HEAD_DIMS, cache="int8")
@@ -203,10 +192,8 @@ def auto_choice(call: AttentionCall) -> AttentionChoice:
         return AttentionChoice(TORCH.name, None, "no kernel for this device or head width")
     if call.extension:
         return AttentionChoice(TRITON.name, None, f"no other kernel takes {call.extension}")
-    others = [
-        kernel for kernel in (HOPPER, CUDNN) if (call.is_plain or not kernel.host_lengths) and kernel.takes(q, k, v)
-    ]
-    return choose(q.device, q.dtype, tuple(q.shape), k.shape[1], (TRITON.name, *(kernel.name for kernel in others)))
+    others = [kernel.name for kernel in ((HOPPER, CUDNN) if call.is_plain else (HOPPER,)) if kernel.takes(q, k, v)]
+    return choose(q.device, q.dtype, tuple(q.shape), k.shape[1], (TRITON.name, *others))
 
 
 def kernel_for(backend: str, call: AttentionCall) -> AttentionKernel:
@@ -219,11 +206,8 @@ def kernel_for(backend: str, call: AttentionCall) -> AttentionKernel:
     if call.extension and not kernel.extended:
         raise ValueError(f"backend={backend!r} does not take {call.extension}; use auto, triton or torch")
     if kernel.host_lengths and not (call.is_plain or kernel.reads_back):
-        raise ValueError(
-            f"backend={backend!r} needs lengths on the host: no mask, offsets, tensor kv_len, q_len or last_key_bias"
-        )
-    is_empty = not (call.q.numel() and call.k.numel())
-    if kernel.host_lengths and is_empty:
+        raise ValueError(f"backend={backend!r} needs lengths on the host: no mask, offsets, tensor length or key bias")
+    if kernel.host_lengths and not (call.q.numel() and call.k.numel()):
         return TORCH  # there is nothing to compute, and other libraries refuse that
     check_kernel(kernel, "backend", call.q, call.k, call.v)
     return kernel
@@ -232,8 +216,6 @@ def kernel_for(backend: str, call: AttentionCall) -> AttentionKernel:
 def check_kernel(kernel: AttentionKernel, argument: str, q: Tensor, k: Tensor, v: Tensor) -> None:
     """Raise if the kernel, which a caller named in `argument`, cannot take such tensors."""
     if not kernel.takes_head_dim(q.shape[3]):
-        raise ValueError(
-            f"{argument}={kernel.name!r} takes q with a head width D in {kernel.head_dims_text}; got {q.shape[3]}"
-        )
+        raise ValueError(f"{argument}={kernel.name!r} needs head width D in {kernel.head_dims_text}; got {q.shape[3]}")
     if problem := kernel.problem(q, k, v):
         raise RuntimeError(f"{argument}={kernel.name!r} cannot run: {problem}")

@@ -1,14 +1,18 @@
-"""The registered operators of attention. Those on segments are the engine's; the others are behind the public ops."""
+"""The registered operators of attention. That on segments is the engine's; the others are behind the public ops.
+
+One that is given an `out` returns an empty tensor, as an operator may not return its argument.
+"""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends import kernels, like_first, register
+from ..backends import kernels, register
 from ..checks import check_apart, check_int, check_type
 from .builtin import kernel_for
-from .reference import masked_attention_torch
+from .reference import active_attention_torch, host_lengths
 from .registry import KERNELS, AttentionCall
 
 Integers = Tensor | Sequence[int]
@@ -54,7 +58,7 @@ def row_counts(cu_seqlens_q: Tensor, total: int) -> Tensor:
     return offsets.cummax(0).values.diff()
 
 
-@register(like_first)
+@register(lambda q, *rest: q.new_empty(q.shape if rest[-4] is None else 0), mutates=("out", "lse"))
 def _active_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -62,35 +66,20 @@ def _active_attention(
     kv_len: Tensor | None,
     q_len: Tensor | None,
     last_key_bias: Tensor | None,
-    scale: float,
-    backend: str,
-) -> Tensor:
-    call = AttentionCall(q, k_cache, v_cache, scale, kv_len, q_len, last_key_bias)
-    return kernel_for(backend, call).function(call, None)
-
-
-@register(mutates=("out", "lse"))
-def _active_attention_into(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    kv_len: Tensor | None,
-    q_len: Tensor | None,
-    last_key_bias: Tensor | None,
     cache_index: Tensor | None,
-    out: Tensor,
+    out: Tensor | None,
     lse: Tensor | None,
     scale: float,
     backend: str,
-) -> None:
+) -> Tensor:
     call = AttentionCall(q, k_cache, v_cache, scale, kv_len, q_len, last_key_bias, cache_index=cache_index, lse=lse)
     _check_memory(call, out)
     kernel = kernel_for(backend, call)
-    if q_len is not None:  # a kernel leaves the other rows alone
-        out.zero_()
-        if lse is not None:
-            lse.fill_(-torch.inf)
-    kernel.function(call, out)
+    for buffer, nothing in ((out, 0), (lse, -torch.inf)):
+        if buffer is not None and q_len is not None:  # a kernel leaves the other rows alone
+            buffer.fill_(nothing)
+    result = kernel.function(call, out)
+    return result if out is None else q.new_empty(0)
 
 
 @register(mutates=("out", "lse"))
@@ -113,9 +102,10 @@ def _varlen_attention(
     kernel_for(backend, call).function(call, out[None])
 
 
-def _check_memory(call: AttentionCall, out: Tensor) -> None:
+def _check_memory(call: AttentionCall, out: Tensor | None) -> None:
     """The checks that need addresses or values, which a public op does not have while it is being compiled."""
-    check_apart("out", out, {"q": call.q, "k_cache": call.k, "v_cache": call.v})
+    if out is not None:
+        check_apart("out", out, {"q": call.q, "k_cache": call.k, "v_cache": call.v})
     check_cache_index(on_host(call.cache_index), len(call.k))
 
 
@@ -133,25 +123,20 @@ def _masked_attention(
     call = AttentionCall(q, k_cache, v_cache, scale, kv_len)
     kernel = kernel_for(backend, call._replace(q_len=active))  # the mask is a row count on the device
     if kernel.host_lengths:
-        masked_attention_torch(q, k_cache, v_cache, active, kv_len, out, scale)
+        for b, keys in enumerate(host_lengths(kv_len, k_cache)):
+            caches = k_cache[None, b, :keys], v_cache[None, b, :keys]
+            out[b, active[b]] = active_attention_torch(q[None, b, active[b]], *caches, None, None, None, scale)[0]
     else:
         _, index, count = kernels().compact(active)
         kernel.function(call._replace(q_len=count, row_index=index), out)
 
 
-def _segment_call(
-    q: Tensor, k: Tensor, v: Tensor, kv_len: Tensor | None, q_len: Tensor | None, bias: Tensor | None, copies: int
-) -> AttentionCall:
-    call = AttentionCall(q, k, v, q.shape[3] ** -0.5, kv_len, q_len, bias, packed=q_len is not None)
-    return call._replace(q=q[: len(q) // copies], q_copies=q) if copies else call
+def _fake_segment(q: Tensor, *arguments: Any) -> Tensor:
+    copies, _, out = arguments[5:8]
+    return q.new_empty((q.shape[0] // (copies or 1), *q.shape[1:]) if out is None else 0)
 
 
-def _like_one_copy(q: Tensor, *arguments: object) -> Tensor:
-    copies = arguments[-2] or 1
-    return q.new_empty((q.shape[0] // copies, *q.shape[1:]))  # type: ignore[operator]
-
-
-@register(_like_one_copy)
+@register(_fake_segment, mutates=("out",))
 def _segment_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -161,28 +146,15 @@ def _segment_attention(
     last_key_bias: Tensor | None,
     copies: int,
     backend: str,
+    out: Tensor | None,
 ) -> Tensor:
     """Runs a kernel that the engine has chosen and checked already.
 
     q:       [B, N, H, D]; or with `q_len`, [1, N, H, D] that holds video after video
     copies:  how often q repeats along its first axis, once for each split of the keys. 0 leaves that to the kernel
     """
-    call = _segment_call(q, k_cache, v_cache, kv_len, q_len, last_key_bias, copies)
-    return KERNELS[backend].function(call, None)
-
-
-@register(mutates=("out",))
-def _segment_attention_into(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    kv_len: Tensor | None,
-    q_len: Tensor | None,
-    last_key_bias: Tensor | None,
-    copies: int,
-    backend: str,
-    out: Tensor,
-) -> None:
-    """The same into `out`, so that the segments of a pass fill one buffer."""
-    call = _segment_call(q, k_cache, v_cache, kv_len, q_len, last_key_bias, copies)
-    KERNELS[backend].function(call, out)
+    call = AttentionCall(q, k_cache, v_cache, q.shape[3] ** -0.5, kv_len, q_len, last_key_bias, q_len is not None)
+    if copies:
+        call = call._replace(q=q[: len(q) // copies], q_copies=q)
+    result = KERNELS[backend].function(call, out)
+    return result if out is None else q.new_empty(0)

@@ -7,19 +7,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .registry import AttentionCall
+from .registry import AttentionCall, deliver
 
 MAX_LOGITS = 1 << 26  # that a definition holds at once
 FEW_KEYS = 32  # with less than a vector register of them, the CPU's fused attention turns NaN into zeros
 UNPLANNED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def attention_torch(call: AttentionCall) -> Tensor:
+def attention_torch(call: AttentionCall, out: Tensor | None = None) -> Tensor:
     """The definition of every form. It reads lengths back from the device, and fills the rows' part of `lse`."""
     q = call.q
     if call.kv_len is None and call.q_len is None and call.cache_index is None and call.lse is None:
-        return _attend(q, call.k, call.v, call.last_key_bias, call.scale)
-    out = q.new_zeros(q.shape)
+        return deliver(_attend(q, call.k, call.v, call.last_key_bias, call.scale), out)
+    out = q.new_zeros(q.shape) if out is None else out.zero_()
     start = 0
     for b, (rows, cache_row, keys) in enumerate(host_videos(q, call.k, call.kv_len, call.q_len, call.cache_index)):
         video = slice(0, 1) if call.packed else slice(b, b + 1)
@@ -38,15 +38,6 @@ def active_attention_torch(
     q: Tensor, k: Tensor, v: Tensor, kv_len: Tensor | None, q_len: Tensor | None, bias: Tensor | None, scale: float
 ) -> Tensor:
     return attention_torch(AttentionCall(q, k, v, scale, kv_len, q_len, bias))
-
-
-def masked_attention_torch(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, active: Tensor, kv_len: Tensor | None, out: Tensor, scale: float
-) -> None:
-    """The definition of `masked_attention`. It reads the mask back from the device."""
-    for b, keys in enumerate(host_lengths(kv_len, k_cache)):
-        one = slice(b, b + 1)
-        out[one, active[b]] = _attend(q[one, active[b]], k_cache[one, :keys], v_cache[one, :keys], None, scale)
 
 
 def _log_sum_exp(q: Tensor, k: Tensor, last_key_bias: Tensor | None, scale: float) -> Tensor:

@@ -10,6 +10,9 @@ from torch import Tensor
 from ..tuning import BUCKET, FEW_ROWS, AttentionChoice, Tuning, bucket, table_rows, tuning_for
 
 MAX_SPLITS = 8
+JOB_COST = 384  # of starting one of cuDNN's programs. A cost is an estimated time, in keys on one SM
+MERGE_COST = 768  # of the launch that joins the splits
+PART_COST = 3  # of writing and reading one partial result
 
 
 class AttentionCall(NamedTuple):
@@ -112,20 +115,20 @@ def _cudnn_or_ours(tuning: Tuning, B: int, rows: int, H: int, D: int, keys: int)
     if B == 1 and (measured := tuning.attention_table.get((table_rows(rows), H, D, keys))):
         return measured
     tiles = B * H * bucket(rows) // BUCKET
-    if rows <= FEW_ROWS or not tuning.cudnn_suits(tiles, D, keys):
+    least_tiles = tuning.cudnn_wins_from.get(D, tuning.cudnn_min_tiles)
+    if rows <= FEW_ROWS or keys < tuning.cudnn_min_keys or tiles < least_tiles:
         return AttentionChoice("triton", None, "rule: too few rows or keys for cuDNN to win")
-    splits = rank_splits(tiles, keys, tuning.sms, tuning)[0] if B == 1 else 1
+    splits = rank_splits(tiles, keys, tuning.sms)[0] if B == 1 else 1
     return AttentionChoice("cudnn", splits, "rule: many rows")
 
 
-def rank_splits(tiles: int, keys: int, sms: int, tuning: Tuning | None = None) -> list[int]:
+def rank_splits(tiles: int, keys: int, sms: int) -> list[int]:
     """The splits of the keys that cuDNN could use, the most promising first."""
-    costs = tuning or Tuning()
 
     def time(splits: int) -> float:
         jobs = tiles * splits
         waves = -(-jobs // sms)
-        merge = costs.cudnn_merge_cost + costs.cudnn_part_cost * jobs if splits > 1 else 0
-        return waves * (keys / splits + costs.cudnn_job_cost) + merge
+        merge = MERGE_COST + PART_COST * jobs if splits > 1 else 0
+        return waves * (keys / splits + JOB_COST) + merge
 
     return sorted((splits for splits in range(1, MAX_SPLITS + 1) if keys % splits == 0), key=time)

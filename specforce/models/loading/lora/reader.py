@@ -26,19 +26,11 @@ INNER_ALPHA = re.compile(r"""["'](\w+_)?alpha["']\s*:""")
 OF_TRAINING = re.compile(r"^ss_|guidance|cfg|loss|noise|grad|sampl", re.IGNORECASE)
 CURE = "give lora_alpha (--lora-alpha), which sets the scale to alpha / rank"
 SAVED_PREFIX = re.compile(r"^(base_model\.model|transformer|diffusion_model)\.")
-PARTS = {
-    "lora_A.weight": "down",
-    "lora_B.weight": "up",
-    "lora_B.bias": "up_bias",
-    "lora_down.weight": "down",
-    "lora_up.weight": "up",
-    "lora.down.weight": "down",
-    "lora.up.weight": "up",
-}
+PARTS = {"A.weight": "down", "B.weight": "up", "B.bias": "up_bias", "down.weight": "down", "up.weight": "up"}
 DIFFERENCES = {"diff": "weight", "diff_b": "bias", "diff_m": "modulation"}
 ENTRY = re.compile(
     r"(?P<module>.+)\.(?:"
-    r"(?P<factor>lora_[AB]|lora[_.](?:down|up))(?:\.(?P<adapter>[^.]+))?\.(?P<tensor>weight|bias)"
+    r"lora(?:_|\.(?=down|up))(?P<factor>A|B|down|up)(?:\.(?P<adapter>[^.]+))?\.(?P<tensor>weight|bias)"
     r"|(?P<other>alpha|diff|diff_b|diff_m))"
 )
 KOHYA_PREFIX = re.compile(r"^(lora_unet|lycoris)_+")
@@ -54,12 +46,12 @@ class Scales:
         self.lora = lora
         self.alpha = alpha
         self.config = _peft_config(lora)
-        if alpha is None:
-            self._refuse_unknown_scales()
-
-    @property
-    def is_stated(self) -> bool:
-        return self.alpha is not None or self.config is not None or bool(self.lora.metadata.keys() & ALPHAS)
+        for name, text in lora.metadata.items() if alpha is None else ():
+            if name in (*ALPHAS, DIFFUSERS_METADATA) or OF_TRAINING.search(name):
+                continue
+            neutral = ("", "none", "false") if "alpha" in name.lower() else ("", "none", "false", "1", "1.0")
+            if (SCALE_NAME.search(name) and text.lower() not in neutral) or INNER_ALPHA.search(text):
+                raise ValueError(f"{lora.origin} has {name}={text[:60]}, which may set its scale: {CURE}")
 
     def of(self, down: str, alpha_tensor: str | None) -> float:
         """The scale of the layer that has these entries."""
@@ -100,18 +92,6 @@ class Scales:
             if alpha or name != KOHYA_ALPHA:  # kohya's 0 means the rank
                 yield alpha
 
-    def _refuse_unknown_scales(self) -> None:
-        for name, text in self.lora.metadata.items():
-            if name in (*ALPHAS, DIFFUSERS_METADATA) or OF_TRAINING.search(name):
-                continue
-            neutral = ("", "none", "false") if "alpha" in name.lower() else ("", "none", "false", "1", "1.0")
-            if (SCALE_NAME.search(name) and text.lower() not in neutral) or INNER_ALPHA.search(text):
-                raise ValueError(f"{self.lora.origin} has {name}={text[:60]}, which may set its scale: {CURE}")
-
-
-def config_beside(file: Path) -> Path:
-    return file.with_name(CONFIG_FILE)
-
 
 def _peft_config(lora: Weights) -> PeftConfig | None:
     if text := lora.metadata.get(DIFFUSERS_METADATA):
@@ -121,7 +101,7 @@ def _peft_config(lora: Weights) -> PeftConfig | None:
             return PeftConfig(own, origin)
     if KOHYA_ALPHA in lora.metadata or any(name.endswith(".alpha") for name in lora.shapes):
         return None  # PEFT did not write this file, so a config beside it is another's
-    if lora.files and (file := config_beside(lora.files[0])).is_file():
+    if lora.files and (file := lora.files[0].with_name(CONFIG_FILE)).is_file():
         return PeftConfig(read_json(file), file)
     return None
 
@@ -129,7 +109,15 @@ def _peft_config(lora: Weights) -> PeftConfig | None:
 def stored_updates(lora: Weights, names: list[str], shapes: Shapes, alpha: float | None) -> list[Update]:
     """What the entries `names` do to tensors of these shapes. Every entry is used, or this raises."""
     scales = Scales(lora, alpha)
-    _check_one_plain_adapter(lora, names)
+    for name in names:
+        for mark, variant in VARIANTS.items():
+            if mark in name:
+                raise ValueError(f"{lora.origin} is a {variant} ({name}), which cannot be applied: {MERGE_FIRST}")
+    adapters = {match["adapter"] for name in names if (match := ENTRY.fullmatch(name))} - {None}
+    if len(adapters) > 1:
+        problem = f"{lora.origin} holds the adapters {first_few(sorted(adapters))}, and not which of them are active"
+        raise ValueError(f"{problem}: pass the module itself, or save each alone")
+
     names = [name for name in names if not (SPARE_BIAS.search(name) and scales.saves_whole(name))]
     whole = {name for name in names if name in shapes and scales.saves_whole(name)}
     updates = [full_rank(lora, name, name, shapes, replaces=True) for name in sorted(whole)]
@@ -152,17 +140,6 @@ def stored_updates(lora: Weights, names: list[str], shapes: Shapes, alpha: float
     if left_over or not updates:
         raise ValueError(f"{lora.origin} is no LoRA of this model; left over: {first_few(left_over) or 'none'}")
     return updates
-
-
-def _check_one_plain_adapter(lora: Weights, names: list[str]) -> None:
-    for name in names:
-        for mark, variant in VARIANTS.items():
-            if mark in name:
-                raise ValueError(f"{lora.origin} is a {variant} ({name}), which cannot be applied: {MERGE_FIRST}")
-    adapters = {match["adapter"] for name in names if (match := ENTRY.fullmatch(name))} - {None}
-    if len(adapters) > 1:
-        problem = f"{lora.origin} holds the adapters {first_few(sorted(adapters))}, and not which of them are active"
-        raise ValueError(f"{problem}: pass the module itself, or save each alone")
 
 
 def _by_module(names: list[str], shapes: Shapes) -> tuple[dict[str, dict[str, str]], list[str]]:
@@ -210,7 +187,7 @@ def lora_files(given: Loras | None) -> list[Path]:
     """Every file that these LoRAs may be read from."""
     paths = [Path(lora.source).expanduser() for lora in as_loras(given) if isinstance(lora.source, str | os.PathLike)]
     files = [adapter_file(path) if path.is_dir() else path for path in paths]
-    return files + [config_beside(file) for file in files]
+    return files + [file.with_name(CONFIG_FILE) for file in files]
 
 
 def open_lora(source: Source) -> Weights:
@@ -255,7 +232,7 @@ def split_own_lora(source: Source, weights: Weights, alpha: float | None) -> tup
         raise ValueError(f"{weights.origin} is a LoRA, not a model: give it as lora (--lora)")
     updates = stored_updates(weights, own, shapes, alpha)
     is_peft = any(".lora_A." in name for name in own) and not any(name.endswith(".alpha") for name in own)
-    if is_peft and not Scales(weights, alpha).is_stated:
+    if is_peft and alpha is None and not (_peft_config(weights) or weights.metadata.keys() & ALPHAS):
         problem = f"{weights.origin} holds a PEFT adapter, but neither its alpha nor whether it is merged"
         raise ValueError(f"{problem}: pass the module itself, or give lora_alpha (--lora-alpha), 0 if it is merged")
     return tensors, updates

@@ -12,7 +12,6 @@ from torch import Tensor
 from ..sources import Weights
 
 Shapes = dict[str, list[int]]
-Change = Callable[[torch.device], Tensor]
 MERGE_FIRST = "merge it with PEFT's merge_and_unload(), and load the result as the model"
 APPLIED = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "bias", "modules_to_save"}
 SHOWN_BY_TENSORS = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "lora_bias"}
@@ -45,7 +44,7 @@ CONTAINERS = {"rank_pattern": dict, "alpha_pattern": dict, "modules_to_save": li
 
 class Update(NamedTuple):
     layer: str  # the tensor that changes, under Wan's name
-    change: Change  # in float32
+    change: Callable[[torch.device], Tensor]  # in float32
     scale: float
     replaces: bool = False  # the change is a new value, and `scale` is how far the tensor moves towards it
 
@@ -62,11 +61,8 @@ def merge(tensor: Tensor, updates: Sequence[Update], device: torch.device) -> Te
 def low_rank(lora: Weights, up: str, down: str, layer: str, shapes: Shapes, scale: float) -> Update:
     up_shape = lora.shapes[up]
     down_shape = lora.shapes[down]
-    if (
-        min(len(up_shape), len(down_shape)) < 2
-        or [up_shape[0], *down_shape[1:]] != shapes.get(layer)
-        or not 0 < down_shape[0] == torch.Size(up_shape[1:]).numel()
-    ):
+    has_one_rank = min(len(up_shape), len(down_shape)) >= 2 and 0 < down_shape[0] == math.prod(up_shape[1:])
+    if not has_one_rank or [up_shape[0], *down_shape[1:]] != shapes.get(layer):
         raise ValueError(f"{lora.origin} changes {layer} by {up_shape} x {down_shape}, but that is {shapes.get(layer)}")
     return Update(layer, partial(_product, lora, up, down), scale)
 
@@ -99,7 +95,6 @@ class PeftConfig:
                 raise ValueError(f"{origin} sets {name}={value!r}, which cannot be applied: {MERGE_FIRST}")
             if not isinstance(value, kind := CONTAINERS.get(name, object)):
                 raise ValueError(f"{name} in {origin} must be a {kind.__name__}; got {value!r}")
-        self.is_rank_stabilised = bool(self.settings.get("use_rslora"))
 
     def scale(self, module: str, rank: int) -> float:
         """`module` is named as it was in the model that PEFT adapted."""
@@ -109,7 +104,7 @@ class PeftConfig:
         alpha = self._setting(module, "alpha_pattern", "lora_alpha")
         if type(alpha) not in (int, float) or not math.isfinite(alpha):
             raise ValueError(f"lora_alpha of {module} in {self.origin} must be a finite number; got {alpha!r}")
-        return alpha / (math.sqrt(rank) if self.is_rank_stabilised else rank)
+        return alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
 
     def saves_whole(self, tensor: str) -> bool:
         """Whether this tensor of the model was trained itself, beside the low-rank ones."""

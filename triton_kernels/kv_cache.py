@@ -1,11 +1,50 @@
-"""RMS norm, rotation and the cache write of a layer's queries, keys and values, in one launch."""
+"""Keys and values into their cache slots: as they are, or in one launch with the RMS norm and rotation of q and k."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import at, at_heads, loop, my_rows, rms_normalise, row_launch, store, strides
-from .kv_write import load_slots
+from .common import at, at_heads, dense, loop, my_rows, rms_normalise, row_launch, store, strides
+
+
+@triton.jit
+def load_slots(slots_ptr, stride, video, rows, N, S):
+    """The rows' slots, and which of them are to be written."""
+    slots = tl.load(slots_ptr + video * stride[0] + rows * stride[1], rows < N, -1).to(tl.int64)
+    return slots, (slots >= 0) & (slots < S)
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["N", "S"])
+def kv_write_kernel(
+    k_ptr, k_stride, v_ptr, v_stride,
+    k_cache_ptr, k_cache_stride, v_cache_ptr, v_cache_stride,
+    slots_ptr, slots_stride,
+    N, S,
+    D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+):
+    video, rows = my_rows(N, ROWS)
+    columns = tl.arange(0, BLOCK)[None, :]
+    slots, written = load_slots(slots_ptr, slots_stride, video, rows, N, S)
+    mask = written & (columns < WIDTH)
+
+    k = tl.load(at_heads(k_ptr, k_stride, video, rows, columns, D), mask)
+    v = tl.load(at_heads(v_ptr, v_stride, video, rows, columns, D), mask)
+    tl.store(at_heads(k_cache_ptr, k_cache_stride, video, slots, columns, D), k, mask)
+    tl.store(at_heads(v_cache_ptr, v_cache_stride, video, slots, columns, D), v, mask)
+
+
+def kv_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    if k.numel() == 0:
+        return
+    B, N, H, D = k.shape
+    grid, options = row_launch(B, N, H * D)
+    kv_write_kernel[grid](
+        k, strides(k), v, strides(v),
+        k_cache, strides(k_cache), v_cache, strides(v_cache),
+        slots, strides(slots),
+        N, k_cache.shape[1], D=D, **options,
+    )
 
 
 @triton.jit
@@ -14,7 +53,6 @@ def rotate(x, cos, sin, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     return tl.reshape(tl.join(even * cos - odd * sin, even * sin + odd * cos), (ROWS, BLOCK))
 
 
-# fmt: off
 @triton.jit(do_not_specialize=["N", "S", "copies"])
 def qk_rope_kv_write_kernel(
     q_ptr, q_stride, k_ptr, k_stride, v_ptr, v_stride, out_ptr, out_stride,
@@ -65,14 +103,13 @@ def qk_rope_kv_write(
     out = k_cache.new_empty((copies * B, N, H, D))
     if q.numel() == 0:
         return out
-    q_weight, k_weight = (None if weight is None else weight.contiguous() for weight in (q_weight, k_weight))
 
     def launch(q: Tensor, k: Tensor, v: Tensor, outs: Tensor, *others: Tensor) -> None:
         grid, options = row_launch(len(q), N, q.shape[2] * D)
         qk_rope_kv_write_kernel[grid](
             q, strides(q), k, strides(k), v, strides(v), outs, strides(outs[0]),
             *(argument for x in others for argument in (x, strides(x))),
-            q_weight, k_weight, eps,
+            dense(q_weight), dense(k_weight), eps,
             N, k_cache.shape[1], copies, B * N * H * D, D=D, **options,
         )
 

@@ -1,4 +1,4 @@
-"""The joint between two branches of a block: gated residual, LayerNorm and modulation."""
+"""The norms of a block: gated residual, LayerNorm and modulation between two branches, and RMS norm."""
 
 from functools import partial
 
@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import at, my_rows, narrow, row_launch, store, strides
+from .common import at, my_rows, narrow, rms_normalise, row_launch, store, strides
 from .fp8 import has_e4m3_cast, store_quantised
 
 
@@ -78,3 +78,24 @@ def residual_norm(
 
 
 residual_norm_fp8 = partial(residual_norm, fp8=True)
+
+
+@triton.jit(do_not_specialize=["N"])
+def rms_norm_kernel(
+    x_ptr, x_stride, out_ptr, out_stride, weight_ptr, eps, N,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+):
+    video, rows = my_rows(N, ROWS)
+    columns = tl.arange(0, BLOCK)[None, :]
+    inside = (rows < N) & (columns < WIDTH)
+    x = tl.load(at(x_ptr, x_stride, video, rows, columns), inside, 0.0).to(tl.float32)
+    store(at(out_ptr, out_stride, video, rows, columns), rms_normalise(x, weight_ptr, columns, eps, WIDTH), inside)
+# fmt: on
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    out = x.new_empty(x.shape)
+    if x.numel():
+        grid, options = row_launch(*x.shape)
+        rms_norm_kernel[grid](x, strides(x), out, strides(out), weight.contiguous(), eps, x.shape[1], **options)
+    return out
