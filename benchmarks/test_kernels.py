@@ -69,6 +69,8 @@ def test_kernel(benchmark: Any, report: Callable[..., None], rehearse: bool, cas
         "hopper": device_problem(DEVICE),
         "int8": ON_CARD and device_problem(DEVICE),  # a CPU runs its definition
     }
+    if rehearse and ON_CARD:  # which may be a stand-in that runs only operators
+        problems |= dict.fromkeys(("cudnn", "flex"), "it launches kernels outside any operator")
     if problem := problems.get(name):
         pytest.skip(problem)
     original, expected = prepared(case)
