@@ -147,8 +147,6 @@ def _roofline(
         problem = "the cards' rates are for bfloat16 and float16; got float32"
     if problem and asked:
         raise ValueError(f"--card cannot apply: {problem}")
-    return (
-        Roofline(CARDS[card], work.precision == "fp8", work.attention == "int8", ranks)
-        if card and not problem
-        else None
-    )
+    if problem or not card:
+        return None
+    return Roofline(CARDS[card], work.precision == "fp8", work.attention == "int8", ranks)

@@ -83,9 +83,8 @@ def _tables(report: Entries) -> Iterator[tuple[str, list[tuple[str, Entries]]]]:
         for title, run in (pair for pair in runs if pair[1]["fps"][span]):
             limit = run.get("limit", {}).get(span, {})
             beside = {"projected limit": limit.get("fps"), "of it": limit.get("share")}
-            rows.append(
-                (title, speed(run, span) | run.get(span, {}) | {"long video": run.get("ideal_long_video")} | beside)
-            )
+            gains = run.get(span, {}) | {"long video": run.get("ideal_long_video")}
+            rows.append((title, speed(run, span) | gains | beside))
         yield f"{name}, decoding not counted", rows
     for key, title in (("step_shares", "share of a chunk"), ("chunk_ms", "chunk latency, ms"), ("chunk", "its work")):
         yield title, [(name, run[key]) for name, run in runs if key in run]
@@ -124,9 +123,8 @@ def save_plot(report: Entries, path: Path) -> None:
         for (span, name), colour in zip(SPANS.items(), ("tab:blue", "tab:orange"), strict=True):
             if dense := report["runs"][0]["fps"][span]:
                 axes.plot(steps, [run["fps"][span] for run in runs], "o-", color=colour, label=name)
-                axes.plot(
-                    steps, [dense * run[span]["ideal"] for run in runs], "--", color=colour, label=f"{name}, ideal"
-                )
+                ideal = [dense * run[span]["ideal"] for run in runs]
+                axes.plot(steps, ideal, "--", color=colour, label=f"{name}, ideal")
         for name, run in others:
             axes.plot(run["mean_steps"], run["fps"]["whole_clip"], "x", label=f"whole clip, {name}")
         axes.set_title(f"{machine}\n{report['model']}, {report['pixels'][0]}x{report['pixels'][1]}")

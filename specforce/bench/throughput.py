@@ -83,10 +83,8 @@ class Throughput:
                 video.finish(latents)
             video.step(x, 1000.0, video.all_tokens)
             active = video.first_rows(min(SMALL_PASS, video.all_tokens.total))
-            rounds = 25 if self.on_gpu else 3
-            seconds = statistics.median(
-                timing.timed(self.device, video.step, x, 625.0, active)[0] for _ in range(rounds)
-            )
+            rounds = range(25 if self.on_gpu else 3)
+            seconds = statistics.median(timing.timed(self.device, video.step, x, 625.0, active)[0] for _ in rounds)
             self.figures["small_pass"] = {"rows": active.total, "keys": video.kv_len, "ms": 1e3 * seconds}
 
     def _warm_up(self, runs: list[Run]) -> None:

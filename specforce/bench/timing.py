@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from ..utils.files import replacing
-from ..utils.progress import RANGE_WATCHER
+from ..utils.progress import RANGE_WATCHER, mark, seconds_between
 
 
 def now(device: torch.device) -> float:
@@ -36,20 +36,14 @@ def timed(device: torch.device, call: Callable[..., Any], *arguments: Any) -> tu
 @contextlib.contextmanager
 def timed_steps(device: torch.device) -> Iterator[dict[str, list[float]]]:
     """Yields a table that then gets the seconds of each step and refresh. A card's events mark them, so none waits."""
-    on_gpu = device.type == "cuda"
     marks = []
-
-    def mark() -> Any:
-        if on_gpu:
-            return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
-        return time.perf_counter()
 
     @contextlib.contextmanager
     def watch(name: str) -> Iterator[None]:
-        start = mark() if name.startswith(("step", "refresh")) else None
+        start = mark(device) if name.startswith(("step", "refresh")) else None
         yield
         if start is not None:
-            marks.append((name, start, mark()))
+            marks.append((name, start, mark(device)))
 
     seconds: dict[str, list[float]] = {}
     token = RANGE_WATCHER.set(watch)
@@ -57,9 +51,8 @@ def timed_steps(device: torch.device) -> Iterator[dict[str, list[float]]]:
         yield seconds
     finally:
         RANGE_WATCHER.reset(token)
-    now(device)
     for name, start, stop in marks:
-        seconds.setdefault(name, []).append(start.elapsed_time(stop) / 1e3 if on_gpu else stop - start)
+        seconds.setdefault(name, []).append(seconds_between(start, stop))
 
 
 def standard_error(values: Sequence[float]) -> float | None:

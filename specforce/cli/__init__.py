@@ -27,14 +27,12 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
 
 
-class Terminated(KeyboardInterrupt):
-    """SIGTERM, which ends a command as Ctrl-C does."""
-
-
 @contextmanager
 def _terminating_gently() -> Iterator[None]:
-    def stop(*_: object) -> NoReturn:
-        raise Terminated
+    """SIGTERM ends a command as Ctrl-C does."""
+
+    def stop(number: int, frame: object) -> NoReturn:
+        raise KeyboardInterrupt(number)
 
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
@@ -48,9 +46,7 @@ def _terminating_gently() -> Iterator[None]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 2 for a user's mistake, 1 for a failed check or a draft gone NaN."""
-    parser = Parser(
-        prog="specforce", description="Fast autoregressive video diffusion.", epilog="example: specforce generate"
-    )
+    parser = Parser("specforce", description="Fast video diffusion.", epilog="example: specforce generate")
     parser.add_argument("--version", action="version", version=f"specforce {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
@@ -77,4 +73,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         tell(error)
         return 1 if isinstance(error, FloatingPointError) else 2
     except KeyboardInterrupt as stop:
-        return 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
+        return 128 + (signal.SIGTERM if stop.args == (signal.SIGTERM,) else signal.SIGINT)

@@ -7,7 +7,7 @@ from ..bench.rollouts import estimate, measure
 from ..bench.runs import CARDS, DEFAULT_CARD
 from ..bench.tables import save_plot
 from ..bench.workload import RANDOM_MAPS, Workload
-from ..jobs.ranks import Ranks
+from ..jobs.journal import Ranks
 from ..models.families import shapes
 from ..pipeline.policies import FIRST_LAYER
 from ..utils.checks import need
@@ -16,18 +16,8 @@ from .options import ending, flags, path
 
 EXAMPLE = "specforce bench --shape 1.3b --size 480x832 --mean-steps 2.55,1.7 --plot fps.png"
 NOT_WITH = {  # the flags that cannot apply
-    "estimate": ("--method", "--device", "--backend", "--no-graphs", "--compile", "--profile"),
-    "streams": (
-        "--batch",
-        "--depths",
-        "--decoder",
-        "--compile",
-        "--plot",
-        "--profile",
-        "--compare",
-        "--estimate",
-        "--card",
-    ),
+    "estimate": "--method --device --backend --no-graphs --compile --profile",
+    "streams": "--batch --depths --decoder --compile --plot --profile --compare --estimate --card",
 }
 NAMES = {"--method": "methods", "--no-graphs": "graphs"}
 
@@ -64,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     for mode, others in NOT_WITH.items():
-        for flag in others if getattr(args, mode) is not None else ():
+        for flag in others.split() if getattr(args, mode) is not None else ():
             if getattr(args, NAMES.get(flag, flag[2:])) not in (None, "auto"):
                 raise ValueError(f"--{mode} takes no {flag}")
     if args.estimate and args.dtype == "float32":

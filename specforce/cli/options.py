@@ -10,6 +10,7 @@ import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ import torch
 from ..bench.report import Report
 from ..engine import Schedule, Window
 from ..jobs import read_prompts
-from ..jobs.ranks import TIMEOUT, joined
+from ..jobs.journal import TIMEOUT, joined
 from ..jobs.runner import JobRunner
 from ..methods.catalogue import CATALOGUE
 from ..models import load_model
@@ -58,7 +59,7 @@ def flags(parser: Any, *functions: Callable[..., Any]) -> Callable[..., None]:
         if kind is bool:
             more = {"action": "store_const", "const": True} | more
         elif callable(kind):
-            more |= {"type": _explaining(kind), "metavar": usage.split()[-1]}
+            more |= {"type": partial(_parsed, kind), "metavar": usage.split()[-1]}
         else:
             more |= {"type": lambda text: text if text in kind else text.lower(), "choices": kind}
         if kind is not bool and default not in (None, (), inspect.Parameter.empty):
@@ -84,14 +85,11 @@ def parameters(*functions: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return {name: each for function in functions for name, each in inspect.signature(function).parameters.items()}
 
 
-def _explaining(kind: Callable[[str], Any]) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
-        try:
-            return kind(text)
-        except ValueError as error:  # whose message argparse would drop
-            raise argparse.ArgumentTypeError(error) from None
-
-    return parse
+def _parsed(kind: Callable[[str], Any], text: str) -> Any:
+    try:
+        return kind(text)
+    except ValueError as error:  # whose message argparse would drop
+        raise argparse.ArgumentTypeError(error) from None
 
 
 def guard(args: argparse.Namespace, *outputs: Path, more_inputs: Any = None) -> None:
@@ -223,7 +221,7 @@ def add_arguments(parser: argparse.ArgumentParser, function: Callable[..., Repor
     add("--video FILE", existing, "a video to continue; --frames includes it")
     add("--leading-frame", bool, "the image or first frame is a chunk of its own, and is not held")
     add("--actions PATH", str, "a camera path: 'forward 50, yaw-left 50', 'w-15, right-16', or 'random' (the default)")
-    add("--poses FILE", _poses, "or its poses.npy, or HY-WorldPlay's pose.json")
+    add("--poses FILE", existing, "or a file of it: poses.npy, or HY-WorldPlay's pose.json")
     add("--intrinsics FILE", existing, "and its intrinsics.npy")
     add("--intrinsics-size HxW", pixels, "the picture they are for (default: 480x832)")
     add_runtime(parser, shares_work="group" in parameters(function))
@@ -282,12 +280,6 @@ class _Strength(argparse.Action):
         args.lora[-1] = (args.lora[-1], value)
 
 
-def _poses(text: str) -> Any:
-    if not path(text).exists():
-        raise ValueError(f"must be a file; got {text}. A path in words goes in --actions")
-    return path(text)
-
-
 def _levels(text: str) -> list[float]:
     values = numbers(text.strip("[] "))
     falls = all(earlier > later for earlier, later in pairwise(values))
@@ -303,6 +295,5 @@ def _schedule(args: argparse.Namespace) -> Schedule | None:
             raise ValueError("--first-timesteps and --shift need --timesteps")
         return None
     shift = args.shift or SHIFT
-    return Schedule.shifted(
-        args.timesteps, shift, args.first_timesteps and Schedule.shifted(args.first_timesteps, shift)
-    )
+    first = args.first_timesteps and Schedule.shifted(args.first_timesteps, shift)
+    return Schedule.shifted(args.timesteps, shift, first)

@@ -15,8 +15,7 @@ from ..bench.report import Report
 from ..engine import Request, Video
 from ..generation import Result
 from ..jobs.job import Job
-from ..jobs.journal import Journal
-from ..jobs.ranks import Ranks
+from ..jobs.journal import Journal, Ranks
 from ..jobs.runner import JobRunner, PathLike, Prompts
 from ..methods import TeaCache, parts
 from ..methods.step_pattern import State, Step
@@ -70,9 +69,8 @@ def calibrate(
         options = policy.options | {name: os.path.relpath(file, output.parent) for name, file in policy.files.items()}
         entries = {"format": FORMAT, "version": 1, **runner.identity, "name": policy.name, "options": options}
         figures = {"wanted_steps": wanted, "steps": found, "held_out_steps": held_out, "r_squared": r_squared}
-        report = Report(
-            entries | figures | {"setting": runner.setting}, lambda _: _text(policy, wanted, found, held_out, r_squared)
-        )
+        text = _text(policy, wanted, found, held_out, r_squared)
+        report = Report(entries | figures | {"setting": runner.setting}, lambda _: text)
         report.save(output)
         journal.remove()
     return report

@@ -17,9 +17,8 @@ from ..jobs.job import Job, file_stem
 from ..jobs.runner import JobRunner
 from ..method import Method
 from ..pipeline.decoding import decoded
-from ..pipeline.panels import side_by_side
 from ..pipeline.policies import Policy
-from ..pipeline.writing import video_writer
+from ..pipeline.writing import side_by_side, video_writer
 from ..speculative import SpeculativeForcing
 from ..utils.files import replacing
 from ..verifiers import FixedDepths
@@ -171,10 +170,8 @@ class Comparison:
     def _write(self, kind: str, label: str, job: Job, frames: Tensor) -> None:
         folder = self.folder / kind / file_stem(label.replace(":", " "), 100)
         folder.mkdir(parents=True, exist_ok=True)
-        with (
-            replacing(folder / f"{self.names[job.key]}{self.suffix}") as path,
-            video_writer(path, self.runner.pipe.preset.units.fps) as write,
-        ):
+        fps = self.runner.pipe.preset.units.fps
+        with replacing(folder / f"{self.names[job.key]}{self.suffix}") as path, video_writer(path, fps) as write:
             write(frames)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..bench.report import Report
 from ..jobs.job import Job, digest, vbench_names
-from ..jobs.ranks import Ranks
+from ..jobs.journal import Ranks
 from ..jobs.runner import FEWER_FRAMES, JobRunner, PathLike, Prompts
 from ..methods.catalogue import find_function
 from ..pipeline import Pipeline

@@ -20,6 +20,7 @@ from .comparison import DENSE, Figures, Row, uniform_label
 from .metrics import estimate, ratio_estimate
 
 MISS = 0.1  # mean steps by which a row may differ from its budget
+Videos = list[Figures]
 Rows = dict[str, dict[str, Any]]
 COLUMNS = {  # each figure's heading and decimals
     "steps": ("steps", 2),
@@ -39,14 +40,7 @@ COLUMNS = {  # each figure's heading and decimals
     "ssim": ("SSIM", 3),
     "lpips": ("LPIPS", 3),
 }
-PLAIN = (
-    "steps",
-    "full_passes",
-    "cheap_passes",
-    "refresh_steps",
-    "end_to_end_fps",
-    "fps",
-)  # shown without a standard error
+PLAIN = list(COLUMNS)[:6]  # shown without a standard error
 RATIOS = ("seconds", "decoding_seconds", "video_frames", "denoising_seconds", "uniform_error")  # not shown
 KEY = (
     "steps: a token's, after the first chunk. full, cheap: a video's passes, and those of a predictor or drafter.\n"
@@ -59,12 +53,7 @@ KEY = (
 
 
 def make_report(
-    runner: JobRunner,
-    rows: list[Row],
-    qualities: list[str],
-    jobs: list[Job],
-    results: list[Figures],
-    levels: Sequence[float],
+    runner: JobRunner, rows: list[Row], qualities: list[str], jobs: list[Job], results: Videos, levels: Sequence[float]
 ) -> Report:
     summary = {label: _summary(results, label, runner.pipe.schedule.steps) for label in results[0]}
     for row in rows:  # the dense history hides what is lost without a clean pass
@@ -89,7 +78,7 @@ def make_report(
     return Report(entries, as_text)
 
 
-def _summary(videos: list[Figures], label: str, steps: int) -> dict[str, Any]:
+def _summary(videos: Videos, label: str, steps: int) -> dict[str, Any]:
     def column(name: str, label: str = label) -> list[Any]:
         return [video[label].get(name) for video in videos]
 
@@ -171,7 +160,7 @@ def save_plot(report: dict[str, Any], path: Path) -> None:
         figure.legend(loc="outside lower center", ncols=3, fontsize="small")
 
 
-def over_best_uniform(videos: list[Figures], label: str, steps: int) -> dict[str, float | None]:
+def over_best_uniform(videos: Videos, label: str, steps: int) -> dict[str, float | None]:
     """A row's error over that of the best uniform schedules, interpolated to its FLOPs, a refresh's included."""
     errors = []
     for video in videos:

@@ -14,8 +14,7 @@ from ..pipeline.writing import SUFFIXES, check_video_output
 from ..utils.description import describe
 from ..utils.files import check_output
 from .job import Job, digest, file_stem
-from .journal import Journal
-from .ranks import Ranks
+from .journal import Journal, Ranks
 from .rendering import COUNTS_DECODING, Renderer
 from .runner import JobRunner, PathLike, Prompts
 
@@ -153,9 +152,7 @@ def _text(report: Report) -> str:
     lines = [f"{what}; {kernels_text(report)}", steps]
     for name, counted in (("end_to_end_fps", "end to end, decoding counted"), ("fps", "decoding not counted")):
         if name in report:
-            line = f"{counted}: {report[name]:.1f} FPS" + (
-                " a rank" if "each" in report and report["ranks"] > 1 else ""
-            )
+            line = f"{counted}: {report[name]:.1f} FPS" + " a rank" * ("each" in report and report["ranks"] > 1)
             if dense := report.get(f"dense_{name}"):
                 line += f" against {dense:.1f} with every step, in turns: speed-up {report[name] / dense:.2f}x"
             lines.append(line)

@@ -9,7 +9,7 @@ import sys
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -79,7 +79,8 @@ def _rows(text: str, delimiter: str, path: Path) -> Entries:
 def _prompts(entry: Any, place: str) -> list[str]:
     if isinstance(entry, dict):
         entry = {name.strip().lower(): value for name, value in entry.items()}
-        _refuse_settings(entry, place)
+        if setting := next(filter(SETTINGS.search, entry), None):
+            raise ValueError(f"{place} sets {setting}, which only a flag can, for all videos alike; remove it")
         named = [entry[name] for name in COLUMNS if name in entry]
         entry = named[0] if len(named) == 1 else None
     prompts = entry if isinstance(entry, list) else [entry]
@@ -88,11 +89,6 @@ def _prompts(entry: Any, place: str) -> list[str]:
     if (longest := max(map(len, prompts))) > MAX_CHARACTERS:
         raise ValueError(f"{place}: a prompt must have at most {MAX_CHARACTERS:,} characters; got {longest:,}")
     return [text.strip() for text in prompts]
-
-
-def _refuse_settings(names: Iterable[str], place: str) -> None:
-    if name := next(filter(SETTINGS.search, names), None):
-        raise ValueError(f"{place} sets {name}, which only a flag can, for all videos alike; remove it from the file")
 
 
 class Job(NamedTuple):
@@ -109,12 +105,7 @@ class Job(NamedTuple):
 
 
 def make_jobs(
-    videos: Sequence[Sequence[str]],
-    seed: int,
-    frames: int | None,
-    chunk: int,
-    switches: Sequence[int] | None = None,
-    lead: int = 0,
+    videos: Sequence[Sequence[str]], seed: int, frames: int | None, chunk: int, switches: Any = None, lead: int = 0
 ) -> list[Job]:
     """Video i gets `seed + i`. Its prompts switch at the given latent frames, or else share its chunks evenly.
 

@@ -15,9 +15,8 @@ from ..engine import Request
 from ..generation import Stream, collect
 from ..models.wan.vae import WanVae
 from ..pipeline.decoding import DecodingTime, decoded
-from ..pipeline.panels import LABEL, enlargement, side_by_side
 from ..pipeline.policies import Policy
-from ..pipeline.writing import Write, check_video_output, video_writer
+from ..pipeline.writing import LABEL, Write, check_video_output, enlargement, side_by_side, video_writer
 from ..rollout import Chunk
 from ..speculative import SpeculativeForcing
 from ..utils.files import write_tensors

@@ -23,8 +23,7 @@ from ..utils.description import weights_digest
 from ..utils.files import content_digest, file_digest
 from ..warmup import warm_up_for
 from .job import Job, make_jobs
-from .journal import IMPLIED, Journal
-from .ranks import Ranks
+from .journal import IMPLIED, Journal, Ranks
 
 GROUP = 32  # prompts for one visit of the text encoder to the GPU
 MAX_BYTES = 1 << 30  # of host memory: 256 prompts of the greatest length in 16 bits

@@ -86,9 +86,7 @@ def accuracy(head: Head, samples: Samples, tolerances: Sequence[float]) -> dict[
         scores = head(sample["hidden"].to(head.norm.weight)).cpu()
         pairs.setdefault(int(sample["step"]), []).append(torch.stack([scores, sample["gap"]]).flatten(1))
     steps = {step: torch.cat(pairs[step], 1) for step in sorted(pairs)}
-    return {
-        str(step): {f"{t:g}": auroc(scores, gaps > t) for t in tolerances} for step, (scores, gaps) in steps.items()
-    }
+    return {str(step): {f"{t:g}": auroc(x, gaps > t) for t in tolerances} for step, (x, gaps) in steps.items()}
 
 
 def train_verifier(

@@ -130,9 +130,7 @@ def fit_refresh(
     if config.num_layers < 2 or steps < 2:
         raise ValueError("there is nothing to fit for one layer or one step: use --refresh first-layer")
     if mean_steps > steps - LEAST_SAVING:
-        raise ValueError(
-            f"--mean-steps must be at most {steps - LEAST_SAVING}, so that tokens commit; got {mean_steps:g}"
-        )
+        raise ValueError(f"--mean-steps must be at most {steps - LEAST_SAVING}, so that tokens commit")
     if (rank or 0) > 2 * config.dim:
         raise ValueError(f"--rank must be at most twice the model's width, {2 * config.dim}; got {rank}")
     verifier = FixedBudget.for_mean_steps(pipe.preset.verifier, mean_steps, steps)

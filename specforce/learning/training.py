@@ -16,8 +16,7 @@ from torch import Tensor, nn
 
 from ..bench.report import Report, titled_table
 from ..jobs.job import Job, digest
-from ..jobs.journal import Journal
-from ..jobs.ranks import Ranks
+from ..jobs.journal import Journal, Ranks
 from ..jobs.runner import JobRunner, PathLike, Prompts
 from ..utils.files import check_output, open_tensors, write_tensors
 from ..utils.progress import tracked

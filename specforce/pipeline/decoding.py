@@ -1,7 +1,6 @@
 """Decoding a stream of chunks as it comes."""
 
 import itertools
-import time
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ import torch
 from ..models.family import Decoder
 from ..rollout import Chunk
 from ..utils.codec_output import DecodedSoFar, PendingFrames
+from ..utils.progress import mark, seconds_between
 
 
 @dataclass
@@ -51,21 +51,11 @@ def _started(
     """For each chunk, a function that waits for its frames."""
     so_far = DecodedSoFar()
     for chunk in chunks:
-        began = _mark(device)
+        began = mark(device)
         frames, so_far = so_far.frames(codec, chunk.latents)
-        yield partial(_finish, chunk, frames, began, _mark(device), spent)
-
-
-def _mark(device: torch.device) -> Any:
-    if device.type == "cuda":
-        return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
-    return time.perf_counter()
+        yield partial(_finish, chunk, frames, began, mark(device), spent)
 
 
 def _finish(chunk: Chunk, frames: PendingFrames, began: Any, ended: Any, spent: DecodingTime) -> Chunk:
-    if isinstance(ended, float):
-        spent.seconds += ended - began
-    else:
-        ended.synchronize()
-        spent.seconds += began.elapsed_time(ended) / 1000
+    spent.seconds += seconds_between(began, ended)
     return replace(chunk, frames=frames.wait())

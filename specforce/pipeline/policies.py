@@ -13,17 +13,8 @@ from typing import Any
 from ..engine import Generator, check_identity
 from ..generation import as_method
 from ..method import Method
-from ..methods.catalogue import (
-    CATALOGUE,
-    DEFAULT_ENTRY,
-    Entry,
-    Parsers,
-    Target,
-    Values,
-    boolean,
-    find_entry,
-    find_function,
-)
+from ..methods import catalogue
+from ..methods.catalogue import CATALOGUE, Entry, Parsers, Target, Values, boolean, find_entry, find_function
 from ..refresh import KVRefresh
 from ..utils.files import content_digest, file_digest
 from ..verifiers import ChunkWise, FixedBudget, Verifier
@@ -197,7 +188,7 @@ class Policy:
         return KVRefresh(self.files.get("refresh", shipped), other_weights=other_weights)
 
 
-DEFAULT_POLICY = Policy(DEFAULT_ENTRY.name)
+DEFAULT_POLICY = Policy(catalogue.DEFAULT_ENTRY.name)
 
 
 def source_file(code: Any) -> str:

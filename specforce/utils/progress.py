@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -30,6 +30,20 @@ def tracked(items: Iterable[Item], total: int | None, label: str, unit: str) -> 
             left = spent / done * (total - done)
             if left > WORTH_TELLING:
                 print(f"{label}: about {tqdm.format_interval(left)} more", file=sys.stderr, flush=True)
+
+
+def mark(device: torch.device) -> Any:
+    """This moment in the device's work, without waiting for it."""
+    if device.type == "cuda":
+        return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
+    return time.perf_counter()
+
+
+def seconds_between(began: Any, ended: Any) -> float:
+    if isinstance(ended, float):
+        return ended - began
+    ended.synchronize()
+    return began.elapsed_time(ended) / 1000
 
 
 @contextmanager

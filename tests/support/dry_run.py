@@ -20,7 +20,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime import _allocation
 
 from specforce import generate, ops, speculative, warm_up
-from specforce.engine import draft, layout, request, workspace
+from specforce.engine import layout, request, video, workspace
 from specforce.engine.arguments import check_request
 from specforce.engine.cache import TextCache
 from specforce.engine.runner import Runner
@@ -280,7 +280,7 @@ def warm(driver, every_way=False):
     """`warm_up`, and then whole rollouts as an H100 would run them. The host's reads get made-up answers."""
     skip_the_assembler()
     counts = itertools.cycle([4680, 3000, 2049, 2048, 1100, 700, 129, 64, 1, 0])
-    draft.read_back = speculative.read_back = lambda video, step, draft, *asked: [next(counts) for _ in asked]
+    video.read_back = speculative.read_back = lambda video, step, draft, *asked: [next(counts) for _ in asked]
     TextCache.collapse = lambda self, prompt, rows: prompt
     backends.has_kernels = lambda device: True
     tuning.describe_card = lambda device: ("stand-in", 132)
