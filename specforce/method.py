@@ -53,10 +53,7 @@ class Sampler:
 class Method(ABC):
     """It holds no state of a video, so rollouts may share it: that goes into `video.memory[self]`."""
 
-    @property
-    def serves_streams(self) -> bool:
-        """Whether an `Engine` may use it. It then keeps no `memory`, needs no `begin`, and reads no `video.start`."""
-        return False
+    serves_streams = False  # an `Engine` may use it: it keeps no `memory`, needs no `begin`, and reads no `video.start`
 
     @property
     def needs_one_position(self) -> bool:

@@ -74,9 +74,7 @@ class AttentionCache(ABC):
 class KVCache(AttentionCache):
     """For each layer, `keys` and `values` [B, S, H, D] in a floating-point dtype."""
 
-    def __init__(
-        self, layers: int, shape: Shape, dtype: torch.dtype, device: torch.device, sink_slots: int = 0
-    ) -> None:
+    def __init__(self, layers: int, shape: Shape, dtype: torch.dtype, device: torch.device, sink_slots: int) -> None:
         B, self.slots, H, D = shape
         self.dtype = dtype
         keys, values = _allocate(layers, shape, dtype, device)
@@ -165,9 +163,7 @@ class TextCache:
 class Int8Cache(Int8Store, AttentionCache):
     has_scales = True
 
-    def __init__(
-        self, layers: int, shape: Shape, dtype: torch.dtype, device: torch.device, sink_slots: int = 0
-    ) -> None:
+    def __init__(self, layers: int, shape: Shape, dtype: torch.dtype, device: torch.device, sink_slots: int) -> None:
         super().__init__(layers, shape, dtype, device)
         self._sink = self.all_keys[:, :, :sink_slots]
         self._saved_sink = self._sink.new_empty(self._sink.shape)

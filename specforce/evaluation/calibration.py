@@ -17,8 +17,8 @@ from ..generation import Result
 from ..jobs.job import Job
 from ..jobs.journal import Journal, Ranks
 from ..jobs.runner import JobRunner, PathLike, Prompts
-from ..methods import TeaCache, parts
-from ..methods.step_pattern import State, Step
+from ..methods import TeaCache
+from ..methods.step_pattern import State, Step, embed, full_pass, indicator
 from ..pipeline import Pipeline
 from ..pipeline.policies import DEFAULT_POLICY, Policy
 from ..utils.files import check_output
@@ -132,9 +132,9 @@ class _ChangeRecorder(TeaCache):
     pairs: list[list[float]] | None = None
 
     def flow(self, video: Video, step: Step, state: State) -> tuple[Tensor, bool]:
-        flow, hidden = parts.full_pass(video, step)
-        embedded = parts.embed(video, step)
-        now = parts.indicator(video, step, embedded), hidden.float() - embedded
+        flow, hidden = full_pass(video, step)
+        embedded = embed(video, step)
+        now = indicator(video, step, embedded), hidden.float() - embedded
         if step.k and self.pairs is not None:
             grid = video.all_tokens.mask.shape
             changes = [self.relative_change(new, old, grid) for new, old in zip(now, state.before, strict=True)]

@@ -3,6 +3,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -90,6 +91,7 @@ def shuffled(depths: Tensor, chunk: int, seed: int) -> Tensor:
     return rows.gather(1, order).view_as(depths)
 
 
+@dataclass(eq=False)
 class SameHistory(Method):
     """Runs each of `methods` on every chunk of one video, and goes on with the dense result.
 
@@ -97,13 +99,12 @@ class SameHistory(Method):
     The errors of the rows in `split` are divided into the choice of tokens and stale keys.
     """
 
-    def __init__(
-        self, methods: Mapping[str, Method], randoms: Mapping[str, str], seed: int, split: Sequence[str] = ()
-    ) -> None:
-        self.split = split
-        self.methods = methods
-        self.randoms = randoms
-        self.seed = seed
+    methods: Mapping[str, Method]
+    randoms: Mapping[str, str]
+    seed: int
+    split: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
         self.by_chunk: dict[str, list[dict[str, float]]] = defaultdict(list)
         self.uniform: list[list[float]] = []  # by chunk, the error of stopping after each step

@@ -18,15 +18,6 @@ from ..verifiers import FixedBudget, TrainingFree, Verifier
 from . import settings
 
 TheirPipeline = TypeVar("TheirPipeline")
-HONOURED = (
-    "noise",
-    "text_prompts",
-    "text_prompts_list",
-    "switch_frame_indices",
-    "initial_latent",
-    "return_latents",
-    "low_memory",
-)
 
 
 class _Default(int):
@@ -168,6 +159,9 @@ class _Inference:
         if self.pipeline.local_attn_size == settings.GLOBAL and max(by_frame) > (window.size or length):
             raise ValueError(f"with local_attn_size=-1, switch_frame_indices must be at most {window.size}")
         return by_frame
+
+
+HONOURED = inspect.signature(_Inference.__call__).parameters
 
 
 def _all_noise(noise: Tensor, chunk: int, schedule: Schedule) -> Tensor:

@@ -14,9 +14,8 @@ from ..bench.report import Report
 from ..engine import Video, save_auxiliary
 from ..jobs.job import Job
 from ..jobs.runner import JobRunner, PathLike, Prompts
-from ..methods import parts
 from ..methods.predictors import FORMAT, Predicting, Predictor
-from ..methods.step_pattern import State, Step
+from ..methods.step_pattern import State, Step, full_pass
 from ..models.shared import precision_of
 from ..models.wan.differentiable import DifferentiablePass
 from ..models.wan.family import WanFamily
@@ -42,7 +41,7 @@ class _Recording(Predicting):
         if step.k == 1:
             state.block_context = _block_context(video, step, self.predictor.block.layer)
         inputs = {f"input {i}": _stored(x) for i, x in enumerate(self.inputs(video, step, state))}
-        target = parts.full_pass(video, step)[1] if step.letter == "P" else None
+        target = full_pass(video, step)[1] if step.letter == "P" else None
         flow, computed = super().flow(video, step, state)
         target = _stored(state.anchor if target is None else target)
         modulation = video.modulation(step.timestep).cpu()
@@ -86,8 +85,7 @@ def predict(predictor: Predictor, model: Wan, sample: Sample) -> Tensor:
         return active_attention_torch(q, k, v, None, None, None, config.head_dim**-0.5)
 
     text = [(x["text keys"], x["text values"], x["text bias"])] * config.num_layers
-    run = DifferentiablePass(config, x["cos"].shape[1], x["cos"], x["sin"], attention, text)
-    run.camera = x.get("camera")
+    run = DifferentiablePass(config, x["cos"].shape[1], x["cos"], x["sin"], attention, text, x.get("camera"))
     return predictor([x[name] for name in sorted(x) if name.startswith("input")], model, x["modulation"], run)
 
 

@@ -6,9 +6,8 @@ from torch import Tensor
 
 from ..engine import Video
 from ..ops.checks import check_int
-from . import parts
 from .catalogue import Entry, add_entry
-from .step_pattern import PATTERN_OPTIONS, State, Step, StepPatternMethod
+from .step_pattern import PATTERN_OPTIONS, State, Step, StepPatternMethod, embed, full_pass, head
 
 NAIVE = {1: "F---", 2: "F--F", 3: "F-FF", 4: "FFFF"}
 
@@ -52,9 +51,9 @@ class Reuse(StepPatternMethod):
 
     def flow(self, video: Video, step: Step, state: State) -> tuple[Tensor, bool]:
         if step.letter == "R":
-            return parts.head(video, step, parts.embed(video, step) + state.residual), False
-        flow, hidden = parts.full_pass(video, step)
-        state.residual = hidden.float() - parts.embed(video, step)
+            return head(video, step, embed(video, step) + state.residual), False
+        flow, hidden = full_pass(video, step)
+        state.residual = hidden.float() - embed(video, step)
         return flow, True
 
 
@@ -65,7 +64,7 @@ class VelocityReuse(Reuse):
 
     def flow(self, video: Video, step: Step, state: State) -> tuple[Tensor, bool]:
         if step.letter == "F":
-            state.flow = parts.full_pass(video, step)[0]
+            state.flow = full_pass(video, step)[0]
         return state.flow, step.letter == "F"
 
 

@@ -14,9 +14,8 @@ from ..engine import Schedule, Video
 from ..method import Denoised, Noise
 from ..ops.checks import check_int
 from ..verifiers.base import check_threshold
-from . import parts
 from .catalogue import Entry, Target, Values, add_entry
-from .step_pattern import PATTERN_OPTIONS, State, Step, StepPatternMethod
+from .step_pattern import PATTERN_OPTIONS, State, Step, StepPatternMethod, embed, full_pass, head, indicator
 
 LEAST = 1e-8  # added to each divisor
 
@@ -64,17 +63,17 @@ class TeaCache(StepPatternMethod):
 
     def flow(self, video: Video, step: Step, state: State) -> tuple[Tensor, Tensor | bool]:
         if step.letter == "F":
-            flow, hidden = parts.full_pass(video, step)
-            embedded = parts.embed(video, step)
+            flow, hidden = full_pass(video, step)
+            embedded = embed(video, step)
             state.residual = hidden.float() - embedded
-            state.indicator = parts.indicator(video, step, embedded)
+            state.indicator = indicator(video, step, embedded)
             state.accumulated = 0.0
             computed = video.all_tokens.mask
         else:
-            embedded = parts.embed(video, step)
+            embedded = embed(video, step)
             computed = self._refresh_due_tokens(video, step, state, embedded)
             hidden = embedded + state.residual
-            flow = parts.head(video, step, hidden)
+            flow = head(video, step, hidden)
         self.observe(video, hidden, state)
         return flow, computed
 
@@ -82,7 +81,7 @@ class TeaCache(StepPatternMethod):
         """Recompute the residuals of the tokens whose accumulated change has reached the threshold. Returns a mask."""
         grid = video.all_tokens.mask.shape
         before = state.indicator
-        state.indicator = parts.indicator(video, step, embedded)
+        state.indicator = indicator(video, step, embedded)
         accumulated = state.accumulated + self.estimate(self.relative_change(state.indicator, before, grid), state)
         due = video.select((accumulated >= self.threshold).expand(grid).contiguous())
         state.accumulated = torch.where(due.mask, 0, accumulated)
@@ -191,14 +190,14 @@ class TaylorSeer(StepPatternMethod):
         chunk = video.start // video.window.chunk
         gap = math.floor((chunk + 2) * self.interval) - math.floor((chunk + 1) * self.interval)
         if step.letter == "x" and step.k - state.k < gap:
-            return parts.head(video, step, self._forecast(video, step, state)), False
+            return head(video, step, self._forecast(video, step, state)), False
         if self.is_first(video) or "x" not in self.schedule[step.k + 1 :]:
-            return parts.full_pass(video, step)[0], True
+            return full_pass(video, step)[0], True
 
         outputs: list[Tensor] = []
         video.runner.watch = lambda output: outputs.append(_last_rows(output, video.all_tokens.total))
         try:
-            flow, _ = parts.full_pass(video, step)
+            flow, _ = full_pass(video, step)
         finally:
             video.runner.watch = None
         outputs = outputs[-3 * video.model.config.num_layers :]  # an unmerged clean pass may have come first
@@ -213,7 +212,7 @@ class TaylorSeer(StepPatternMethod):
     def _forecast(video: Video, step: Step, state: State) -> Tensor:
         run = video.open_pass(step.x, step.timestep)
         gates = video.modulation(step.timestep)[:, 2::3]
-        x = parts.embed(video, step).flatten(0, 1)[None]
+        x = embed(video, step).flatten(0, 1)[None]
         for i, output in enumerate(state.outputs):
             layer, branch = divmod(i, 3)  # self-attention, cross-attention (which has no gate), FFN
             update = output

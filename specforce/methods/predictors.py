@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from ..engine import AuxiliaryNetwork, Generator, PassOps, Request, Video
 from ..models.wan.network import Block, Residual, Wan, WanConfig
-from . import parts
 from .catalogue import Entry, Parsers, add_entry, boolean
-from .step_pattern import State, Step, StepPatternMethod
+from .step_pattern import State, Step, StepPatternMethod, embed, full_pass, head
 
 FORMAT = "specforce-predictor"
 KINDS = ("disca", "atc-chunk", "atc-last-frame")
@@ -69,20 +68,20 @@ class Predicting(StepPatternMethod):
 
     def inputs(self, video: Video, step: Step, state: State) -> list[Tensor]:
         context = self.network(state.anchor).context(state.before[step.k], video.window.chunk)
-        return [parts.embed(video, step), state.anchor, *context]
+        return [embed(video, step), state.anchor, *context]
 
     def flow(self, video: Video, step: Step, state: State) -> tuple[Tensor, bool]:
         if step.k == 0:
             state.before = video.memory.get(self)
             video.memory[self] = {}
         if step.letter == "F":
-            flow, hidden = parts.full_pass(video, step)
+            flow, hidden = full_pass(video, step)
         else:
             rows = [x.flatten(0, 1)[None] for x in self.inputs(video, step, state)]
             run = video.open_pass(step.x, step.timestep)
             modulation = video.modulation(step.timestep)
             hidden = self.network(rows[0])(rows, video.model, modulation, run).view_as(state.anchor)
-            flow = parts.head(video, step, hidden)
+            flow = head(video, step, hidden)
         state.anchor = video.memory[self][step.k] = hidden
         return flow, step.letter == "F"
 

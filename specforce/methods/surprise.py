@@ -10,9 +10,8 @@ from torch import Tensor
 from .. import ops
 from ..engine import Video, to_tokens
 from ..verifiers.base import check_threshold
-from . import parts
 from .catalogue import Entry, add_entry
-from .step_pattern import PATTERN_OPTIONS, State, Step, StepPatternMethod
+from .step_pattern import PATTERN_OPTIONS, State, Step, StepPatternMethod, full_pass
 
 REMEMBERED = 20  # chunks
 
@@ -35,7 +34,7 @@ class SurpriseForcing(StepPatternMethod):
     def flow(self, video: Video, step: Step, state: State) -> tuple[Tensor, Tensor | bool]:
         computed: Tensor | bool = True
         if step.letter == "F":
-            flow = parts.full_pass(video, step)[0]
+            flow = full_pass(video, step)[0]
         else:
             flow = (step.x - state.draft) / step.sigma  # this flow keeps the draft
             computed = state.surprised.mask

@@ -123,7 +123,7 @@ class RetrievedMemory(History):
         config = model.config
         slots = config.prefix_len + layout.frames * layout.frame_tokens
         shape = layout.batch, slots, PropeCache.attentions * config.num_heads, config.head_dim
-        cache = PropeCache(config.num_layers, shape, layout.kernels.cache_dtype, device)
+        cache = PropeCache(config.num_layers, shape, layout.kernels.cache_dtype, device, sink_slots=0)
         return cache, TextCache(1, (layout.batch, 0, 1, 1), model.dtype, device)
 
     @classmethod

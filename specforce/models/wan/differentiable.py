@@ -1,6 +1,7 @@
 """A pass that autograd can follow: the same blocks, on the ops' plain PyTorch definitions and without a cache."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch.nn.functional as F
@@ -16,20 +17,17 @@ Attention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 Text = tuple[Tensor, Tensor, Tensor | None]  # keys, values and the last key's bias
 
 
+@dataclass
 class DifferentiablePass:
     """`PassOps` on [B, N, width], in segments of `rows` each. A modulation has an entry a video and segment."""
 
+    config: WanConfig
+    rows: int
+    cos: Tensor
+    sin: Tensor
+    attention: Attention
+    text: Sequence[Text]
     camera: Tensor | None = None  # a world model's scale and shift, for a pass of one block and one segment
-
-    def __init__(
-        self, config: WanConfig, rows: int, cos: Tensor, sin: Tensor, attention: Attention, text: Sequence[Text]
-    ) -> None:
-        self.config = config
-        self.rows = rows
-        self.cos = cos
-        self.sin = sin
-        self.attention = attention
-        self.text = text
 
     def norm(
         self, x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor, *, feeds: Any = None
