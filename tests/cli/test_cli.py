@@ -107,8 +107,8 @@ def test_doctor_checks_the_triton_kernels_without_the_tests_patches():
 def test_doctor_finds_a_wrong_kernel(monkeypatch, capsys):
     monkeypatch.setattr("specforce.ops.rms_norm", lambda x, weight, backend: x * weight)
     assert status("doctor") == 1
-    (failure,) = [line for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
-    assert failure.split()[:2] == ["rms_norm", "torch"]
+    failures = [line.split()[:2] for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
+    assert failures == [["rms_norm", "torch"], ["rms_norm", "triton"]]
 
 
 @pytest.mark.quick
