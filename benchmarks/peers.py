@@ -94,9 +94,9 @@ DEFINITIONS: dict[str, Callable[..., Any]] = {
     "qk_rope_kv_write": qk_rope_kv_write,
     "residual_norm": lambda **inputs: norm.residual_norm_torch(**inputs, segments=None, eps=1e-6),
     "rms_norm": lambda x, weight: norm.rms_norm_torch(x, weight, 1e-6),
-    "draft_update": partial(draft.draft_update_torch, euler=False),
+    "draft_update": partial(draft.draft_update_torch, sigmas=None, next_sigmas=None, euler=False),
     "draft_scores": draft_scores,
     "smooth_scores": smooth_scores_torch,
     "spec_verify": lambda logits, draft: verify.spec_verify_torch(logits, draft, 3, 1.0),
-    "commit": lambda scores, active, threshold: compact_torch(active, smooth_scores_torch(scores), threshold),
+    "commit": lambda scores, active, threshold: compact_torch(active & ~(smooth_scores_torch(scores) <= threshold)),
 }

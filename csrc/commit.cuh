@@ -23,6 +23,7 @@ struct CommitArgs {
   int frames, height, width;
   float threshold;
   bool smooth;
+  const float* thresholds;  // [B] in place of `threshold`, or null
 };
 
 // Reflects i into [0, n) without repeating the edge, as often as it takes.
@@ -78,13 +79,14 @@ __global__ void __launch_bounds__(kThreads) commit_kernel(const CommitArgs args)
   }
 
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
+  const float threshold = args.thresholds ? args.thresholds[blockIdx.x] : args.threshold;
   int count = 0;
   for (int start = 0; start < tokens; start += blockDim.x) {
     const int token = start + threadIdx.x;
     bool keep = false;
     if (token < tokens) {
       const float score = args.smooth ? mean_ahead(scores, token, tokens, frame_tokens) : scores[token];
-      keep = args.active[first + token] && !(score <= args.threshold);  // not `>`: a NaN score stays active
+      keep = args.active[first + token] && !(score <= threshold);  // not `>`: a NaN score stays active
       args.kept[first + token] = keep;
     }
     const unsigned votes = __ballot_sync(~0u, keep);

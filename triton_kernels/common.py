@@ -79,6 +79,17 @@ def at_heads(ptr, stride, video, rows, columns, D: tl.constexpr):
 
 
 @triton.jit
+def find_cache(cache_index_ptr, caches, video, slots):
+    """A video's row of the cache, and its count of slots. With a row that does not exist, it has none."""
+    if cache_index_ptr is None:
+        return video, slots
+    else:
+        row = tl.load(cache_index_ptr + video).to(tl.int64)
+        exists = (row >= 0) & (row < caches)
+        return tl.where(exists, row, 0), tl.where(exists, slots, 0)
+
+
+@triton.jit
 def narrow(x, dtype: tl.constexpr):
     """Round float32 to the nearest `dtype`. The interpreter would truncate to bfloat16, so there it rounds by hand."""
     if IN_INTERPRETER and dtype == tl.bfloat16:

@@ -12,7 +12,7 @@ from .kv_cache import load_slots
 @triton.jit(do_not_specialize=["M", "N"])
 def draft_update_kernel(
     x_ptr, x_stride, draft_ptr, draft_stride, flow_ptr, flow_stride, noise_ptr, noise_stride,
-    index_ptr, index_stride, sigma, next_sigma,
+    index_ptr, index_stride, sigma, sigmas_ptr, next_sigma, next_sigmas_ptr,
     M, N,
     EULER: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):
@@ -20,6 +20,10 @@ def draft_update_kernel(
     columns = tl.arange(0, BLOCK)[None, :]
     tokens, written = load_slots(index_ptr, index_stride, video, rows, M, N)
     mask = written & (columns < WIDTH)
+    if sigmas_ptr is not None:
+        sigma = tl.load(sigmas_ptr + video)
+    if next_sigmas_ptr is not None:
+        next_sigma = tl.load(next_sigmas_ptr + video)
 
     x_ptrs = at(x_ptr, x_stride, video, tokens, columns)
     flow = tl.load(at(flow_ptr, flow_stride, video, rows, columns), mask, 0.0).to(tl.float32)
@@ -33,15 +37,15 @@ def draft_update_kernel(
 
 
 def draft_update(
-    x: Tensor, draft: Tensor, flow: Tensor, index: Tensor, sigma: float, noise: Tensor | None, next_sigma: float,
-    euler: bool = False,
+    x: Tensor, draft: Tensor, flow: Tensor, index: Tensor, noise: Tensor | None,
+    sigma: float, sigmas: Tensor | None, next_sigma: float, next_sigmas: Tensor | None, euler: bool,
 ) -> None:
     if flow.numel() == 0:
         return
     grid, options = row_launch(*flow.shape)
     draft_update_kernel[grid](
         x, strides(x), draft, strides(draft), flow, strides(flow), noise, strides(noise),
-        index, strides(index), sigma, next_sigma,
+        index, strides(index), sigma, sigmas, next_sigma, next_sigmas,
         flow.shape[1], x.shape[1], EULER=euler, **options,
     )
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import at, at_heads, dense, loop, my_rows, rms_normalise, row_launch, store, strides
+from .common import at, at_heads, dense, find_cache, loop, my_rows, rms_normalise, row_launch, store, strides
 
 
 @triton.jit
@@ -53,41 +53,44 @@ def rotate(x, cos, sin, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     return tl.reshape(tl.join(even * cos - odd * sin, even * sin + odd * cos), (ROWS, BLOCK))
 
 
-@triton.jit(do_not_specialize=["N", "S", "copies"])
+@triton.jit(do_not_specialize=["N", "S", "caches", "copies"])
 def qk_rope_kv_write_kernel(
     q_ptr, q_stride, k_ptr, k_stride, v_ptr, v_stride, out_ptr, out_stride,
     k_cache_ptr, k_cache_stride, v_cache_ptr, v_cache_stride,
     slots_ptr, slots_stride, cos_ptr, cos_stride, sin_ptr, sin_stride,
-    q_weight_ptr, k_weight_ptr, eps,
-    N, S, copies, copy_stride,
+    q_weight_ptr, k_weight_ptr, cache_index_ptr, eps,
+    N, S, caches, copies, copy_stride, PER_HEAD: tl.constexpr, KV_WIDTH: tl.constexpr,
     D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):
     video, rows = my_rows(N, ROWS)
-    columns = tl.arange(0, BLOCK)[None, :]
+    lanes = tl.arange(0, BLOCK)[None, :]
+    columns = lanes + tl.program_id(1) * D if PER_HEAD else lanes  # a program holds what is normed together
+    cache_row, S = find_cache(cache_index_ptr, caches, video, S)
     slots, written = load_slots(slots_ptr, slots_stride, video, rows, N, S)
-    inside = (rows < N) & (columns < WIDTH)
+    inside = (rows < N) & (lanes < WIDTH)
+    in_kv = (rows < N) & (lanes < WIDTH) & (columns < KV_WIDTH)
 
     # Every load comes before the first store, so that all are in flight together.
     q = tl.load(at_heads(q_ptr, q_stride, video, rows, columns, D), inside, 0.0).to(tl.float32)
-    k = tl.load(at_heads(k_ptr, k_stride, video, rows, columns, D), inside, 0.0).to(tl.float32)
-    v = tl.load(at_heads(v_ptr, v_stride, video, rows, columns, D), inside)
+    k = tl.load(at_heads(k_ptr, k_stride, video, rows, columns, D), in_kv, 0.0).to(tl.float32)
+    v = tl.load(at_heads(v_ptr, v_stride, video, rows, columns, D), in_kv)
     pairs = tl.arange(0, BLOCK // 2)[None, :] % (D // 2)
     cos = tl.load(at(cos_ptr, cos_stride, video, rows, pairs), rows < N, 0.0)
     sin = tl.load(at(sin_ptr, sin_stride, video, rows, pairs), rows < N, 0.0)
 
     if q_weight_ptr is not None:
-        q = rms_normalise(q, q_weight_ptr, columns, eps, WIDTH)
+        q = rms_normalise(q, q_weight_ptr, lanes, eps, WIDTH)
     if k_weight_ptr is not None:
-        k = rms_normalise(k, k_weight_ptr, columns, eps, WIDTH)
+        k = rms_normalise(k, k_weight_ptr, lanes, eps, WIDTH if PER_HEAD else KV_WIDTH)
     q = rotate(q, cos, sin, ROWS, BLOCK)
     k = rotate(k, cos, sin, ROWS, BLOCK)
 
-    store(at_heads(k_cache_ptr, k_cache_stride, video, slots, columns, D), k, inside & written)
-    v_pointers = at_heads(v_cache_ptr, v_cache_stride, video, slots, columns, D)
+    store(at_heads(k_cache_ptr, k_cache_stride, cache_row, slots, columns, D), k, in_kv & written)
+    v_pointers = at_heads(v_cache_ptr, v_cache_stride, cache_row, slots, columns, D)
     if v.dtype == v_cache_ptr.dtype.element_ty:
-        tl.store(v_pointers, v, inside & written)
+        tl.store(v_pointers, v, in_kv & written)
     else:
-        store(v_pointers, v.to(tl.float32), inside & written)
+        store(v_pointers, v.to(tl.float32), in_kv & written)
     q_pointers = at_heads(out_ptr, out_stride, video, rows, columns, D)
     for _ in loop(0, copies):
         store(q_pointers, q, inside)
@@ -96,28 +99,21 @@ def qk_rope_kv_write_kernel(
 
 def qk_rope_kv_write(
     q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, cos: Tensor, sin: Tensor,
-    q_weight: Tensor | None, k_weight: Tensor | None, eps: float, copies: int,
+    q_weight: Tensor | None, k_weight: Tensor | None, eps: float, cache_index: Tensor | None, copies: int,
 ) -> Tensor:
     """Returns `copies` of the rotated q, one after another along the first axis, in the caches' dtype."""
     B, N, H, D = q.shape
     out = k_cache.new_empty((copies * B, N, H, D))
     if q.numel() == 0:
         return out
-
-    def launch(q: Tensor, k: Tensor, v: Tensor, outs: Tensor, *others: Tensor) -> None:
-        grid, options = row_launch(len(q), N, q.shape[2] * D)
-        qk_rope_kv_write_kernel[grid](
-            q, strides(q), k, strides(k), v, strides(v), outs, strides(outs[0]),
-            *(argument for x in others for argument in (x, strides(x))),
-            dense(q_weight), dense(k_weight), eps,
-            N, k_cache.shape[1], copies, B * N * H * D, D=D, **options,
-        )
-
-    with_heads = q, k, v, out.view(copies, B, N, H, D), k_cache, v_cache
-    if not any(weight is not None and len(weight) < H * D for weight in (q_weight, k_weight)):
-        launch(*with_heads, slots, cos, sin)
-        return out
-    for b in range(B):  # to norm each head alone, a video's heads are launched as so many videos of one head
-        shared = [x[b].expand(H, *x.shape[1:]) for x in (slots, cos, sin)]
-        launch(*(x.narrow(-4, b, 1).transpose(-4, -2) for x in with_heads), *shared)
+    per_head = any(weight is not None and len(weight) < x.shape[2] * D for x, weight in ((q, q_weight), (k, k_weight)))
+    (programs,), options = row_launch(B, N, D if per_head else H * D)
+    qk_rope_kv_write_kernel[programs, H if per_head else 1](
+        q, strides(q), k, strides(k), v, strides(v), out, strides(out[:B]),
+        k_cache, strides(k_cache), v_cache, strides(v_cache),
+        slots, strides(slots), cos, strides(cos), sin, strides(sin),
+        dense(q_weight), dense(k_weight), dense(cache_index), eps,
+        N, k_cache.shape[1], len(k_cache), copies, q.numel(),
+        PER_HEAD=per_head, KV_WIDTH=k.shape[2] * D, D=D, **options,
+    )
     return out

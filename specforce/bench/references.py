@@ -22,6 +22,7 @@ def active_attention(
     return_lse: bool = False,
     out: Tensor | None = None,
     cache_index: Tensor | None = None,
+    key_ranges: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     B, N, H, D = q.shape
     out = q.new_zeros(q.shape, dtype=torch.float64)
@@ -31,12 +32,15 @@ def active_attention(
         keys = k_cache.shape[1] if length is None else int(length)
         rows = N if q_len is None else int(q_len[b])
         cache_row = b if cache_index is None else int(cache_index[b])
-        for h in range(H if keys else 0):
-            kv_head = h * k_cache.shape[2] // H
-            logits = q[b, :rows, h].double() @ k_cache[cache_row, :keys, kv_head].double().T
-            logits *= 1 / math.sqrt(D) if softmax_scale is None else softmax_scale
-            logits[:, -1] += 0 if last_key_bias is None else last_key_bias[b]
-            out[b, :rows, h] = logits.softmax(1) @ v_cache[cache_row, :keys, kv_head].double()
+        for h in range(H):
+            slots = torch.arange(keys, device=q.device)
+            if key_ranges is not None:
+                starts, stops = key_ranges.expand(B, H, -1, 2)[b, h, :, :, None].unbind(1)
+                slots = slots[((starts <= slots) & (slots < stops)).any(0)]
+            k, v = (x[cache_row, slots, h * x.shape[2] // H].double() for x in (k_cache, v_cache))
+            logits = q[b, :rows, h].double() @ k.T * (1 / math.sqrt(D) if softmax_scale is None else softmax_scale)
+            logits[:, slots == keys - 1] += 0 if last_key_bias is None else last_key_bias[b]
+            out[b, :rows, h] = logits.softmax(1) @ v
             if return_lse:
                 lse[b, h, :rows] = logits.logsumexp(1)
     return (out, lse) if return_lse else (out,)
@@ -207,7 +211,19 @@ def smooth_scores(scores: Tensor) -> tuple[Tensor]:
 
 
 def commit(scores: Tensor, active: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor]:
-    kept = active & (smooth_scores(scores)[0] > threshold)
+    return _listed(active & (smooth_scores(scores)[0] > threshold))
+
+
+def commit_top_k(scores: Tensor, active: Tensor, count: int | Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    smoothed = smooth_scores(scores)[0].flatten(1).tolist()
+    kept = torch.zeros_like(active).flatten(1)
+    for b, is_active in enumerate(active.flatten(1).tolist()):
+        order = sorted(range(len(is_active)), key=lambda token: (not is_active[token], -smoothed[b][token]))
+        kept[b, order[: count if isinstance(count, int) else int(count[b])]] = True
+    return _listed(kept.view(active.shape))
+
+
+def _listed(kept: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     index = torch.full_like(kept.flatten(1), -1, dtype=torch.int32)
     for places, video in zip(index, kept.flatten(1), strict=True):
         places[: int(video.sum())] = video.nonzero()[:, 0]

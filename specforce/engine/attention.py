@@ -89,5 +89,5 @@ def attend_rows(
         return q.new_empty((1, 0, H * D))
     q = q.view(videos * max(splits, 1), -1, H, D)
     heads = None if out is None else out.view(videos, -1, H, D)
-    result = OPS.segment_attention.default(q, k, v, kv_len, counts, bias, splits, kernel, heads)
+    result = OPS.segment_attention.default(q, k, v, kv_len, counts, bias, splits, kernel, heads, None)
     return result.view(1, -1, H * D) if out is None else out

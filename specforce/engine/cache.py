@@ -93,7 +93,7 @@ class KVCache(AttentionCache):
         copies = max(segment.attention.splits, 1)
         caches = self.packed_keys[layer], self.packed_values[layer]
         rotation = segment.slots, segment.cos, segment.sin
-        return OPS.qk_rope_kv_write.default(*qkv, *caches, *rotation, *norm, copies, backend)
+        return OPS.qk_rope_kv_write.default(*qkv, *caches, *rotation, *norm, None, copies, backend)
 
     def attend(self, layer: int, segment: Segment, q: Tensor, out: Tensor | None, backend: str) -> Tensor:
         plan = segment.attention

@@ -7,8 +7,9 @@ frames, height and width. docs/kernels.md has every op's contract and limits.
 from . import flops  # noqa: F401 (registers them)
 from .attention.api import active_attention, attention_choice, masked_attention, merge_attention, varlen_attention
 from .attention.builtin import register_attention
-from .commit import Commit, commit, smooth_scores
+from .commit import Commit, commit, commit_top_k, smooth_scores
 from .draft import draft_scores, draft_update
+from .int8 import Int8KV, int8_attention, int8_cached_attention
 from .kv_cache import kv_write, qk_rope_kv_write, rope_angles
 from .kv_refresh import kv_refresh
 from .norm import residual_norm, rms_norm
@@ -18,12 +19,16 @@ from .verify import spec_verify
 
 __all__ = [
     "Commit",
+    "Int8KV",
     "active_attention",
     "attention_choice",
     "commit",
+    "commit_top_k",
     "draft_scores",
     "draft_update",
     "gather_rows",
+    "int8_attention",
+    "int8_cached_attention",
     "kv_refresh",
     "kv_write",
     "masked_attention",

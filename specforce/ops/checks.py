@@ -4,7 +4,6 @@ import operator
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
@@ -35,6 +34,19 @@ class Arguments:
             check_same("dtype", **{**first, **tensors})
         else:
             check_dtype(dtypes, **tensors)
+
+    def number(self, name: str, value: Any, dtypes: Dtypes = (*FLOATS, torch.float64)) -> tuple[Any, Tensor | None]:
+        """A number, or a tensor of one or of B, as an operator takes it: a number, and a tensor [B] to replace that."""
+        first = next(iter(self.tensors.values()))
+        if isinstance(value, float) and torch.compiler.is_compiling():  # as an argument, each value would compile anew
+            value = first.new_ones((), dtype=torch.float32) * value
+        if not isinstance(value, Tensor):
+            return value, None
+        if value.ndim == 0 and value.is_cpu and not first.is_cpu:
+            return value.item(), None
+        value = value.expand(self.sizes["B"]) if value.shape in ((), (1,)) else value
+        self.add("B", dtypes, **{name: value})
+        return 0, (value.float() if value.is_floating_point() else value).contiguous()
 
     def writes(self, *names: str) -> None:
         """These are written in place, so each of their values needs memory of its own."""
@@ -93,17 +105,23 @@ def check_apart(name: str, written: Tensor, others: dict[str, Tensor]) -> None:
     """Views that only interleave, such as slices of one buffer, share no byte."""
     if written.is_meta or is_fake(written) or not written.numel():
         return
-    addresses = _addresses(written)
+    import numpy as np  # it solves that exactly
+
     for other, tensor in others.items():
-        if tensor.numel() and np.shares_memory(addresses, _addresses(tensor)):
+        if tensor.numel() and np.shares_memory(*(np.asarray(_addresses(x)) for x in (written, tensor))):
             raise ValueError(f"{name} must share no memory with {other}; got views that overlap")
 
 
-def _addresses(x: Tensor) -> np.ndarray:
+def _addresses(x: Tensor) -> SimpleNamespace:
     """An array at the tensor's addresses, which may be a card's: it must never be read."""
     size = x.element_size()
     layout = {"shape": tuple(x.shape), "strides": tuple(size * step for step in x.stride()), "typestr": f"|V{size}"}
-    return np.asarray(SimpleNamespace(__array_interface__={**layout, "data": (x.data_ptr(), True), "version": 3}))
+    return SimpleNamespace(__array_interface__={**layout, "data": (x.data_ptr(), True), "version": 3})
+
+
+def check_groups(name: str, keys: Tensor, heads: int) -> None:
+    if keys.shape[2] != heads and not (0 < keys.shape[2] < heads and heads % keys.shape[2] == 0):
+        raise ValueError(f"{name} must have a number of heads that divides q's, H={heads}; got {list(keys.shape)}")
 
 
 def check_width(name: str, width: int) -> None:

@@ -1,4 +1,4 @@
-"""From scores to the next step's active rows: smooth, threshold, compact."""
+"""From scores to the next step's active rows: smooth, select, compact."""
 
 import math
 from typing import NamedTuple
@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from .backends import extension_problem, kernels, load_extension, pick_backend, register
-from .checks import BOOL, FLOATS, Arguments
+from .checks import BOOL, FLOATS, INDICES, Arguments, check_int
 
 RADIUS = 4
 MAX_TOKENS = 1 << 24  # in one video's chunk, which a single block of threads compacts
+Fields = tuple[Tensor, Tensor, Tensor]
 
 
 class Commit(NamedTuple):
@@ -31,19 +32,34 @@ def smooth_scores(scores: Tensor, *, backend: str = "auto") -> Tensor:
     return torch.ops.specforce.smooth_scores(scores, backend)
 
 
-def commit(scores: Tensor, active: Tensor, threshold: float, *, smooth: bool = True, backend: str = "auto") -> Commit:
+def commit(
+    scores: Tensor, active: Tensor, threshold: float | Tensor, *, smooth: bool = True, backend: str = "auto"
+) -> Commit:
     """Commit the active tokens whose smoothed score is at most `threshold`, and list those that are left.
 
-    scores:   [B, F, H, W]; committed tokens' scores take part in the smoothing. NaN never commits
-    active:   bool [B, F, H, W]
-    backend:  also "cuda", a single launch, which "auto" takes where the extension is built
+    scores:     [B, F, H, W]; committed tokens' scores take part in the smoothing. NaN never commits
+    active:     bool [B, F, H, W]
+    threshold:  a number; or a tensor of one, or of one for each video, which is read on the device
+    backend:    also "cuda", a single launch, which "auto" takes where the extension is built
     """
-    _check_scores(scores).add("B F H W", BOOL, active=active)
-    if isinstance(threshold, Tensor):
-        raise TypeError("threshold must be a Python number, as a tensor would be read back; got a tensor")
+    threshold, thresholds = _check_scores(scores, active).number("threshold", threshold)
     if threshold != threshold:
         raise ValueError("threshold must be a number; got NaN")
-    return Commit(*torch.ops.specforce.commit(scores, active, threshold, smooth, backend))
+    return Commit(*torch.ops.specforce.commit(scores, active, threshold, thresholds, smooth, backend))
+
+
+def commit_top_k(
+    scores: Tensor, active: Tensor, count: int | Tensor, *, smooth: bool = True, backend: str = "auto"
+) -> Commit:
+    """Keep `count` tokens of each video: the active ones first, then NaN, then higher scores, then lower positions.
+
+    count:  an int; or an integer tensor of one, or of one for each video, which is cut to [0, F*H*W] on the device
+    """
+    count, counts = _check_scores(scores, active).number("count", count, INDICES)
+    count = count if type(count) is int else check_int("count", count)
+    if not 0 <= count <= math.prod(scores.shape[1:]):
+        raise ValueError(f"count must be from 0 to the {math.prod(scores.shape[1:])} tokens of a video; got {count}")
+    return Commit(*torch.ops.specforce.commit_top_k(scores, active, count, counts, smooth, backend))
 
 
 @register(lambda scores, backend: scores.new_empty(scores.shape, dtype=torch.float32), kernel="smooth")
@@ -64,12 +80,17 @@ def smooth_scores_torch(scores: Tensor) -> Tensor:
     return torch.stack([(x[:, f:] * _gaussian(ahead[: frames - f])).sum(1) for f in range(frames)], 1).contiguous()
 
 
-def compact_torch(
-    active: Tensor, scores: Tensor | None = None, threshold: float = 0.0
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The definition of `commit` after its smoothing."""
-    kept = (active.clone() if scores is None else active & ~(scores.float() <= threshold)).contiguous()
-    first, order = kept.flatten(1).sort(dim=1, descending=True, stable=True)
+def _empty_commit(like: Tensor, *_: object) -> Fields:
+    kept = like.new_empty(like.shape, dtype=torch.bool)
+    index = like.new_empty(kept.flatten(1).shape, dtype=torch.int32)
+    return kept, index, index.new_empty(like.shape[0])
+
+
+@register(_empty_commit, kernel="compact")
+def compact_torch(active: Tensor) -> Fields:
+    """The fields of `Commit` for a mask [B, ...]."""
+    first, order = active.flatten(1).sort(dim=1, descending=True, stable=True)
+    kept = active.clone(memory_format=torch.contiguous_format)
     return kept, torch.where(first, order, -1).int(), first.sum(1, dtype=torch.int32)
 
 
@@ -78,20 +99,15 @@ def _gaussian(distances: Tensor) -> Tensor:
     return weights / weights.sum()
 
 
-def _check_scores(scores: Tensor) -> Arguments:
+def _check_scores(scores: Tensor, active: Tensor | None = None) -> Arguments:
     args = Arguments("B F H W", FLOATS, scores=scores)
+    args.add("B F H W", BOOL, active=active)
     if math.prod(scores.shape[1:]) > MAX_TOKENS:
         raise ValueError(f"scores must have at most {MAX_TOKENS} tokens a video; got {list(scores.shape)}")
     return args
 
 
-def _empty_commit(like: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    kept = like.new_empty(like.shape, dtype=torch.bool)
-    index = like.new_empty(kept.flatten(1).shape, dtype=torch.int32)
-    return kept, index, index.new_empty(like.shape[0])
-
-
-def _commit_cuda(scores: Tensor, active: Tensor, threshold: float, smooth: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _commit_cuda(scores: Tensor, active: Tensor, threshold: float, thresholds: Tensor | None, smooth: bool) -> Fields:
     if problem := extension_problem(scores.device):
         raise RuntimeError(f"backend='cuda' cannot run: {problem}")
     extension = load_extension()
@@ -100,7 +116,7 @@ def _commit_cuda(scores: Tensor, active: Tensor, threshold: float, smooth: bool)
     active = active.contiguous()
     kept, index, count = _empty_commit(scores)
     scratch = scores.new_empty((B, 2, F, H, W)) if smooth and extension.SHARED_TOKENS < F * H * W else None
-    pointers = [0 if x is None else x.data_ptr() for x in (scores, active, scratch, kept, index, count)]
+    pointers = [0 if x is None else x.data_ptr() for x in (scores, active, scratch, kept, index, count, thresholds)]
     if B:
         extension.commit(*pointers, B, F, H, W, threshold, smooth, torch.cuda.current_stream().cuda_stream)
     return kept, index, count
@@ -108,17 +124,23 @@ def _commit_cuda(scores: Tensor, active: Tensor, threshold: float, smooth: bool)
 
 @register(_empty_commit)
 def _commit(
-    scores: Tensor, active: Tensor, threshold: float, smooth: bool, backend: str
-) -> tuple[Tensor, Tensor, Tensor]:
+    scores: Tensor, active: Tensor, threshold: float, thresholds: Tensor | None, smooth: bool, backend: str
+) -> Fields:
     if backend == "cuda" or (backend == "auto" and scores.is_cuda and extension_problem(scores.device) is None):
-        return _commit_cuda(scores, active, threshold, smooth)
-    on_triton = pick_backend(backend, scores.device, ("cuda",)) == "triton"
-    if smooth:
-        scores = (kernels().smooth if on_triton else smooth_scores_torch)(scores)
-    return (kernels().compact if on_triton else compact_torch)(active, scores, threshold)
+        return _commit_cuda(scores, active, threshold, thresholds, smooth)
+    if pick_backend(backend, scores.device, ("cuda",)) == "triton":
+        return kernels().compact(active, kernels().smooth(scores) if smooth else scores, threshold, thresholds)
+    scores = smooth_scores_torch(scores) if smooth else scores.float()
+    return compact_torch(active & ~(scores <= (threshold if thresholds is None else thresholds.view(-1, 1, 1, 1))))
 
 
-@register(_empty_commit, kernel="compact")
-def _compact(active: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The engine's `commit` without scores: the fields of `Commit` for a mask [B, ...]."""
-    return compact_torch(active)
+@register(_empty_commit)
+def _commit_top_k(
+    scores: Tensor, active: Tensor, count: int, counts: Tensor | None, smooth: bool, backend: str
+) -> Fields:
+    if pick_backend(backend, scores.device) == "triton":
+        return kernels().compact(active, kernels().smooth(scores) if smooth else scores, count, counts, top_k=True)
+    scores = smooth_scores_torch(scores) if smooth else scores
+    order = scores.nan_to_num(math.inf).flatten(1).argsort(dim=1, descending=True, stable=True)
+    order = order.gather(1, active.flatten(1).gather(1, order).argsort(dim=1, descending=True, stable=True))
+    return compact_torch((order.argsort(1) < (count if counts is None else counts[:, None])).view(active.shape))

@@ -1,6 +1,7 @@
 """Drafts: forming them from the flow, and measuring how far they are from a reference."""
 
 import itertools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,10 +18,10 @@ def draft_update(
     draft: Tensor,
     flow: Tensor,
     index: Tensor,
-    sigma: float,
+    sigma: float | Tensor,
     *,
     noise: Tensor | None = None,
-    next_sigma: float | None = None,
+    next_sigma: float | Tensor | None = None,
     euler: bool = False,
     backend: str = "auto",
 ) -> None:
@@ -30,6 +31,7 @@ def draft_update(
     x, draft, noise:  [B, N, C], every token of the chunk
     flow:             [B, M, C], the model's output for the active rows
     index:            integers [B, M], their tokens, distinct within a video; one outside [0, N) writes nothing
+    sigma:            a number; or a tensor of one, or of one for each video. So is `next_sigma`
     euler:            follow the flow instead, with no noise: `x = draft + next_sigma * flow`
     """
     args = Arguments("B N C", FLOATS, x=x, draft=draft, noise=noise)
@@ -40,9 +42,10 @@ def draft_update(
         raise ValueError("an Euler step draws no noise; got both euler and noise")
     if not euler and (noise is None) != (next_sigma is None):
         raise ValueError(f"noise and next_sigma go together; got only {'next_sigma' if noise is None else 'noise'}")
+    levels = *args.number("sigma", sigma), *args.number("next_sigma", 0 if next_sigma is None else next_sigma)
     args.writes("x", "draft")
     follows = euler and next_sigma is not None
-    torch.ops.specforce.draft_update(x, draft, flow, index, sigma, noise, next_sigma or 0.0, follows, backend)
+    torch.ops.specforce.draft_update(x, draft, flow, index, noise, *levels, follows, backend)
 
 
 def draft_scores(
@@ -92,20 +95,24 @@ def draft_update_torch(
     draft: Tensor,
     flow: Tensor,
     index: Tensor,
-    sigma: float,
     noise: Tensor | None,
+    sigma: float,
+    sigmas: Tensor | None,
     next_sigma: float,
+    next_sigmas: Tensor | None,
     euler: bool,
 ) -> None:
     """The definition of `draft_update`. It reads back from the device."""
     video, row = torch.where((index >= 0) & (index < x.shape[1]))
     tokens = video, index[video, row]
-    clean = x[tokens].float() - sigma * flow[video, row].float()
+    now = sigma if sigmas is None else sigmas[video, None]
+    then: Any = next_sigma if next_sigmas is None else next_sigmas[video, None]
+    clean = x[tokens].float() - now * flow[video, row].float()
     draft[tokens] = clean.to(draft.dtype)
     if noise is not None:
-        x[tokens] = torch.lerp(clean, noise[tokens].float(), next_sigma).to(x.dtype)
+        x[tokens] = torch.lerp(clean, noise[tokens].float(), then).to(x.dtype)
     elif euler:
-        x[tokens] = (clean + next_sigma * flow[video, row].float()).to(x.dtype)
+        x[tokens] = (clean + then * flow[video, row].float()).to(x.dtype)
 
 
 def draft_scores_torch(

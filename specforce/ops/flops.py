@@ -1,4 +1,4 @@
-"""Useful FLOPs for `torch.utils.flop_counter.FlopCounterMode`. Attention counts real rows times live keys.
+"""Useful FLOPs for torch's `FlopCounterMode`. Attention counts real rows times the keys that they read.
 
 Counting reads lengths back from the device. Meta and fake tensors have none, and count as full.
 """
@@ -11,25 +11,28 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils.flop_counter import register_flop_formula
 
-from . import int8_cache, kv_refresh, linear  # noqa: F401 (they define the operators)
+from . import int8, kv_refresh, linear  # noqa: F401 (they define the operators)
 from .attention import api  # noqa: F401
 from .attention.operators import row_counts
-from .attention.reference import host_videos
+from .attention.reference import host_parts
+from .attention.registry import AttentionCall
 
 
 def _known(x: Tensor | None) -> Tensor | None:
     return None if x is None or x.is_meta or is_fake(x) else x
 
 
-def _flops(q: Tensor, k: Tensor, kv_len: Tensor | None, q_len: Tensor | None, cache_index: Tensor | None = None) -> int:
-    if _known(q_len) is None and _known(kv_len) is None and _known(cache_index) is None:
+def _flops(q: Tensor, k: Tensor, kv_len: Any, q_len: Any, cache_index: Any = None, key_ranges: Any = None) -> int:
+    kv_len, q_len, cache_index, key_ranges = map(_known, (kv_len, q_len, cache_index, key_ranges))
+    if all(x is None for x in (kv_len, q_len, cache_index, key_ranges)):
         return 4 * q.numel() * k.shape[1]
-    videos = host_videos(q, k, _known(kv_len), _known(q_len), _known(cache_index))
-    return 4 * sum(rows * keys for rows, _, keys in videos) * q.shape[2] * q.shape[3]
+    packed = q_len is not None and len(q_len) > len(q)
+    call = AttentionCall(q, k, k, 1, kv_len, q_len, packed=packed, cache_index=cache_index, key_ranges=key_ranges)
+    return 4 * sum(q[part.queries].numel() * (x.stop - x.start) for part in host_parts(call) for x in part.ranges)
 
 
-def _segment(q: Tensor, k: Tensor, v: Tensor, kv_len: Tensor | None, q_len: Tensor | None, *_: Any) -> int:
-    return _flops(q[: len(k)], k, kv_len, q_len)  # q may repeat, once for each split of the keys
+def _segment(q: Tensor, k: Tensor, v: Tensor, kv_len: Tensor | None, q_len: Tensor | None, *rest: Any) -> int:
+    return _flops(q[: len(k)], k, kv_len, q_len, None, rest[-1])  # q may repeat, once for each split of the keys
 
 
 def _varlen(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, kv_len: Any, cache_index: Any, *_: Any) -> int:
@@ -43,8 +46,9 @@ def _kv_refresh(k: Tensor, v: Tensor, saved: Tensor, index: Tensor, *rest: Any) 
 
 
 FORMULAS: dict[str, Callable[..., int]] = {
-    **dict.fromkeys(("segment_attention", "int8_attention"), _segment),
-    "active_attention": lambda q, k, v, kv_len, q_len, bias, index, *_: _flops(q, k, kv_len, q_len, index),
+    **dict.fromkeys(("segment_attention", "int8_cached_attention"), _segment),
+    "int8_attention": lambda q, k, *_: _flops(q, k, None, None),
+    "active_attention": lambda q, k, v, kv_len, q_len, bias, *rest: _flops(q, k, kv_len, q_len, *rest[:2]),
     "masked_attention": lambda q, k, v, active, kv_len, *_: _flops(q, k, kv_len, active.sum(1)),
     "varlen_attention": _varlen,
     "merge_attention": lambda outs, *_: 2 * len(outs) * outs[0].numel(),

@@ -9,14 +9,17 @@ counts:       int64 [2]: how many numbers have saturated, and how many have been
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .attention import builtin
-from .attention.reference import MAX_LOGITS, host_lengths
-from .backends import kernels, like_first, register
+from .attention.builtin import INT8_ON_CARD
+from .attention.reference import MAX_LOGITS, host_parts
+from .attention.registry import AttentionCall
+from .backends import kernels, like_first, pick_backend, register
 from .kv_cache import frame_channels, is_per_head, qk_rope_torch
 from .linear import E4M3, E4M3_MAX, LEAST_PEAK, OPS
 from .tuning import tuning_for
@@ -72,16 +75,19 @@ class Int8Store:
         cache = self.keys[layer], self.values[layer], *tables, self.counts
         return OPS.int8_write.default(*qkv, *cache, *places, *norm, backend)
 
-    def set_scales(self, layer: int, k: Tensor, v: Tensor, rows: Tensor) -> None:
-        """From rotated keys and values [1, N, H, D] that hold as many tokens for each of the cache's `rows`."""
+    def set_scales(self, layer: int, k: Tensor, v: Tensor, rows: Tensor, is_final: bool = False) -> None:
+        """From rotated keys and values [1, N, H, D] that hold as many tokens for each of the cache's `rows`.
+
+        is_final:  no other keys will come, so the scales need no room for them
+        """
         H, D = self.key_mean.shape[2:]
         k = k.reshape(len(rows), -1, H, D)
-        mean = k.mean(1)
-        low, high = k.aminmax(dim=1)
+        mean = k.mean(1, dtype=torch.float32)
+        low, high = (x.float() for x in k.aminmax(dim=1))
 
         # RoPE turns some pairs with the frame. In a long video they point every way, so they have no mean to
         # remove, and each can grow to its pair's length.
-        turning = frame_channels(D)
+        turning = 0 if is_final else frame_channels(D)
         lengths = torch.hypot(k[..., 0:turning:2], k[..., 1:turning:2]).amax(1)
         lengths = torch.stack([lengths, lengths], -1).flatten(-2)
         mean[..., :turning].zero_()
@@ -101,25 +107,34 @@ class Int8Store:
             (self._key_high, high),
             (self._value_peak, value_peak),
             (self.key_mean, mean),
-            (self.key_scale, key_peak * (KEY_HEADROOM / INT8_MAX)),
+            (self.key_scale, key_peak * ((1 if is_final else KEY_HEADROOM) / INT8_MAX)),
             (self.value_scale, value_peak.clamp_min(LEAST_PEAK) * (VALUE_HEADROOM / E4M3_MAX)),
         ):
             table[layer].index_copy_(0, rows, values)
 
     def attention(
-        self, layer: int, q: Tensor, kv_len: Tensor, q_len: Tensor | None, out: Tensor | None, backend: str
+        self,
+        layer: int,
+        q: Tensor,
+        kv_len: Tensor,
+        q_len: Tensor | None,
+        out: Tensor | None,
+        backend: str,
+        key_ranges: Tensor | None = None,
     ) -> Tensor:
         """From q [1, N, H, D] to [1, N, H*D]. Its videos follow each other, with `q_len` rows or else equally many."""
         B, _, H, D = self.keys[layer].shape
         shape = (B, q.shape[1] // B, H, D) if q_len is None else q.shape
         out = q.new_empty(q.shape).flatten(2) if out is None else out
         cache = self.keys[layer], self.values[layer], kv_len, q_len, self.key_scale[layer], self.value_scale[layer]
-        OPS.int8_attention.default(q.view(shape), *cache, backend, out.view(shape))
+        OPS.int8_cached_attention.default(q.view(shape), *cache, D**-0.5, backend, out.view(shape), key_ranges)
         return out
 
     def read(self, layer: int, slots: int) -> tuple[Tensor, Tensor]:
         keys = self.keys[layer][:, :slots] * self.key_scale[layer][:, None] + self.key_mean[layer][:, None]
-        values = live_values(self.values[layer], slots) * self.value_scale[layer][:, None]
+        values = (
+            read_values(self.values[layer], torch.arange(slots, device=keys.device)) * self.value_scale[layer][:, None]
+        )
         return keys.to(self.dtype), values.to(self.dtype)
 
     def state(self, row: int, slots: int) -> dict[str, Tensor]:
@@ -143,10 +158,9 @@ def value_places(slots: Tensor) -> Tensor:
     return (slots & ~14) | ((slots & 6) << 1) | ((slots & 8) >> 2)
 
 
-def live_values(values: Tensor, count: int) -> Tensor:
-    """The first `count` slots of values [..., S, H, D], in order, as float32 without their scale."""
-    places = value_places(torch.arange(count, device=values.device))
-    return values.view(torch.uint8).index_select(-3, places).view(E4M3).float()
+def read_values(values: Tensor, slots: Tensor) -> Tensor:
+    """These slots of values [..., S, H, D], as float32 without their scale."""
+    return values.view(torch.uint8).index_select(-3, value_places(slots)).view(E4M3).float()
 
 
 def saturate(x: Tensor, limit: float, counts: Tensor) -> Tensor:
@@ -156,18 +170,18 @@ def saturate(x: Tensor, limit: float, counts: Tensor) -> Tensor:
     return x.nan_to_num().clamp(-limit, limit)
 
 
-def int8_attention_torch(q: Tensor, keys: Tensor, values: Tensor, key_scale: Tensor, value_scale: Tensor) -> Tensor:
-    """The definition for one video: q [N, H, D] on float32 keys and values [S, H, D] that lack their scales."""
-    q = (q * key_scale).transpose(0, 1)
+def int8_attention_torch(q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """The definition for one video, in float32: q [N, H, D], which carries the keys' scales, on codes [S, H, D]."""
+    q = q.transpose(0, 1)
     q_scale = q.abs().amax(2, keepdim=True).clamp_min(1e-30) / INT8_MAX
-    logits = (q / q_scale).round() @ keys.permute(1, 2, 0) * (q_scale * q.shape[2] ** -0.5)
+    logits = (q / q_scale).round() @ keys.permute(1, 2, 0) * (q_scale * scale)
     blocks = F.pad(logits, (0, -len(keys) % BLOCK), value=-torch.inf).unflatten(2, (-1, BLOCK))
     block_max = blocks.amax(3, keepdim=True)
     p = blocks.sub_(block_max).exp_().mul_(LARGEST_WEIGHT)
     share = block_max.softmax(2)
     rounded = p.to(E4M3).float().mul_(share).flatten(2)[..., : len(keys)]
     out = rounded @ values.transpose(0, 1) / (p.sum(3, keepdim=True) * share).sum(2)
-    return out.transpose(0, 1) * value_scale
+    return out.transpose(0, 1)
 
 
 @register(like_first, mutates=("keys", "values", "counts"))
@@ -208,30 +222,33 @@ def _int8_write(
 
 
 @register(mutates=("out",))
-def _int8_attention(
+def _int8_cached_attention(
     q: Tensor,
     keys: Tensor,
     values: Tensor,
-    kv_len: Tensor,
+    kv_len: Tensor | None,
     q_len: Tensor | None,
     key_scale: Tensor,
     value_scale: Tensor,
+    scale: float,
     backend: str,
     out: Tensor,
+    key_ranges: Tensor | None,
 ) -> None:
     """q and out are [B, N, H, D]; or with `q_len`, [1, N, H, D] that holds video after video."""
-    if backend == "triton":
-        builtin.launcher()(
-            q, keys, values, out, q.shape[3] ** -0.5, kv_len=kv_len, q_len=q_len, packed=q_len is not None,
-            tiles=tuning_for(q.device).int8_tiles, k_scale=key_scale, v_scale=value_scale,
-        )  # fmt: skip
+    call: Any = {"kv_len": kv_len, "q_len": q_len, "packed": q_len is not None, "key_ranges": key_ranges}
+    if pick_backend(backend, q.device) == "triton" and (backend != "auto" or INT8_ON_CARD.takes(q, keys, values)):
+        builtin.check_kernel(INT8_ON_CARD._replace(name=backend), "backend", q, keys, values)
+        if key_ranges is None:
+            del call["key_ranges"]
+        scales = {"k_scale": key_scale, "v_scale": value_scale}
+        builtin.launcher()(q, keys, values, out, scale, tiles=tuning_for(q.device).int8_tiles, **call, **scales)
         return
-    queries, outs = (x.unbind() if q_len is None else x[0].split(q_len.tolist()) for x in (q, out))
-    for b, count in enumerate(host_lengths(kv_len, keys)):
-        if count == 0:
-            outs[b].zero_()
-            continue
-        cache = keys[b, :count].float(), live_values(values[b], count), key_scale[b], value_scale[b]
-        rows = max(1, MAX_LOGITS // (count * q.shape[2]))
-        for part, its_out in zip(queries[b].split(rows), outs[b].split(rows), strict=True):
-            its_out.copy_(int8_attention_torch(part, *cache))
+    out.zero_()
+    for b, queries, (_, _, heads), ranges, _ in host_parts(AttentionCall(q, keys, values, scale, **call)):
+        if ranges:
+            slots = torch.cat([torch.arange(x.start, x.stop, device=q.device) for x in ranges])
+            codes = keys[b, slots, heads].float(), read_values(values[b, :, heads], slots)
+            rows = max(1, MAX_LOGITS // codes[0][..., 0].numel())
+            for part, its_out in zip(q[queries][0].split(rows), out[queries][0].split(rows), strict=True):
+                its_out.copy_(int8_attention_torch(part * key_scale[b, heads], *codes, scale) * value_scale[b, heads])

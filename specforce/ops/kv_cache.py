@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .attention.operators import Integers, as_tensor, check_cache_index, on_host
 from .backends import register
-from .checks import FLOAT32, FLOATS, INDICES, Arguments, check_width
+from .checks import FLOAT32, FLOATS, INDICES, Arguments, check_groups, check_width
 from .norm import rms_norm_torch
 
 BASE = 10000.0  # Wan's
@@ -86,7 +87,12 @@ def kv_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tens
     k_cache, v_cache:  [B, S, H, D], with the dtype and device of k
     slots:             integers [B, N], distinct within a video; one outside [0, S) writes nothing
     """
-    _check_write(k, v, k_cache, v_cache, slots).writes("k_cache", "v_cache")
+    args = Arguments("B N H D", FLOATS, k=k)
+    args.add("B N H D", v=v)
+    args.add("B S H D", k_cache=k_cache, v_cache=v_cache)
+    args.add("B N", INDICES, slots=slots)
+    check_width("k", k.shape[2] * k.shape[3])
+    args.writes("k_cache", "v_cache")
     torch.ops.specforce.kv_write(k, v, k_cache, v_cache, slots, backend)
 
 
@@ -103,27 +109,39 @@ def qk_rope_kv_write(
     q_weight: Tensor | None = None,
     k_weight: Tensor | None = None,
     eps: float = 1e-6,
+    cache_index: Integers | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """RMS-norm q and k, rotate both, store k and v as `kv_write` does, and return q. One launch.
 
-    q, k, v:             [B, N, H, D]
+    q, k, v:             [B, N, H, D]. k, v and the caches may have fewer heads, Hkv, which divides H
     cos, sin:            float32 [B, N, D/2], as from `rope_angles`; they turn the adjacent pairs of every head
-    q_weight, k_weight:  [H*D] to norm over all heads, or both [D] to norm each head alone.
+    q_weight, k_weight:  [H*D] and [Hkv*D] to norm over all heads, or both [D] to norm each head alone.
                          Without its weight a tensor is not normalised (pass ones for a plain norm)
+    cache_index:         each video's row of caches [C, S, Hkv, D], as for `active_attention`
     """
-    args = _check_write(k, v, k_cache, v_cache, slots)
-    _, _, H, D = k.shape
+    args = Arguments("B N H D", FLOATS, q=q)
+    args.add("B N Hkv D", k=k, v=v)
+    args.add("B S Hkv D" if cache_index is None else "C S Hkv D", k_cache=k_cache, v_cache=v_cache)
+    _, _, H, D = q.shape
+    check_width("q", H * D)
+    check_groups("k", k, H)
     if D % 2:
         raise ValueError(f"k must have an even head width D, as pairs are rotated; got {D}")
-    args.sizes.update({"D/2": D // 2, "H*D": H * D})
-    args.add("B N H D", q=q)
+    if cache_index is not None:
+        cache_index = as_tensor("cache_index", cache_index, q.device, check_cache_index, len(k_cache))
+    args.sizes.update({"D/2": D // 2, "H*D": H * D, "Hkv*D": k.shape[2] * D})
+    args.add("B N", INDICES, slots=slots)
+    args.add("B", INDICES, cache_index=cache_index)
     args.add("B N D/2", FLOAT32, cos=cos, sin=sin)
-    args.add("D" if is_per_head(k, q_weight, k_weight) else "H*D", FLOATS, q_weight=q_weight, k_weight=k_weight)
+    per_head = is_per_head(q, q_weight) or is_per_head(k, k_weight)
+    args.add("D" if per_head else "H*D", FLOATS, q_weight=q_weight)
+    args.add("D" if per_head else "Hkv*D", FLOATS, k_weight=k_weight)
     args.writes("k_cache", "v_cache")
-    return torch.ops.specforce.qk_rope_kv_write(
-        q, k, v, k_cache, v_cache, slots, cos, sin, q_weight, k_weight, eps, 1, backend
-    )
+    if not torch.compiler.is_compiling():
+        check_cache_index(on_host(cache_index), len(k_cache))
+    arguments = q, k, v, k_cache, v_cache, slots, cos, sin, q_weight, k_weight, eps
+    return torch.ops.specforce.qk_rope_kv_write(*arguments, cache_index, 1, backend)
 
 
 @register(mutates=("k_cache", "v_cache"), kernel="kv_write")
@@ -149,15 +167,6 @@ def is_per_head(x: Tensor, *weights: Tensor | None) -> bool:
     return x.shape[2] > 1 and any([getattr(weight, "shape", None) == x.shape[3:] for weight in weights])
 
 
-def _check_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> Arguments:
-    args = Arguments("B N H D", FLOATS, k=k)
-    args.add("B N H D", v=v)
-    args.add("B S H D", k_cache=k_cache, v_cache=v_cache)
-    args.add("B N", INDICES, slots=slots)
-    check_width("k", k.shape[2] * k.shape[3])
-    return args
-
-
 def _fake_queries(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, *arguments: Any) -> Tensor:
     copies = arguments[-2]
     return k_cache.new_empty((copies * q.shape[0], *q.shape[1:]))
@@ -176,6 +185,7 @@ def qk_rope_kv_write_torch(
     q_weight: Tensor | None,
     k_weight: Tensor | None,
     eps: float,
+    cache_index: Tensor | None,
     copies: int,
 ) -> Tensor:
     """For the engine, the caches may have a dtype of their own, and the result has theirs.
@@ -184,5 +194,8 @@ def qk_rope_kv_write_torch(
     """
     q = qk_rope_torch(q, cos, sin, q_weight, eps).to(k_cache.dtype)
     k = qk_rope_torch(k, cos, sin, k_weight, eps).to(k_cache.dtype)
-    kv_write_torch(k, v.to(v_cache.dtype), k_cache, v_cache, slots)
+    for b, row in enumerate(range(len(k)) if cache_index is None else cache_index.tolist()):
+        if 0 <= row < len(k_cache):
+            caches = k_cache[None, row], v_cache[None, row]
+            kv_write_torch(k[None, b], v[None, b].to(v_cache.dtype), *caches, slots[None, b])
     return q if copies == 1 else q.repeat(copies, 1, 1, 1)

@@ -60,7 +60,9 @@ def test_ragged_batches(backend, data):
     def pack(x):
         return torch.cat([rows[:n] for rows, n in zip(x, q_len.tolist(), strict=True)])[None]
 
-    assert_near(torch.ops.specforce.segment_attention(pack(q), k, v, kv_len, q_len, bias, 0, backend, None), pack(want))
+    assert_near(
+        torch.ops.specforce.segment_attention(pack(q), k, v, kv_len, q_len, bias, 0, backend, None, None), pack(want)
+    )
 
 
 def test_empty_splits(backend, card):

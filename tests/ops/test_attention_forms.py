@@ -306,7 +306,7 @@ def test_opcheck(seeded_and_poisoned, backend):
     seeded_and_poisoned.undo()
     q, k, v = inputs(2, 3, 9, H=2, kv_heads=1, D=24, caches=3)
     kv_len, cache_index = ints([9, 4]), ints([2, 0])
-    into = q, k, v, kv_len, ints([3, 1]), None, cache_index, strided(q), randn(2, 2, 3), 0.2, backend
+    into = q, k, v, kv_len, ints([3, 1]), None, cache_index, None, strided(q), randn(2, 2, 3), 0.2, backend
     varlen = q[0], k, v, ints([0, 1, 3]), kv_len, cache_index, strided(q[0]), randn(2, 3), 0.2, backend
     for name, arguments in [("active_attention", into), ("varlen_attention", varlen)]:
         results = torch.library.opcheck(getattr(torch.ops.specforce, name).default, arguments)

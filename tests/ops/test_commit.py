@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DEVICE, DTYPES, assert_near, randn, scipy_smooth, strided
+from support import DEVICE, DTYPES, assert_near, ints, randn, scipy_smooth, strided
 
 from specforce import ops
 from specforce.bench import references
@@ -68,3 +68,41 @@ def test_nan_blocks_exactly_the_tokens_that_it_is_smoothed_into(any_backend, thr
 def test_empty_grids(any_backend, shape):
     active = randn(*shape) > 0
     assert_lists(ops.commit(randn(*shape), active, 0.0, backend=any_backend), active)
+
+
+def sorted_top_k(scores, active, count):
+    """By a sort, for no more than the active count."""
+    ranks = torch.where(active, scores.nan_to_num(torch.inf), -torch.inf).flatten(1)
+    worst = ranks.argsort(dim=1, descending=True, stable=True)[:, :count]
+    return torch.zeros_like(ranks, dtype=torch.bool).scatter_(1, worst, True).view_as(active)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_top_k_orders_ties_zeros_infinities_and_nan(backend, dtype):
+    largest = torch.finfo(dtype).max
+    values = ints([0.0, -0.0, 1, -1, 1e-39, 0.3, largest, -largest, torch.inf, -torch.inf, torch.nan], dtype)
+    scores = values[torch.randint(len(values), (2, 1, 30, 70))]  # more than one block, with ties across them
+    active = (torch.randperm(2100) < 1500).view(1, 1, 30, 70).expand(2, -1, -1, -1).to(DEVICE)
+    for count in (0, 200, 900, 1500, 1800, 2100):
+        kept = sorted_top_k(scores, active, count)
+        if count > 1500:
+            kept = active | sorted_top_k(scores, ~active, count - 1500)
+        assert_lists(ops.commit_top_k(strided(scores), active, count, smooth=False, backend=backend), kept)
+
+
+def test_top_k_with_counts_on_the_device(backend):
+    scores, active = randn(4, 2, 5, 6), randn(4, 2, 5, 6) > 0
+    got = ops.commit_top_k(scores, active, strided(ints([-4, 1, 45, 1 << 40], torch.int64)), backend=backend)
+    assert all(map(torch.equal, got, references.commit_top_k(scores, active, ints([0, 1, 45, 60]))))
+    assert ops.commit_top_k(scores, active, ints(7), backend=backend).count.tolist() == [7] * 4
+    assert ops.commit_top_k(scores[:, :0], active[:, :0], 0, backend=backend).count.tolist() == [0] * 4
+    for count, message in [(61, "the 60 tokens"), (-1, "from 0"), (2.0, "an integer"), (randn(4), "torch.int32")]:
+        with pytest.raises((ValueError, TypeError), match=f"count must be .*{message}"):
+            ops.commit_top_k(scores, active, count)
+
+
+def test_thresholds_on_the_device(any_backend):
+    scores, active = randn(2, 1, 4, 6), randn(2, 1, 4, 6) > -1
+    for threshold in (ints(0.5, torch.float64), ints([-0.5, 0.25], torch.bfloat16), torch.tensor(0.5)):
+        got = ops.commit(scores, active, threshold, smooth=False, backend=any_backend)
+        assert_lists(got, active & (scores > threshold.to(DEVICE).view(-1, 1, 1, 1)))

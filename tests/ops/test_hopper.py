@@ -57,7 +57,7 @@ def test_ragged_and_packed_rows(on_hopper):
         return torch.cat([rows[:n] for rows, n in zip(x, q_len.tolist(), strict=True)])[None]
 
     assert_near(
-        torch.ops.specforce.segment_attention(pack(q), k, v, kv_len, q_len, bias, 0, "hopper", None), pack(want)
+        torch.ops.specforce.segment_attention(pack(q), k, v, kv_len, q_len, bias, 0, "hopper", None, None), pack(want)
     )
 
 

@@ -137,7 +137,7 @@ def test_the_operators_declare_what_they_write(seeded_and_poisoned):
     scales = cache.key_scale[0], cache.value_scale[0]
     for name, arguments in {
         "int8_write": (q, q, q, *tensors, cache.key_mean[0], *scales, cache.counts, *places, None, None, 0.0, "torch"),
-        "int8_attention": (q, *tensors, ints([20]), None, *scales, "torch", q.clone()),
+        "int8_cached_attention": (q, *tensors, ints([20]), None, *scales, 0.2, "torch", q.clone(), None),
     }.items():
         checks = ("test_schema", "test_faketensor")
         torch.library.opcheck(getattr(torch.ops.specforce, name).default, arguments, test_utils=checks)
@@ -246,7 +246,7 @@ def test_the_cache_is_half_the_size():
 
 def test_where_it_cannot_run_it_says_why(model, monkeypatch):
     q = randn(1, 3, 1, 32)
-    with pytest.raises(ValueError, match="needs the engine's 8-bit cache"):
+    with pytest.raises(ValueError, match="needs an 8-bit cache"):
         ops.masked_attention(q, q, q, q[..., 0, 0] > 0, backend="int8")
     monkeypatch.setattr(builtin, "device_problem", lambda device: "it needs another card")
     with pytest.raises(RuntimeError, match="attention='int8' cannot run: it needs another card"):

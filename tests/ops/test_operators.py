@@ -60,8 +60,8 @@ def test_opcheck_of_the_engines_own_operators(unpoisoned, backend):
     packed = randn(1, 5, 2, 32), randn(2, 9, 2, 32), randn(2, 9, 2, 32), ints([9, 4]), ints([2, 3]), None, 0, backend
     gelu = randn(5, 8), randn(16, 8), randn(16), randn(5, 16), backend
     for name, args in [
-        ("segment_attention", (*packed, None)),
-        ("segment_attention", (*packed, randn(1, 5, 2, 32))),
+        ("segment_attention", (*packed, None, None)),
+        ("segment_attention", (*packed, randn(1, 5, 2, 32), None)),
         ("linear_gelu", gelu),
         ("compact", (randn(2, 9) > 0, backend)),
     ]:

@@ -61,9 +61,12 @@ int main(int, char** argv) {
   std::vector<int32_t> index(all, 7), count(B, -7);
   receive(scores);
   receive(active);
+  // An odd batch gets its threshold from memory, and the argument must then be ignored.
+  const std::vector<float> thresholds(B, std::strtof(argv[6], nullptr));
   const specforce::CommitArgs args{scores.data(), active.data(), scratch.empty() ? nullptr : scratch.data(),
                                    kept.data(),   index.data(),  count.data(),
-                                   F, H, W, std::strtof(argv[6], nullptr), std::atoi(argv[7]) != 0};
+                                   F, H, W, B % 2 ? NAN : thresholds[0], std::atoi(argv[7]) != 0,
+                                   B % 2 ? thresholds.data() : nullptr};
 
   warps.resize(blockDim.x / 32);
   block_barrier.emplace(blockDim.x);

@@ -33,3 +33,20 @@ def hard_inputs(kind, rows, keys):
         place = 0 if "first" in kind else -1
         k[:, place], v[:, place] = 128**0.5 * direction, 0
     return (x.to(DEVICE, torch.bfloat16) for x in (q, k, v))
+
+
+AWKWARD_RANGES = [  # for four heads on 1,403 keys
+    [
+        [(0, 260), (300, 301), (301, 430), (520, 1500)],  # adjacent, and past the length
+        [(0, 0), (0, 0), (0, 0), (0, 0)],
+        [(-9, 3), (9, 4), (128, 384), (1402, 1403)],  # whole tiles, and the last key alone
+        [(5, 1300), (1450, 1490), (0, 0), (0, 0)],
+    ]
+]
+
+
+def poison_outside(ranges, kv_len, *caches):
+    slots = torch.arange(caches[0].shape[1], device=DEVICE)
+    is_read = ((ranges[..., :1] <= slots) & (slots < ranges[..., 1:])).any(2) & (slots < kv_len[:, None, None])
+    for cache in caches:
+        cache.masked_fill_(~is_read.mT[..., None], torch.nan)

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import target
-from ..common import IN_INTERPRETER, LOG2_E, at, dot, loop, narrow, store, strides
+from ..common import IN_INTERPRETER, LOG2_E, at, dot, find_cache, loop, narrow, store, strides
 from .jobs import launch_jobs
 from .merge import EMPTY_MAX, in_head, store_lse
 from .plan import find_rows, pick, pick_tiles, plan, read_lengths
@@ -26,17 +26,6 @@ def uniform(x):
 def in_eights(stride):
     """The same strides, known to be multiples of 8. Triton notes only multiples of 16, and would load single values."""
     return stride[0] // 8 * 8, stride[1] // 8 * 8, stride[2] // 8 * 8, stride[3]
-
-
-@triton.jit
-def find_cache(cache_index_ptr, caches, video, kv_len):
-    """A video's row of the cache, and its count of keys. With a row that does not exist, it has none."""
-    if cache_index_ptr is None:
-        return video, kv_len
-    else:
-        row = tl.load(cache_index_ptr + video).to(tl.int64)
-        exists = (row >= 0) & (row < caches)
-        return tl.where(exists, row, 0), tl.where(exists, kv_len, 0)
 
 
 # fmt: off

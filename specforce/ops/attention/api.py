@@ -8,10 +8,21 @@ import torch
 from torch import Tensor
 
 from ..backends import like_first, register
-from ..checks import BOOL, FLOAT32, FLOATS, INDICES, Arguments, check_int, check_shape, check_type, check_width
+from ..checks import (
+    BOOL,
+    FLOAT32,
+    FLOATS,
+    INDICES,
+    Arguments,
+    check_groups,
+    check_int,
+    check_shape,
+    check_type,
+    check_width,
+)
 from ..tuning import AttentionChoice
 from .builtin import auto_choice
-from .operators import Integers, as_tensor, check_cache_index, check_offsets
+from .operators import Integers, as_ranges, as_tensor, check_cache_index, check_offsets
 from .registry import AttentionCall
 
 MAX_PARTS = 32  # each is an argument of the kernel
@@ -29,6 +40,7 @@ def active_attention(
     return_lse: bool = False,
     out: Tensor | None = None,
     cache_index: Integers | None = None,
+    key_ranges: Tensor | Sequence[Any] | None = None,
     backend: str = "auto",
 ) -> Any:
     """Attend from each video's rows to its first `kv_len` cache slots. Returns [B, N, H, D], or that and `lse`.
@@ -43,8 +55,10 @@ def active_attention(
     out:               [B, N, H, D] with any strides, to hold the result. It must share no memory with an input
     cache_index:       integers [B], each video's row of caches [C, S, Hkv, D]. One outside [0, C) is refused; but a
                        tensor on a card is not read back, and there such a video has no keys
-    backend:           also "hopper"; or "cudnn" or a registered name, which take no tensor lengths and no bias.
-                       None of these takes `return_lse`, `cache_index` or fewer heads in the caches
+    key_ranges:        integers [B or 1, H or 1, R, 2]: a head reads only these R <= 16 ranges [start, stop) of slots.
+                       They ascend, are disjoint, and are cut to [0, kv_len). Other slots may hold NaN
+    backend:           also "hopper"; or "cudnn" or a registered name, which take no tensor lengths, bias, `return_lse`,
+                       `cache_index`, `key_ranges` or fewer heads in the caches
     """
     args = _check_queries(q, "B N H D")
     k_cache, v_cache, lengths, cache_index = _check_caches(args, k_cache, v_cache, kv_len, cache_index)
@@ -52,10 +66,11 @@ def active_attention(
     args.add("B", INDICES, q_len=q_len)
     args.add("B", FLOAT32, last_key_bias=last_key_bias)
     args.add("B N H D", out=out)
+    key_ranges = as_ranges(key_ranges, args)
     args.writes("out")
     lse = _new_lse(q) if return_lse else None
-    arguments = q, k_cache, v_cache, lengths, q_len, last_key_bias, cache_index, out, lse
-    result = torch.ops.specforce.active_attention(*arguments, _scale(softmax_scale, q), backend)
+    arguments = q, k_cache, v_cache, lengths, q_len, last_key_bias, cache_index, key_ranges, out, lse
+    result = torch.ops.specforce.active_attention(*arguments, check_scale(softmax_scale, q), backend)
     out = result if out is None else out
     return (out, lse) if return_lse else out
 
@@ -95,7 +110,7 @@ def varlen_attention(
     out = q.new_empty(q.shape) if out is None else out
     lse = _new_lse(q) if return_lse else None
     arguments = q, k_cache, v_cache, cu_seqlens_q, lengths, cache_index, out, lse
-    torch.ops.specforce.varlen_attention(*arguments, _scale(softmax_scale, q), backend)
+    torch.ops.specforce.varlen_attention(*arguments, check_scale(softmax_scale, q), backend)
     return (out, lse) if return_lse else out
 
 
@@ -123,7 +138,9 @@ def masked_attention(
         del args.tensors["q"]
     args.writes("out")
     out = q.new_zeros(q.shape) if out is None else out
-    torch.ops.specforce.masked_attention(q, k_cache, v_cache, active, lengths, out, _scale(softmax_scale, q), backend)
+    torch.ops.specforce.masked_attention(
+        q, k_cache, v_cache, active, lengths, out, check_scale(softmax_scale, q), backend
+    )
     return out
 
 
@@ -137,12 +154,14 @@ def attention_choice(
     last_key_bias: Tensor | float | None = None,
     return_lse: bool = False,
     cache_index: Integers | None = None,
+    key_ranges: Tensor | Sequence[Any] | None = None,
 ) -> AttentionChoice:
     """What `active_attention(backend="auto")` runs for these arguments: `.backend`, cuDNN's `.splits`, `.reason`."""
     args = _check_queries(q, "B N H D")
     k_cache, v_cache, lengths, cache_index = _check_caches(args, k_cache, v_cache, kv_len, cache_index)
-    call = AttentionCall(q, k_cache, v_cache, _scale(None, q), lengths, q_len, _bias(last_key_bias, q))
-    return auto_choice(call._replace(cache_index=cache_index, lse=_new_lse(q) if return_lse else None))
+    call = AttentionCall(q, k_cache, v_cache, check_scale(None, q), lengths, q_len, _bias(last_key_bias, q))
+    lse = _new_lse(q) if return_lse else None
+    return auto_choice(call._replace(cache_index=cache_index, lse=lse, key_ranges=as_ranges(key_ranges, args)))
 
 
 def _new_lse(q: Tensor) -> Tensor:
@@ -156,7 +175,7 @@ def _bias(last_key_bias: Tensor | float | None, q: Tensor) -> Tensor | None:
     return last_key_bias
 
 
-def _scale(softmax_scale: float | None, q: Tensor) -> float:
+def check_scale(softmax_scale: float | None, q: Tensor) -> float:
     if softmax_scale is not None and not -math.inf < softmax_scale < math.inf:
         raise ValueError(f"softmax_scale must be finite; got {softmax_scale}")
     return q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
@@ -175,9 +194,7 @@ def _check_caches(
     """Returns the same four. A host length comes back as views of the caches, a device length as itself."""
     sizes = args.sizes
     args.add("B S Hkv D" if cache_index is None else "C S Hkv D", k_cache=k_cache, v_cache=v_cache)
-    heads, kv_heads = sizes["H"], sizes["Hkv"]
-    if kv_heads != heads and not (0 < kv_heads < heads and heads % kv_heads == 0):
-        raise ValueError(f"k_cache must have a number of heads that divides q's, H={heads}; got {list(k_cache.shape)}")
+    check_groups("k_cache", k_cache, sizes["H"])
     if cache_index is not None:
         cache_index = as_tensor("cache_index", cache_index, k_cache.device, check_cache_index, sizes["C"])
     lengths = kv_len if isinstance(kv_len, Tensor) else None

@@ -115,6 +115,8 @@ def _launch(launcher: Callable[..., None], call: AttentionCall, out: Tensor | No
         out = q.new_zeros(q.shape) if leaves_rows else q.new_empty(q.shape)
     rows = {"q_len": call.q_len, "index": call.row_index, "packed": call.packed, "lse": call.lse}
     keys = {"kv_len": call.kv_len, "last_key_bias": call.last_key_bias, "cache_index": call.cache_index}
+    if call.key_ranges is not None:
+        keys["key_ranges"] = call.key_ranges
     launcher(q, call.k, call.v, out, call.scale, **rows, **keys, tiles=tiles)
     return out
 
@@ -129,7 +131,7 @@ def _run_cudnn(call: AttentionCall, out: Tensor | None) -> Tensor:
 
 
 def _refuse_floats(call: AttentionCall, out: Tensor | None) -> Tensor:
-    raise ValueError("backend='int8' needs the engine's 8-bit cache: pass attention='int8' to generate or stream")
+    raise ValueError("backend='int8' needs an 8-bit cache: call int8_attention, or pass attention='int8' to generate")
 
 
 def _triton_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:
@@ -144,12 +146,13 @@ def _int8_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:
     return device_problem(q.device) or tuning_for(q.device).problem("int8")
 
 
-TRITON = add_kernel(AttentionKernel("triton", _run_triton, _triton_problem, head_dims=KERNEL_HEADS, extended=True))
-TORCH = add_kernel(AttentionKernel("torch", attention_torch, host_lengths=True, reads_back=True, extended=True))
+TRITON = add_kernel(AttentionKernel("triton", _run_triton, _triton_problem, head_dims=KERNEL_HEADS, takes_ranges=True))
+TORCH = add_kernel(AttentionKernel("torch", attention_torch, host_lengths=True, reads_back=True, takes_ranges=True))
 CUDNN = add_kernel(AttentionKernel("cudnn", _run_cudnn, _cudnn_problem, host_lengths=True, plans_by_shape=True))
-HOPPER = add_kernel(AttentionKernel("hopper", _run_hopper, hopper_problem, head_dims=HEAD_DIMS))
-_INT8_KERNEL = AttentionKernel("int8", _refuse_floats, _int8_problem, head_dims=HEAD_DIMS, cache="int8")
-INT8 = add_kernel(AttentionKernel("int8", _refuse_floats, cache="int8", capturable=False, on_card=_INT8_KERNEL))
+HOPPER = add_kernel(AttentionKernel("hopper", _run_hopper, hopper_problem, head_dims=HEAD_DIMS, takes_ranges=True))
+_INT8 = AttentionKernel("int8", _refuse_floats, cache="int8", takes_ranges=True)
+INT8_ON_CARD = _INT8._replace(problem=_int8_problem, head_dims=HEAD_DIMS)
+add_kernel(_INT8._replace(capturable=False, on_card=INT8_ON_CARD))
 RESERVED = ("auto", *KERNELS)
 
 
@@ -190,9 +193,8 @@ def auto_choice(call: AttentionCall) -> AttentionChoice:
     q, k, v = call.q, call.k, call.v
     if not (backends.has_kernels(q.device) and TRITON.takes_head_dim(q.shape[3])):
         return AttentionChoice(TORCH.name, None, "no kernel for this device or head width")
-    if call.extension:
-        return AttentionChoice(TRITON.name, None, f"no other kernel takes {call.extension}")
-    others = [kernel.name for kernel in ((HOPPER, CUDNN) if call.is_plain else (HOPPER,)) if kernel.takes(q, k, v)]
+    offered = (HOPPER, CUDNN) if call.is_plain and not call.extension else (HOPPER,)
+    others = [kernel.name for kernel in offered if kernel.takes(q, k, v)]
     return choose(q.device, q.dtype, tuple(q.shape), k.shape[1], (TRITON.name, *others))
 
 
@@ -203,8 +205,8 @@ def kernel_for(backend: str, call: AttentionCall) -> AttentionKernel:
     kernel = find_kernel(backend, "backend")
     if kernel.cache != "float":
         kernel.function(call, None)  # raises, and says where the kernel can be used
-    if call.extension and not kernel.extended:
-        raise ValueError(f"backend={backend!r} does not take {call.extension}; use auto, triton or torch")
+    if call.extension and not kernel.takes_ranges:
+        raise ValueError(f"backend={backend!r} does not take {call.extension}; use auto, triton, hopper or torch")
     if kernel.host_lengths and not (call.is_plain or kernel.reads_back):
         raise ValueError(f"backend={backend!r} needs lengths on the host: no mask, offsets, tensor length or key bias")
     if kernel.host_lengths and not (call.q.numel() and call.k.numel()):

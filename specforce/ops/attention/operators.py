@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 
 from ..backends import kernels, register
-from ..checks import check_apart, check_int, check_type
+from ..checks import INDICES, Arguments, check_apart, check_int, check_type
 from .builtin import kernel_for
 from .reference import active_attention_torch, host_lengths
 from .registry import KERNELS, AttentionCall
 
+MAX_RANGES = 16
 Integers = Tensor | Sequence[int]
 
 
-def on_host(values: Tensor | None) -> list[int] | None:
+def on_host(values: Tensor | None) -> list[Any] | None:
     return values.tolist() if values is not None and values.is_cpu else None
 
 
@@ -50,6 +51,31 @@ def check_offsets(offsets: list[int] | None, total: int) -> None:
             raise ValueError(f"cu_seqlens_q must never fall; got {offsets[place]} after {offsets[place - 1]}")
 
 
+def as_ranges(key_ranges: Any, args: Arguments) -> Tensor | None:
+    """Checked for a call with these arguments. A list is copied to their device."""
+    if isinstance(key_ranges, (list, tuple)):
+        try:
+            listed = torch.tensor(key_ranges)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise ValueError(f"key_ranges must hold integers, with as many ranges for each head: {error}") from None
+        if listed.shape[3:] == (2,):
+            check_ranges(key_ranges)
+        key_ranges = listed.to(args.tensors["q"].device)
+    shape = getattr(key_ranges, "shape", ())
+    axes = ["1" if shape[i : i + 1] == (1,) else letter for i, letter in enumerate("BH")]
+    args.add(" ".join([*axes, "R", "2"]), INDICES, key_ranges=key_ranges)
+    if args.sizes.get("R", 0) > MAX_RANGES:
+        raise ValueError(f"key_ranges must have at most {MAX_RANGES} ranges for a head; got {list(shape)}")
+    return key_ranges
+
+
+def check_ranges(key_ranges: Sequence[Any] | None) -> None:
+    for ranges in [ranges for video in key_ranges or [] for ranges in video]:
+        bounds = [bound for start, stop in ranges if start < stop for bound in (start, stop)]
+        if bounds != sorted(bounds):
+            raise ValueError(f"key_ranges must be ascending and disjoint for each head; got {ranges}")
+
+
 def row_counts(cu_seqlens_q: Tensor, total: int) -> Tensor:
     """Each video's count of rows, on the device. Whatever the offsets hold, the counts add up to `total`."""
     offsets = cu_seqlens_q.clamp(0, total)
@@ -67,13 +93,16 @@ def _active_attention(
     q_len: Tensor | None,
     last_key_bias: Tensor | None,
     cache_index: Tensor | None,
+    key_ranges: Tensor | None,
     out: Tensor | None,
     lse: Tensor | None,
     scale: float,
     backend: str,
 ) -> Tensor:
     call = AttentionCall(q, k_cache, v_cache, scale, kv_len, q_len, last_key_bias, cache_index=cache_index, lse=lse)
+    call = call._replace(key_ranges=key_ranges)
     _check_memory(call, out)
+    check_ranges(on_host(key_ranges))
     kernel = kernel_for(backend, call)
     for buffer, nothing in ((out, 0), (lse, -torch.inf)):
         if buffer is not None and q_len is not None:  # a kernel leaves the other rows alone
@@ -147,6 +176,7 @@ def _segment_attention(
     copies: int,
     backend: str,
     out: Tensor | None,
+    key_ranges: Tensor | None,
 ) -> Tensor:
     """Runs a kernel that the engine has chosen and checked already.
 
@@ -156,5 +186,11 @@ def _segment_attention(
     call = AttentionCall(q, k_cache, v_cache, q.shape[3] ** -0.5, kv_len, q_len, last_key_bias, q_len is not None)
     if copies:
         call = call._replace(q=q[: len(q) // copies], q_copies=q)
-    result = KERNELS[backend].function(call, out)
+    result = KERNELS[backend].function(call._replace(key_ranges=key_ranges), out)
     return result if out is None else q.new_empty(0)
+
+
+def segment_attention(q: Any, k_cache: Any, v_cache: Any, kv_len: Any, q_len: Any, backend: str = "auto") -> Any:
+    """The engine's call on a ragged batch, for its case in `specforce.bench`."""
+    name = kernel_for(backend, AttentionCall(q, k_cache, v_cache, 1.0, kv_len, q_len)).name
+    return torch.ops.specforce.segment_attention(q, k_cache, v_cache, kv_len, q_len, None, 0, name, None, None)

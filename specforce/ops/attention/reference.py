@@ -1,6 +1,9 @@
 """The plain PyTorch definitions of the attention ops."""
 
+import itertools
+from collections.abc import Iterator
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,24 +17,60 @@ FEW_KEYS = 32  # with less than a vector register of them, the CPU's fused atten
 UNPLANNED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
+class Part(NamedTuple):
+    """Neighbouring heads of one video that read the same keys."""
+
+    video: int
+    queries: tuple[slice, slice, slice]  # of q and the result: the video, its rows and these heads
+    cache: tuple[slice, slice, slice]  # the same of the caches, with every slot
+    ranges: list[slice]  # of slots, none of them empty
+    has_last_key: bool
+
+
+def host_parts(call: AttentionCall) -> Iterator[Part]:
+    """What a kernel does with the lengths, indices and ranges, which this reads back from the device."""
+    caches, S, kv_heads, _ = call.k.shape
+    H = call.q.shape[2]
+    counts = host_lengths(call.q_len, call.q)
+    cache_rows = range(len(counts)) if call.cache_index is None else call.cache_index.tolist()
+    lengths = [S] * len(counts) if call.kv_len is None else host_lengths(call.kv_len, call.k)
+    given = [[[[0, S]]]] if call.key_ranges is None else call.key_ranges.tolist()
+    group = H // max(kv_heads, 1)
+    start = 0
+    for b, (count, row, length) in enumerate(zip(counts, cache_rows, lengths, strict=True)):
+        rows = (slice(0, 1), slice(start, start + count)) if call.packed else (slice(b, b + 1), slice(0, count))
+        start += count
+        own = given[b % len(given)]
+        # Heads that differ may not share a run with part of another group.
+        keys = [(own[h % len(own)], h // group if group > 1 and len(own) > 1 else 0) for h in range(H)]
+        for (pairs, _), run in itertools.groupby(range(H), keys.__getitem__):
+            heads = list(run)
+            cut = [slice(max(first, 0), min(stop, length)) for first, stop in pairs if 0 <= row < caches]
+            ranges = [slots for slots in cut if slots.start < slots.stop]
+            cache = slice(row, row + 1), slice(None), slice(heads[0] // group, heads[-1] // group + 1)
+            has_last_key = bool(ranges) and ranges[-1].stop == length
+            yield Part(b, (*rows, slice(heads[0], heads[-1] + 1)), cache, ranges, has_last_key)
+
+
 def attention_torch(call: AttentionCall, out: Tensor | None = None) -> Tensor:
-    """The definition of every form. It reads lengths back from the device, and fills the rows' part of `lse`."""
+    """The definition of every form. It fills the rows' part of `lse`."""
     q = call.q
-    if call.kv_len is None and call.q_len is None and call.cache_index is None and call.lse is None:
+    if all(x is None for x in (call.kv_len, call.q_len, call.cache_index, call.lse, call.key_ranges)):
         return deliver(_attend(q, call.k, call.v, call.last_key_bias, call.scale), out)
     out = q.new_zeros(q.shape) if out is None else out.zero_()
-    start = 0
-    for b, (rows, cache_row, keys) in enumerate(host_videos(q, call.k, call.kv_len, call.q_len, call.cache_index)):
-        video = slice(0, 1) if call.packed else slice(b, b + 1)
-        own = slice(start, start + rows)
-        k, v = (x[cache_row : cache_row + 1, :keys] for x in (call.k, call.v))
-        bias = None if call.last_key_bias is None else call.last_key_bias[b : b + 1]
-        out[video, own] = _attend(q[video, own], k, v, bias, call.scale)
+    for part in host_parts(call):
+        k, v = (_join(x[part.cache], part.ranges) for x in (call.k, call.v))
+        bias = call.last_key_bias[None, part.video] if part.has_last_key and call.last_key_bias is not None else None
+        out[part.queries] = _attend(q[part.queries], k, v, bias, call.scale)
         if call.lse is not None:
-            call.lse[video, :, own] = _log_sum_exp(q[video, own], k, bias, call.scale)
-        if call.packed:
-            start += rows
+            call.lse.mT[part.queries] = _log_sum_exp(q[part.queries], k, bias, call.scale).mT
     return out
+
+
+def _join(cache: Tensor, ranges: list[slice]) -> Tensor:
+    """A view of one range, or a copy of several that is stored head by head."""
+    pieces = [cache.transpose(1, 2)[:, :, slots] for slots in ranges or [slice(0)]]
+    return (pieces[0] if len(pieces) == 1 else torch.cat(pieces, 2)).transpose(1, 2)
 
 
 def active_attention_torch(
@@ -83,15 +122,3 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, last_key_bias: Tensor | None, scale
 def host_lengths(lengths: Tensor | None, x: Tensor) -> list[int]:
     B, limit = x.shape[:2]
     return [limit] * B if lengths is None else [min(max(length, 0), limit) for length in lengths.tolist()]
-
-
-def host_videos(
-    q: Tensor, k_cache: Tensor, kv_len: Tensor | None, q_len: Tensor | None, cache_index: Tensor | None
-) -> list[tuple[int, int, int]]:
-    """Each video's count of rows, its row of the cache and its count of keys, as the kernel reads them."""
-    caches, S = k_cache.shape[:2]
-    rows = host_lengths(q_len, q)
-    cache_rows = range(len(rows)) if cache_index is None else cache_index.tolist()
-    keys = [S] * len(rows) if kv_len is None else host_lengths(kv_len, k_cache)
-    videos = zip(rows, cache_rows, keys, strict=True)
-    return [(n, row, count) if 0 <= row < caches else (n, 0, 0) for n, row, count in videos]

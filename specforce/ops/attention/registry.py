@@ -30,14 +30,14 @@ class AttentionCall(NamedTuple):
     q_copies: Tensor | None = None  # from the engine: q once for each split of the keys, in a shape that recurs
     cache_index: Tensor | None = None  # [B]
     lse: Tensor | None = None  # float32 [B, H, N], for the kernel to fill
+    key_ranges: Tensor | None = None  # [B or 1, H or 1, R, 2]: the slots that each head reads
 
     @property
     def extension(self) -> str | None:
-        """The first thing that it asks for which only an `extended` kernel can do, in the caller's words."""
-        if self.lse is not None:
-            return "return_lse"
-        if self.cache_index is not None:
-            return "cache_index"
+        """The first thing that it asks for which only a kernel that `takes_ranges` can do, in the caller's words."""
+        options = {"return_lse": self.lse, "cache_index": self.cache_index, "key_ranges": self.key_ranges}
+        if asked := [name for name, value in options.items() if value is not None]:
+            return asked[0]
         return "a k_cache with fewer heads than q" if self.k.shape[2] != self.q.shape[2] else None
 
     @property
@@ -59,7 +59,7 @@ class AttentionKernel(NamedTuple):
     cache: str = "float"  # the engine's kind of KV cache. One of another kind runs attention itself, in no public op
     capturable: bool = True
     on_card: "AttentionKernel | None" = None  # the kernel that the engine takes for this definition, where it can run
-    extended: bool = False  # it takes `lse`, `cache_index` and grouped heads
+    takes_ranges: bool = False  # and on a cache of floats, `lse`, `cache_index` and grouped heads
 
     @property
     def head_dims_text(self) -> str:
