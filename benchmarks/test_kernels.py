@@ -13,7 +13,7 @@ from measure import DEVICE, ON_CARD, peaks
 
 from specforce import ops
 from specforce.bench import Case, kernel_cases
-from specforce.bench.cases import INT8_TOLERANCE, int8_call
+from specforce.bench.cases import INT8_TOLERANCE, PLAIN_PYTORCH
 from specforce.bench.report import backend_name
 from specforce.bench.timing import time_call
 from specforce.ops.attention import builtin
@@ -22,7 +22,7 @@ from specforce.ops.attention.registry import rank_splits
 from specforce.ops.backends import extension_problem, triton_problem
 from specforce.ops.tuning import BUCKET, bucket, tuning_for
 
-ON_HOPPER = {"active_attention": ("hopper", "int8"), "masked_attention": ("hopper",)}
+OTHERS = {"active_attention": ("int8",), "scaled_linear": ("auto",)}
 
 
 class DeviceClock:
@@ -46,7 +46,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             continue
         if case.op == "active_attention":
             pairs.append((case, "auto"))
-        names = (*case.backends, *peers.names(case.op), *ON_HOPPER.get(case.op, ()))
+        names = (*case.backends, *peers.names(case.op), *OTHERS.get(case.op, ()))
         is_repeat = rehearse and not case.id.endswith("/100")  # then only what the targets need
         pairs += [(case, name) for name in (("triton", "sdpa-flash") if is_repeat else names)]
     pairs.sort(key=lambda pair: pair[1] in ("compiled", "flex"))  # compiling is slow: a run cut short keeps the rest
@@ -63,7 +63,7 @@ def prepared(case: Case) -> tuple[dict[str, Any], tuple[torch.Tensor, ...]]:
 @torch.inference_mode()
 def test_kernel(benchmark: Any, report: Callable[..., None], rehearse: bool, case: Case, name: str) -> None:
     problems = {
-        "triton": triton_problem(DEVICE),
+        "triton": device_problem(DEVICE) if "int8" in case.op else triton_problem(DEVICE),
         "cuda": extension_problem(DEVICE),
         "cudnn": not ON_CARD and "needs a GPU",
         "hopper": device_problem(DEVICE),
@@ -78,15 +78,16 @@ def test_kernel(benchmark: Any, report: Callable[..., None], rehearse: bool, cas
     if name in ("int8", "sage"):
         case = replace(case, tolerance=INT8_TOLERANCE)
     if name == "int8":
-        call = int8_call(**inputs, backend="triton" if ON_CARD else "torch")
+        cache = ops.Int8KV(inputs["k_cache"], inputs["v_cache"])
+        call = partial(ops.int8_cached_attention, inputs["q"], cache, backend="triton" if ON_CARD else "torch")
     elif name == "cudnn":  # q as the engine's cache write leaves it, so that no copy is timed
         q, k, v = inputs["q"], inputs["k_cache"], inputs["v_cache"]
         tiles = q.shape[2] * bucket(q.shape[1]) // BUCKET
         splits = ops.attention_choice(**inputs).splits or rank_splits(tiles, k.shape[1], tuning_for(DEVICE).sms)[0]
         call = partial(builtin.attend_copies, builtin.padded_copies(q, splits), k, v, q.shape[3] ** -0.5, q.shape[1])
-    elif name in ("auto", "hopper", *case.backends):
+    elif name in ("auto", *case.backends):
         op = getattr(ops, case.op)
-        options = {"backend": name} if len(case.backends) > 1 else {}
+        options = {} if case.op in PLAIN_PYTORCH else {"backend": name}
 
         def call() -> Any:
             return op(**inputs, **options)
@@ -117,7 +118,7 @@ def test_kernel(benchmark: Any, report: Callable[..., None], rehearse: bool, cas
     seconds, host = (statistics.median(column) for column in zip(*times, strict=True))
     tflops = case.flops / seconds / 1e12
     gbps = case.bytes / seconds / 1e9
-    picked = ops.attention_choice(**inputs) if name == "auto" else None
+    picked = ops.attention_choice(**inputs) if name == "auto" and case.op == "active_attention" else None
     report(
         "kernels",
         case=case.id,

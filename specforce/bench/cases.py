@@ -4,42 +4,27 @@ import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import ops
-from ..ops.int8_cache import Int8Store
+from ..ops.attention.builtin import HEAD_DIMS, KERNEL_HEADS
+from ..ops.checks import FLOATS, MAX_WIDTH, check_int
+from ..ops.linear import quantise_rows_torch
+from ..utils.checks import check_keywords
 from . import references
 
-INT8_TOLERANCE = 0.05  # against float64 on Gaussian data, where rounding alone costs 0.04
+INT8_TOLERANCE = 0.05  # against float64, where rounding alone costs 0.04
 Inputs = dict[str, Any]
 F32 = torch.float32
-THREE = 3  # query heads to a head of keys, videos that share rows or a cache, and parts to merge
-
-
-def filled_store(k_cache: Tensor, v_cache: Tensor, backend: str) -> Int8Store:
-    """One layer that holds these keys and values [B, S, H, D]."""
-    B, S, H, D = k_cache.shape
-    store = Int8Store(1, (B, S, H, D), k_cache.dtype, k_cache.device)
-    store.begin_video()
-    slots = torch.arange(B * S, device=k_cache.device)[None]
-    cos = k_cache.new_ones((1, B * S, D // 2), dtype=torch.float32)
-    k, v = (x.reshape(1, B * S, H, D) for x in (k_cache, v_cache))
-    store.store(0, (k, k, v), (slots, cos, torch.zeros_like(cos)), (None, None, 0.0), backend, sets_scales=slots[0, :B])
-    return store
-
-
-def int8_call(q: Tensor, k_cache: Tensor, v_cache: Tensor, backend: str) -> Callable[[], Tensor]:
-    """Attention alone: the cache is written beforehand. "triton" is the Hopper kernel, and "torch" its definition."""
-    store = filled_store(k_cache, v_cache, backend)
-    kv_len = q.new_full((len(q),), k_cache.shape[1], dtype=torch.int32)
-    return lambda: store.attention(0, q.flatten(0, 1)[None], kv_len, None, None, backend).view(q.shape)
+THREE = 3  # videos that share rows or a cache, and parts to merge
 
 
 class Shape(NamedTuple):
-    chunk: tuple[int, int, int]  # frames, rows and columns of tokens
+    chunk: tuple[int, ...]  # frames, rows and columns of tokens
     keys: int
     heads: int
     head_dim: int
@@ -58,12 +43,23 @@ class Maker:
     def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self.device, dtype or self.dtype)
 
+    def uneven(self, *shape: int, dtype: torch.dtype | None = None, gain: float = 4, offset: float = 2) -> Tensor:
+        """With outlier channels and offsets, which show what narrow sums and scales lose."""
+        x = self.normal(*shape, dtype=dtype)
+        x[..., 1::32] *= gain
+        x[..., 2::16] += offset
+        return x
+
     def named(self, names: str, *shape: int, dtype: torch.dtype | None = None) -> Inputs:
-        return {name: self.normal(*shape, dtype=dtype) for name in names.split()}
+        return {name: self.uneven(*shape, dtype=dtype) for name in names.split()}
+
+    def queries(self, *shape: int) -> Inputs:
+        """Small in the keys' outlier channels, so that logits keep a variance of about 1."""
+        return {"q": self.uneven(*shape, gain=1 / 4, offset=0)}
 
     def caches(self, slots: int, heads: int, head_dim: int, videos: int = 1) -> Inputs:
         """Stored head by head, as the engine's are."""
-        return {name: self.normal(videos, heads, slots, head_dim).transpose(1, 2) for name in ("k_cache", "v_cache")}
+        return {name: self.uneven(videos, heads, slots, head_dim).transpose(1, 2) for name in ("k_cache", "v_cache")}
 
     def angles(self, *shape: int) -> Inputs:
         angles = self.normal(*shape, dtype=F32)
@@ -86,47 +82,76 @@ class Work(NamedTuple):
     flops: int = 0
 
 
+def example_ranges(keys: int, heads: int) -> Tensor:
+    """As under Forcing-KV. Of 12 frames, each head reads the first and the last four, and odd ones six strips too."""
+    strip = keys // 72
+    strips = [(n * strip, (n + 1) * strip) for n in range(30, 48, 3)]
+    first, last = (0, keys // 12), (2 * keys // 3, keys)
+    return torch.tensor([[[first, *(strips if head % 2 else [(0, 0)] * 6), last] for head in range(heads)]]).int()
+
+
 def attention_work(shape: Shape, N: int, with_forms: bool) -> Iterator[Work]:
-    """The forms are those that other samplers need and our engine does not."""
     chunk, S, H, D, dtype, _ = shape
     tokens = math.prod(chunk)
+    offsets = [N * video**2 // THREE**2 for video in range(THREE + 1)]
+    rows_bytes = 2 * N * H * D * dtype.itemsize
 
     def work(name: str, more: Any = None, kv_heads: int = H, width: int = D, videos: int = 1, extra: int = 0) -> Work:
         def inputs(make: Maker) -> Inputs:
-            usual = make.named("q", 1, N, H, width) | make.caches(S, kv_heads, width, videos)
+            usual = make.queries(1, N, H, width) | make.caches(S, kv_heads, width, videos)
             return usual | (more(make) if more else {})
 
         return Work(name, inputs, 2 * (N * H + S * kv_heads) * width * dtype.itemsize + extra, 4 * N * S * H * width)
 
+    def masked(make: Maker) -> Inputs:
+        return make.named("out", 1, tokens, H, D) | {"active": make.mask(N, tokens)}
+
+    def varlen(make: Maker) -> Inputs:
+        return make.queries(N, H, D) | {"cu_seqlens_q": make.integers(*offsets)}
+
     def packed(make: Maker) -> Inputs:
-        offsets = [N * video**2 // THREE**2 for video in range(THREE + 1)]
-        return {"q": make.normal(N, H, D), "cu_seqlens_q": make.integers(*offsets)}
+        return {"kv_len": make.integers(*[S] * THREE), "q_len": make.integers(*offsets).diff()}
+
+    def in_8_bits(make: Maker, is_cached: bool = True) -> Inputs:
+        k, v = make.caches(S, H, D).values()
+        return make.queries(1, N, H, D) | ({"cache": ops.Int8KV(k, v, S)} if is_cached else {"k": k, "v": v})
+
+    def with_ranges(whole: Work) -> Work:
+        ranges = example_ranges(S, H)
+        share = int(ranges.diff().sum()) / (S * H)
+        moved = rows_bytes + round((whole.bytes - rows_bytes) * share)
+        named = whole._replace(name=f"{whole.name}.ranges", bytes=moved, flops=round(whole.flops * share))
+        return named._replace(make=lambda make: whole.make(make) | {"key_ranges": ranges.to(make.device)})
 
     def parts(make: Maker) -> Inputs:
-        return {"outs": list(make.normal(THREE, 1, N, H, D)), "lses": list(make.normal(THREE, 1, H, N, dtype=F32))}
+        return {"outs": list(make.uneven(THREE, 1, N, H, D)), "lses": list(make.normal(THREE, 1, H, N, dtype=F32))}
 
-    yield work("active_attention")
-    yield work("masked_attention", lambda make: make.named("q out", 1, tokens, H, D) | {"active": make.mask(N, tokens)})
+    yield (usual := work("active_attention"))
+    yield work("masked_attention", lambda make: make.queries(1, tokens, H, D) | masked(make))
     if with_forms:
         lse_bytes = 4 * N * H
         yield work("active_attention.lse", lambda make: {"return_lse": True}, extra=lse_bytes)
         yield work("active_attention.out", lambda make: {"out": make.normal(1, H, N, D).transpose(1, 2)})
         yield work("active_attention.cache_index", lambda make: {"cache_index": make.integers(2)}, videos=THREE)
-        yield work("active_attention.gqa", kv_heads=H // THREE)
+        yield work("active_attention.gqa", kv_heads=H // next((group for group in (3, 2, 5) if H % group == 0), H))
         for width in (72, 256):  # one that is padded to a power of two, and the widest
             yield work(f"active_attention.d{width}", width=width)
-        yield work("varlen_attention", packed, videos=THREE, extra=2 * (THREE - 1) * S * H * D * dtype.itemsize)
+        for name, more in (("varlen_attention", varlen), ("segment_attention", packed)):
+            yield work(name, more, videos=THREE, extra=2 * (THREE - 1) * S * H * D * dtype.itemsize)
+        yield usual._replace(name="int8_attention", make=partial(in_8_bits, is_cached=False))
+        yield (cached := Work("int8_cached_attention", in_8_bits, rows_bytes + 2 * S * H * D, usual.flops))
+        yield from map(with_ranges, (usual, cached))
         moved = (THREE + 1) * (N * H * D * dtype.itemsize + lse_bytes)
         yield Work("merge_attention", parts, moved, 2 * THREE * N * H * D)
 
 
-def row_work(shape: Shape, N: int) -> Iterator[Work]:
+def row_work(shape: Shape, N: int, with_forms: bool) -> Iterator[Work]:
     chunk, S, H, D, dtype, _ = shape
     tokens = math.prod(chunk)
     width = H * D
     row = width * dtype.itemsize
 
-    def write(make: Maker, slots: int = S, heads: int = H) -> Inputs:
+    def write(make: Maker, slots: int = max(S, tokens), heads: int = H) -> Inputs:
         return make.named("k v", 1, N, H, D) | make.caches(slots, heads, D) | {"slots": make.index(N, tokens)}
 
     def rotation(make: Maker, norm_width: int) -> Inputs:
@@ -146,8 +171,17 @@ def row_work(shape: Shape, N: int) -> Iterator[Work]:
         return dense | {"flow": make.normal(1, N, 64), "index": make.index(N, tokens), "sigma": 0.9, "next_sigma": 0.8}
 
     def indexed(make: Maker, name: str) -> Inputs:
-        return {name: make.normal(1, tokens, width), "index": make.index(N, tokens)}
+        return {name: make.uneven(1, tokens, width), "index": make.index(N, tokens)}
 
+    def fp8_layer(make: Maker) -> Inputs:
+        x, x_scales = quantise_rows_torch(make.uneven(1, N, width))
+        weight, scales = quantise_rows_torch(make.normal(3 * width, width) / width**0.5)
+        return dict(x=x, x_scales=x_scales, weight=weight, weight_scales=scales.T, bias=make.normal(3 * width))
+
+    if with_forms:
+        yield Work("quantise_rows", lambda make: make.named("x", 1, N, width) | {"gelu": True}, N * (row + width))
+        yield Work("residual_norm_fp8", residual, N * (3 * row + width))
+        yield Work("scaled_linear", fp8_layer, N * (width + 3 * row) + 3 * width**2, 6 * N * width**2)
     yield Work("kv_write", write, 4 * N * row)
     yield Work("qk_rope_kv_write", lambda make: write(make) | rotation(make, width), N * (6 * row + 4 * D))
     yield Work("prope_kv_write", prope, N * (9 * row + 4 * D + 128))
@@ -166,7 +200,7 @@ def _refresh_work(shape: Shape) -> Work:
     M = 2 * N // 3
     width = 2 * shape.heads * shape.head_dim  # of a key with its value
     inputs = width + 129
-    rank = width // 12
+    rank = min(width // 12, 256)
 
     def refresh(make: Maker) -> Inputs:
         return {
@@ -190,22 +224,24 @@ def chunk_work(shape: Shape) -> Iterator[Work]:
     tokens = math.prod(shape.chunk)
 
     def drafts(make: Maker) -> Inputs:
-        draft, reference = (make.normal(1, 16, frames, 2 * H, 2 * W, dtype=F32) for frames in (F, 1))
+        draft, reference = (make.uneven(1, 16, frames, 2 * H, 2 * W, dtype=F32) for frames in (F, 1))
         return {"draft": draft, "reference": reference, "radius": 1}
 
-    def commit(make: Maker) -> Inputs:
-        scores = make.normal(1, F, H, W, dtype=F32)
-        middle = references.smooth_scores(scores)[0].flatten().sort()[0][tokens // 2 - 8 : tokens // 2 + 8]
-        widest = middle.diff().argmax()  # the threshold goes where rounding cannot decide
-        threshold = float(middle[widest] + middle[widest + 1]) / 2
-        return {"scores": scores, "active": make.mask(tokens * 3 // 4, tokens).view_as(scores), "threshold": threshold}
+    def commit(make: Maker, top_k: bool = False) -> Inputs:
+        scores = make.uneven(1, F, H, W, dtype=F32)
+        active = make.mask(max(tokens * 3 // 4, 2), tokens).view_as(scores)
+        ranked = references.smooth_scores(scores)[0][active].sort()[0]
+        first = max(len(ranked) // 2 - 8, 0)
+        below = first + int(ranked[first : first + 16].diff().argmax()) + 1  # the cut goes where rounding cannot decide
+        cut = {"count": len(ranked) - below} if top_k else {"threshold": float(ranked[below - 1 : below + 1].mean())}
+        return {"scores": scores, "active": active, **cut}
 
     def positions(make: Maker) -> Inputs:
         grid = torch.cartesian_prod(torch.arange(1000, 1000 + F), torch.arange(H), torch.arange(W))
         return {"positions": grid[None].to(make.device), "head_dim": shape.head_dim}
 
     def drafted(make: Maker) -> Inputs:
-        logits = make.normal(*shape.logits)
+        logits = make.uneven(*shape.logits)
         ranks = torch.randint(4, (*shape.logits[:2], 1), generator=make.generator).to(make.device)
         ranked = logits.argsort(dim=2, descending=True, stable=True)
         return {"logits": logits, "draft": ranked.gather(2, ranks)[:, :-1, 0]}
@@ -213,13 +249,26 @@ def chunk_work(shape: Shape) -> Iterator[Work]:
     yield _refresh_work(shape)
     yield Work("spec_verify", drafted, math.prod(shape.logits) * shape.dtype.itemsize)
     yield Work("draft_scores", drafts, 256 * (tokens + H * W) + 4 * tokens)
-    yield Work("smooth_scores", lambda make: {"scores": make.normal(1, F, H, W, dtype=F32)}, 8 * tokens)
+    yield Work("smooth_scores", lambda make: make.named("scores", 1, F, H, W, dtype=F32), 8 * tokens)
     yield Work("commit", commit, 10 * tokens)
+    yield Work("commit_top_k", partial(commit, top_k=True), 10 * tokens)
     yield Work("rope_angles", positions, tokens * (24 + 4 * shape.head_dim))
+
+
+def works_at(shape: Shape, percent: int) -> dict[str, Work]:
+    arguments = shape, max(1, math.ceil(math.prod(shape.chunk) * percent / 100)), percent in (11, 100)
+    works = *row_work(*arguments), *attention_work(*arguments), *(chunk_work(shape) if percent == 100 else ())
+    return {work.name: work for work in works}
 
 
 ACTIVE_PERCENTS = (0, 1, 3, 11, 25, 50, 100)  # 0 is a single row; 11 is 515 rows of the 1.3B chunk
 TOLERANCES = {torch.bfloat16: 6e-3, torch.float16: 8e-4, torch.float32: 1e-5}  # of the error's norm over the result's
+OWN_TOLERANCES = {  # of the ops whose results have the same precision in any dtype
+    **dict.fromkeys(("draft_update", "draft_scores", "smooth_scores", "commit", "rope_angles"), TOLERANCES[F32]),
+    **dict.fromkeys(("int8_attention", "int8_cached_attention", "quantise_rows", "residual_norm_fp8"), INT8_TOLERANCE),
+    "scaled_linear": 1e-2,  # fast accumulation, and then bfloat16
+}
+VECTOR_SLACK = 3  # how many times the tolerance a single vector may be off
 WRITTEN = {  # by the ops that return nothing, or not all that they write
     "kv_refresh": ("k_cache", "v_cache", "saved"),
     "kv_write": ("k_cache", "v_cache"),
@@ -251,22 +300,29 @@ class Case:
     flops: int
     bytes: int
     tolerance: float
-    _dtype: torch.dtype
-    _make: Callable[[Maker], dict[str, Any]]
+    _shape: Shape
+    _percent: int
     form: str = ""
 
     @property
     def backends(self) -> tuple[str, ...]:
         """Those that the op has, whether or not they run on this machine."""
-        if self.op in PLAIN_PYTORCH:
+        if self.op in (*PLAIN_PYTORCH, "scaled_linear"):  # `auto` runs the last on cuBLAS
             return ("torch",)
-        if self.form:
-            return ("torch", "triton")
-        return ("torch", "triton", *{"commit": ["cuda"], "active_attention": ["cudnn"]}.get(self.op, []))
+        is_half = self._shape.dtype != F32
+        suits_hopper = self._shape.head_dim in HEAD_DIMS and self.form not in ("d72", "d256")
+        offered = {
+            "triton": suits_hopper or "int8" not in self.op,
+            "cuda": self.op == "commit",
+            "cudnn": is_half and self.op == "active_attention" and not self.form,
+            "hopper": is_half and suits_hopper and self.op.startswith(("active", "masked", "varlen", "segment")),
+        }
+        return ("torch", *(name for name, has in offered.items() if has))
 
     def inputs(self, device: torch.device | str = "cpu") -> dict[str, Any]:
         """Fresh keyword arguments for the op."""
-        return self._make(Maker(zlib.crc32(self.id.encode()), device, self._dtype))
+        work = works_at(self._shape, self._percent)[self.id.partition("/")[0]]
+        return work.make(Maker(zlib.crc32(self.id.encode()), device, self._shape.dtype))
 
     def run(self, inputs: dict[str, Any], backend: str = "auto") -> tuple[Tensor, ...]:
         """Call the op: what it returns, then what it wrote in place."""
@@ -288,7 +344,9 @@ class Case:
 
     def check(self, outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
         """The largest relative error. Raises AssertionError if it passes the tolerance; integers must be equal."""
-        errors = [relative_error(got, want) for got, want in zip(outputs, expected, strict=True)]
+        if len(outputs) != len(expected):
+            raise AssertionError(f"{self.id}: {len(outputs)} outputs, where {len(expected)} are expected")
+        errors = [worst_error(got, want) for got, want in zip(outputs, expected, strict=True)]
         if not all(error <= self.tolerance for error in errors):
             raise AssertionError(f"{self.id}: relative errors {errors}, above the tolerance of {self.tolerance}")
         return max(errors)
@@ -300,20 +358,41 @@ def relative_error(got: Tensor, want: Tensor) -> float:
     return float((got.double() - want).norm() / want.norm().clamp_min(1e-30))
 
 
-def kernel_cases(shape: str = "wan-1.3b") -> list[Case]:
-    """Every op's cases, from one row to all of a chunk's, at the shape "wan-1.3b" or "small"."""
+def worst_error(got: Tensor, want: Tensor) -> float:
+    """Of the whole, or of the worst vector along the last axis: a wrong head or row vanishes in a large whole."""
+    whole = relative_error(got, want)
+    if not 0 < whole < math.inf:
+        return whole
+    sizes = want.square().flatten(0, -2).mean(0).sqrt()
+    sizes = sizes.clamp_min(sizes.median().clamp_min(1e-30))  # so that outlier channels do not hide the others
+    errors, lengths = ((x / sizes).norm(dim=-1) for x in (got.double() - want, want))
+    return max(whole, float((errors / lengths.clamp_min(lengths.median())).max()) / VECTOR_SLACK)
+
+
+def kernel_cases(shape: str = "wan-1.3b", **changes: Any) -> list[Case]:
+    """Every op's cases, from one row to all of a chunk's, at the shape "wan-1.3b" or "small".
+
+    changes:  other `heads`, `head_dim`, `keys`, `chunk` (frames, rows and columns of tokens) or `dtype`. Those that
+              differ from the shape's own enter the ids, as in "rms_norm/wan-1.3b,heads=40,dtype=float16/100"
+    """
     if shape not in SHAPES:
         raise ValueError(f"shape must be one of {', '.join(SHAPES)}; got {shape!r}")
-    return cases_of(shape, SHAPES[shape])
+    check_keywords("kernel_cases", changes, Shape._fields[:-1])
+    sizes = SHAPES[shape]._replace(**changes)
+    sizes = sizes._replace(chunk=tuple(check_int("each side of chunk", side, 1) for side in sizes.chunk))
+    width = check_int("heads", sizes.heads, 1) * check_int("head_dim", sizes.head_dim)
+    if len(sizes.chunk) != 3 or math.prod(sizes.chunk) < 2 or check_int("keys", sizes.keys) < 2:
+        raise ValueError(f"a case needs a chunk of three sides, two tokens and two keys; got {changes}")
+    if sizes.head_dim not in KERNEL_HEADS or width > MAX_WIDTH or sizes.dtype not in FLOATS:
+        raise ValueError(f"a case needs a head_dim of 8, 16 ... 256, rows of up to {MAX_WIDTH} floats; got {changes}")
+    changed = [(name, new) for name, new, old in zip(Shape._fields, sizes, SHAPES[shape], strict=True) if new != old]
+    for name, value in changed:
+        shape += f",{name}={'x'.join(map(str, value)) if name == 'chunk' else str(value).removeprefix('torch.')}"
 
-
-def cases_of(shape: str, sizes: Shape) -> list[Case]:
     cases = []
     for percent in ACTIVE_PERCENTS:
-        rows = max(1, math.ceil(math.prod(sizes.chunk) * percent / 100))
-        works = [*row_work(sizes, rows), *attention_work(sizes, rows, with_forms=percent in (11, 100))]
-        for name, make, moved, flops in [*works, *(chunk_work(sizes) if percent == 100 else ())]:
+        for name, work in works_at(sizes, percent).items():
             op, _, form = name.partition(".")
-            tolerance = TOLERANCES[F32 if op.startswith(("draft", "smooth", "commit", "rope")) else sizes.dtype]
-            cases.append(Case(f"{name}/{shape}/{percent}", op, flops, moved, tolerance, sizes.dtype, make, form))
+            tolerance = OWN_TOLERANCES.get(op, TOLERANCES[sizes.dtype])
+            cases.append(Case(f"{name}/{shape}/{percent}", op, work.flops, work.bytes, tolerance, sizes, percent, form))
     return sorted(cases, key=lambda case: (case.op, case.form))

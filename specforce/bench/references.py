@@ -56,6 +56,22 @@ def varlen_attention(
     return out[is_row], *(x.mT[is_row].T for x in lse)
 
 
+def segment_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, kv_len: Tensor, q_len: Tensor) -> tuple[Tensor]:
+    offsets = torch.cat([q_len.new_zeros(1), q_len.cumsum(0)])
+    return (varlen_attention(q[0], k_cache, v_cache, offsets, kv_len)[0][None],)
+
+
+def int8_attention(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+    return active_attention(q, k, v)
+
+
+def int8_cached_attention(q: Tensor, cache: Any, **options: Any) -> tuple[Tensor, ...]:
+    """On the numbers that the cache holds."""
+    keys = cache.keys[0].double() * cache.key_scale[0][:, None]
+    values = cache.values[0].double().unflatten(1, (-1, 4, 2, 2)).transpose(2, 3).flatten(1, 4)
+    return active_attention(q, keys, values * cache.value_scale[0][:, None], **options)
+
+
 def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """For log-sum-exps below 700, whose exponentials float64 holds, and rows with a key in some part."""
     masses = torch.stack([lse.double().exp() for lse in lses])
@@ -171,6 +187,21 @@ def residual_norm(
         total = total + update.double() * (1 if gate is None else of_rows(gate))
     centred = total - total.mean(-1, keepdim=True)
     return total, centred / (centred.square().mean(-1, keepdim=True) + 1e-6).sqrt() * of_rows(weight) + of_rows(bias)
+
+
+def quantise_rows(x: Tensor, gelu: bool = False) -> tuple[Tensor, Tensor]:
+    x = torch.nn.functional.gelu(x.double(), approximate="tanh") if gelu else x.double()
+    scales = x.abs().amax(2, keepdim=True) / 448
+    return x / scales, scales
+
+
+def residual_norm_fp8(**arguments: Tensor) -> tuple[Tensor, ...]:
+    total, normed = residual_norm(**arguments)
+    return total, *quantise_rows(normed)
+
+
+def scaled_linear(x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor) -> tuple[Tensor]:
+    return ((x.double() * x_scales) @ (weight.double().T * weight_scales) + bias,)
 
 
 def draft_update(

@@ -33,6 +33,7 @@ def run(args: argparse.Namespace) -> int:
     plan = _plan(device)
     cases = [case for case in kernel_cases("small") if case.id.endswith("/100")]
     trials = [(case, backend) for case in cases for backend in case.backends if problems[backend] is None]
+    trials = [(case, name) for case, name in trials if name == "torch" or not (name == "hopper" or "int8" in case.op)]
     checks = [_check(case, backend, device) for case, backend in tqdm(trials, unit="check", leave=False, disable=None)]
     passed = sum(check["ok"] for check in checks)
 

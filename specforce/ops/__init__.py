@@ -1,17 +1,20 @@
 """The kernels. Each checks its arguments, has a plain PyTorch definition and is registered as `torch.ops.specforce.*`.
 
 Shapes use one alphabet: B videos, N rows, S cache slots, H heads, D head width. On a token grid, F, H and W are
-frames, height and width. docs/kernels.md has every op's contract and limits.
+frames, height and width. docs/kernels.md has every op's contract and limits. The names outside
+`__all__` are the engine's own operators, which check nothing: they are here for their cases in `specforce.bench`.
 """
 
 from . import flops  # noqa: F401 (registers them)
 from .attention.api import active_attention, attention_choice, masked_attention, merge_attention, varlen_attention
 from .attention.builtin import register_attention
+from .attention.operators import segment_attention  # noqa: F401
 from .commit import Commit, commit, commit_top_k, smooth_scores
 from .draft import draft_scores, draft_update
 from .int8 import Int8KV, int8_attention, int8_cached_attention
 from .kv_cache import kv_write, qk_rope_kv_write, rope_angles
 from .kv_refresh import kv_refresh
+from .linear import quantise_rows, residual_norm_fp8, scaled_linear  # noqa: F401
 from .norm import residual_norm, rms_norm
 from .prope import project_heads, prope_kv_write
 from .rows import gather_rows, scatter_rows

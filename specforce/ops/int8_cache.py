@@ -239,8 +239,6 @@ def _int8_cached_attention(
     call: Any = {"kv_len": kv_len, "q_len": q_len, "packed": q_len is not None, "key_ranges": key_ranges}
     if pick_backend(backend, q.device) == "triton" and (backend != "auto" or INT8_ON_CARD.takes(q, keys, values)):
         builtin.check_kernel(INT8_ON_CARD._replace(name=backend), "backend", q, keys, values)
-        if key_ranges is None:
-            del call["key_ranges"]
         scales = {"k_scale": key_scale, "v_scale": value_scale}
         builtin.launcher()(q, keys, values, out, scale, tiles=tuning_for(q.device).int8_tiles, **call, **scales)
         return

@@ -5,8 +5,8 @@ FP8 has e4m3 values and a float32 scale for each row, so a row's result does not
 
 import math
 from collections.abc import Callable
-from functools import cache
-from typing import NamedTuple, Self, TypeGuard
+from functools import cache, partial
+from typing import NamedTuple, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -47,7 +47,7 @@ class Fp8Linear(nn.Module):
     def multiply(self, rows: Fp8Rows, backend: str) -> Tensor:
         return OPS.scaled_linear.default(*rows, self.weight, self.weight_scale, self.bias, backend)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Fp8Linear":
         """Casting a model must leave the weight and its scales as they are, so they pass through it as integers."""
         self.weight.data = self.weight.data.view(torch.uint8)
         self.weight_scale.data = self.weight_scale.data.view(torch.int32)
@@ -117,6 +117,9 @@ def _scaled_linear(
     return torch._scaled_mm(*operands, out_dtype=bias.dtype, use_fast_accum=True).unflatten(0, x.shape[:2])
 
 
+quantise_rows = partial(OPS.quantise_rows, backend="auto")
+residual_norm_fp8 = partial(OPS.residual_norm_fp8, segments=None, eps=1e-6, backend="auto")
+scaled_linear = partial(OPS.scaled_linear, backend="auto")
 CPU_BLOCK = 1 << 17  # values that stay in a core's cache over several passes
 Allocate = Callable[[int, int], Tensor]  # a dense [rows, width] for a result
 LinearInput = Tensor | Fp8Rows  # quantised already only for a layer that `takes_fp8`

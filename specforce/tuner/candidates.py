@@ -12,11 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..bench import references
-from ..bench.cases import Maker, filled_store
+from ..bench.cases import Maker, example_ranges
 from ..ops.attention import builtin
 from ..ops.attention.builtin import HEAD_DIMS
 from ..ops.attention.registry import MAX_SPLITS, rank_splits
 from ..ops.backends import kernels
+from ..ops.int8 import Int8KV
 from ..ops.linear import Fp8Linear, tensor_core_problem
 from ..ops.tuning import BUCKET, FEW_ROWS, Shape, bucket
 from ..triton_kernels import target
@@ -43,7 +44,8 @@ class _Attention:
         self.shape = shape
         self.ints = make.integers
         self.q = make.normal(1, shape.rows, shape.heads, shape.head_dim)
-        self.k, self.v = make.caches(shape.keys, shape.heads, shape.head_dim).values()
+        self.k, self.v = (make.normal(1, shape.heads, shape.keys, shape.head_dim).transpose(1, 2) for _ in range(2))
+        self.ranges = {"key_ranges": example_ranges(shape.keys, shape.heads).to(device)}
         self.scale = shape.head_dim**-0.5
 
     def expected(self, q: Tensor, **options: Any) -> Tensor:
@@ -99,10 +101,10 @@ def hopper_calls(shape: Shape, tiles: Any, row_counts: list[int], repeats: int, 
         return out
 
     index = torch.arange(rows, dtype=torch.int32, device=device).flip(0)[None]
-    listed = data.expected(q)
+    listed = data.expected(q, **data.ranges)
     listed[:, :1] = 0
-    run = partial(attend, data.k, data.v, q_len=data.ints(rows - 1), index=index)
-    yield Call("rows by index", run, listed)
+    run = partial(attend, data.k, data.v, q_len=data.ints(rows - 1), index=index, **data.ranges)
+    yield Call("rows by index, on key ranges", run, listed)
 
     keys = shape.keys // 2
     bias = torch.full((2,), 5.0, device=device)
@@ -118,12 +120,14 @@ def int8_calls(shape: Shape, tiles: Any, row_counts: list[int], repeats: int, de
     data = _Attention(shape, device)
 
     def launcher() -> Callable[..., None]:
-        store = filled_store(data.k, data.v, "triton")
+        store = Int8KV(data.k, data.v, shape.keys, backend="triton")
         cache = {"k_cache": store.keys[0], "v_cache": store.values[0]}
         scales = {"k_scale": store.key_scale[0], "v_scale": store.value_scale[0]}
         return partial(builtin.launcher(), **cache, **scales, scale=data.scale, tiles=tiles)
 
     calls = [*_with_races_and_a_graph(data.ours(launcher(), row_counts), repeats)]
+    *_, ranged = data.ours(partial(launcher(), **data.ranges), row_counts[:1])
+    calls.append(Call("key ranges", ranged.run, data.expected(data.q[:, : row_counts[0]], **data.ranges)))
     data.v = data.v + data.v[:, :1]  # sums that lose bits show only where they grow
     *_, largest = data.ours(launcher(), [shape.rows])
     calls.append(largest._replace(label="an offset in v", timed_as=None))

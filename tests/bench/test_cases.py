@@ -1,26 +1,117 @@
 """The kernel cases that other suites import."""
 
+import pickle
+
 import pytest
 import torch
-from support import DEVICE, python
+from support import DEVICE, python, thorough
 
+from specforce import ops
 from specforce.bench import kernel_cases
 
+SMALL = kernel_cases("small")
 
-def test_cases_have_stable_ids_seeded_inputs_and_checks_that_fail():
+
+def test_ids_and_work_are_stable():
     cases = {case.id: case for case in kernel_cases()}
     attention = cases["active_attention/wan-1.3b/100"]
-    assert (len(cases), attention.flops, attention.bytes) == (99, 4 * 4680 * 18720 * 1536, 4 * 1536 * (4680 + 18720))
-    for case in kernel_cases("small"):
-        inputs, again = case.inputs(DEVICE), case.inputs(DEVICE)
-        assert all(torch.equal(x, again[name]) for name, x in inputs.items() if torch.is_tensor(x))
-        expected = case.reference(inputs)
-        outputs = case.run(inputs, "torch")
-        case.check(outputs, expected)
+    assert (len(cases), attention.flops, attention.bytes) == (116, 4 * 4680 * 18720 * 1536, 4 * 1536 * (4680 + 18720))
+    assert cases["active_attention.ranges/wan-1.3b/100"].flops == 4 * 4680 * 8580 * 1536
+    assert "hopper" in cases["segment_attention/wan-1.3b/11"].backends
+    assert pickle.loads(pickle.dumps(attention)) == attention and kernel_cases(heads=12) == kernel_cases()
+
+
+def faults(output, changed):
+    """The output without one row, head or frame of those that the op should have changed."""
+    place = changed.nonzero()[-1].tolist()
+    for axis in range(1, max(output.ndim - 1, 2)) if output.ndim > 1 else [0]:
+        yield (slice(None),) * axis + (place[axis],)
+    if output.ndim > 2:
+        yield tuple(place[:-1])
+
+
+def assert_fails_wrong_kernels(case):
+    inputs, before = case.inputs(DEVICE), pickle.loads(pickle.dumps(case)).inputs(DEVICE)
+    assert all(torch.equal(x.float(), before[name].float()) for name, x in inputs.items() if torch.is_tensor(x))
+    expected = case.reference(inputs)
+    outputs = case.run(inputs, "torch")
+    case.check(outputs, expected)
+
+    wrong = [outputs[:-1]]
+    for i, output in enumerate(outputs):
+        written = [before[name] for name, x in inputs.items() if x is output]
+        output = output.double() if output.is_floating_point() else output
+        undone = written[0].double() if written else torch.zeros_like(output)
+        for place in faults(output, output != undone) if (output != undone).any() else ():
+            dropped = output.clone()
+            dropped[place] = undone[place]
+            wrong.append((*outputs[:i], dropped, *outputs[i + 1 :]))
+    if case.op.endswith("attention") and case.op != "merge_attention":
+        wrong.append(without_a_block(case, before))
+    assert len(wrong) > 1
+    for outputs in wrong:
         with pytest.raises(AssertionError, match=case.id):
-            case.check([torch.zeros_like(outputs[0]), *outputs[1:]], expected)
+            case.check(outputs, expected)
 
 
+def without_a_block(case, inputs):
+    """What a kernel that skips the last 128 keys gives."""
+    if "cache" in inputs:
+        return case.run(inputs | {"kv_len": inputs["cache"].keys[0].shape[1] - 128}, "torch")
+    return case.run(inputs | {x: inputs[x][:, :-128] for x in ("k", "v", "k_cache", "v_cache") if x in inputs}, "torch")
+
+
+@pytest.mark.parametrize("case", SMALL, ids=lambda case: case.id)
+def test_a_dropped_head_row_block_or_output_fails(case):
+    assert_fails_wrong_kernels(case)
+
+
+FULL = [case for case in kernel_cases() if case.id.endswith(("/0", "/11"))]
+
+
+@pytest.mark.parametrize("case", map(thorough, FULL), ids=lambda case: case.id)
+def test_the_same_at_full_size(case):
+    assert_fails_wrong_kernels(case)
+
+
+def test_unwritten_heads_of_a_single_row_fail_in_a_full_cache():
+    (case,) = (case for case in kernel_cases(head_dim=16) if case.op == "kv_write" and case.id.endswith("/0"))
+    inputs = case.inputs(DEVICE)
+    expected = case.reference(inputs)
+    ops.kv_write(**{name: x[:, :, 3:] if x.ndim == 4 else x for name, x in inputs.items()})
+    with pytest.raises(AssertionError):
+        case.check(case.outputs(inputs, None), expected)
+
+
+@pytest.mark.parametrize(
+    "changes, name",
+    [
+        (
+            {"heads": 5, "dtype": torch.float16, "keys": 77, "chunk": [2, 3, 5]},
+            "chunk=2x3x5,keys=77,heads=5,dtype=float16",
+        ),
+        (
+            {"heads": 1, "head_dim": 8, "chunk": (1, 1, 2), "dtype": torch.float32},
+            "chunk=1x1x2,heads=1,head_dim=8,dtype=float32",
+        ),
+    ],
+)
+def test_other_shapes_and_dtypes(changes, name):
+    cases = [case for case in kernel_cases("small", **changes) if case.id.endswith(f"/small,{name}/100")]
+    assert {case.op for case in cases} == {case.op for case in SMALL}
+    for case in cases:
+        inputs = case.inputs(DEVICE)
+        expected = case.reference(inputs)
+        case.check(case.run(inputs), expected)
+
+
+@pytest.mark.parametrize("changes", [{"head": 4}, {"heads": 0}, {"head_dim": 7}, {"chunk": (3, 3)}, {"dtype": "half"}])
+def test_a_bad_shape_is_named(changes):
+    with pytest.raises((ValueError, TypeError), match=next(iter(changes))):
+        kernel_cases(**changes)
+
+
+@pytest.mark.thorough
 def test_cases_import_without_a_test_framework():
     script = "import sys; sys.modules.update(pytest=None, scipy=None); from specforce.bench import kernel_cases"
-    assert python("-c", f"{script}; print(len(kernel_cases()))").stdout == "99\n"
+    assert python("-c", f"{script}; print(len(kernel_cases()))").stdout == "116\n"

@@ -1,22 +1,25 @@
 """Each kernel at heads of 128 in bfloat16, against float64."""
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_near, ints, randn, thorough
-from support.hard_inputs import HARD_INPUTS, hard_inputs
+from support.hard_inputs import AWKWARD_RANGES, HARD_INPUTS, filled_store, hard_inputs, int8_call, poison_outside
 
 from specforce import ops, triton_kernels
-from specforce.bench import cases, references
-from specforce.bench.cases import filled_store, int8_call, relative_error
+from specforce.bench import kernel_cases, references
+from specforce.bench.cases import example_ranges, relative_error
 from specforce.ops.attention import builtin
 from specforce.triton_kernels import target
 from specforce.triton_kernels.attention.plan import FOR_FEW, FOR_HOPPER, FOR_MANY
 
 OPS = torch.ops.specforce
 LENGTHS, ROWS = [0, 1, 67, 300, 1030], [3, 130, 0, 65, 129]
-WIDE = cases.SHAPES["small"]._replace(keys=400, heads=12, head_dim=128, chunk=(2, 4, 9))
-WIDE_CASES = [case for case in cases.cases_of("wide", WIDE) if case.id.endswith("/100") and "triton" in case.backends]
+WIDE = kernel_cases("small", keys=400, heads=12, head_dim=128, chunk=(2, 4, 9))
+WIDE_CASES = [case for case in WIDE if case.id.endswith("/100") and "triton" in case.backends]
+ELSEWHERE = ("varlen", "segment", "int8", "quantise", "residual_norm_fp8")  # other tests here run their kernels
 
 
 @pytest.fixture
@@ -75,6 +78,59 @@ def test_8_bits_on_a_ragged_batch(under_two_schedules, sms):
     assert worst_video(got.split(ROWS, 1), want.split(ROWS, 1)) < 0.045
 
 
+def attend_to_ranges(kernel, q, k, v, ranges, **options):
+    kv_len = ints([options.pop("keys", k.shape[1])])
+    if kernel == "int8":
+        cache = filled_store(k, v, "triton")
+        return lambda: ops.int8_cached_attention(q, cache, kv_len, key_ranges=ranges, backend="triton")
+    if ranges is not None:
+        poison_outside(ranges, kv_len, k, v)
+    return lambda: ops.active_attention(q, k, v, kv_len, key_ranges=ranges, **options, backend=kernel)
+
+
+@pytest.mark.parametrize("sms", [thorough(1), 12], ids=["whole", "split"], indirect=True)
+@pytest.mark.parametrize("kernel", ["triton", "hopper", "int8"])
+def test_key_ranges_on_bounds_that_no_tile_divides(under_two_schedules, sms, kernel):
+    q, k, v = (randn(1, n, 4, 128, dtype=torch.bfloat16) for n in (70, 1500, 1500))
+    ranges, options = ints(AWKWARD_RANGES), {"last_key_bias": randn(1) + 4, "return_lse": True}
+    want = references.active_attention(q, k, v, 1403, key_ranges=ranges, **{} if kernel == "int8" else options)
+    got = under_two_schedules(attend_to_ranges(kernel, q, k, v, ranges, keys=1403, **options))
+    if kernel != "int8":
+        got, lse = got
+        torch.testing.assert_close(lse.double(), want[1], rtol=0, atol=1e-4)
+    assert worst_video(got.unbind(2), want[0].unbind(2)) < (0.05 if kernel == "int8" else 3e-3)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kernel", ["triton", "hopper", "int8"])
+def test_ranges_cost_what_as_many_keys_in_a_row_do(sms, kernel):
+    """In executed instructions, on Forcing-KV's ranges of a full window, with no two strips adjacent."""
+    counts = getattr(sys.modules.get("ptx_run"), "counts", None)
+    if counts is None:
+        pytest.skip("only the executor counts instructions")
+
+    def instructions(keys, ranges):
+        q, k, v = (randn(1, n, 2, 128, dtype=torch.bfloat16) for n in (256, keys, keys))
+        call = attend_to_ranges(kernel, q, k, v, ranges)
+        before = counts["instructions"]
+        call()
+        return counts["instructions"] - before
+
+    ranges = example_ranges(18720, 2)
+    ratio = instructions(18720, ranges.cuda()) / instructions(int(ranges.diff().sum()) // 2, None)
+    print(f"{kernel}: {ratio:.3f}")
+    assert 1 < ratio < 1.1
+
+
+def test_top_k_on_a_full_chunk_with_ties(under_two_schedules):
+    scores, active = (4 * randn(2, 3, 30, 52)).round(), randn(2, 3, 30, 52) > 0
+    scores[:, 0, 0, :9] = torch.nan
+    arguments = scores, active, ints([1170, 4000])
+    got = under_two_schedules(lambda: tuple(ops.commit_top_k(*arguments, smooth=False, backend="triton")))
+    want = ops.commit_top_k(*(x.cpu() for x in arguments), smooth=False, backend="torch")
+    assert all(torch.equal(ours.cpu(), theirs) for ours, theirs in zip(got, want, strict=True))
+
+
 @pytest.mark.parametrize(
     "kind", [thorough(kind, unless=kind in ("an offset in v", "a sink last")) for kind in HARD_INPUTS]
 )
@@ -89,7 +145,7 @@ def test_a_full_window(under_two_schedules, sms, kind):
 
 @pytest.mark.parametrize(
     "case",
-    [thorough(case, unless=not case.form and "varlen" not in case.op) for case in WIDE_CASES],
+    [thorough(case, unless=not case.form and not case.op.startswith(ELSEWHERE)) for case in WIDE_CASES],
     ids=lambda x: x.id,
 )
 def test_every_op(under_two_schedules, case):

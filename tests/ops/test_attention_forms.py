@@ -270,10 +270,11 @@ def test_other_kernels_refuse_what_they_lack_and_auto_avoids_them(as_a_card, mon
     forms = {
         "return_lse": {"return_lse": True},
         "cache_index": {"cache_index": [0]},
+        "key_ranges": {"key_ranges": [[[(0, 9)]]]},
         "a k_cache with fewer heads": {"k_cache": k[:, :, :3], "v_cache": v[:, :, :3]},
     }
     assert ops.attention_choice(**usual).backend == "cudnn"
-    for (words, form), backend in itertools.product(forms.items(), ["cudnn", "hopper", "mine"]):
+    for (words, form), backend in itertools.product(forms.items(), ["cudnn", "mine"]):
         assert ops.attention_choice(**usual | form).backend == "triton"
         with pytest.raises(ValueError, match=f"backend='{backend}' does not take {words}"):
             ops.active_attention(**usual | form, backend=backend)

@@ -15,7 +15,7 @@ SCALAR_LOADS = {
     "kv_refresh_kernel": 4,  # a tile of the features, whose rows of 129 are not aligned
     "prope_kv_write_kernel": 2,  # the two gains, which are only a head wide
 }
-HOPPER_ONLY = {"hopper_attention_kernel", "int8_write_kernel"}
+IN_OTHER_JOBS = {"hopper_attention_kernel", "int8_write_kernel", "list_blocks_kernel"}
 # Another compiler may choose other registers and instructions. With one, the kernels must still compile and fit.
 GATED = ("3.6.", "3.8.")
 gated = pytest.mark.skipif(
@@ -39,7 +39,7 @@ def assert_fast_on_hopper(variants):
 @pytest.mark.parametrize("arch", [90, *map(thorough, [80, 89, 100, 120])])
 def test_every_kernel_at_full_size(arch):
     variants = dry_run("engine", arch)["variants"]
-    assert {variant["name"] for variant in variants} == set(KERNELS) - HOPPER_ONLY
+    assert {variant["name"] for variant in variants} == set(KERNELS) - IN_OTHER_JOBS
     assert max(variant["shared"] for variant in variants) <= SHARED_BYTES[arch]
     attention = [variant for variant in variants if variant["name"] == "attention_kernel"]
     if arch < 90:
@@ -85,13 +85,13 @@ def test_every_extended_form_fits(arch):
         assert_fast_on_hopper(variant for variant in variants if variant["label"] not in ("float32", "pointers"))
 
 
-def loops_by_label(job):
+def loops_by_label(job, loops_each=1):
     result = dry_run(job)
     loops = {}
     for variant in result["variants"]:
         assert variant["STACK"] == 0, variant
         if variant["name"] == "hopper_attention_kernel":
-            assert len(variant["loops"]) == 2  # one for each consumer
+            assert len(variant["loops"]) == 2 * loops_each  # for each consumer
             for loop in variant["loops"]:
                 assert loop["overlapped"] == loop["exponentials"] == 66 and not loop["clobbered"], variant
         if variant["name"] == "hopper_attention_kernel" or variant["label"] == "triton":
@@ -107,6 +107,15 @@ def test_attention_loops_are_short_and_overlap():
         assert {loop["products"] for loop in loops[label]} == {products}
         assert max(loop["instructions"] for loop in loops[label]) <= most, loops[label]
     assert loops["triton"][0]["overlapped"] == 0  # so the counter can tell the two apart
+
+
+@gated
+@pytest.mark.thorough
+def test_with_ranges_only_the_edges_loop_is_longer():
+    loops = loops_by_label("ranged", loops_each=2)
+    for label, edge, whole in [("triton", 630, 500), ("hopper", 590, 480), ("int8", 700, 545)]:
+        lengths = [loop["instructions"] for loop in loops[label]]
+        assert max(lengths[::2]) <= edge and max(lengths[1::2]) <= whole, (label, lengths)
 
 
 @gated

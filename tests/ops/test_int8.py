@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import DEVICE, TINY, ints, naive_sampler, randn, status, thorough
+from support import DEVICE, TINY, ints, naive_sampler, randn, status, strided, thorough
 from support.golden import golden_error, needs_golden
-from support.hard_inputs import HARD_INPUTS, hard_inputs
+from support.hard_inputs import HARD_INPUTS, filled_store, hard_inputs, int8_call
 
 from specforce import KVRefresh, Window, generate, open_video, ops, stream, warm_up
 from specforce.bench import references
-from specforce.bench.cases import INT8_TOLERANCE, filled_store, int8_call, relative_error
+from specforce.bench.cases import INT8_TOLERANCE, relative_error
 from specforce.engine import workspace
 from specforce.models.families import random_model
 from specforce.ops.attention import builtin
@@ -76,6 +76,40 @@ def test_offsets_outliers_and_sinks(on_hopper, backend, kind):
     q, k, v = hard_inputs(kind, rows=16, keys=4096)
     got = filled_store(k, v, "torch").attention(0, q, ints([4096]), None, None, backend).view(q.shape)
     assert relative_error(got, *references.active_attention(q, k, v)) < HARD_INPUTS[kind]
+
+
+@pytest.mark.parametrize("kind", HARD_INPUTS)
+def test_the_op_on_floats(kind):
+    q, k, v = hard_inputs(kind, rows=16, keys=2000)
+    error = relative_error(ops.int8_attention(q, k, v), *references.active_attention(q, k, v))
+    assert 1e-3 < error < 1.1 * HARD_INPUTS[kind]
+
+
+def test_a_cache_that_is_written_later(on_hopper, backend):
+    if backend == "triton":
+        on_hopper()
+    q, k, v = (strided(randn(2, n, 2, 32)) for n in (5, 40, 40))
+    cache = ops.Int8KV(k[:, :30], v[:, :30], 40, backend=backend)
+    slots = ints([[*range(30, 40), -1, 40]] * 2)
+    cache.write(*(torch.cat([x[:, 30:], 9 * x[:, :2]], 1) for x in (k, v)), slots)
+    for kv_len in (None, 33, 0, ints([40, 7])):
+        got = ops.int8_cached_attention(q, cache, kv_len, softmax_scale=-0.1, backend=backend)
+        assert relative_error(got, *references.active_attention(q, k, v, kv_len, softmax_scale=-0.1)) < ERROR
+    assert cache.saturation() < 0.01 and not ops.int8_attention(q, k[:, :0], v[:, :0]).any()
+    for call, message in [
+        (lambda: ops.Int8KV(k, v).write(k, v, slots), "with a capacity"),
+        (lambda: ops.Int8KV(k, v, 39), "capacity must be at least 40"),
+        (lambda: ops.int8_cached_attention(q[:1], cache), "q must be .B=2"),
+        (lambda: ops.int8_cached_attention(q, cache, 41), "kv_len must be in"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="needs a device without the kernel")
+def test_the_kernel_by_name_runs_or_raises():
+    with pytest.raises(RuntimeError, match="backend='triton' cannot run: it needs a Hopper card"):
+        ops.int8_attention(*randn(3, 1, 4, 1, 32), backend="triton")
 
 
 def test_the_kernel_rounds_as_the_definition_does(on_hopper):

@@ -10,8 +10,14 @@ from specforce.bench import kernel_cases
 from specforce.bench.cases import WRITTEN
 from specforce.ops.backends import IMPLEMENTATIONS
 
-CASES = {case.op: case for case in reversed(kernel_cases("small")) if case.id.endswith(("/100", "/11"))}
-ON_BACKENDS = [(op, name) for op, case in CASES.items() for name in case.backends if name in ("torch", "triton")]
+SMALL = [case for case in reversed(kernel_cases("small")) if case.id.endswith(("/100", "/11"))]
+CASES = {case.op: case for case in SMALL if case.op in ops.__all__}
+ON_BACKENDS = [
+    (op, name)
+    for op, case in CASES.items()
+    for name in case.backends
+    if name == "torch" or (name == "triton" and "int8" not in op)  # which has no kernel for the interpreter
+]
 
 
 class Calls(TorchDispatchMode):
@@ -44,6 +50,8 @@ def test_opcheck_and_fullgraph(unpoisoned, op, backend):
     with Calls() as seen:
         case.run(case.inputs(DEVICE), backend)
     ((operator, args),) = seen.calls
+    if op == "int8_cached_attention":
+        args = (*args[:2], args[2].view(torch.uint8), *args[3:])  # opcheck cannot compare e4m3
     if backend == "triton":  # the compiler sees only an operator's schema and its fake, whichever backend runs
         torch.library.opcheck(operator, args, test_utils=("test_schema", "test_faketensor"))
         return
@@ -68,6 +76,22 @@ def test_opcheck_of_the_engines_own_operators(unpoisoned, backend):
         assert set(torch.library.opcheck(getattr(torch.ops.specforce, name).default, args).values()) == {"SUCCESS"}
 
 
+def test_new_thresholds_counts_and_sigmas_compile_nothing(unpoisoned):
+    def step(scores, x, draft, flow, level, count):
+        ops.draft_update(x, draft, flow, ints([[0, 2]]), level, euler=True, next_sigma=level / 2)
+        return ops.commit(scores, scores > -9, level).count, ops.commit_top_k(scores, scores > -9, count).count
+
+    for wrap in (lambda x: x, lambda x: torch.tensor(x, device=DEVICE)):
+        torch.compiler.reset()
+        compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+        for count in range(2, 6):  # Python's numbers become dynamic at their second value
+            arguments = randn(1, 1, 3, 4), *(randn(1, n, 4) for n in (3, 3, 2))
+            copies = [x.clone() for x in arguments]
+            with torch.compiler.set_stance("fail_on_recompile" if count > 3 else "default"):
+                got = compiled(*arguments, wrap(count / 16), wrap(count))
+            torch.testing.assert_close((got, *arguments), (step(*copies, count / 16, count), *copies))
+
+
 def test_inductor_keeps_the_cache_write_for_any_row_count(unpoisoned):
     def layer(q, k, v, k_cache, v_cache, slots, positions, kv_len):
         q = ops.qk_rope_kv_write(q, k, v, k_cache, v_cache, slots, *ops.rope_angles(positions, 32))
@@ -83,7 +107,7 @@ def test_inductor_keeps_the_cache_write_for_any_row_count(unpoisoned):
         assert all(map(torch.equal, caches, copies))
 
 
-@pytest.mark.parametrize("op", sorted(set(CASES) - {"commit", "rope_angles", "spec_verify"}))
+@pytest.mark.parametrize("op", sorted(set(CASES) - {"commit", "commit_top_k", "rope_angles", "spec_verify"}))
 def test_a_backward_pass_raises(op):
     inputs = CASES[op].inputs(DEVICE)
     source = inputs[{"draft_update": "flow", "project_heads": "matrices"}.get(op, next(iter(inputs)))]
@@ -116,7 +140,7 @@ def test_each_bad_argument_is_refused_before_any_work(op, fault):
         ("varlen_attention", "cu_seqlens_q", "type"),
     }
     for name in tensors:
-        if (op, name, fault) in harmless or (len(tensors) == 1 and fault in ("device", "batch")):
+        if (op, name, fault) in harmless or (len(inputs.keys() - {"head_dim"}) == 1 and fault in ("device", "batch")):
             assert CASES[op].run({**inputs, name: FAULTS[fault](inputs[name])})
             continue
         if (op, name, fault) == ("varlen_attention", "q", "batch"):

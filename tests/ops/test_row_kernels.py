@@ -174,3 +174,28 @@ def test_padding_never_reaches_the_last_row(tail, dtype):
     assert torch.equal(out.double(), *references.scatter_rows(rows, index, x))
     assert ops.gather_rows(x, index[:, :0]).shape == (3, 0, *tail)
     assert not ops.gather_rows(x[:, :0], index).any()
+
+
+@pytest.mark.parametrize("per_head", [False, True])
+@pytest.mark.parametrize("kv_heads", [1, 2, 6])
+def test_the_fused_write_with_grouped_heads_and_a_cache_index(backend, kv_heads, per_head):
+    q, k, v = (randn(2, 3, heads, 12) for heads in (6, kv_heads, kv_heads))
+    caches, angles = randn(2, 4, 7, kv_heads, 12), randn(2, 3, 6)
+    given = {"q": q, "k": k, "v": v, "slots": ints([[6, -1, 0], [2, 7, 3]]), "cos": angles.cos(), "sin": angles.sin()}
+    given |= {"q_weight": randn(12 if per_head else 72), "k_weight": randn(12 if per_head else 12 * kv_heads)}
+    want_q, *written = references.qk_rope_kv_write(**given, k_cache=caches[0, [3, 1]], v_cache=caches[1, [3, 1]])
+    want = caches.double()
+    want[:, [3, 1]] = torch.stack(written)
+    given |= {"k_cache": caches[0], "v_cache": caches[1], "backend": backend}
+    assert_near(ops.qk_rope_kv_write(**given, cache_index=[3, 1]), want_q)
+    assert_near(caches, want)
+    with pytest.raises(ValueError, match="cache_index must be in"):
+        ops.qk_rope_kv_write(**given, cache_index=[4, 1])
+
+
+def test_a_sigma_for_each_video(backend):
+    x, draft, noise = randn(3, 2, 5, 4).unbind()
+    flow, index, sigmas = randn(2, 2, 4), ints([[4, 1], [0, -1]]), ints([0.9, 0.5], torch.float64)
+    want = references.draft_update(x, draft, flow, index, sigmas[:, None, None], noise, 0.25)
+    ops.draft_update(x, draft, flow, index, sigmas, noise=noise, next_sigma=sigmas[1] / 2, backend=backend)
+    assert_near(torch.stack([x, draft]), torch.stack(want))

@@ -223,22 +223,27 @@ def extended_call(rows, D, dtype=torch.bfloat16):
     ops.varlen_attention(q, cache, cache, offsets, lengths, return_lse=True, cache_index=lengths, backend="triton")
 
 
-def hopper(driver):
+def hopper(driver, key_ranges=None):
     """The launches whose loops are gated, at the shapes of the 1.3B model."""
     q, cache, lengths = empty(1, 4680, 12, 128), empty(1, 18720, 12, 128), empty(1, dtype=torch.int32)
     for driver.label in ("triton", "hopper"):
-        ops.active_attention(q, cache, cache, lengths, backend=driver.label)
+        ops.active_attention(q, cache, cache, lengths, key_ranges=key_ranges, backend=driver.label)
     driver.label = "int8"
-    int8_layer(1, 4680, 12, 128, torch.bfloat16)
+    int8_layer(1, 4680, 12, 128, torch.bfloat16, key_ranges)
 
 
-def int8_layer(B, N, H, D, dtype):
+def ranged(driver):
+    """The same with key ranges."""
+    hopper(driver, empty(1, 12, 12, 2, dtype=torch.int32))
+
+
+def int8_layer(B, N, H, D, dtype, key_ranges=None):
     """A layer's write and attention on an 8-bit cache."""
     cache = Int8Store(1, (B, 18720, H, D), dtype, torch.device("meta"))
     lengths, angles = empty(B, dtype=torch.int32), empty(1, N, D // 2, dtype=torch.float32)
     qkv, places = empty(1, N, 3, H, D, dtype=dtype).unbind(2), (empty(1, N, dtype=torch.int64), angles, angles)
     q = cache.store(0, qkv, places, (*empty(2, H * D, dtype=dtype), 1e-6), "triton", empty(B, dtype=torch.int64))
-    cache.attention(0, q, lengths, lengths if B > 1 else None, None, "triton")
+    cache.attention(0, q, lengths, lengths if B > 1 else None, None, "triton", key_ranges)
 
 
 def hopper_corners(driver):
@@ -331,7 +336,6 @@ if __name__ == "__main__":
     allocator = object()
     triton.set_allocator(allocator)
     with torch.inference_mode(), RunLaunchers():
-        jobs = engine, largest, corners, extended, extended_corners, hopper, hopper_corners, warm, warm_every_way
-        {job.__name__: job for job in jobs}[sys.argv[1]](stand_in)
+        globals()[sys.argv[1]](stand_in)
     assert _allocation._allocator.get() is allocator
     print(json.dumps({"triton": triton.__version__, "variants": stand_in.variants, "events": stand_in.events}))

@@ -5,6 +5,7 @@ The producer runs first and then each consumer, so no race can show. tests/execu
 
 import ast
 import importlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +18,9 @@ from torch import Tensor
 
 from specforce.ops.attention import builtin
 
-MODULES = ["specforce.triton_kernels.attention.hopper"]
+MODULES = [
+    f"specforce.triton_kernels.{name}" for name in ("common", "attention.merge", "attention.ranges", "attention.hopper")
+]
 
 
 @dataclass
@@ -80,9 +83,12 @@ def language(job: int) -> dict[str, Any]:
         return SimpleNamespace(index=slots.__getitem__, shape=shape, dtype=dtype)
 
     def copy(cache: SimpleNamespace, corner: Sequence[int], barrier: Barrier, tile: Tensor) -> None:
-        rows, columns = (start + torch.arange(n) for start, n in zip(corner, tile.shape, strict=True))
-        inside = ((rows >= 0) & (rows < cache.shape[0]))[:, None] & (columns < cache.shape[1])
-        barrier.copies.append((tile, (cache.base + rows[:, None] * cache.strides[0] + columns).load(inside)))
+        places = torch.meshgrid(
+            *(start + torch.arange(n) for start, n in zip(corner, tile.shape, strict=True)), indexing="ij"
+        )
+        inside = torch.stack([(x >= 0) & (x < size) for x, size in zip(places, cache.shape, strict=True)]).all(0)
+        offsets = sum(x * stride for x, stride in zip(places, cache.strides, strict=True))
+        barrier.copies.append((tile, (cache.base + offsets).load(inside)))
 
     def mma(a: Tensor, b: Tensor, acc: Tensor, *, is_async: bool, use_acc: bool = True) -> Tensor:
         return a.float() @ b.float() + (acc if use_acc else 0)
@@ -96,12 +102,13 @@ def language(job: int) -> dict[str, Any]:
     def describe(base: Pointer, shape: Any, strides: Any, block: Sequence[int], layout: None) -> SimpleNamespace:
         assert min(shape) > 0, "an empty descriptor"
         assert (base.offsets | strides[0]) * base.memory.itemsize % 16 == 0, "a descriptor off 16-byte bounds"
-        block_type = SimpleNamespace(nbytes=block[0] * block[1] * base.memory.itemsize)
+        block_type = SimpleNamespace(nbytes=math.prod(block) * base.memory.itemsize, shape=block)
         return SimpleNamespace(base=base, shape=shape, strides=strides, block_type=block_type)
 
     gl = SimpleNamespace(
         **{name: getattr(torch, name) for name in ("float32", "int8", "int32", "int64", "reshape", "permute")},
         **{name: getattr(torch, name) for name in ("where", "exp2", "log2", "sum", "abs", "floor")},
+        uint32=torch.uint8,  # torch compares no wider unsigned numbers, and a tile's columns fit
         float8e4nv=torch.float8_e4m3fn,
         **dict.fromkeys(("NVMMADistributedLayout", "DotOperandLayout", "SliceLayout", "BlockedLayout"), ignore),
         NVMMASharedLayout=SimpleNamespace(get_default_for=ignore),
@@ -125,6 +132,7 @@ def language(job: int) -> dict[str, Any]:
     )
     return {
         "gl": gl,
+        "tl": gl,
         "sync_warps": ignore,
         "tma": SimpleNamespace(make_tensor_descriptor=describe),
         "load_tile": copy,

@@ -2,6 +2,7 @@
 
 import torch
 
+from specforce import ops
 from support import DEVICE
 
 HARD_INPUTS = {  # and the error that 8 bits may have on each
@@ -50,3 +51,13 @@ def poison_outside(ranges, kv_len, *caches):
     is_read = ((ranges[..., :1] <= slots) & (slots < ranges[..., 1:])).any(2) & (slots < kv_len[:, None, None])
     for cache in caches:
         cache.masked_fill_(~is_read.mT[..., None], torch.nan)
+
+
+def filled_store(k, v, backend):
+    """With the engine's scales."""
+    return ops.Int8KV(k, v, k.shape[1], backend=backend)
+
+
+def int8_call(q, k, v, backend):
+    cache = filled_store(k, v, backend)
+    return lambda: ops.int8_cached_attention(q, cache, backend=backend)

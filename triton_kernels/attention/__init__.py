@@ -2,6 +2,7 @@
 
 plain.py    the Triton kernel, for every card
 plan.py     how rows, heads and splits of the keys become programs; `jobs.py` is its host side
+ranges.py   turns key ranges into lists of blocks
 merge.py    joins the results of the splits
 hopper.py   the warp-specialised Gluon kernel for sm_90
 """

@@ -19,9 +19,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from ..common import LOG2_E
+from ..common import LOG2_E, find_cache
 from .jobs import launch_jobs
+from .merge import store_lse
 from .plan import HOPPER_KEYS, HOPPER_ROWS, MAX_SPLITS, HopperTiles, Tiles
+from .ranges import count_parts, find_part, open_list, read_block
 
 KEYS = gl.constexpr(HOPPER_KEYS)
 load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # its name in Triton 3.6
@@ -41,13 +43,36 @@ def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 
 @gluon.jit
-def open_ring(ptr, rows, columns, stride, ROWS: gl.constexpr, COLUMNS: gl.constexpr, STAGES: gl.constexpr):
-    """A descriptor of a matrix, which reads zeros outside it, and a ring for its tiles [ROWS, COLUMNS]."""
+def open_ring(ptr, shape, strides, BOX: gl.constexpr, STAGES: gl.constexpr):
+    """A descriptor, which reads zeros outside its shape, and a ring for its tiles, which are BOX as a matrix."""
     dtype: gl.constexpr = ptr.dtype.element_ty
-    layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, COLUMNS], dtype)
-    matrix = tma.make_tensor_descriptor(ptr, [rows, columns], [stride, 1], [ROWS, COLUMNS], layout)
-    tiles = gl.allocate_shared_memory(dtype, [STAGES, ROWS, COLUMNS], layout)
+    matrix = tma.make_tensor_descriptor(ptr, shape, strides, BOX, gl.NVMMASharedLayout.get_default_for(BOX, dtype))
+    layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([BOX[-2], BOX[-1]], dtype)
+    tiles = gl.allocate_shared_memory(dtype, [STAGES, BOX[-2], BOX[-1]], layout)
     return matrix, (tiles, new_barriers(STAGES, 1), new_barriers(STAGES, 2))
+
+
+@gluon.jit
+def open_cache(ptr, stride, kv_len, RANGED: gl.constexpr, D: gl.constexpr, STAGES: gl.constexpr):
+    """As in `plain.py`. An 8-bit cache holds no NaN, and its values are stored channel by channel."""
+    if ptr.dtype.element_ty == gl.float8e4nv:
+        return open_ring(ptr, [D, gl.cdiv(kv_len, 16) * 16], [stride[3], 1], [D, KEYS], STAGES)
+    elif RANGED and ptr.dtype.element_ty != gl.int8:
+        return open_ring(ptr, [kv_len, KEYS, D], [stride[1], stride[1], 1], [1, KEYS, D], STAGES)
+    else:
+        return open_ring(ptr, [kv_len, D], [stride[1], 1], [KEYS, D], STAGES)
+
+
+@gluon.jit
+def find_block(blocks, step, ring):
+    """The slot at which a step's tile starts, and the bounds of its keys. Without ranges, blocks run backwards."""
+    entry_ptr, splits, last, kv_len = blocks
+    if entry_ptr is None:
+        return last - step * KEYS, 0, kv_len
+    else:
+        begin, end = read_block(entry_ptr, step, splits)
+        top = (end + 15) & -16 if ring[0].dtype == gl.int8 or ring[0].dtype == gl.float8e4nv else end
+        return top - KEYS, begin, end
 
 
 @gluon.jit
@@ -57,16 +82,17 @@ def slot_and_parity(ring, step):
 
 
 @gluon.jit
-def fill(ring, matrix, step, last, TRANSPOSED: gl.constexpr):
+def fill(ring, matrix, step, blocks):
     tiles, landed, free = ring
+    start, begin, _ = find_block(blocks, step, ring)
     slot, parity = slot_and_parity(ring, step)
     mbarrier.wait(free.index(slot), parity ^ 1)  # a new barrier lets parity 1 through
     mbarrier.expect(landed.index(slot), matrix.block_type.nbytes)
-    start = last - step * KEYS
-    if TRANSPOSED:
-        load_tile(matrix, [0, start], landed.index(slot), tiles.index(slot))
+    tile = tiles.index(slot)
+    if len(matrix.block_type.shape) == 3:
+        load_tile(matrix, [begin, start - begin, 0], landed.index(slot), tile.reshape(matrix.block_type.shape))
     else:
-        load_tile(matrix, [start, 0], landed.index(slot), tiles.index(slot))
+        load_tile(matrix, [0, start] if tiles.dtype == gl.float8e4nv else [start, 0], landed.index(slot), tile)
 
 
 @gluon.jit
@@ -84,13 +110,13 @@ def release(ring, step):
 
 
 @gluon.jit
-def produce(k_matrix, v_matrix, k_ring, v_ring, last, steps, V_TRANSPOSED: gl.constexpr):
-    """Copy the blocks from the key `last` backwards, in the order of their use: K runs one block ahead of V."""
-    fill(k_ring, k_matrix, 0, last, False)
+def produce(k_matrix, v_matrix, k_ring, v_ring, blocks, steps):
+    """Copy the blocks in the order of their use: K runs one block ahead of V."""
+    fill(k_ring, k_matrix, 0, blocks)
     for step in range(1, steps):
-        fill(k_ring, k_matrix, step, last, False)
-        fill(v_ring, v_matrix, step - 1, last, V_TRANSPOSED)
-    fill(v_ring, v_matrix, steps - 1, last, V_TRANSPOSED)
+        fill(k_ring, k_matrix, step, blocks)
+        fill(v_ring, v_matrix, step - 1, blocks)
+    fill(v_ring, v_matrix, steps - 1, blocks)
 
 
 @gluon.jit
@@ -118,7 +144,7 @@ def load_queries(tile, source, place, by_row: gl.constexpr, ME: gl.constexpr, NE
         wide = q.to(gl.float32) * gl.load(k_scale_ptr + columns)[None, :]  # q carries the keys' scales
         unit = gl.maximum(gl.max(gl.abs(wide), 1), 1e-30) / 127
         tile.store(gl.floor(wide / unit[:, None] + 0.5).to(gl.int8))
-        scales = gl.convert_layout(unit * scale, by_row)
+        scales = gl.convert_layout(gl.maximum(unit * scale, 1e-37), by_row)
     else:
         tile.store(q)
         scales = gl.zeros([ROWS], gl.float32, by_row) + scale
@@ -158,7 +184,7 @@ def await_output(pv, p):
 @gluon.jit
 def store_rows(out, lse, target, place, by_column: gl.constexpr, ME: gl.constexpr):
     """Write a consumer's rows: to the output if the keys are not split, and else for the merge."""
-    out_ptr, row_stride, column_stride, partial_ptr, lse_ptr, job, splits = target
+    out_ptr, row_stride, column_stride, partial_ptr, lse_ptr, job, splits, out_lse = target
     first, count, index_ptr = place
     D: gl.constexpr = out.shape[1]
     within = ME * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, by_column))
@@ -167,6 +193,8 @@ def store_rows(out, lse, target, place, by_column: gl.constexpr, ME: gl.constexp
         rows, exists = find_rows(within, first, count, index_ptr)
         pointers = out_ptr + rows[:, None] * row_stride + columns.to(gl.int64) * column_stride
         gl.store(pointers, out.to(out_ptr.dtype.element_ty), exists[:, None])
+        if out_lse[0] is not None:
+            store_lse(out_lse[0], out_lse[1], out_lse[2], out_lse[3], rows, lse, exists)
     else:
         mine = job * 2 * ROWS + within
         gl.store(partial_ptr + mine[:, None] * D + columns, out, (within < count)[:, None])
@@ -182,13 +210,27 @@ def store_nothing(target, place, D: gl.constexpr):
         store_rows(gl.zeros([ROWS, D], gl.float32, by_column), lse, target, place, by_column, half)
 
 
+@gluon.jit
+def mask_edge(x, columns, blocks, step, k_ring):
+    start, begin, end = find_block(blocks, step, k_ring)
+    if blocks[0] is None:
+        live = columns < end - start
+    elif k_ring[0].dtype == gl.int8:
+        # Bits 1 and 2 of a column are its thread's. Apart from them it is a constant, and needs no register.
+        live = ((columns & ~6) + ((columns & 6) + start - begin)).to(gl.uint32) < (end - begin).to(gl.uint32)
+    else:
+        live = columns >= begin - start
+    return gl.where(live, x, float("-inf"))
+
+
 # fmt: off
 @gluon.jit
 def consume(
     q_tiles, k_ring, v_ring, turns, source, target, place, span, v_scale_ptr,
     ME: gl.constexpr, TURNS: gl.constexpr, NEGATE: gl.constexpr,
 ):
-    last, steps, kv_len, bias = span
+    blocks, edges, steps, kv_len, bias = span
+    RANGED: gl.constexpr = blocks[0] is not None
     D: gl.constexpr = q_tiles.shape[2]
     EIGHT_BIT: gl.constexpr = q_tiles.dtype == gl.int8
     DEPTH: gl.constexpr = 32 if EIGHT_BIT else 16  # of one wgmma
@@ -200,16 +242,16 @@ def consume(
     q = q_tiles.index(ME)
     scale = load_queries(q, source, place, gl.SliceLayout(1, by_key), ME, NEGATE)
 
-    # Blocks run backwards, so only the first can hold the end of the keys: the loop needs neither mask nor bias.
+    # Only the first block can hold the last key, so no loop needs the bias; and only edges of ranges need a mask.
     # An accumulator that is not read must still be defined, and not as zeros, which Triton drops: ptxas would
     # reserve its registers from the kernel's start, and spill.
     ones = gl.full([ROWS, KEYS], 1, PRODUCT, by_key)
     qk = hopper.warpgroup_mma(q, acquire(k_ring, 0).permute((1, 0)), ones, use_acc=False, is_async=True)
     qk = hopper.warpgroup_mma_wait(0, deps=[qk]).to(gl.float32)  # [ROWS, KEYS]
     release(k_ring, 0)
-    keys = last + gl.arange(0, KEYS, gl.SliceLayout(0, by_key))[None, :]
-    logits = qk * scale[:, None] + gl.where(keys == kv_len - 1, bias, 0.0)
-    logits = gl.where(keys < kv_len, logits, float("-inf"))
+    columns = gl.arange(0, KEYS, gl.SliceLayout(0, by_key))[None, :]
+    logits = qk * scale[:, None] + gl.where(columns == kv_len - 1 - find_block(blocks, 0, k_ring)[0], bias, 0.0)
+    logits = mask_edge(logits, columns, blocks, 0, k_ring)
     row_max = gl.maximum(gl.max(logits, 1) - SHIFT, -1e38)  # finite, so that a split without weight gives 0 and not NaN
     p = gl.exp2(logits - row_max[:, None])  # [ROWS, KEYS]
     row_sum = gl.sum(p, 1)
@@ -217,38 +259,41 @@ def consume(
     pv = gl.full([ROWS, D], 1, gl.float32, by_column)
     owed = gl.full([ROWS], 1, gl.float32, by_row)
 
-    for step in range(1, steps):
-        # Narrowed here: values narrower than a register would be unpacked and repacked around the loop.
-        narrow_p = narrow_weights(p, v_ring[0].dtype, by_column)
-        k = acquire(k_ring, step)  # [KEYS, D]
-        if TURNS:
-            mbarrier.wait(turns.index(ME), (step & 1) ^ ME)  # consumer 0 goes first
-        spent = gl.cast(p, PRODUCT, bitcast=True)
-        pending = hopper.warpgroup_mma(q, k.permute((1, 0)), spent, use_acc=False, is_async=True)
-        v = acquire_values(v_ring, step - 1)  # [KEYS, D]
-        pv = hopper.warpgroup_mma(narrow_p, v, pv if EIGHT_BIT else acc, use_acc=not EIGHT_BIT, is_async=True)
-        if TURNS:
-            mbarrier.arrive(turns.index(1 - ME))
-        qk = hopper.warpgroup_mma_wait(1, deps=[pending]).to(gl.float32)
-        release(k_ring, step)
+    for WHOLE in gl.static_range(0 if RANGED else 1, 2):
+        for step in range(edges if WHOLE else 1, steps if WHOLE else edges):
+            # Narrowed here: values narrower than a register would be unpacked and repacked around the loop.
+            narrow_p = narrow_weights(p, v_ring[0].dtype, by_column)
+            k = acquire(k_ring, step)  # [KEYS, D]
+            if TURNS:
+                mbarrier.wait(turns.index(ME), (step & 1) ^ ME)  # consumer 0 goes first
+            spent = gl.cast(p, PRODUCT, bitcast=True)
+            pending = hopper.warpgroup_mma(q, k.permute((1, 0)), spent, use_acc=False, is_async=True)
+            v = acquire_values(v_ring, step - 1)  # [KEYS, D]
+            pv = hopper.warpgroup_mma(narrow_p, v, pv if EIGHT_BIT else acc, use_acc=not EIGHT_BIT, is_async=True)
+            if TURNS:
+                mbarrier.arrive(turns.index(1 - ME))
+            qk = hopper.warpgroup_mma_wait(1, deps=[pending]).to(gl.float32)
+            release(k_ring, step)
+            if not WHOLE:
+                qk = mask_edge(qk, columns, blocks, step, k_ring)
 
-        block_max = gl.max(qk, 1) * scale - SHIFT
-        lowest = gl.where(row_sum < DROP_FACTOR, row_max - MAX_DROP, row_max) if EIGHT_BIT else row_max
-        new_max = gl.maximum(lowest, block_max)
-        p = gl.exp2(qk * scale[:, None] - new_max[:, None])
-        rescale = gl.exp2(row_max - new_max)
-        row_sum = row_sum * rescale + gl.sum(p, 1)
-        row_max = new_max
+            block_max = gl.max(qk, 1) * scale - SHIFT
+            lowest = gl.where(row_sum < DROP_FACTOR, row_max - MAX_DROP, row_max) if EIGHT_BIT else row_max
+            new_max = gl.maximum(lowest, block_max)
+            p = gl.exp2(qk * scale[:, None] - new_max[:, None])
+            rescale = gl.exp2(row_max - new_max)
+            row_sum = row_sum * rescale + gl.sum(p, 1)
+            row_max = new_max
 
-        acquire(v_ring, step - 1)  # passes at once; without its branch, ptxas moves the next wait above the softmax
-        pv = await_output(pv, narrow_p)
-        release(v_ring, step - 1)
-        by_rows = gl.convert_layout(rescale, by_row, assert_trivial=True)
-        if EIGHT_BIT:  # rescaled a step late, so that this and the sum are one instruction
-            acc = acc * owed[:, None] + pv
-            owed = by_rows
-        else:
-            acc = pv * by_rows[:, None]
+            acquire(v_ring, step - 1)  # passes at once; without its branch, ptxas lifts the next wait over the softmax
+            pv = await_output(pv, narrow_p)
+            release(v_ring, step - 1)
+            by_rows = gl.convert_layout(rescale, by_row, assert_trivial=True)
+            if EIGHT_BIT:  # rescaled a step late, so that this and the sum are one instruction
+                acc = acc * owed[:, None] + pv
+                owed = by_rows
+            else:
+                acc = pv * by_rows[:, None]
 
     narrow_p = narrow_weights(p, v_ring[0].dtype, by_column)
     v = acquire_values(v_ring, steps - 1)
@@ -311,47 +356,47 @@ def find_tile(tile, q_len_ptr, N, PACKED: gl.constexpr, BM: gl.constexpr):
     return video.to(gl.int64), first, count
 
 
-@gluon.jit(do_not_specialize=["B", "N", "S", "H", "lanes", "capacity", "caches"])
+@gluon.jit(do_not_specialize=["B", "N", "S", "H", "lanes", "capacity", "caches", "room"])
 def hopper_attention_kernel(
-    q_ptr, q_stride, k_ptr, k_stride, v_ptr, v_stride, bias_ptr, cache_index_ptr, caches, scale,
+    q_ptr, q_stride, k_ptr, k_stride, v_ptr, v_stride, bias_ptr, cache_index_ptr, caches, lists_ptr, room, scale,
     out_ptr, out_stride, q_len_ptr, kv_len_ptr, index_ptr, partial_ptr, lse_ptr, out_lse_ptr, out_lse_stride,
-    B, N, S, H, lanes, capacity, k_scale_ptr, v_scale_ptr,
+    parts_ptr, B, N, S, H, lanes, capacity, k_scale_ptr, v_scale_ptr,
     PACKED: gl.constexpr, NEGATE: gl.constexpr, GROUP: gl.constexpr, STAGES: gl.constexpr, TURNS: gl.constexpr,
     D: gl.constexpr, BD: gl.constexpr, BM: gl.constexpr, BN: gl.constexpr, VIDEOS: gl.constexpr, OVERHEAD: gl.constexpr,
 ):
     tiles, splits = plan(q_len_ptr, kv_len_ptr, B, N, S, H, lanes, capacity, BM, BN, OVERHEAD)
     job = gl.program_id(0)
-    if job >= tiles * splits * H:
+    if job >= tiles * count_parts(parts_ptr, H, splits):
         return
 
-    split = job // tiles % splits
-    head = (job // (tiles * splits)).to(gl.int64)
+    head, split, splits = find_part(parts_ptr, job // tiles, H, splits)
     video, first, count = find_tile(job % tiles, q_len_ptr, N, PACKED, BM)
     if index_ptr is not None:
         index_ptr += video * N
     place = (first, count, index_ptr)
     out_ptr += video * out_stride[0] + head * out_stride[2]
-    target = (out_ptr, out_stride[1], out_stride[3], partial_ptr, lse_ptr, job, splits)
+    out_lse = (out_lse_ptr, out_lse_stride, video, head)
+    target = (out_ptr, out_stride[1], out_stride[3], partial_ptr, lse_ptr, job, splits, out_lse)
 
-    kv_len = read_length(kv_len_ptr, video, S)
-    blocks = gl.cdiv(kv_len, KEYS)
-    begin = blocks * split // splits
-    end = blocks * (split + 1) // splits
-    if begin == end:  # a descriptor cannot be empty
+    cache_row, kv_len = find_cache(cache_index_ptr, caches, video, read_length(kv_len_ptr, video, S))
+    if lists_ptr is None:
+        end = gl.cdiv(kv_len, KEYS) * (split + 1) // splits
+        steps = end - gl.cdiv(kv_len, KEYS) * split // splits
+        blocks = (None, None, (end - 1) * KEYS, kv_len)
+    else:
+        entry_ptr, edges, steps = open_list(lists_ptr + (video * H + head) * 2 * room, split, splits)
+        blocks = (entry_ptr, splits, None, None)
+    if steps == 0:  # a descriptor cannot be empty
         store_nothing(target, place, D)
         return
 
-    # The descriptors end at kv_len, past which the cache may hold NaN.
-    EIGHT_BIT: gl.constexpr = k_scale_ptr is not None
-    k_ptr += video * k_stride[0] + head * k_stride[2]
-    v_ptr += video * v_stride[0] + head * v_stride[2]
-    k_matrix, k_ring = open_ring(k_ptr, kv_len, D, k_stride[1], KEYS, D, STAGES)
-    if EIGHT_BIT:
-        v_matrix, v_ring = open_ring(v_ptr, D, gl.cdiv(kv_len, 16) * 16, v_stride[3], D, KEYS, STAGES)
+    k_ptr += cache_row * k_stride[0] + head // GROUP * k_stride[2]
+    v_ptr += cache_row * v_stride[0] + head // GROUP * v_stride[2]
+    k_matrix, k_ring = open_cache(k_ptr, k_stride, kv_len, lists_ptr is not None, D, STAGES)
+    v_matrix, v_ring = open_cache(v_ptr, v_stride, kv_len, lists_ptr is not None, D, STAGES)
+    if k_scale_ptr is not None:
         k_scale_ptr += (video * H + head) * D
         v_scale_ptr += (video * H + head) * D
-    else:
-        v_matrix, v_ring = open_ring(v_ptr, kv_len, D, v_stride[1], KEYS, D, STAGES)
 
     q_layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, D], k_ptr.dtype.element_ty)
     q_tiles = gl.allocate_shared_memory(k_ptr.dtype.element_ty, [2, ROWS, D], q_layout)
@@ -360,13 +405,12 @@ def hopper_attention_kernel(
     bias = 0.0
     if bias_ptr is not None:
         bias = gl.load(bias_ptr + video) * LOG2_E
-    last = (end - 1) * KEYS
-    span = (last, end - begin, kv_len, bias)
+    span = (blocks, 1 if lists_ptr is None else gl.maximum(edges, 1), steps, kv_len, bias)
     gl.warp_specialize(
         [
             (consume, (q_tiles, k_ring, v_ring, turns, source, target, place, span, v_scale_ptr, 0, TURNS, NEGATE)),
             (consume, (q_tiles, k_ring, v_ring, turns, source, target, place, span, v_scale_ptr, 1, TURNS, NEGATE)),
-            (produce, (k_matrix, v_matrix, k_ring, v_ring, last, end - begin, EIGHT_BIT)),
+            (produce, (k_matrix, v_matrix, k_ring, v_ring, blocks, steps)),
         ],
         [4, 1],  # the warps and the registers of the partitions after the first
         [240, 24],

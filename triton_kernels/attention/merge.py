@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..common import LOG2_E, at, loop, my_rows, row_launch, store, strides
 from .plan import find_rows, plan, read_lengths
+from .ranges import head_parts
 
 MERGE_ROWS = tl.constexpr(16)
 EMPTY_MAX = tl.constexpr(-1e38)  # of a row without keys. It is finite, so that such a split gives 0 and not NaN
@@ -45,17 +46,20 @@ def merge_step(part, lse, row_max, row_sum, acc):
 @triton.jit(do_not_specialize=["B", "N", "S", "H", "lanes", "capacity"])
 def attention_merge_kernel(
     out_ptr, out_stride, q_len_ptr, kv_len_ptr, index_ptr, partial_ptr, lse_ptr, out_lse_ptr, out_lse_stride,
-    B, N, S, H, lanes, capacity,
+    parts_ptr, B, N, S, H, lanes, capacity,
     PACKED: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, VIDEOS: tl.constexpr,
     OVERHEAD: tl.constexpr,
 ):
     q_lens = read_lengths(q_len_ptr, N, B, VIDEOS)
     tiles, splits = plan(q_lens, read_lengths(kv_len_ptr, S, B, VIDEOS), H, lanes, capacity, BM, BN, OVERHEAD)
-    if (splits == 1) | (tl.program_id(0) >= tiles * H):
+    if tl.program_id(0) >= tiles * H:
         return
-
     tile = tl.program_id(0) % tiles
     head = tl.program_id(0) // tiles
+    first, splits = head_parts(parts_ptr, head, splits)
+    if splits == 1:
+        return
+
     within = tl.program_id(1) * MERGE_ROWS + tl.arange(0, MERGE_ROWS)[:, None]
     video, rows, exists = find_rows(tile, within, q_lens, index_ptr, N, PACKED, BM, VIDEOS)
     columns = tl.arange(0, BD)[None, :]
@@ -65,7 +69,7 @@ def attention_merge_kernel(
     row_sum = tl.zeros((MERGE_ROWS, 1), tl.float32)
     acc = tl.zeros((MERGE_ROWS, BD), tl.float32)
     for split in loop(0, splits, num_stages=4):
-        theirs = ((head * splits + split) * tiles + tile) * BM + within
+        theirs = ((first + split) * tiles + tile) * BM + within
         part = tl.load(partial_ptr + theirs * D + columns, inside, 0.0)  # [MERGE_ROWS, BD]
         row_max, row_sum, acc = merge_step(part, tl.load(lse_ptr + theirs, exists, 0.0), row_max, row_sum, acc)
     store(at(out_ptr, out_stride, video, rows, head) + columns.to(tl.int64) * out_stride[3], acc / row_sum, inside)

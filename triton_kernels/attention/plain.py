@@ -11,6 +11,7 @@ from ..common import IN_INTERPRETER, LOG2_E, at, dot, find_cache, loop, narrow, 
 from .jobs import launch_jobs
 from .merge import EMPTY_MAX, in_head, store_lse
 from .plan import find_rows, pick, pick_tiles, plan, read_lengths
+from .ranges import count_parts, find_part, open_list, read_block
 
 
 @triton.jit
@@ -31,50 +32,57 @@ def in_eights(stride):
 # fmt: off
 @triton.jit
 def open_cache(
-    ptr, stride, video, head, kv_len, TMA: tl.constexpr, BN: tl.constexpr, D: tl.constexpr, BD: tl.constexpr,
+    ptr, stride, kv_len, TMA: tl.constexpr, RANGED: tl.constexpr, BN: tl.constexpr, D: tl.constexpr, BD: tl.constexpr,
 ):
-    """What `load_keys` reads one head of one video through."""
-    ptr += video * stride[0] + head * stride[2]
-    if TMA:  # reads zeros past kv_len and past D, where the cache may hold NaN
-        return tl.make_tensor_descriptor(ptr, [tl.maximum(kv_len, 1), D], [stride[1], 1], [BN, BD])
-    else:
+    """What `load_keys` reads one head of one video through. TMA reads zeros where the cache may hold NaN."""
+    if not TMA:
         return ptr
+    elif RANGED:  # a window of BN slots from each slot: a tile that begins before its window has zeros there
+        return tl.make_tensor_descriptor(ptr, [tl.maximum(kv_len, 1), BN, D], [stride[1], stride[1], 1], [1, BN, BD])
+    else:
+        return tl.make_tensor_descriptor(ptr, [tl.maximum(kv_len, 1), D], [stride[1], 1], [BN, BD])
 
 
 @triton.jit
-def load_keys(
-    cache, stride, start, kv_len,
-    TMA: tl.constexpr, LAST: tl.constexpr, BN: tl.constexpr, D: tl.constexpr, BD: tl.constexpr,
-):
+def load_keys(cache, stride, corner, live, TMA: tl.constexpr, BN: tl.constexpr, D: tl.constexpr, BD: tl.constexpr):
+    """The tile [BN, BD] at (slot, 0), or at (window, offset, 0). `live` [BN] is None if all its keys are."""
     if TMA:
-        return cache.load([start, 0])
+        return cache.load(corner).reshape(BN, BD)
     else:
-        keys = tl.arange(0, BN)[:, None]
         columns = tl.arange(0, BD)[None, :]
-        within = keys.to(tl.int64) * stride[1] + columns.to(tl.int64) * stride[3]
-        pointers = cache + tl.cast(start, tl.int64) * stride[1] + within
-        if LAST:
-            return tl.load(pointers, in_head(keys < kv_len - start, D, BD), 0.0)
+        within = tl.arange(0, BN)[:, None].to(tl.int64) * stride[1] + columns.to(tl.int64) * stride[3]
+        pointers = cache + tl.cast(corner[0] + corner[1], tl.int64) * stride[1] + within
+        if live is not None:
+            return tl.load(pointers, in_head(live[:, None], D, BD), 0.0)
         elif D < BD:
             return tl.load(pointers, columns < D, 0.0)
         else:
             return tl.load(pointers)
-# fmt: on
 
 
 @triton.jit
-def accumulate(p, new_max, v, row_max, row_sum, acc):
+def attend(source, state, corner, live, bias, TMA: tl.constexpr, BN: tl.constexpr, D: tl.constexpr, BD: tl.constexpr):
     """One step of the online softmax, in base 2."""
+    q, k_cache, k_stride, v_cache, v_stride, scale = source
+    row_max, row_sum, acc = state
+    qk = dot(q, load_keys(k_cache, k_stride, corner, live, TMA, BN, D, BD).T, None)  # [BM, BN]
+    if bias is not None:
+        qk = qk * scale + bias[None, :]
+        scale = 1.0
+    if live is not None:
+        qk = tl.where(live[None, :], qk, float("-inf"))
+    new_max = tl.maximum(row_max, tl.max(qk, 1) * scale)
+    p = tl.exp2(qk * scale - new_max[:, None])  # [BM, BN]
+    v = load_keys(v_cache, v_stride, corner, live, TMA, BN, D, BD)  # [BN, BD]
     rescale = tl.exp2(row_max - new_max)  # [BM]
-    return row_sum * rescale + tl.sum(p, 1), dot(narrow(p, v.dtype), v, acc * rescale[:, None])
+    return new_max, row_sum * rescale + tl.sum(p, 1), dot(narrow(p, v.dtype), v, acc * rescale[:, None])
 
 
-# fmt: off
-@triton.jit(do_not_specialize=["B", "N", "S", "H", "lanes", "capacity", "caches"])
+@triton.jit(do_not_specialize=["B", "N", "S", "H", "lanes", "capacity", "caches", "room"])
 def attention_kernel(
-    q_ptr, q_stride, k_ptr, k_stride, v_ptr, v_stride, bias_ptr, cache_index_ptr, caches, scale,
+    q_ptr, q_stride, k_ptr, k_stride, v_ptr, v_stride, bias_ptr, cache_index_ptr, caches, lists_ptr, room, scale,
     out_ptr, out_stride, q_len_ptr, kv_len_ptr, index_ptr, partial_ptr, lse_ptr, out_lse_ptr, out_lse_stride,
-    B, N, S, H, lanes, capacity,
+    parts_ptr, B, N, S, H, lanes, capacity,
     PACKED: tl.constexpr, TMA: tl.constexpr, NEGATE: tl.constexpr, GROUP: tl.constexpr, EIGHTS: tl.constexpr,
     D: tl.constexpr, BD: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, VIDEOS: tl.constexpr, OVERHEAD: tl.constexpr,
 ):
@@ -89,13 +97,12 @@ def attention_kernel(
     tiles = uniform(tiles)
     splits = uniform(splits)
     job = tl.program_id(0)
-    if job >= tiles * splits * H:
+    if job >= tiles * count_parts(parts_ptr, H, splits):
         return
 
     # Tiles vary fastest, so programs that run together read the same keys and share them in L2.
     tile = job % tiles
-    split = job // tiles % splits
-    head = (job // (tiles * splits)).to(tl.int64)
+    head, split, splits = find_part(parts_ptr, job // tiles, H, splits)
     video, rows, exists = find_rows(tile, tl.arange(0, BM), q_lens, index_ptr, N, PACKED, BM, VIDEOS)
     cache_row, kv_len = find_cache(cache_index_ptr, caches, video, pick(kv_lens, video, VIDEOS))
     kv_len = uniform(kv_len)
@@ -104,34 +111,41 @@ def attention_kernel(
     q = tl.load(at(q_ptr, q_stride, video, rows[:, None], head) + columns * q_stride[3], inside, 0.0)  # [BM, BD]
     if NEGATE:  # the running maximum needs a positive scale
         q = narrow(-q.to(tl.float32), q.dtype)
-    k_cache = open_cache(k_ptr, k_stride, cache_row, head // GROUP, kv_len, TMA, BN, D, BD)
-    v_cache = open_cache(v_ptr, v_stride, cache_row, head // GROUP, kv_len, TMA, BN, D, BD)
+    k_ptr += cache_row * k_stride[0] + head // GROUP * k_stride[2]
+    v_ptr += cache_row * v_stride[0] + head // GROUP * v_stride[2]
+    k_cache = open_cache(k_ptr, k_stride, kv_len, TMA, lists_ptr is not None, BN, D, BD)
+    v_cache = open_cache(v_ptr, v_stride, kv_len, TMA, lists_ptr is not None, BN, D, BD)
+    source = (q, k_cache, k_stride, v_cache, v_stride, scale)
+    state = (tl.full((BM,), EMPTY_MAX, tl.float32), tl.zeros((BM,), tl.float32), tl.zeros((BM, BD), tl.float32))
 
-    share = tl.cdiv(kv_len, BN * splits) * BN
-    begin = split * share
-    last = (tl.cdiv(kv_len, BN) - 1) * BN  # the only block that needs a mask or the bias, so it stays out of the loop
-    row_max = tl.full((BM,), EMPTY_MAX, tl.float32)
-    row_sum = tl.zeros((BM,), tl.float32)
-    acc = tl.zeros((BM, BD), tl.float32)
-    for start in loop(begin, tl.minimum(begin + share, last), BN):
-        qk = dot(q, load_keys(k_cache, k_stride, start, kv_len, TMA, False, BN, D, BD).T, None)  # [BM, BN]
-        new_max = tl.maximum(row_max, tl.max(qk, 1) * scale)
-        p = tl.exp2(qk * scale - new_max[:, None])  # [BM, BN]
-        v = load_keys(v_cache, v_stride, start, kv_len, TMA, False, BN, D, BD)  # [BN, BD]
-        row_sum, acc = accumulate(p, new_max, v, row_max, row_sum, acc)
-        row_max = new_max
+    if lists_ptr is None:
+        share = tl.cdiv(kv_len, BN * splits) * BN
+        begin = split * share
+        last = (tl.cdiv(kv_len, BN) - 1) * BN  # the only block that needs a mask or the bias stays out of the loop
+        for start in loop(begin, tl.minimum(begin + share, last), BN):
+            state = attend(source, state, (start, 0), None, None, TMA, BN, D, BD)
+        if (begin <= last) & (last < begin + share):
+            keys = last + tl.arange(0, BN)
+            bias = None if bias_ptr is None else tl.where(keys == kv_len - 1, tl.load(bias_ptr + video) * LOG2_E, 0.0)
+            state = attend(source, state, (last, 0), keys < kv_len, bias, TMA, BN, D, BD)
+    else:
+        entry_ptr, edges, steps = open_list(lists_ptr + (video * H + head) * 2 * room, split, splits)
+        for step in loop(0, uniform(edges)):
+            begin, end = read_block(entry_ptr, step, splits)
+            keys = tl.arange(0, BN)
+            is_last = keys == kv_len - 1 - (end - BN)
+            bias = None if bias_ptr is None else tl.where(is_last, tl.load(bias_ptr + video) * LOG2_E, 0.0)
+            gap = BN - (end - begin)
+            state = attend(source, state, (begin, -gap, 0), keys >= gap, bias, TMA, BN, D, BD)
+        # Read a step ahead: Triton would otherwise spend one of its stages on this load, and not on the keys.
+        stride = uniform(2 * splits)
+        stop = uniform(steps * stride)
+        start = tl.load(entry_ptr + edges * stride, edges < steps, 0)
+        for following in loop(uniform(edges * stride) + stride, stop + stride, stride):
+            state = attend(source, state, (start, 0, 0), None, None, TMA, BN, D, BD)
+            start = tl.load(entry_ptr + following, following < stop, 0)
 
-    if (begin <= last) & (last < begin + share):
-        logits = dot(q, load_keys(k_cache, k_stride, last, kv_len, TMA, True, BN, D, BD).T, None) * scale  # [BM, BN]
-        keys = last + tl.arange(0, BN)[None, :]
-        if bias_ptr is not None:
-            logits += tl.where(keys == kv_len - 1, tl.load(bias_ptr + video) * LOG2_E, 0.0)
-        logits = tl.where(keys < kv_len, logits, float("-inf"))
-        new_max = tl.maximum(row_max, tl.max(logits, 1))
-        v = load_keys(v_cache, v_stride, last, kv_len, TMA, True, BN, D, BD)
-        row_sum, acc = accumulate(tl.exp2(logits - new_max[:, None]), new_max, v, row_max, row_sum, acc)
-        row_max = new_max
-
+    row_max, row_sum, acc = state
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)
     acc *= (1.0 / row_sum)[:, None]
     if splits == 1:

@@ -110,11 +110,16 @@ def plan(q_lens, kv_lens, H, lanes, capacity, BM: tl.constexpr, BN: tl.constexpr
     """The launch's count of row tiles, and `best_splits` for it within the capacity."""
     tiles = tl.sum(tl.cdiv(q_lens, BM))
     splits = 1 + tl.arange(0, MAX_SPLITS)
-    jobs = tiles * H * splits
-    job = tl.cdiv(tl.max(kv_lens), BN * splits) * BN + OVERHEAD
-    time = tl.cdiv(jobs, lanes).to(tl.int64) * job + tl.where(splits > 1, OVERHEAD, 0)
+    return tiles, quickest(tiles * H * splits, tl.cdiv(tl.max(kv_lens), BN * splits) * BN, lanes, capacity, OVERHEAD)
+
+
+@triton.jit
+def quickest(jobs, keys, lanes, capacity, OVERHEAD: tl.constexpr):
+    """Of 1 to MAX_SPLITS splits, which make so many `jobs` of so many `keys`."""
+    splits = 1 + tl.arange(0, MAX_SPLITS)
+    time = tl.cdiv(jobs, lanes).to(tl.int64) * (keys + OVERHEAD) + tl.where(splits > 1, OVERHEAD, 0)
     ranked = tl.where((jobs <= capacity) | (splits == 1), time * MAX_SPLITS + splits - 1, 1 << 62)
-    return tiles, (tl.min(ranked) % MAX_SPLITS).to(tl.int32) + 1
+    return (tl.min(ranked) % MAX_SPLITS).to(tl.int32) + 1
 
 
 # fmt: off

@@ -115,9 +115,7 @@ def _launch(launcher: Callable[..., None], call: AttentionCall, out: Tensor | No
         out = q.new_zeros(q.shape) if leaves_rows else q.new_empty(q.shape)
     rows = {"q_len": call.q_len, "index": call.row_index, "packed": call.packed, "lse": call.lse}
     keys = {"kv_len": call.kv_len, "last_key_bias": call.last_key_bias, "cache_index": call.cache_index}
-    if call.key_ranges is not None:
-        keys["key_ranges"] = call.key_ranges
-    launcher(q, call.k, call.v, out, call.scale, **rows, **keys, tiles=tiles)
+    launcher(q, call.k, call.v, out, call.scale, **rows, **keys, key_ranges=call.key_ranges, tiles=tiles)
     return out
 
 

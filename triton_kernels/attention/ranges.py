@@ -1,0 +1,116 @@
+"""Key ranges: a small launch lists each head's blocks of keys, and shares out the splits by the heads' totals.
+
+A range is cut into blocks from its end, and a block is listed as its slots [begin, end). An edge is one that needs a
+mask or the bias. A head's list holds its edges before EDGES and its whole blocks from there on, so the kernels' main
+loops stay as they are. Entry 0 has the list's own bounds, and the block of the last key comes first.
+
+A part is one split of one head. `parts` holds each head's first part, the count of all, and then each part's head.
+"""
+
+import triton
+import triton.language as tl
+
+from ..common import find_cache, loop
+from .plan import MAX_SPLITS, pick, quickest, read_lengths
+
+RANGES = tl.constexpr(16)
+EDGES = tl.constexpr(1 + 2 * RANGES.value)
+
+
+@triton.jit
+def count_parts(parts_ptr, H, splits):
+    return H * splits if parts_ptr is None else tl.load(parts_ptr + H)
+
+
+@triton.jit
+def head_parts(parts_ptr, head, splits):
+    """A head's first part, and its splits. Without ranges, every head has `splits`."""
+    if parts_ptr is None:
+        return head * splits, splits
+    else:
+        first = tl.load(parts_ptr + head)
+        return first, tl.load(parts_ptr + head + 1) - first
+
+
+@triton.jit
+def find_part(parts_ptr, part, H, splits):
+    """A part's head, which split of that it is, and of how many."""
+    head = part // splits if parts_ptr is None else tl.load(parts_ptr + H + 1 + part)
+    first, splits = head_parts(parts_ptr, head, splits)
+    return head.to(tl.int64), part - first, splits
+
+
+@triton.jit
+def open_list(list_ptr, split, splits):
+    """Splits take turns at a head's list. This one's first entry, and its counts of edges and of all blocks."""
+    first = tl.load(list_ptr) + split
+    round_up = splits - 1 - first
+    return list_ptr + 2 * first, (round_up + EDGES) // splits, (round_up + tl.load(list_ptr + 1)) // splits
+
+
+@triton.jit
+def read_block(entry_ptr, step, splits):
+    entry_ptr += 2 * splits * step
+    return tl.load(entry_ptr), tl.load(entry_ptr + 1)
+
+
+@triton.jit
+def cut_ranges(source, video, heads, kv_len, BN: tl.constexpr, ALIGN: tl.constexpr):
+    """Each [heads, RANGES]: the starts and stops, where the last tiles end, and the counts of blocks."""
+    ranges_ptr, stride, R, H = source
+    numbers = tl.arange(0, RANGES)[None, :]
+    pointers = ranges_ptr + video.to(tl.int64) * stride[0] + heads * stride[1] + numbers * stride[2]
+    exists = (heads < H) & (numbers < R)
+    starts = tl.minimum(tl.maximum(tl.load(pointers, exists, 0), 0), kv_len).to(tl.int32)
+    stops = tl.minimum(tl.maximum(tl.load(pointers + stride[3], exists, 0), 0), kv_len).to(tl.int32)
+    tops = tl.cdiv(stops, ALIGN) * ALIGN
+    return starts, stops, tops, tl.where(starts < stops, tl.cdiv(tops - starts, BN), 0)
+
+
+# fmt: off
+@triton.jit(do_not_specialize=["R", "room", "caches", "B", "N", "S", "H", "lanes", "capacity"])
+def list_blocks_kernel(
+    ranges_ptr, ranges_stride, R, lists_ptr, room, parts_ptr, q_len_ptr, kv_len_ptr, cache_index_ptr, caches,
+    B, N, S, H, lanes, capacity, ALIGN: tl.constexpr, HEADS: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, VIDEOS: tl.constexpr, OVERHEAD: tl.constexpr,
+):
+    source = (ranges_ptr, ranges_stride, R, H)
+    kv_lens = read_lengths(kv_len_ptr, S, B, VIDEOS)
+    if tl.program_id(0) == B * H:  # the last program gives each head splits of about one size
+        heads = tl.arange(0, HEADS)[:, None]
+        blocks = tl.zeros((HEADS, 1), tl.int32)
+        for b in loop(0, B):
+            own = cut_ranges(source, tl.cast(b, tl.int32), heads, pick(kv_lens, b, VIDEOS), BN, ALIGN)[3]
+            blocks = tl.maximum(blocks, tl.sum(own, 1, keep_dims=True))
+        blocks = tl.where(heads < H, tl.maximum(blocks, 1), 0)
+        numbers = tl.arange(0, MAX_SPLITS)
+        shares = tl.cdiv(tl.max(blocks), 1 + numbers)
+        jobs = tl.sum(tl.cdiv(read_lengths(q_len_ptr, N, B, VIDEOS), BM)) * tl.sum(tl.cdiv(blocks, shares[None, :]), 0)
+        splits = tl.cdiv(blocks, tl.cdiv(tl.max(blocks), quickest(jobs, shares * BN, lanes, capacity, OVERHEAD)))
+        firsts = tl.cumsum(splits, 0) - splits
+        tl.store(parts_ptr + heads, firsts, heads <= H)
+        tl.store(parts_ptr + H + 1 + firsts + numbers[None, :], heads, numbers[None, :] < splits)
+        return
+
+    video = tl.program_id(0) // H
+    _, kv_len = find_cache(cache_index_ptr, caches, video, pick(kv_lens, video, VIDEOS))
+    head = tl.zeros((1, 1), tl.int32) + tl.program_id(0) % H
+    starts, stops, tops, counts = cut_ranges(source, video, head, kv_len, BN, ALIGN)
+    list_ptr = lists_ptr + tl.program_id(0).to(tl.int64) * 2 * room
+    first = tl.full((), EDGES, tl.int32)
+    stop = first
+    for done in loop(0, tl.sum(counts), 64):
+        later = tl.cumsum(counts, 1) - 1 - (done + tl.arange(0, 64)[:, None])  # blocks of each range after this one
+        is_mine = (later >= 0) & (later < counts)
+        begins = tl.sum(tl.where(is_mine, tl.maximum(tops - later * BN - BN, starts), 0), 1)
+        ends = tl.sum(tl.where(is_mine, tl.minimum(tops - later * BN, stops), 0), 1)
+        wholes = ((ends - begins == BN) & (ends < kv_len)).to(tl.int32)
+        edges = (ends > 0).to(tl.int32) - wholes
+        places = tl.where(edges == 1, first - tl.cumsum(edges, 0), stop + tl.cumsum(wholes, 0) - 1)
+        fits = (ends > 0) & (places < room)  # only ranges that overlap can run out of room
+        tl.store(list_ptr + 2 * places, begins, fits)
+        tl.store(list_ptr + 2 * places + 1, ends, fits)
+        first -= tl.sum(edges)
+        stop += tl.sum(wholes)
+    tl.store(list_ptr, first)
+    tl.store(list_ptr + 1, tl.minimum(stop, room))
