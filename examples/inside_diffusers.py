@@ -1,10 +1,13 @@
 """Token-wise commitment in someone else's model: diffusers' Wan transformer, with nothing of ours but `ops`.
 
 python examples/inside_diffusers.py
+
+All that changes from step to step is in tensors. So for each count of rows, `torch.compile(fullgraph=True)` compiles
+`CausalWan.step` once, and one CUDA graph serves it.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,24 +26,31 @@ class Placement(NamedTuple):
     slots: Tensor  # in the KV cache
     cos: Tensor
     sin: Tensor
-    kv_len: int
+    kv_len: Tensor
 
 
 class Segment(NamedTuple):
     """The rows of a pass that share a timestep and a window."""
 
     x: Tensor
-    sigma: float
+    sigma: Tensor
     placement: Placement
     count: Tensor  # of each video's rows; the rest are padding
 
 
-def gather(x: Tensor, sigma: float, placement: Placement, index: Tensor, count: Tensor) -> Segment:
+def gather(x: Tensor, sigma: Tensor, placement: Placement, index: Tensor, count: Tensor) -> Segment:
     """The tokens `index` of a chunk, of which each video has `count`."""
     slots = ops.gather_rows(placement.slots, index, fill=-1)  # padding writes nothing
     cos = ops.gather_rows(placement.cos, index)
     sin = ops.gather_rows(placement.sin, index)
     return Segment(ops.gather_rows(x, index), sigma, Placement(slots, cos, sin, placement.kv_len), count)
+
+
+class Chunk(NamedTuple):
+    x: Tensor  # [B, N, 4C], the next step's input
+    draft: Tensor
+    scores: Tensor
+    placement: Placement
 
 
 class CausalWan:
@@ -52,14 +62,21 @@ class CausalWan:
         self.prompt = F.pad(prompt, (0, 0, 0, 512 - prompt.shape[1]))
         self.caches = prompt.new_empty((len(model.blocks), 2, len(prompt), slots, *self.heads))
 
+    def step(self, chunk: Chunk, rows: ops.Commit, levels: Tensor, noise: Tensor, *waiting: Segment) -> ops.Commit:
+        """Update these rows of the chunk in place, and return the next step's."""
+        sigma, next_sigma, threshold = levels.unbind()
+        flow = self.flow(*waiting, gather(chunk.x, sigma, chunk.placement, rows.index, rows.count))
+        ops.draft_update(chunk.x, chunk.draft, flow, rows.index, sigma, noise=noise, next_sigma=next_sigma)
+        return ops.commit(chunk.scores, rows.active, threshold, smooth=False)
+
     def flow(self, *segments: Segment) -> Tensor:
         """One pass, whose matmuls all its segments share. It returns the last segment's flow."""
         model = self.model
         x = torch.cat([segment.x for segment in segments], 1)
         rows = [segment.x.shape[1] for segment in segments]
-        timesteps = x.new_tensor([1000 * segment.sigma for segment in segments])
+        timesteps = 1000 * torch.stack([segment.sigma for segment in segments])
         time, shared, text, _ = model.condition_embedder(timesteps, self.prompt)
-        shared = shared.repeat_interleave(torch.tensor(rows, device=x.device), 0).unflatten(1, (6, -1))
+        shared = torch.cat([shared[i].expand(n, -1) for i, n in enumerate(rows)]).unflatten(1, (6, -1))
         x = F.linear(x, model.patch_embedding.weight.flatten(1), model.patch_embedding.bias)
         for block, cache in zip(model.blocks, self.caches, strict=True):
             shift1, scale1, gate1, shift2, scale2, gate2 = (block.scale_shift_table + shared).unbind(1)
@@ -95,10 +112,13 @@ def sample(
     sink: int = 3,
     size: int = 12,
     merge: bool = True,
+    bucket: int = 1,
+    wrap: Callable[[Callable], Callable] = lambda step: step,
 ) -> Tensor:
     """Latents from noise [4, B, C, F, H, W]. `depths` [B, F, H/2, W/2] stand in for a verifier's scores.
 
     With `merge`, a chunk's clean pass waits for the next chunk's first step, and they run as one.
+    Row counts are rounded up to a multiple of `bucket`, and `wrap` may compile or capture the step.
     """
     B, frames, rows, columns = depths.shape
     device = noise.device
@@ -106,6 +126,8 @@ def sample(
     waiting: list[Segment] = []
     noise = F.pixel_unshuffle(noise.transpose(2, 3), 2).movedim(3, -1)  # [4, B, F, rows, columns, 4C]
     wan = CausalWan(model, prompt, size * rows * columns)
+    step = wrap(wan.step)
+    levels = noise.new_tensor([SIGMAS, (*SIGMAS[1:], 0), (1, 2, 3, 4)]).T.contiguous()
     for start in range(0, frames, chunk):
         end = start + chunk
         grid = list(itertools.product(range(start, end), range(rows), range(columns)))
@@ -114,25 +136,23 @@ def sample(
         ring_frame = torch.where(frame < sink, frame, sink + (frame - sink) % (size - sink))
         slots = (ring_frame * rows + row) * columns + column
         cos, sin = ops.rope_angles(positions, wan.heads[1])
-        placement = Placement(slots, cos, sin, kv_len=min(end, size) * rows * columns)
-        scores = depths[:, start:end].float()
+        placement = Placement(slots, cos, sin, kv_len=slots.new_full((B,), min(end, size) * rows * columns))
+        scores = depths[:, start:end].float().contiguous()
 
         fresh = noise[:, :, start:end].flatten(2, 4)
-        x = fresh[0].clone()
         draft = torch.empty_like(fresh[0])
+        state = Chunk(fresh[0].clone(), draft, scores, placement)
         all_tokens = ops.commit(scores, torch.ones_like(scores, dtype=torch.bool), 0, smooth=False)
         remaining = all_tokens
-        for step, sigma in enumerate(SIGMAS, 1):
+        for number in range(4):
             most = int(remaining.count.max())  # the step's one read from the device
             if most == 0:
                 break
-            index = remaining.index[:, :most]
-            flow = wan.flow(*waiting, gather(x, sigma, placement, index, remaining.count))
+            index = remaining.index[:, : -(-most // bucket) * bucket]
+            following = fresh[min(number + 1, 3)]  # the last step's has no weight
+            remaining = step(state, remaining._replace(index=index), levels[number], following, *waiting)
             waiting = []
-            renoising = {"noise": fresh[step], "next_sigma": SIGMAS[step]} if step < 4 else {}
-            ops.draft_update(x, draft, flow, index, sigma, **renoising)
-            remaining = ops.commit(scores, remaining.active, step, smooth=False)
-        clean = Segment(draft, 0, placement, all_tokens.count)
+        clean = Segment(draft, noise.new_zeros(()), placement, all_tokens.count)
         if merge:
             waiting = [clean]
         else:

@@ -47,8 +47,9 @@ def test_every_public_op_is_registered_and_has_a_case():
 @pytest.mark.parametrize("op, backend", ON_BACKENDS)
 def test_opcheck_and_fullgraph(unpoisoned, op, backend):
     case = CASES[op]
+    inputs = case.inputs(DEVICE)
     with Calls() as seen:
-        case.run(case.inputs(DEVICE), backend)
+        case.run(inputs, backend)
     ((operator, args),) = seen.calls
     if op == "int8_cached_attention":
         args = (*args[:2], args[2].view(torch.uint8), *args[3:])  # opcheck cannot compare e4m3
@@ -149,7 +150,9 @@ def test_each_bad_argument_is_refused_before_any_work(op, fault):
             CASES[op].run({**inputs, name: FAULTS[fault](inputs[name])})
         assert not seen.calls and "got" in str(error.value)
         # Sizes are learnt from the first arguments, so a fault in one of those shows in the next.
-        assert name in str(error.value) or (fault in ("batch", "rank") and name in (*tensors[:2], "k_cache", "out"))
+        assert name in str(error.value) or (
+            fault in ("batch", "rank") and name in (*tensors[:2], "q", "k_cache", "out")
+        )
 
 
 OUTS = {"active_attention": "out", "masked_attention": "out", "varlen_attention": "out", "scatter_rows": "out"}
