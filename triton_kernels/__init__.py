@@ -12,3 +12,4 @@ from .norm import residual_norm, residual_norm_fp8, rms_norm
 from .prope import project_heads, prope_kv_write
 from .spec_verify import spec_verify
 from .target import INTERPRETED
+from .vae import clamp_pixels, norm_silu

@@ -20,7 +20,7 @@ from ..pipeline import Pipeline
 from ..pipeline.decoding import decoded
 from ..pipeline.writing import video_writer
 from ..utils.checks import VIDEO, need
-from ..utils.codec_output import PendingFrames
+from ..utils.codec_output import to_frames
 from . import timing
 from .cases import relative_error
 from .runs import Run
@@ -66,7 +66,7 @@ class EndToEnd:
         with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng([]):
             torch.manual_seed(0)
             need("diffusers", VIDEO).AutoencoderKLWan().save_pretrained(Path(folder) / "vae")
-            return WanVae(Path(folder), self.device, self.dtype)
+            return WanVae.load(Path(folder), self.device, self.dtype)
 
     def measure(self, run: Run) -> tuple[dict[str, Any], list[float]]:
         """The figures of a run whose generator has been timed, and its clips' errors against the stages alone."""
@@ -127,7 +127,7 @@ class EndToEnd:
         for latents in (latents.to(device) for latents in run.latents):
             took, (pixels, state) = timing.timed(device, self.codec.decode, latents, state)
             seconds["decoding"] += took
-            took, frames = timing.timed(device, lambda x, z: PendingFrames(x, z, "the decoder").wait(), pixels, latents)
+            took, frames = timing.timed(device, lambda x: to_frames(x).cpu(), pixels)
             seconds["copying"] += took
             pieces.append(frames)
         if importlib.util.find_spec("av"):

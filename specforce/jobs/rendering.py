@@ -13,7 +13,7 @@ import torch
 
 from ..engine import Request
 from ..generation import Stream, collect
-from ..models.wan.vae import WanVae
+from ..models.wan.decoder import WanDecoder
 from ..pipeline.decoding import DecodingTime, decoded
 from ..pipeline.policies import Policy
 from ..pipeline.writing import LABEL, Write, check_video_output, enlargement, side_by_side, video_writer
@@ -162,7 +162,7 @@ class Renderer:
         try:
             yield
         finally:  # an endless video ends by Ctrl-C
-            if decoding.seconds > tally.seconds and isinstance(self.pipe.codec, WanVae) and not self._has_told:
+            if decoding.seconds > tally.seconds and isinstance(self.pipe.codec, WanDecoder) and not self._has_told:
                 self._has_told = True
                 times = f"decoding took longer than generating ({decoding.seconds:.1f} s against {tally.seconds:.1f} s)"
                 warnings.warn(f"{times}; --decoder tiny is much faster, with a softer picture", stacklevel=1)

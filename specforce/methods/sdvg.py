@@ -116,7 +116,7 @@ class SDVG(Method):
                 state.decoded = state.with_draft
             else:
                 _, state.decoded = state.decoded.advance(codec, kept)
-        frames, state.with_draft = state.decoded.frames(codec, latents)
+        frames, state.with_draft = state.decoded.frames(codec, latents, again=True)
         state.draft = latents
         return frames.wait()
 

@@ -18,6 +18,10 @@ from .units import WAN, Units
 
 PROMPT_ROWS = 63  # of a benchmark's prompt: with the collapsed padding, 64 text keys
 Shapes = dict[str, list[int]]  # of a checkpoint's tensors, by name
+SCENES = (  # example prompts for a model whose picture and motion come from an image and a camera path
+    "A quiet place in clear daylight, seen by a camera that moves smoothly.",
+    "The same place on a windy day, with clouds, leaves and people in motion.",
+)
 TextEncoder = Callable[[Sequence[str]], Tensor]
 
 
@@ -80,7 +84,7 @@ class Preset:
     verifier: TrainingFree = TrainingFree()  # noqa: RUF009 (it is frozen)
     epsilon: float = 0.24  # for the learned head and the oracle
     head_ratio: float = 1  # the head's later thresholds over its first
-    calibrated: bool = False  # else the thresholds are the paper's
+    calibrated: bool = False  # else the thresholds are the paper's, and a pipeline's default is a plan
     polynomial: tuple[float, float] | None = None  # TeaCache's, where the study of the caching methods fitted one
     prompts: tuple[str, ...] = ()  # examples, which the commands take by default
     quality: str | None = None  # module:function that scores frames against their prompt, for `eval` and SDVG

@@ -18,6 +18,7 @@ from .linear import quantise_rows, residual_norm_fp8, scaled_linear  # noqa: F40
 from .norm import residual_norm, rms_norm
 from .prope import project_heads, prope_kv_write
 from .rows import gather_rows, scatter_rows
+from .vae import clamp_pixels, norm_silu
 from .verify import spec_verify
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Int8KV",
     "active_attention",
     "attention_choice",
+    "clamp_pixels",
     "commit",
     "commit_top_k",
     "draft_scores",
@@ -36,6 +38,7 @@ __all__ = [
     "kv_write",
     "masked_attention",
     "merge_attention",
+    "norm_silu",
     "project_heads",
     "prope_kv_write",
     "qk_rope_kv_write",

@@ -59,6 +59,7 @@ class StreamFiles:
         # Under other settings it can go on, if the user says so.
         settings = {"schedule": request.config.schedule, "method": method, "keep_sink": request.config.keep_sink}
         settings |= {} if request.config.clean_pass else {"clean_pass": False}
+        settings |= {"context": repr(request.config.context)} if request.config.context else {}
         described = describe("", {**settings, "the noise's device": model.device.type})
         self.settings = {name: value for name, value in described.items() if isinstance(value, str)}
 
@@ -164,12 +165,15 @@ class StreamFiles:
                 raise ValueError(f"{path} is damaged: {name} must be {wanted[name].dtype}; got {x.dtype}")
         return tensors
 
+    def _codec_name(self) -> str:
+        return getattr(self.codec, "state_name", type(self.codec).__name__)
+
     def _decoder_entry(self, decoded: DecodedSoFar, tensors: dict[str, Tensor]) -> dict[str, Any]:
         state = flatten_state(decoded.state, tensors)
-        return {"codec": type(self.codec).__name__, "stride": decoded.stride, "size": decoded.size, "state": state}
+        return {"codec": self._codec_name(), "stride": decoded.stride, "size": decoded.size, "state": state}
 
     def _decoded(self, path: Path, file: Any, entry: dict[str, Any], start: int) -> DecodedSoFar:
-        codec = type(self.codec).__name__
+        codec = self._codec_name()
         if entry.get("codec") != codec:
             had = entry.get("codec", "no decoder")
             raise ValueError(f"{path} lacks the state of this pipeline's decoder, {codec}: its engine had {had}")

@@ -1,6 +1,6 @@
 """Calling any codec's `decode`, checking what it returns, and bringing the frames to the host."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,19 +12,19 @@ WAN_STRIDE = 4
 class PendingFrames:
     """Frames on their way to the host. Whether the pixels were finite travels with them, so one wait serves both."""
 
-    def __init__(self, pixels: Tensor, latents: Tensor, origin: str) -> None:
+    def __init__(self, frames: Tensor, finite: Tensor, latents: Tensor, origin: str) -> None:
         self._origin = origin
         self._latents = latents  # held until the wait, or the allocator could give their memory to another stream
-        self._frames = to_frames(pixels).to("cpu", non_blocking=True)
-        self._finite = pixels.isfinite().all().to("cpu", non_blocking=True)
-        cards = {x.device for x in (pixels, latents) if x.is_cuda}
+        self._frames = frames.to("cpu", non_blocking=True)
+        self._finite = finite.to("cpu", non_blocking=True)
+        cards = {x.device for x in (frames, latents) if x.is_cuda}
         self._copies = [torch.cuda.current_stream(card).record_event() for card in cards]
 
     def wait(self) -> Tensor:
         """uint8 [B, T, H, W, 3] on the CPU."""
         for copy in self._copies:
             copy.synchronize()
-        if not self._finite:
+        if not self._finite.all():
             cause = "finite latents" if self._latents.isfinite().all() else "latents that were not finite either"
             raise FloatingPointError(f"{self._origin} must return finite pixels; got NaN or infinity from {cause}")
         return self._frames.clone() if self._copies else self._frames  # out of pinned memory
@@ -32,7 +32,7 @@ class PendingFrames:
 
 @dataclass(frozen=True)
 class DecodedSoFar:
-    """How far a codec has come in one video. It never changes, so a caller may go on from it more than once.
+    """How far a codec has come in one video.
 
     A codec chooses its own picture size and its own number of frames for a latent frame, as a preview or an upscaler
     does. It must keep to both throughout the video, whose first latent frame gives one frame.
@@ -52,14 +52,20 @@ class DecodedSoFar:
             raise ValueError(f"{origin} must return (pixels, state); got {_describe(returned)}")
         pixels, state = returned
         self._check_shape(origin, pixels, len(latents))
-        stride = self._checked_stride(origin, pixels.shape[2], latents.shape[2])
-        decoded = self.latent_frames + latents.shape[2]
-        return pixels, replace(self, state=state, latent_frames=decoded, stride=stride, size=tuple(pixels.shape[3:]))
+        return pixels, self._after(origin, pixels, latents, state)
 
-    def frames(self, codec: Any, latents: Tensor) -> tuple[PendingFrames, "DecodedSoFar"]:
-        """As `advance`, with the pixels sent to the host as frames."""
-        pixels, after = self.advance(codec, latents)
-        return PendingFrames(pixels, latents, _origin(codec)), after
+    def frames(self, codec: Any, latents: Tensor, again: bool = False) -> tuple[PendingFrames, "DecodedSoFar"]:
+        """As `advance`, with the pixels sent to the host as frames. It uses this progress up, unless `again`."""
+        if again or not hasattr(codec, "decode_frames"):
+            pixels, after = self.advance(codec, latents)
+            return PendingFrames(to_frames(pixels), pixels.isfinite().all(), latents, _origin(codec)), after
+        frames, finite, state = codec.decode_frames(latents, self.state)
+        after = self._after(_origin(codec), frames.movedim(4, 1), latents, state)
+        return PendingFrames(frames, finite, latents, _origin(codec)), after
+
+    def _after(self, origin: str, pixels: Tensor, latents: Tensor, state: Any) -> "DecodedSoFar":
+        stride = self._checked_stride(origin, pixels.shape[2], latents.shape[2])
+        return DecodedSoFar(state, self.latent_frames + latents.shape[2], stride, tuple(pixels.shape[3:]))
 
     def _check_shape(self, origin: str, pixels: object, batch: int) -> None:
         is_video = isinstance(pixels, Tensor) and pixels.is_floating_point() and pixels.ndim == 5

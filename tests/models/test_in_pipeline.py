@@ -13,6 +13,7 @@ from specforce.engine.config import Schedule, Window
 from specforce.models.families import PRESETS
 from specforce.models.wan.text import TextEncoder
 from specforce.models.wan.vae import WanVae
+from specforce.pipeline import WanDecoder
 
 CPU = torch.device("cpu")
 LAYER = "blocks.0.self_attn.v"
@@ -122,7 +123,7 @@ def test_wans_own_repository_equals_the_diffusers_folder(hub, tmp_path):
     theirs = Pipeline.from_pretrained("self-forcing", base=base)
     vae = AutoencoderKLWan(base_dim=4)
     vae.save_pretrained(tmp_path / "diffusers" / "vae")
-    theirs.codec = WanVae(tmp_path / "diffusers", CPU, torch.float32)
+    theirs.codec = WanDecoder.load(tmp_path / "diffusers", CPU, torch.float32)
     shutil.copytree(base / "tokenizer", tmp_path / "google" / "umt5-xxl")
     shutil.copy(next(hub.glob("*Wan-AI*/snapshots/*/*.pth")), tmp_path)
     tensors = {wan_vae_name(name): x for name, x in vae.state_dict().items()}
@@ -134,15 +135,15 @@ def test_wans_own_repository_equals_the_diffusers_folder(hub, tmp_path):
     del tensors["decoder.head.2.bias"]
     torch.save(tensors, tmp_path / "Wan2.1_VAE.pth")
     with pytest.raises(ValueError, match=r"Wan2\.1_VAE\.pth do not fit the model; missing: decoder\.conv_out\.bias"):
-        WanVae(tmp_path, CPU, torch.float32)
+        WanDecoder.load(tmp_path, CPU, torch.float32)
 
 
 def test_pictures_are_encoded_in_float32(hub):
     (base,) = hub.glob("*Wan-AI*Diffusers/snapshots/*")
     pixels = torch.rand(1, 3, 5, 16, 16) * 2 - 1
-    narrow = WanVae(base, CPU, torch.bfloat16)
+    narrow = WanVae.load(base, CPU, torch.bfloat16)
     latents, _ = narrow.encode(pixels, None)
-    assert torch.equal(latents, WanVae(base, CPU, torch.float32).encode(pixels, None)[0])
+    assert torch.equal(latents, WanVae.load(base, CPU, torch.float32).encode(pixels, None)[0])
     assert narrow.decode(latents, None)[0].dtype == torch.bfloat16
 
 

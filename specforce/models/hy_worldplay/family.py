@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...engine import check_size
 from ...utils.codec_output import to_pixels
-from ..family import Codec, Family, Parts, Preset, Shapes
+from ..family import SCENES, Codec, Family, Parts, Preset, Shapes
 from ..loading.sources import Weights
 from ..poses import check_covers
 from ..units import Units
@@ -31,6 +31,7 @@ WORLDPLAY = Preset(
     frames=32,
     units=HUNYUAN,
     patch=1,
+    prompts=SCENES,
     base="hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_i2v",
 )
 

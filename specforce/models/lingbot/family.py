@@ -16,7 +16,7 @@ from ...engine import Schedule, Window
 from ...ops.checks import check_shape, check_type
 from ...utils.codec_output import to_pixels
 from ...verifiers import TrainingFree
-from ..family import Codec, Parts, Shapes, Terms
+from ..family import SCENES, Codec, Parts, Shapes, Terms
 from ..loading.sources import Weights
 from ..poses import check_covers
 from ..units import WAN
@@ -40,6 +40,7 @@ LINGBOT = replace(
     config=WanConfig(in_dim=36, camera=True),
     window=Window(4, 6, 18),
     schedule=STEPS,
+    prompts=SCENES,
     size=(58, 104),
     frames=64,
     verifier=TrainingFree(0.375, 0.300),

@@ -16,16 +16,26 @@ from ..loading.sources import Weights
 from . import checkpoint
 from .benchmark import BENCHMARK
 from .checkpoint import checkpoint_views
+from .decoder import WanDecoder
 from .network import Wan, WanConfig
 from .text import PARTS, TextEncoder, find_part, has_part
 from .tiny_decoder import TinyDecoder, tiny_dtype
 from .vae import WanVae
+from .vae_weights import read_config, uncovered
 
 BASE = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 TEXT_ENCODER = ("Wan-AI/Wan2.1-T2V-1.3B", PARTS["text_encoder"])  # in bfloat16, and so half the size of the base's
 TINY_DECODER = ("lightx2v/Autoencoders", "taew2_1.safetensors")  # a copy; its author publishes on GitHub
 
-UNNAMED = Preset(base=BASE)
+PROMPTS = (  # from a still camera on a quiet scene to a whole picture in motion
+    "An old potter shapes a bowl on a slow wheel in a sunlit workshop. The camera does not move.",
+    "Steam rises from a cup of tea beside a rainy window at dusk, in close-up.",
+    "A red fox trots across a snowy clearing while the camera pans to follow it.",
+    "A drone flies fast and low along a rocky coast as waves break beneath it.",
+    "A handheld camera pushes through a crowded night market full of lanterns and smoke.",
+    "Two dancers spin across a ballroom, and the camera circles them.",
+)
+UNNAMED = Preset(prompts=PROMPTS, base=BASE)
 PUBLISHED = replace(UNNAMED, config=WanConfig(), entry="generator")
 LONGLIVE = replace(
     PUBLISHED, repo="Efficient-Large-Model/LongLive-1.3B", file="models/longlive_base.pt", lora="models/lora.pt"
@@ -86,7 +96,9 @@ class WanFamily(Family):
         return TextEncoder(tokenizer, weights, model.device, model.dtype, limit, parts.keep_text_encoder)
 
     def codec(self, parts: Parts) -> Codec:
-        return WanVae(parts.folder("vae"), parts.model.device, parts.model.dtype)
+        source = find_part(parts.folder("vae"), "vae")
+        kind = WanVae if uncovered(read_config(source)) else WanDecoder
+        return kind.load(source, parts.model.device, parts.model.dtype)
 
     def small_decoder(self, name: str | Path, device: torch.device, dtype: torch.dtype) -> TinyDecoder:
         file = fetch_file(*TINY_DECODER, "decoder") if name == "tiny" else name

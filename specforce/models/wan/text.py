@@ -44,17 +44,23 @@ def find_part(base: Path, name: str) -> Path:
     return base / (name if (base / name).is_dir() else PARTS[name])
 
 
-def load_vae(base: Path) -> Any:
+def vae_source(path: Path) -> Path:
+    """A VAE's folder or Wan's own file, given either or a base."""
+    is_base = path.is_dir() and (has_part(path, "vae") or not (path / "config.json").is_file())
+    return find_part(path, "vae") if is_base else path
+
+
+def load_vae(file: Path) -> Any:
     """An AutoencoderKLWan. The latents' statistics are in Wan's code, not its file, and are that class's defaults."""
-    if (file := find_part(base, "vae")).is_dir():
-        vae = load_part(base, "vae", "diffusers", "AutoencoderKLWan")
+    if file.is_dir():
+        vae = load_part(file.parent, file.name, "diffusers", "AutoencoderKLWan")
         if vae.config.get("patch_size"):
             raise ValueError(f"{file} must be Wan 2.1's VAE; got one with patches, like Wan 2.2's")
         return vae
     diffusers = need("diffusers", VIDEO)
     from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
 
-    tensors = convert_wan_vae_to_diffusers(_read(file, torch.float32))
+    tensors = convert_wan_vae_to_diffusers(read_tensors(file, torch.float32))
     with torch.device("meta"):
         vae = diffusers.AutoencoderKLWan(base_dim=_shape(file, tensors, "encoder.conv_in.weight")[0])
     return _fill(vae, tensors, file)
@@ -65,7 +71,7 @@ def load_text_encoder(file: Path, dtype: torch.dtype) -> Any:
     if file.is_dir():
         return load_part(file.parent, file.name, "transformers", "UMT5EncoderModel", dtype=dtype, **ATTENTION)
     transformers = need("transformers", VIDEO)
-    tensors = _read(file, dtype)
+    tensors = read_tensors(file, dtype)
     vocabulary, width = _shape(file, tensors, "token_embedding.weight")
     buckets, heads = _shape(file, tensors, "blocks.0.pos_embedding.embedding.weight")
     config = transformers.UMT5Config(
@@ -93,7 +99,7 @@ def _transformers_name(name: str) -> str:
     return name
 
 
-def _read(file: Path, dtype: torch.dtype) -> dict[str, Tensor]:
+def read_tensors(file: Path, dtype: torch.dtype) -> dict[str, Tensor]:
     weights = Weights(file, ("state_dict",))
     return {weights.stored_name(name): weights.read(name).to(dtype, copy=True) for name in weights.shapes}
 

@@ -13,6 +13,7 @@ from ...ops.checks import FLOATS, check_shape
 from ...utils.files import check_tensors
 from ...utils.memory import usable_device
 from ..loading.sources import Weights
+from .vae_weights import CONFIG
 
 State = tuple[Tensor, ...]
 LATENT_CHANNELS = 16
@@ -20,15 +21,6 @@ LEAD_IN = 3  # frames that the network makes before a video's first
 FRAMES_AT_ONCE = 4  # latent frames of all videos together; it bounds the activations' memory
 OTHER_VAES = re.compile(r"tae(w2[_.-]?2|hv|hy|cvx|os|ltx|sd|f1)")
 OUR_VAE = re.compile(r"taew2[_.-]?1")
-# Of each channel of Wan 2.1's latents, as in its VAE's config.
-WAN_MEAN = (
-    -0.7571, -0.7089, -0.9113, 0.1075, -0.1745, 0.9653, -0.1517, 1.5508,
-    0.4134, -0.0715, 0.5517, -0.3632, -0.1922, -0.9497, 0.2503, -0.2921,
-)  # fmt: skip
-WAN_STD = (
-    2.8184, 1.4541, 2.3275, 2.6558, 1.2196, 1.7708, 2.6052, 2.0743,
-    3.2687, 2.1526, 2.8652, 1.5579, 1.6382, 1.1253, 2.8251, 1.9160,
-)  # fmt: skip
 
 
 class TinyDecoder:
@@ -42,8 +34,8 @@ class TinyDecoder:
         self.dtype = dtype
         self.light = light
         self._network = network.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._mean = torch.tensor(WAN_MEAN, dtype=torch.float32, device=device).view(-1, 1, 1, 1)
-        self._std = torch.tensor(WAN_STD, dtype=torch.float32, device=device).view(-1, 1, 1, 1)
+        self._mean = torch.tensor(CONFIG["latents_mean"], dtype=torch.float32, device=device).view(-1, 1, 1, 1)
+        self._std = torch.tensor(CONFIG["latents_std"], dtype=torch.float32, device=device).view(-1, 1, 1, 1)
 
     @classmethod
     def load(

@@ -1,4 +1,4 @@
-"""Wan's VAE, a piece of a video at a time."""
+"""Wan's VAE through diffusers, a piece of a video at a time: the encoder, and decoders that ours does not cover."""
 
 from pathlib import Path
 from typing import Any
@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .text import load_vae
+from .text import load_vae, vae_source
 
 
 class WanVae:
     """diffusers' AutoencoderKLWan. Its own calls start a new video each time, so this calls its encoder and decoder."""
 
-    def __init__(self, base: Path, device: torch.device, dtype: torch.dtype) -> None:
-        vae = load_vae(base)
+    def __init__(self, vae: Any, device: torch.device, dtype: torch.dtype) -> None:
         self.vae = torch.nn.Module.to(vae, device)
         self.vae.post_quant_conv.to(dtype)  # the encoder stays in float32, as in Wan's code
         self.vae.decoder.to(dtype)
@@ -23,6 +22,10 @@ class WanVae:
         self.mean, self.std = statistics.view(2, -1, 1, 1, 1)
         self.channels = len(self.mean)
         self._empty_cache = [None for module in vae.modules() if isinstance(module, torch.nn.Conv3d)]
+
+    @classmethod
+    def load(cls, path: Path, device: torch.device, dtype: torch.dtype) -> "WanVae":
+        return cls(load_vae(vae_source(path)), device, dtype)
 
     @torch.no_grad()
     def decode(self, latents: Tensor, state: Any) -> tuple[Tensor, Any]:

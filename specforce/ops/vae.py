@@ -1,0 +1,100 @@
+"""What lies between two convolutions of a video VAE, and after its last. Pictures are [B, T, H, W, C]."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .backends import register
+from .checks import FLOATS, Arguments, check_width
+
+MAX_PIXELS = 1 << 30  # of one video in one call
+
+
+def norm_silu(
+    x: Tensor,
+    bias: Tensor,
+    gain: Tensor | None,
+    out: Tensor,
+    *,
+    residual: Tensor | None = None,
+    total: Tensor | None = None,
+    upsampled: bool = False,
+    backend: str = "auto",
+) -> Tensor:
+    """Write `total = x + bias + residual`, and `out = SiLU(RMSNorm(total) * gain)` over the channels. Returns out.
+
+    bias, gain:  [C]. Without a gain, out is the plain sum
+    out:         may be a view, such as the newest frames of the next convolution's input
+    upsampled:   x is [B, T, H/2 + 1, W/2 + 1, 4C], the four 2x2 convolutions that stand for doubling a picture and a
+                 3x3 convolution. Pixel (2i + a, 2j + b) is part 2a + b of the channels of x's pixel (i + a, j + b)
+    """
+    args = _check_out(out, FLOATS)
+    _, _, H, W, C = out.shape
+    if upsampled and (H % 2 or W % 2):
+        raise ValueError(f"an upsampled out must have an even height and width; got {list(out.shape)}")
+    args.sizes.update({"H/2+1": H // 2 + 1, "W/2+1": W // 2 + 1, "4C": 4 * C})
+    args.add("B T H/2+1 W/2+1 4C" if upsampled else "B T H W C", x=x)
+    args.add("B T H W C", residual=residual, total=total)
+    args.add("C", FLOATS, bias=bias, gain=gain)
+    args.writes("out", "total")
+    torch.ops.specforce.norm_silu(x, bias, residual, gain, total, out, upsampled, backend)
+    return out
+
+
+def clamp_pixels(x: Tensor, bias: Tensor, out: Tensor, *, backend: str = "auto") -> Tensor:
+    """Write `x + bias`, clamped to [-1, 1], to `out`, and return that. If it is uint8, it gets the nearest level."""
+    args = _check_out(out, (*FLOATS, torch.uint8))
+    args.add("B T H W C", FLOATS, x=x)
+    args.add("C", FLOATS, bias=bias)
+    args.writes("out")
+    torch.ops.specforce.clamp_pixels(x, bias, out, backend)
+    return out
+
+
+def _check_out(out: Tensor, dtypes: tuple[torch.dtype, ...]) -> Arguments:
+    args = Arguments("B T H W C", dtypes, out=out)
+    check_width("out", out.shape[4])
+    if out.shape[1] * out.shape[2] * out.shape[3] > MAX_PIXELS:
+        raise ValueError(f"out must have at most {MAX_PIXELS} pixels a video; got {list(out.shape)}")
+    return args
+
+
+@register(mutates=("total", "out"), kernel="norm_silu")
+def norm_silu_torch(
+    x: Tensor,
+    bias: Tensor,
+    residual: Tensor | None,
+    gain: Tensor | None,
+    total: Tensor | None,
+    out: Tensor,
+    upsampled: bool,
+) -> None:
+    """The definition of `norm_silu`."""
+    _, _, H, W, C = out.shape
+    is_wide = total is not None and total.dtype == torch.float32
+    summed: Any = total if is_wide else x.new_empty(out.shape, dtype=torch.float32)
+    if upsampled:
+        for a, b in ((0, 0), (0, 1), (1, 0), (1, 1)):
+            part = x[:, :, a : a + H // 2, b : b + W // 2].narrow(4, (2 * a + b) * C, C)
+            torch.add(part, bias.float(), out=summed[:, :, a::2, b::2])
+    else:
+        torch.add(x, bias.float(), out=summed)
+    if residual is not None:
+        summed += residual
+    if total is not None and not is_wide:
+        total.copy_(summed)
+    if gain is None:
+        out.copy_(summed)
+    else:
+        length = torch.linalg.vector_norm(summed, dim=4, keepdim=True).clamp_min(1e-12)
+        normed = torch.mul(summed, C**0.5 / length, out=out if out.dtype == torch.float32 else None)
+        out.copy_(F.silu(normed.mul_(gain), inplace=True))
+
+
+@register(mutates=("out",), kernel="clamp_pixels")
+def clamp_pixels_torch(x: Tensor, bias: Tensor, out: Tensor) -> None:
+    """The definition of `clamp_pixels`."""
+    pixels = (x + bias.float()).clamp(-1, 1)
+    out.copy_((127.5 * (pixels + 1)).round() if out.dtype == torch.uint8 else pixels)
