@@ -110,6 +110,8 @@ class ChunkRefresh:
     def apply(self, chunk: ChunkDraft, active: ActiveTokens, step: Step) -> None:
         """Call it before every step."""
         video = self.video
+        is_new = self._computed.flatten()
+        self._computed = active.mask
         if active.total == video.all_tokens.total:
             return
         runner = video.runner
@@ -122,9 +124,7 @@ class ChunkRefresh:
                 maps = self.refresh.maps.like(cast(KVCache, runner.workspace.cache).all_keys)
                 features = map_features(chunk.draft, chunk.latest_noise).to(maps.up.dtype)
                 weights = maps.down[step.number - 2], maps.up[step.number - 2]
-                is_new = self._computed.flatten()
                 runner.execute(_correct_later_layers, video.segment, committed, is_new, features, *weights)
-        self._computed = active.mask
 
 
 def _correct_later_layers(

@@ -1,5 +1,6 @@
 """Speculative Forcing: the steps of one chunk."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -18,10 +19,14 @@ class SpeculativeSampler(Sampler):
     def __init__(
         self, video: Video, noise: Noise, schedule: Schedule, verifier: Verifier, refresh: KVRefresh | None = None
     ) -> None:
-        super().__init__(video, noise, schedule)
-        self.verifier = verifier.for_steps(len(schedule.timesteps))
+        self.verifier = verifier = verifier.for_steps(len(schedule.timesteps))
+        self.tokens = video.window.chunk * video.layout.frame_tokens  # of a video
+        later = [k + 1 for k in range(1, len(schedule.timesteps)) if verifier.remaining(k, self.tokens) != 0]
+        super().__init__(video, noise, schedule.only([1, *later]))
         self.refresh = refresh and ChunkRefresh(refresh, video)
         self.scores = torch.zeros_like(self.active.mask, dtype=torch.float32)
+        self._scored = 0  # the step whose scores those are
+        self._first_scores: Tensor | None = None
         self._previous: Tensor | None = None
         self._hidden: Tensor | None = None
 
@@ -32,10 +37,16 @@ class SpeculativeSampler(Sampler):
 
     def select(self, step: Step, output: StepOutput) -> ActiveTokens:
         """Tokens that have converged leave. Each keeps its score, in proportion to the threshold, for the smoothing."""
-        draft = self.view(step, output)
-        committed = self.scores * self.verifier.rescale(step.number)
-        self.scores = torch.where(draft.active, checked_scores(self.verifier, draft), committed)
-        return self._packed(self.verifier.commit(self.scores, draft), draft)
+        verifier = self.verifier
+        draft = self.view(step, output)._replace(first_scores=self._first_scores)
+        committed = self.scores * math.prod(map(verifier.rescale, range(self._scored + 1, step.number + 1)))
+        self.scores = torch.where(draft.active, checked_scores(verifier, draft), committed)
+        self._scored = step.number
+        if self._first_scores is None:
+            self._first_scores = self.scores
+        if verifier.rejoins:
+            self.chunk.bring_along(self.active)
+        return self._packed(verifier.commit(self.scores, draft), draft, step)
 
     def view(self, step: Step, output: StepOutput) -> Draft:
         """What the verifier sees of this step."""
@@ -47,13 +58,13 @@ class SpeculativeSampler(Sampler):
         self._previous = draft.latents
         return draft
 
-    def _packed(self, left: ops.Commit, draft: Draft) -> ActiveTokens:
+    def _packed(self, left: ops.Commit, draft: Draft, step: Step) -> ActiveTokens:
         video = self.video
         mask, index, counts = map(video.runner.agree, left)
-        known = self.verifier.remaining(draft.step, index.shape[1])
+        known = self.verifier.remaining((step.next_number or 0) - 1, self.tokens)
         if video.batch > 1:
             _, index, _ = torch.ops.specforce.compact(mask.view(1, -1), video.kernels.backend)
-        if known:  # if it is 0, the chunk ends here and its one read is due
+        if known is not None:
             return ActiveTokens(mask, index, counts, [known] * video.batch)
         return ActiveTokens(mask, index, counts, read_back(video, draft.step, draft.latents, counts))
 

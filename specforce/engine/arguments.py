@@ -28,7 +28,7 @@ def check_request(
     traits = traits_of(model)
     history = traits.history or Ring
     settings = {name: value for name, value in options.items() if name in EngineOptions.__annotations__}
-    config = EngineConfig(**cast(EngineOptions, settings))
+    config = EngineConfig(**cast(Any, settings))
     config = replace(config, window=history.window(model, config.window))
     window = config.window
     kernels = resolve_kernels(model, config.backend, config.attention)
@@ -36,6 +36,10 @@ def check_request(
     if spare:
         fitting = ", ".join(str(n) for n in range(1, total + 1) if total % n == 0)
         raise ValueError(f"the ranks must divide the model's {total} heads, as {fitting} do; got {config.ranks}")
+    for policy in config.context:
+        policy.check(model.config, window, config.ranks)
+        if not kernels.attention.takes_ranges:
+            raise ValueError(f"{policy!r} needs a kernel that takes key ranges; got attention={config.attention!r}")
 
     # Each argument's shape is checked against the sizes that the earlier ones have set.
     noise = options.get("noise")
@@ -73,7 +77,8 @@ def check_request(
         return x.detach().clone().expand(len(seeds), *x.shape[1:])
 
     grid = height // traits.patch, width // traits.patch
-    layout = Layout(len(seeds), grid, window, cached_frames, heads, kernels, model.device, traits, history, lead)
+    shapes = len(seeds), grid, window, cached_frames, heads
+    layout = Layout(*shapes, kernels, model.device, traits, history, config.context, lead)
     request = Request(
         config=config,
         layout=with_graphs(model, layout, config.graphs),

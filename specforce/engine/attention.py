@@ -56,7 +56,8 @@ def plan_attention(segment: Segment, layout: "Layout") -> AttentionPlan:
     kernels = layout.kernels
     keys = segment.kv_lens[0]
     is_ragged = layout.batch > 1 and (segment.active is not None or len(set(segment.kv_lens)) > 1)
-    is_recurring = not is_ragged and layout.is_worth_a_plan(keys, is_dense=segment.active is None)
+    is_whole = segment.ages is None or not layout.policies(segment.clean)
+    is_recurring = is_whole and not is_ragged and layout.is_worth_a_plan(keys, is_dense=segment.active is None)
     offered = [kernels.attention, *(other for other in kernels.alternatives if is_recurring or not other.host_lengths)]
 
     shape = layout.batch, segment.rows // layout.batch, layout.heads, 2 * segment.cos.shape[2]
@@ -81,6 +82,7 @@ def attend_rows(
     counts: Tensor | None = None,
     bias: Tensor | None = None,
     splits: int = 0,
+    ranges: Tensor | None = None,
 ) -> Tensor:
     """From packed rows to packed rows [1, N, width], which are `out` if that is given."""
     B, _, H, D = k.shape
@@ -89,5 +91,5 @@ def attend_rows(
         return q.new_empty((1, 0, H * D))
     q = q.view(videos * max(splits, 1), -1, H, D)
     heads = None if out is None else out.view(videos, -1, H, D)
-    result = OPS.segment_attention.default(q, k, v, kv_len, counts, bias, splits, kernel, heads, None)
+    result = OPS.segment_attention.default(q, k, v, kv_len, counts, bias, splits, kernel, heads, ranges)
     return result.view(1, -1, H * D) if out is None else out

@@ -33,6 +33,7 @@ class AttentionCache(ABC):
     dtype: torch.dtype  # of the queries that it returns and takes, and of attention's result
     attentions = 1  # that each of the model's heads takes part in
     has_scales = False  # whether it needs `Segment.sets_scales`
+    keys: list[Tensor]  # [B, S, H, D] for each layer
     _sink: Tensor  # [layers, B, sink_slots, H, D], a view of the keys
     _saved_sink: Tensor
 
@@ -50,6 +51,10 @@ class AttentionCache(ABC):
     @abstractmethod
     def read(self, layer: int, slots: int) -> tuple[Tensor, Tensor]:
         """The keys and the values [B, slots, H, D] of the first slots."""
+
+    def keys_at(self, layer: int, slots: Tensor) -> Tensor:
+        """Float32 [B, N, H, D], for slots [B, N] of each row."""
+        return self.keys[layer][torch.arange(len(slots), device=slots.device)[:, None], slots].float()
 
     @abstractmethod
     def state(self, row: int, slots: int) -> dict[str, Tensor]:
@@ -99,16 +104,20 @@ class KVCache(AttentionCache):
         plan = segment.attention
         k = self.keys[layer]
         v = self.values[layer]
+        ranges = segment.key_ranges and segment.key_ranges(layer, q)
         if isinstance(plan.kv_len, Tensor):
-            return attend_rows(plan.kernel, q, k, v, out, kv_len=plan.kv_len, counts=segment.counts)
+            return attend_rows(plan.kernel, q, k, v, out, kv_len=plan.kv_len, counts=segment.counts, ranges=ranges)
         if isinstance(plan.kv_len, int):
-            return attend_rows(plan.kernel, q, k[:, : plan.kv_len], v[:, : plan.kv_len], out, splits=plan.splits)
+            live = slice(plan.kv_len)
+            return attend_rows(plan.kernel, q, k[:, live], v[:, live], out, splits=plan.splits, ranges=ranges)
 
         assert plan.video_rows is not None
         out = q.new_empty(q.shape).flatten(2) if out is None else out
         videos = zip(q.split(plan.video_rows, 1), out.split(plan.video_rows, 1), plan.kv_len, strict=True)
         for row, (video_q, video_out, kv_len) in enumerate(videos):
-            attend_rows(plan.kernel, video_q, k[row : row + 1, :kv_len], v[row : row + 1, :kv_len], video_out)
+            one = slice(row, row + 1)
+            own = None if ranges is None else ranges[one]
+            attend_rows(plan.kernel, video_q, k[one, :kv_len], v[one, :kv_len], video_out, ranges=own)
         return out
 
     def read(self, layer: int, slots: int) -> tuple[Tensor, Tensor]:
@@ -174,7 +183,11 @@ class Int8Cache(Int8Store, AttentionCache):
     def attend(self, layer: int, segment: Segment, q: Tensor, out: Tensor | None, backend: str) -> Tensor:
         kv_len = segment.attention.kv_len
         assert isinstance(kv_len, Tensor)
-        return self.attention(layer, q, kv_len, segment.counts, out, backend)
+        ranges = segment.key_ranges and segment.key_ranges(layer, q)
+        return self.attention(layer, q, kv_len, segment.counts, out, backend, ranges)
+
+    def keys_at(self, layer: int, slots: Tensor) -> Tensor:
+        return super().keys_at(layer, slots) * self.key_scale[layer][:, None] + self.key_mean[layer][:, None]
 
     def rotate_sink(self, layer: int, rotation: SinkRotation) -> None:
         """The pairs that turn have no mean and share a scale, so the integers themselves are rotated."""

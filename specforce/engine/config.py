@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..ops.checks import check_int, check_type
+from .context import ContextPolicy
 
 MAX_FRAMES = (1 << 31) - 1
 
@@ -146,6 +147,7 @@ class EngineConfig:
     merge:       run each clean pass together with the next chunk's first step; the result is the same
     backend:     "auto", "triton" or "torch"
     attention:   of self-attention: "auto", "triton", "hopper", "int8", "cudnn", "torch", or a registered name
+    context:     policies from `specforce.context`, which shorten what each head reads and change the result
     graphs:      replay passes as CUDA graphs; by default wherever that is safe. See `warm_up`
     group:       a torch.distributed process group whose ranks all make this call, and all get the result
     """
@@ -157,6 +159,7 @@ class EngineConfig:
     merge: bool = True
     backend: str = "auto"
     attention: str = "auto"
+    context: tuple[ContextPolicy, ...] = ()
     graphs: bool | None = None
     group: Any = None
 
@@ -164,6 +167,11 @@ class EngineConfig:
         check_type("window", self.window, Window, "a specforce.Window")
         check_type("schedule", self.schedule, Schedule, "a specforce.Schedule")
         check_type("graphs", self.graphs, bool | None, "True, False or None")
+        policies = self.context if isinstance(self.context, list | tuple) else [self.context] * bool(self.context)
+        for policy in policies:
+            check_type("context", policy, ContextPolicy, "a policy from specforce.context, or a list of them")
+            object.__setattr__(self, "window", policy.window(self.window))
+        object.__setattr__(self, "context", tuple(policies))
         if self.group is not None:
             expected = "a torch.distributed process group with this rank in it"
             check_type("group", self.group, torch.distributed.ProcessGroup, expected)
@@ -183,6 +191,7 @@ class EngineOptions(TypedDict, total=False):
     merge: bool
     backend: str
     attention: str
+    context: ContextPolicy | Sequence[ContextPolicy] | None
     graphs: bool | None
     group: Any
 

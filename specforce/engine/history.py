@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .cache import AttentionCache, Int8Cache, KVCache, TextCache
 from .config import EngineConfig, Window
+from .context import frame_ages
 from .generator import Generator
 from .layout import Layout
 from .segments import Segment, SinkRotation, on_device, packed, to_tokens, token_positions
@@ -192,7 +193,16 @@ class Ring(History):
         first_slots = (rows * layout.frames + frame_slots) * layout.frame_tokens
         slots = first_slots[..., None] + torch.arange(layout.frame_tokens, device=layout.device)
         angles = self.runner.angles(token_positions(frames.flatten(), layout.grid))
-        return Segment(slots.view(1, -1), *angles, sink_rotation=self._sink_rotation(spans))
+        return Segment(slots.view(1, -1), *angles, sink_rotation=self._sink_rotation(spans), ages=self._ages(spans))
+
+    def _ages(self, spans: Spans) -> Tensor | None:
+        layout = self.layout
+        if not layout.context:
+            return None
+        ages = [[0] * layout.frames] * layout.batch
+        for track, own in spans.items():
+            ages[track.row] = frame_ages(layout.window, layout.frames, own, track.sink_start)
+        return on_device([age for row in ages for age in row], layout.device).view(layout.batch, -1)
 
     def _sink_rotation(self, spans: Spans) -> SinkRotation | None:
         """In a relative window the sink appears to sit just before the oldest frame.
@@ -226,7 +236,9 @@ class Ring(History):
                 track.is_sink_saved = False
         spans = dict.fromkeys(tracks, range(first, end))
         latents = last_frames(tracks, end - first)
-        segment = self._clean(self.place(spans), latents, spans, self.config.schedule.context_timestep)
+        segment = self._clean(
+            self.place(spans)._replace(ages=None), latents, spans, self.config.schedule.context_timestep
+        )
         self.runner.run(segment, recurs=False)
 
     def _clean(self, segment: Segment, latents: Tensor, spans: Spans, timestep: float) -> Segment:

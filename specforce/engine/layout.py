@@ -13,6 +13,7 @@ from ..ops.linear import has_hooks, is_plain
 from ..ops.tuning import BUCKET, bucket, tuning_for
 from .attention import Kernels
 from .config import Window
+from .context import ContextPolicy
 from .generator import Generator, Traits
 
 if TYPE_CHECKING:
@@ -35,11 +36,16 @@ class Layout:
     device: torch.device
     traits: Traits  # the model's
     history: type["History"]
+    context: tuple[ContextPolicy, ...]
     lead: int = 0  # 1 if a given frame heads the video as a chunk of its own, as in Self-Forcing's image-to-video
     graphs: bool = False
 
     def chunk_frames(self, start: int) -> range:
         return range(start, self.lead if start < self.lead else start + self.window.chunk)
+
+    def policies(self, clean: bool) -> list[ContextPolicy]:
+        """Those that shorten a clean pass, or a step."""
+        return [policy for policy in self.context if clean or not policy.clean_only]
 
     def chunk_starts(self, frames: int) -> list[int]:
         return [*range(self.lead), *range(self.lead, frames, self.window.chunk)]

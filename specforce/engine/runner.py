@@ -15,6 +15,7 @@ from ..ops.linear import Fp8Rows, LinearInput, is_plain, linear, linear_gelu, ta
 from ..utils.description import weights_version
 from ..utils.progress import named_range
 from .attention import attend_rows, plan_attention
+from .context import KeyRanges, View
 from .generator import Config, Generator
 from .segments import OPS, Segment, on_device, split_rows
 from .workspace import Workspace
@@ -270,7 +271,11 @@ class Runner:
                     padding = segment.rows - counts.sum(0, keepdim=True, dtype=counts.dtype)
                     counts = counts + F.pad(padding, (len(counts) - 1, 0))
                 segment = segment._replace(slots=segment.slots.masked_fill(is_padding, -1), counts=counts)
-        return self.layout.history.on_device(segment, self)
+        layout = self.layout
+        if segment.ages is not None and (policies := layout.policies(segment.clean)):
+            view = View(self.model.config, layout.window, segment.ages, segment.clean, 0, self.workspace.cache)
+            segment = segment._replace(key_ranges=KeyRanges(policies, view, layout.frame_tokens))
+        return layout.history.on_device(segment, self)
 
 
 def _lengthened(table: Tensor, rows: int, fill: int) -> Tensor:

@@ -103,6 +103,7 @@ class Segment(NamedTuple):
     camera: Tensor | None = None  # [1, N, ...], which only the family's own history and cache read
     entry_of_row: Tensor | None = None  # [1, N], if the modulation has several entries
     sink_rotation: SinkRotation | None = None  # applied before it attends
+    ages: Tensor | None = None  # see `View`. Without them, no policy shortens what it reads
 
     # What is computed on them.
     tokens: Tensor | None = None  # [1, N, 4C]
@@ -117,6 +118,7 @@ class Segment(NamedTuple):
     counts: Tensor | None = None  # int32 [B], the rows for each row of the cache; None if all have as many
     sets_scales: Tensor | None = None  # the rows of an 8-bit cache whose live keys it replaces, all of them
     steering: Callable[[int], Tensor] | None = None  # a layer's scale and shift of the residual stream
+    key_ranges: Callable[[int, Tensor], Tensor] | None = None  # a layer's, given its q
 
     @property
     def rows(self) -> int:

@@ -201,7 +201,7 @@ class ChunkDraft:
         self.noise = noise
         self.noisy = noise(0)
         self.latest_noise = self.noisy  # from which the next step's input is made
-        self._noise_sigma = 1.0
+        self._noise_sigmas = [1.0]  # of each input so far
         self.draft = torch.empty_like(self.noisy)
         self.depths = torch.zeros_like(video.all_tokens.mask, dtype=torch.int64)
 
@@ -209,9 +209,9 @@ class ChunkDraft:
         """Form the active tokens' drafts from their flow. Unless the step is the last, form their next input."""
         self.depths += active.mask
         noise = None
-        if step.next_number and step.next_sigma is not None and not self.euler:
+        self._noise_sigmas.append(step.next_sigma or 0)
+        if step.next_number and not self.euler:
             self.latest_noise = self.noise(step.next_number - 1)
-            self._noise_sigma = step.next_sigma
             noise = packed(self.latest_noise)
         rows = packed(self.noisy), packed(self.draft), output.flow, output.index
         backend = self.video.kernels.backend
@@ -219,7 +219,13 @@ class ChunkDraft:
 
     def renoised(self) -> Tensor:
         """The next step's input as it would be for every token, the committed ones included."""
-        return torch.lerp(self.draft, self.latest_noise, self._noise_sigma)
+        return torch.lerp(self.draft, self.latest_noise, self._noise_sigmas[-1])
+
+    def bring_along(self, active: ActiveTokens) -> None:
+        """After every `update`, give the tokens that sat it out their next input too, so that they may rejoin."""
+        before, now = self._noise_sigmas[-2:]
+        others = torch.lerp(self.draft, self.noisy, before and now / before) if self.euler else self.renoised()
+        self.noisy = torch.where(active.mask.view(len(others), -1, 1), self.noisy, others)
 
     def latents(self) -> Tensor:
         """A copy of the draft, [B, C, F, H, W]."""

@@ -27,7 +27,7 @@ from ..serving import Engine
 from ..utils.checks import check_keywords
 from ..utils.codec_output import to_pixels
 from ..utils.memory import check_fits, usable_device
-from ..verifiers import Learned, Verifier
+from ..verifiers import Learned, SafePlan, Verifier
 from . import demo as demo  # importing it adds its presets
 from .decoding import decoded
 from .media import leading_frames, read_image
@@ -60,7 +60,7 @@ class Pipeline:
         self.size = preset.size
         self.frames = preset.frames
         self.schedule = preset.schedule
-        self.verifier: Verifier | None = preset.verifier
+        self.verifier: Verifier | None = preset.verifier if preset.calibrated else SafePlan(preset.verifier)
         self.head = _shipped(preset, "verifier.safetensors")  # for Learned
         self.refresh_maps = _shipped(preset, "refresh.safetensors")  # for KVRefresh
         self.prompts = preset.prompts
@@ -246,9 +246,6 @@ class Pipeline:
         defaults: dict[str, Any] = {"window": self.window, "schedule": self.schedule}
         if not (options.get("method") or "verifier" in options):
             defaults["verifier"] = self.verifier
-            if self.verifier is self.preset.verifier and not self.preset.calibrated:
-                cure = "pass a FixedBudget, or those of `specforce calibrate`"
-                warnings.warn(f"the thresholds are not calibrated for {self.name}: {cure}", stacklevel=4)
         return defaults | options
 
     def _encode_pictures(self, options: dict[str, Any]) -> None:

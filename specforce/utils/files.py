@@ -40,15 +40,15 @@ def check_no_pointer(path: Path, data: bytes | None = None) -> None:
         raise ValueError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object, in UTF-8 or UTF-16, with or without a byte-order mark."""
+def read_json(path: Path, kind: Any = dict) -> Any:
+    """A JSON object, unless `kind` allows more, in UTF-8 or UTF-16, with or without a byte-order mark."""
     data = read_bytes(path, MAX_JSON_BYTES)
     check_no_pointer(path, data)
     try:
         content = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
+    if not isinstance(content, kind):
         raise ValueError(f"{path} must hold a JSON object; got {type(content).__name__}")
     return content
 

@@ -2,7 +2,7 @@
 
 from .ablations import ChannelVariance, ChunkWise, Oracle, TemporalDifference
 from .base import Draft, Verifier
-from .fixed import FixedBudget, FixedDepths
+from .fixed import FixedBudget, FixedDepths, SafePlan
 from .learned import Learned
 from .training_free import TrainingFree
 
@@ -14,6 +14,7 @@ __all__ = [
     "FixedDepths",
     "Learned",
     "Oracle",
+    "SafePlan",
     "TemporalDifference",
     "TrainingFree",
     "Verifier",

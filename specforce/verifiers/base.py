@@ -25,6 +25,7 @@ class Draft(NamedTuple):
     backend: str
     hidden: Tensor | None = None  # [B, F, H/2, W/2, width], each token's last hidden state, if the verifier reads it
     final: Tensor | None = None  # like latents, the last step's draft, if the verifier reads it
+    first_scores: Tensor | None = None  # those of step 1, in a later step
 
     @property
     def patch(self) -> int:
@@ -63,8 +64,13 @@ class Verifier(ABC):
     def has_budget(self) -> bool:
         return type(self).remaining is not Verifier.remaining
 
+    @property
+    def rejoins(self) -> bool:
+        """Whether a token that has left may be active again."""
+        return False
+
     def remaining(self, step: int, tokens: int) -> int | None:
-        """How many of a video's `tokens` stay active after `step`, if that is known without reading it back."""
+        """How many of a video's `tokens` the step after `step` computes, if that is known without reading it back."""
         return None
 
     def commit(self, scores: Tensor, draft: Draft) -> ops.Commit:

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import math
 from collections.abc import Sequence
 
 import torch
@@ -76,24 +75,32 @@ def geometric_shares(mean: float, steps: int) -> list[float]:
 
 
 class FixedBudget(Wrapper):
-    """Keep the worst-scoring share of a chunk's tokens active, in place of those above a threshold.
+    """A step plan: each step computes the worst-scoring share of a chunk's tokens, whatever their scores are.
 
-    verifier:  gives the scores, the smoothing and the rule for a video's first chunk
-    keep:      for each step but the last, the share of each video's tokens that stays active after it
+    verifier:  gives the scores, the smoothing and the rule for a video's first chunk. A budget gives those of its own
+    keep:      for each step after the first, the share of each video's tokens that it computes
 
-    Mean steps are `1 + sum(keep)`. The host knows every count, so a chunk reads back only whether it is finite.
+    Where the share falls, tokens leave by their latest scores. Where it rises, others join by their scores after the
+    first step. A step whose share is 0 runs no pass. Mean steps are `1 + sum(keep)`. The host knows every count, so a
+    chunk reads back only whether it is finite.
     """
 
     def __init__(self, verifier: Verifier, keep: Sequence[float] = (0.4, 0.2, 0.1)) -> None:
-        super().__init__(verifier)
+        super().__init__(verifier.verifier if isinstance(verifier, FixedBudget) else verifier)
         if isinstance(verifier, ChunkWise):
             raise ValueError(f"a budget chooses single tokens, which {verifier!r} scores all alike; use a threshold")
         self.keep = tuple(keep)
         self.mean_steps: float | None = None  # if it is set, the shares follow each chunk's schedule
         for share in self.keep:
             check_threshold("each share of keep", share)
-        if any(later > earlier for earlier, later in itertools.pairwise((1, *self.keep, 0))):
-            raise ValueError(f"keep must be shares in [0, 1] that never rise, such as (0.4, 0.2, 0.1); got {self.keep}")
+        if not all(0 <= share <= 1 for share in self.keep):
+            raise ValueError(f"keep must be shares in [0, 1], such as (0.4, 0.2, 0.1); got {self.keep}")
+        if self.rejoins and self.reads_final:
+            raise ValueError(f"{verifier!r} chooses among the dense drafts, so keep must never rise; got {self.keep}")
+
+    @property
+    def rejoins(self) -> bool:
+        return any(later > earlier for earlier, later in itertools.pairwise(self.keep))
 
     @classmethod
     def for_mean_steps(cls, verifier: Verifier, mean_steps: float, steps: int = 4) -> "FixedBudget":
@@ -124,9 +131,26 @@ class FixedBudget(Wrapper):
         return round(self.keep[step - 1] * tokens)
 
     def commit(self, scores: Tensor, draft: Draft) -> ops.Commit:
-        if self.smooth:
-            scores = ops.smooth_scores(scores, backend=draft.backend)
-        ranks = torch.where(draft.active, scores.nan_to_num(math.inf), -math.inf).flatten(1)  # NaN is the worst
-        worst = ranks.argsort(dim=1, descending=True, stable=True)[:, : self.remaining(draft.step, ranks.shape[1])]
-        kept = torch.zeros_like(ranks, dtype=torch.bool).scatter_(1, worst, True)
-        return ops.Commit(*torch.ops.specforce.compact(kept.view_as(draft.active), draft.backend))
+        active = draft.active
+        tokens = active[0].numel()
+        last = draft.step  # before the next step that runs
+        while not self.remaining(last, tokens):
+            last += 1
+        count = self.remaining(last, tokens)
+        if draft.first_scores is not None and count > self.remaining(last - 1, tokens):
+            scores = draft.first_scores
+            active = active if last == draft.step else torch.zeros_like(active)
+        return ops.commit_top_k(scores, active, count, smooth=self.smooth, backend=draft.backend)
+
+
+class SafePlan(FixedBudget):
+    """A quarter of the tokens in each middle step, and all in the last, on any schedule: 2.5 steps of four."""
+
+    def __init__(self, verifier: Verifier, steps: int = 4) -> None:
+        super().__init__(verifier, [*[0.25] * (steps - 2), 1][: steps - 1])
+
+    def for_steps(self, steps: int) -> "SafePlan":
+        return SafePlan(self, steps)
+
+    def check(self, batch: int, frames: int | None, grid: tuple[int, int], steps: int) -> None:
+        self.verifier.check(batch, frames, grid, steps)

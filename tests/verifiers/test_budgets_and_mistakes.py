@@ -37,7 +37,6 @@ def test_a_wrapper_that_would_lose_a_rule_is_refused():
     budget = FixedBudget(TrainingFree())
     for wrapper, inner, message in [
         (ChunkWise, budget, "would lose the budget"),
-        (FixedBudget, budget, "would lose the budget"),
         (ChunkWise, OwnRule(), "would lose the rule"),
         (FixedBudget, ChunkWise(TrainingFree()), "chooses single tokens"),
     ]:

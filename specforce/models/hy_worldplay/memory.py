@@ -88,6 +88,7 @@ class RetrievedMemory(History):
     @classmethod
     def check(cls, model: Any, request: Request) -> None:
         lacks = {
+            "context policy: it chooses its memory itself": bool(request.config.context),
             "group: its passes run on one rank": request.config.ranks > 1,
             "leading frame: initial_latents must be whole chunks": bool(request.layout.lead),
             "keep_sink=False: its memory always has the video's first frames": not request.config.keep_sink,

@@ -1,0 +1,47 @@
+"""Policies that shorten what each head reads, for `context=`. They change the result, and several intersect."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ..engine import Config, ContextPolicy, View, Window, frame_ages, reads
+from .forcing_kv import ForcingKV
+from .heads import classify_heads, read_heads, write_heads
+from .recent import Recent
+from .short_clean_pass import ShortCleanPass
+
+__all__ = ["ForcingKV", "Recent", "ShortCleanPass", "classify_heads", "read_heads", "write_heads"]
+
+NAMES: dict[str, type] = {"short-clean": ShortCleanPass, "recent": Recent, "forcing-kv": ForcingKV}
+
+
+def parse(text: str) -> ContextPolicy:
+    """A policy as the commands name it."""
+    name, _, rest = text.partition(":")
+    kind = NAMES.get(name.strip().lower().replace("_", "-"))
+    if kind is ForcingKV:
+        return ForcingKV(rest or None)
+    numbers = rest.split(",") if rest else []
+    if len(numbers) not in {ShortCleanPass: (0, 1), Recent: (2,)}.get(kind, ()) or not all(map(_is_count, numbers)):
+        raise ValueError(
+            f"a context must be short-clean[:FRAMES], recent:SINK,FRAMES or forcing-kv[:FILE]; got {text!r}"
+        )
+    return kind(*map(int, numbers))  # type: ignore[misc]
+
+
+def _is_count(text: str) -> bool:
+    return text.strip().isdecimal()
+
+
+def mean_frames(context: Sequence[ContextPolicy], config: Config, window: Window, start: int, clean: bool) -> float:
+    """The frames of keys that a head reads in a pass on the chunk at frame `start`, over all layers and heads."""
+    policies = [policy for policy in context if clean or not policy.clean_only]
+    for policy in context:
+        window = policy.window(window)
+    chunk = range(start, start + window.chunk)
+    live = window.live(chunk.stop)
+    if not policies:
+        return live
+    ages = torch.tensor([frame_ages(window, live, chunk, 0)])
+    view = View(config, window, ages, clean, layer=config.num_layers - 1)
+    return float(reads(policies, view).double().mean()) * live

@@ -1,0 +1,76 @@
+"""Forcing-KV: a window of five frames, and for the heads that follow motion, the strips that have changed most."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..engine import Config, ContextPolicy, View, Window, part_bounds
+from .heads import Heads
+
+STRIPS = 6  # of a frame, and as many are read
+CHOOSING_LAYER = 1
+FIRST_CHUNK = 4  # that has strips, counted from 0, as in the original
+
+
+@dataclass(frozen=True)
+class ForcingKV(ContextPolicy):
+    """Every head reads the video's first frame, the newest clean one and the chunk. Past layer 0, dynamic heads also
+    read the six strips of the chunk's worth of frames before those that are least like the frame after them.
+
+    static_heads:  bool [layers, heads], or a head file. By default every head is dynamic
+    """
+
+    parts = STRIPS
+    static_heads: Any = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "static_heads", Heads.of(self.static_heads))
+
+    def window(self, asked: Window) -> Window:
+        """The first frame must stay in the cache."""
+        return asked if asked.sink or asked.size in (None, asked.chunk) else replace(asked, sink=1)
+
+    def check(self, config: Config, window: Window, ranks: int) -> None:
+        if window.size is not None and window.size - window.sink <= 2 * window.chunk:
+            raise ValueError(f"ForcingKV needs a window of two chunks and a frame beside its sink; got {window}")
+        if ranks > 1:
+            raise ValueError("ForcingKV compares the keys of all heads, so ranks cannot share it; got a group")
+        if self.static_heads:
+            self.static_heads.check(config, ranks)
+
+    def looks_at(self, layer: int) -> bool:
+        return layer == CHOOSING_LAYER
+
+    def reads(self, view: View) -> Tensor:
+        frames = ((view.places == 0) | (view.ages <= 1))[None, :, None, :, None]
+        if view.layer < CHOOSING_LAYER:
+            return frames
+        device = frames.device
+        is_dynamic = (torch.arange(view.config.num_layers, device=device) >= CHOOSING_LAYER).view(-1, 1, 1, 1, 1)
+        if self.static_heads:
+            is_dynamic = is_dynamic & ~self.static_heads.on(device)
+        return frames | (is_dynamic & _strips(view, is_dynamic[CHOOSING_LAYER, 0, :, 0])[None, :, None])
+
+
+def _strips(view: View, is_dynamic: Tensor) -> Tensor:
+    """Bool [B, frames, STRIPS]. They follow from keys that stay in the cache, so all of a chunk's passes agree."""
+    ages = view.ages
+    chunk = view.window.chunk
+    wanted = torch.arange(chunk + 1, 0, -1, device=ages.device)
+    places = (ages[:, None] == wanted[:, None]).int().argmax(2)  # [B, chunk + 1], the oldest first
+    if view.cache is None:
+        likeness = ages.new_zeros((len(ages), chunk * STRIPS))
+    else:
+        tokens = view.cache.keys[0].shape[1] // ages.shape[1]
+        slots = places[..., None] * tokens + torch.arange(tokens, device=ages.device)
+        keys = (view.cache.keys_at(CHOOSING_LAYER, slots.flatten(1)) * is_dynamic).flatten(2)
+        cosines = F.cosine_similarity(keys[:, :-tokens], keys[:, tokens:], 2)
+        bounds = part_bounds(tokens, STRIPS, chunk, ages.device)
+        likeness = F.pad(cosines.cumsum(1, dtype=torch.float64), (1, 0))[:, bounds].diff() / bounds.diff()
+    least = likeness.argsort(dim=1, stable=True)[:, :STRIPS]  # a strip without tokens is NaN, and comes last
+    chosen = places.gather(1, least // STRIPS) * STRIPS + least % STRIPS
+    mask = ages.new_zeros((len(ages), ages.shape[1] * STRIPS), dtype=torch.bool).scatter_(1, chosen, True)
+    return mask.view(len(ages), -1, STRIPS) & (ages[:, :1, None] >= FIRST_CHUNK * chunk)

@@ -1,0 +1,121 @@
+"""Labels of a model's heads: finding the static ones, and Forcing-KV's files of them."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..engine import Config, ContextPolicy, Generator, View
+from ..generation import generate
+from ..utils.files import read_json, write_json
+
+STATIC_SHARE = 0.8
+RECENT_FRAMES = 4  # of keys, the chunk's own among them
+MAX_HEADS = 1 << 20  # in all layers
+
+
+@dataclass(frozen=True)
+class Heads:
+    """A choice among a model's heads, by value."""
+
+    layers: tuple[tuple[bool, ...], ...]
+    _copies: dict[torch.device, Tensor] = field(default_factory=dict, compare=False)
+
+    @classmethod
+    def of(cls, heads: Any) -> "Heads | None":
+        if heads is None or isinstance(heads, Heads):
+            return heads
+        mask = read_heads(heads) if isinstance(heads, str | os.PathLike) else torch.as_tensor(heads)
+        if mask.dtype != torch.bool or mask.ndim != 2:
+            raise ValueError(f"heads must be bool [layers, heads]; got {mask.dtype} {list(mask.shape)}")
+        return cls(tuple(map(tuple, mask.tolist())))
+
+    def __repr__(self) -> str:
+        return repr(" ".join("".join("01"[head] for head in layer) for layer in self.layers))
+
+    def check(self, config: Config, ranks: int) -> None:
+        if (shape := [len(self.layers), len(self.layers[0])]) != [config.num_layers, config.num_heads]:
+            raise ValueError(f"heads must be [{config.num_layers}, {config.num_heads}] for this model; got {shape}")
+        if ranks > 1:
+            raise ValueError("ranks cannot share a context policy that names heads; got a group")
+
+    def on(self, device: torch.device) -> Tensor:
+        """[layers, 1, heads, 1, 1]."""
+        if device not in self._copies:
+            self._copies[device] = torch.tensor(self.layers, device=device)[:, None, :, None, None]
+        return self._copies[device]
+
+
+def read_heads(path: str | os.PathLike[str]) -> Tensor:
+    """Bool [layers, heads], the static ones, from a file such as Forcing-KV's `configs_head/*.json`."""
+    content = read_json(path := Path(path).expanduser(), dict | list)
+    content = {"layers": content} if isinstance(content, list) else content
+    try:
+        first = content["layers"][0]
+        layers = content.get("num_layers", len(content["layers"]))
+        heads = content.get("num_heads", len(first["static_head"] + first["dynamic_head"]))
+        if content.get("version", 1) != 1 or not 0 < layers * heads <= MAX_HEADS:
+            raise ValueError("its version or its size is not supported")
+        static = torch.zeros(layers, heads, dtype=torch.bool)
+        for entry in content["layers"]:
+            if entry["layer_idx"] < 0 or sorted(entry["static_head"] + entry["dynamic_head"]) != list(range(heads)):
+                raise ValueError(f"layer {entry['layer_idx']} must name each head once")
+            static[entry["layer_idx"], entry["static_head"]] = True
+    except (KeyError, TypeError, ValueError, IndexError, RuntimeError) as error:
+        raise ValueError(f"{path} is not a head file as Forcing-KV writes them: {error!r}") from None
+    return static
+
+
+def write_heads(path: str | os.PathLike[str], static: Tensor) -> None:
+    layers = [
+        {"layer_idx": i, "static_head": row.nonzero()[:, 0].tolist(), "dynamic_head": (~row).nonzero()[:, 0].tolist()}
+        for i, row in enumerate(static)
+    ]
+    sizes = {"num_layers": len(static), "num_heads": static.shape[1]}
+    write_json(Path(path).expanduser(), {"format": "specforce-heads", "version": 1, **sizes, "layers": layers})
+
+
+def classify_heads(model: Generator, prompt_embeds: Tensor, **options: Any) -> Tensor:
+    """Bool [layers, heads], from one rollout with `generate`'s keywords.
+
+    A head is static if, in steps on a full cache, the last four frames of keys get at least 0.8 of the attention that
+    it gives outside the sink.
+    """
+    probe = _Probe()
+    generate(model, prompt_embeds, **options | {"context": probe, "graphs": False, "verifier": None})
+    if not probe.shares:
+        raise ValueError(f"to classify heads, the cache must hold more than {RECENT_FRAMES} frames beside its sink")
+    return torch.stack([torch.cat(shares).mean(0) for shares in probe.shares.values()]).cpu() >= STATIC_SHARE
+
+
+class _Probe(ContextPolicy):
+    """It shortens nothing, and measures."""
+
+    def __init__(self) -> None:
+        self.shares: dict[int, list[Tensor]] = {}  # by layer, [B, heads] for each step
+
+    def looks_at(self, layer: int) -> bool:
+        return True
+
+    def reads(self, view: View) -> Tensor:
+        ages = view.ages[0]
+        chunk = view.window.chunk
+        is_outside = view.places >= view.window.sink
+        if not view.clean and int(ages.min()) == 1 - chunk and int(is_outside.sum()) > RECENT_FRAMES:
+            recent, outside = (
+                _log_mass(view, is_outside & (ages <= most)) for most in (RECENT_FRAMES - chunk, 1 << 62)
+            )
+            self.shares.setdefault(view.layer, []).append((recent - outside).exp().mean(2))
+        return torch.ones_like(ages, dtype=torch.bool)[None, None, None, :, None]
+
+
+def _log_mass(view: View, frames: Tensor) -> Tensor:
+    """[B, heads, N]: the log-sum-exp of each query's logits on these frames."""
+    assert view.q is not None
+    keys, _ = view.cache.read(view.layer, view.cache.keys[0].shape[1])
+    keys = keys.unflatten(1, (len(frames), -1))[:, frames].flatten(1, 2)
+    return ops.active_attention(view.q.view(len(keys), -1, *keys.shape[2:]), keys, keys, return_lse=True)[1]

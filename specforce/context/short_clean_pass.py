@@ -1,0 +1,22 @@
+"""Commit Forcing's short clean pass."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..engine import ContextPolicy, View
+from ..ops.checks import check_int
+
+
+@dataclass(frozen=True)
+class ShortCleanPass(ContextPolicy):
+    """The clean pass reads its own chunk and the newest `frames` before it, and no sink. The steps are unchanged."""
+
+    clean_only = True
+    frames: int = 3
+
+    def __post_init__(self) -> None:
+        check_int("frames", self.frames, 0)
+
+    def reads(self, view: View) -> Tensor:
+        return (view.ages <= self.frames)[None, :, None, :, None]
