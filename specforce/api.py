@@ -1,10 +1,10 @@
 """The names of `specforce` itself."""
 
-from . import methods, ops, verifiers, world
+from . import context, methods, ops, verifiers, world
 from .custom_sampler import open_video
 from .engine import Schedule, Window, free_workspaces
 from .generation import Result, Stream, generate, stream
-from .integrations.accelerate import accelerate
+from .integrations.accelerate import accelerate, restore
 from .models import load_model
 from .pipeline import Pipeline
 from .refresh import KVRefresh

@@ -1,1 +1,5 @@
-"""Taking over other people's pipelines. `specforce.accelerate` is the public name."""
+"""Our engine and our kernels inside other people's pipelines."""
+
+from .diffusers_wan import WanAttnProcessor
+
+__all__ = ["WanAttnProcessor"]

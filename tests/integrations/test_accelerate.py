@@ -14,7 +14,8 @@ from support.golden import GOLDEN, needs_golden
 from their_pipelines import CausalForcing, InteractiveLongLive, LongLive, SelfForcing
 
 from specforce import KVRefresh, Schedule, Window, accelerate, generate, load_model
-from specforce.integrations.settings import switch_starts
+from specforce.context import ShortCleanPass
+from specforce.methods import NaiveSteps
 from specforce.models.families import random_model
 from specforce.verifiers import FixedBudget, TrainingFree
 
@@ -98,17 +99,20 @@ def test_the_timesteps_and_the_context_noise_are_the_pipelines(model, prompts, d
 @pytest.mark.parametrize(
     "options, verifier",
     [
-        ({}, FixedBudget.for_mean_steps(TrainingFree(), 2)),
+        ({}, FixedBudget(TrainingFree(), (0.25, 0.25, 1))),
+        ({"mean_steps": 2}, FixedBudget.for_mean_steps(TrainingFree(), 2)),
+        ({"mean_steps": None, "context": ShortCleanPass(0)}, None),
+        ({"method": NaiveSteps(2)}, FixedBudget(TrainingFree(), (0, 0, 1))),
         ({"mean_steps": 3, "refresh": KVRefresh()}, FixedBudget.for_mean_steps(TrainingFree(), 3)),
         ({"verifier": TrainingFree(9, 9), "attention": "torch"}, TrainingFree(9, 9)),
     ],
 )
 def test_the_options_reach_the_engine(options, verifier, model, prompts, draws):
     pipeline = accelerate(LongLive(model, prompts, 3, 3, 9), **options)
-    noise = randn(4, 1, 3, 6, 4, 6)
-    _, latents = pipeline.inference(draws(noise, [4, 4]), ["a"], True)
-    refresh = options.get("refresh")
-    expected = generate(model, prompts["a"][None], noise=noise, window=WINDOW, verifier=verifier, refresh=refresh)
+    noise = randn(4, 1, 3, 9, 4, 6)
+    _, latents = pipeline.inference(draws(noise, [4, 4, 4]), ["a"], True)
+    others = {name: options[name] for name in ("refresh", "context") if name in options}
+    expected = generate(model, prompts["a"][None], noise=noise, window=WINDOW, verifier=verifier, **others)
     assert_near(latents, expected.latents.transpose(1, 2), 1e-4)
 
 
@@ -128,7 +132,7 @@ def test_the_signature_stays_and_their_weights_leave_the_device(kind, model, pro
     signature = inspect.signature(pipeline.inference)
     accelerate(accelerate(pipeline))
     assert inspect.signature(pipeline.inference) == signature
-    assert {weight.device.type for weight in pipeline.generator.parameters()} == {"cpu"}
+    assert {weight.device.type for weight in pipeline.generator.model.blocks.parameters()} == {"cpu"}
 
 
 def test_the_example_repeats_under_a_seed(model, prompts):
@@ -139,8 +143,13 @@ def test_the_example_repeats_under_a_seed(model, prompts):
     assert torch.equal(videos[0], videos[1]) and not torch.equal(videos[0], videos[2])
 
 
-def test_a_switch_waits_for_a_chunk_of_its_own():
-    assert switch_starts([0, 4, 5, 19], 3) == [0, 6, 9, 21]
+def test_a_switch_waits_for_a_chunk_of_its_own(model, prompts):
+    pipeline = accelerate(InteractiveLongLive(model, prompts, 3, 3, 9))
+    noise, videos = randn(1, 12, 3, 4, 6), []
+    for frames in ([4, 5], [6, 9], [3, 6]):
+        torch.manual_seed(0)
+        videos.append(pipeline.inference(noise, text_prompts_list=[["a"], ["b"], ["a"]], switch_frame_indices=frames))
+    assert torch.equal(videos[0], videos[1]) and not torch.equal(videos[0], videos[2])
 
 
 @pytest.mark.parametrize(
