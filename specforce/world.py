@@ -1,4 +1,4 @@
-"""The inputs of the world models: an image and a camera path. See docs/world.md and docs/worldplay.md."""
+"""The inputs of the world models: an image and a camera path. See docs/world-models.md."""
 
 from .models.hy_worldplay.scene import PosedScene, PosePath, join_prompt
 from .models.lingbot.camera import Camera, poses_from_actions, random_actions

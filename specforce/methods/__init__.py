@@ -1,4 +1,4 @@
-"""Other ways to speed up the sampler, on the same engine and noise. Pass one as `method=`; see docs/methods.md."""
+"""Other ways to speed up the sampler, on the same engine and noise. Pass one as `method=`; see docs/quality.md."""
 
 from .baselines import Euler, NaiveSteps, Reuse, VelocityReuse
 from .caching import FlowCache, MotionCache, TaylorSeer, TeaCache

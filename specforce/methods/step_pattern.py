@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..engine import Generator, Noise, Request, Schedule, StepOutput, Video
+from ..engine import Generator, Noise, Request, Schedule, StepOutput, Video, packed
 from ..engine.config import Step as ScheduleStep
-from ..engine.segments import packed
 from ..method import Denoised, Method, Sampler
 from ..models.shared import Network
 from ..models.wan.network import Wan
