@@ -125,6 +125,12 @@ def prepare(model: Generator, prompts: Prompts, default_frames: int | None, opti
     return check_request(model, prompts, default_frames, **options), method
 
 
+def with_defaults(defaults: dict[str, Any], options: Any) -> dict[str, Any]:
+    """A `method`, or a `verifier` of None, also sets the default verifier and its refresh aside."""
+    aside = ("verifier", "refresh") if options.get("method") or options.get("verifier", True) is None else ()
+    return {name: value for name, value in defaults.items() if name not in aside} | options
+
+
 def pop_method(options: Any) -> Method:
     """Take the `MethodOptions` out of a call's keywords."""
     return as_method(**{name: options.pop(name, None) for name in MethodOptions.__annotations__})

@@ -221,7 +221,7 @@ def test_a_result_that_cannot_fit_is_refused(model, prompt):
         (lambda: TrainingFree(stability=torch.nan), "stability must be a number; got NaN"),
         (lambda: Schedule([1000, 500], [1], [1, 0.5]), r"sigmas must have an entry a step \(2\); got 1"),
         (lambda: FixedBudget(TrainingFree(), (40, 20, 10)), r"keep must be shares in \[0, 1\]"),
-        (lambda: FixedBudget(TrainingFree(), (0.1, 0.2, 0)), "that never rise"),
+        (lambda: FixedBudget(TrainingFree(), (0.1, 1.2, 0)), "must be shares in"),
         (lambda: Schedule([1000], [2], [1]), r"sigmas must be finite and in \[0, 1\]"),
         (lambda: Schedule.shifted([1000, 750]), r"levels must be in \(0, 1\]"),
     ],

@@ -4,18 +4,19 @@ import functools
 import inspect
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ..engine import EngineConfig, Window, free_workspaces, resolve_kernels
-from ..generation import as_method
+from ..generation import as_method, with_defaults
 from ..method import Method
 from ..models import load_model
 from ..models.shared import check_precision, with_precision
 from ..models.wan.network import Wan
+from ..recipe import Recipe
 from ..refresh import KVRefresh
 from ..utils.description import weights_version
 from ..verifiers import FixedBudget, SafePlan, TrainingFree, Verifier
@@ -40,6 +41,7 @@ def accelerate(
     method: Method | None = None,
     refresh: KVRefresh | None = None,
     recipe: str | os.PathLike[str] | None = None,
+    other_weights: bool = False,
     precision: str | None = None,
     attention: str | None = None,
     context: Any = None,
@@ -64,11 +66,13 @@ def accelerate(
     elif missing := [name for name in (*NEEDED, "local_attn_size", "args") if not hasattr(theirs, name)]:
         expected = "a CausalInferencePipeline of Self-Forcing, LongLive 1.0 or Causal-Forcing, or its generator"
         raise TypeError(f"pipeline must be {expected}; got {type(theirs).__name__}, which lacks {missing[0]}")
-    check_precision(precision := precision or "native")
+    loaded = None if recipe is None else Recipe.load(recipe)
+    check_precision(precision := precision or (loaded.precision if loaded else "native"))
     EngineConfig(graphs=graphs, context=context or ())
 
-    ours = Accelerated(theirs, is_alone, mean_steps, precision, options)
-    ours.chosen()  # it raises before anything has changed
+    ours = Accelerated(theirs, is_alone, mean_steps, precision, options, loaded, other_weights)
+    if loaded is None:
+        ours.chosen()  # it raises before anything has changed
     restore(theirs)
     if ours.network.patch_embedding.weight.is_cuda or not torch.cuda.is_available() or warm_up:
         ours.model()  # else their script has yet to move it, and their attention needs the card
@@ -101,6 +105,9 @@ class Accelerated:
     mean_steps: float | None
     precision: str
     options: dict[str, Any]
+    recipe: Recipe | None
+    other_weights: bool
+    _from_recipe: dict[str, Any] = field(default_factory=dict)
     _model: Wan | None = None
     _made_from: object = None
 
@@ -117,7 +124,8 @@ class Accelerated:
 
     def chosen(self) -> tuple[Method, dict[str, Any]]:
         """The method, and the engine's keywords."""
-        options = dict(self.options)
+        every_step = {"verifier": None} if self.mean_steps is None else {}
+        options = with_defaults(self._from_recipe, every_step | self.options)
         verifier, method, refresh = (options.pop(name, None) for name in ("verifier", "method", "refresh"))
         if self.mean_steps not in (None, NOT_GIVEN):
             steps = len(self.theirs.denoising_step_list)
@@ -139,7 +147,7 @@ class Accelerated:
     def forward(self, x: Tensor, **arguments: Any) -> Tensor:
         cache = (arguments.get("kv_cache") or [{}])[0]
         goes_on = self._model and int(arguments.get("current_start") or 0) < int(cache.get(direct_calls.END, 0))
-        return self._served(self._model if goes_on else self.model(), self.options, x, **arguments)
+        return self._served(self._model if goes_on else self.model(), self._from_recipe | self.options, x, **arguments)
 
     def _served(self, model: Any, options: dict[str, Any], x: Tensor, **arguments: Any) -> Tensor:
         if direct_calls.KEEPS_NO_SINK in inspect.signature(self.network._forward_inference).parameters:
@@ -209,7 +217,9 @@ class Accelerated:
         served = functools.partial(self._served, model, {"graphs": False})
         agreement.check(generator, theirs, trial(served, model.blocks[0].out))
         free_workspaces(model)
-        resolve_kernels(with_precision(model, self.precision), attention=self.options.get("attention", "auto"))
+        with_precision(model, self.precision)
+        self._from_recipe = self.recipe.options(model, self.other_weights) if self.recipe else {}
+        resolve_kernels(model, attention=self.chosen()[1].get("attention", "auto"))
         return model
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..engine import Request, Schedule, Window, blank_request, free_workspaces
-from ..generation import Options, Result, Stream, check_result_fits, collect, prepare, start_stream
+from ..generation import Options, Result, Stream, check_result_fits, collect, prepare, start_stream, with_defaults
 from ..method import Method
 from ..models import load_model
 from ..models.families import PRESETS, family_of, family_of_preset
@@ -23,6 +23,7 @@ from ..models.loading.hub import check_published
 from ..models.loading.lora import Loras
 from ..models.loading.sources import Source
 from ..models.offloading import OffloadedEncoder, video_bytes
+from ..recipe import Recipe
 from ..serving import Engine
 from ..utils.checks import check_keywords
 from ..utils.codec_output import to_pixels
@@ -64,6 +65,8 @@ class Pipeline:
         self.head = _shipped(preset, "verifier.safetensors")  # for Learned
         self.refresh_maps = _shipped(preset, "refresh.safetensors")  # for KVRefresh
         self.prompts = preset.prompts
+        self.recipe: Recipe | None = None
+        self._chosen: dict[str, Any] = {}  # its keywords of a call
         self.decoder_file: Path | None = None  # of the tiny decoder that `from_pretrained` loaded
 
     @classmethod
@@ -80,6 +83,8 @@ class Pipeline:
         decoder: PathLike = "wan",
         window: Window | None = None,
         schedule: Schedule | None = None,
+        recipe: PathLike | None = None,
+        other_weights: bool = False,
         **loading: Any,
     ) -> "Pipeline":
         """Load a preset by name, or a checkpoint by path. One that is no preset's file needs its `window`.
@@ -93,6 +98,7 @@ class Pipeline:
         keep_text_encoder:  leave it on the GPU between prompts, always. By default it stays while there is room
         decoder:            "wan" for the VAE, "tiny" for the much faster and softer taew2_1, or a file of that kind
         window, schedule:   what the checkpoint was trained with, in place of the defaults
+        recipe:             from `specforce calibrate`, for these weights unless `other_weights`. Keywords override it
         loading:            `entry`, `num_heads`, `lora_alpha` and `precision`, for `load_model`
         """
         own_keywords = list(inspect.signature(Pipeline.from_pretrained).parameters)[1:-1]
@@ -103,6 +109,7 @@ class Pipeline:
         if base and not base.is_dir():
             raise FileNotFoundError(f"base must be a folder with tokenizer/, text_encoder/ and vae/; got {base}")
         small = _small_decoder(decoder)
+        chosen = None if recipe is None else Recipe.load(recipe)
         label = known = name.lower() if isinstance(name, str) else ""
         if label not in PRESETS:
             weights = checkpoint = local_checkpoint(name, weights)
@@ -119,7 +126,8 @@ class Pipeline:
             cure = 'pass device="cuda" (--device cuda)'
             warnings.warn(f"{name} is loading on the CPU, though there is a GPU: to use it, {cure}", stacklevel=2)
         weights, loras = preset_weights(known, preset, weights, lora)
-        loading = {"entry": preset.entry} | {key: value for key, value in loading.items() if value is not None}
+        usual = {"entry": preset.entry, "precision": chosen.precision if chosen else "native"}
+        loading = usual | {key: value for key, value in loading.items() if value is not None}
         model = load_model(weights, loras, device, dtype, **loading)
 
         if family is None:
@@ -132,6 +140,10 @@ class Pipeline:
         is_known = bool(known) or preset in family.presets.values()  # a family with one preset knows its checkpoints
         pipe.window = window or checkpoint_window(family, weights, preset.window if is_known else None)
         pipe.schedule = schedule or preset.schedule
+        if chosen:
+            pipe.recipe = chosen
+            pipe._chosen = chosen.options(model, other_weights)
+            pipe.verifier = pipe._chosen["verifier"]
         if small:
             codec = codec or family.small_decoder(small, device, dtype)
             pipe.codec = pipe._checked(codec)
@@ -242,11 +254,8 @@ class Pipeline:
         return replace(request, codec=lambda: self.codec), method
 
     def _with_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
-        """Without a method or a verifier, the pipeline's verifier runs."""
-        defaults: dict[str, Any] = {"window": self.window, "schedule": self.schedule}
-        if not (options.get("method") or "verifier" in options):
-            defaults["verifier"] = self.verifier
-        return defaults | options
+        chosen = {} if options.get("recipe") else self._chosen | {"verifier": self.verifier}
+        return with_defaults({"window": self.window, "schedule": self.schedule, **chosen}, options)
 
     def _encode_pictures(self, options: dict[str, Any]) -> None:
         """Replace `image`, `video` and `camera` in a call's keywords with `conditioning` or `initial_latents`."""

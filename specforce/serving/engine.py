@@ -6,14 +6,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from torch import Tensor
 from typing_extensions import Unpack
 
 from ..engine import Conditioning, EngineOptions, Generator, Prompts, blank_request, check_request
-from ..generation import MethodOptions, pop_method
+from ..generation import MethodOptions, pop_method, with_defaults
 from ..ops.checks import check_int
+from ..ops.linear import Fp8Linear
+from ..recipe import Recipe
 from ..rollout import Chunk, inference
 from ..utils.checks import check_keywords
 from ..utils.files import check_output, write_tensors
@@ -25,12 +27,15 @@ from .stream_file import StreamFiles
 
 class StreamOptions(MethodOptions, EngineOptions, total=False):
     size: Sequence[int] | None
+    recipe: str | os.PathLike[str] | None
+    other_weights: bool
 
 
 class Engine:
     """Up to `max_streams` live videos on one model. Each gives the result that it would give alone.
 
     max_frames:  the length of the longest stream, which a window without a size needs
+    recipe:      from `specforce calibrate`, for these weights unless `other_weights`. Keywords override it
 
     The other arguments are those of `generate`, and hold for every stream. Any thread may call any method.
     `add`, `switch` and `remove` return at once; the others wait for a running step.
@@ -40,6 +45,12 @@ class Engine:
         self, model: Generator, *, max_streams: int = 4, max_frames: int | None = None, **options: Unpack[StreamOptions]
     ) -> None:
         check_keywords("Engine", options, StreamOptions.__annotations__.keys() - {"group"})
+        other_weights = options.pop("other_weights", False)
+        if path := options.pop("recipe", None):
+            recipe = Recipe.load(path)
+            if recipe.precision == "fp8" and not any(isinstance(layer, Fp8Linear) for layer in model.modules()):
+                raise ValueError(f'{path} sets precision="fp8": load the model with that')
+            options = cast(StreamOptions, with_defaults(recipe.options(model, other_weights), options))
         method = pop_method(options)
         if getattr(options.get("window"), "size", 0) is None and max_frames is None:
             raise ValueError("a window without a size needs max_frames, to allocate the cache")

@@ -15,6 +15,7 @@ from their_pipelines import CausalForcing, InteractiveLongLive, LongLive, SelfFo
 
 from specforce import KVRefresh, Schedule, Window, accelerate, generate, load_model
 from specforce.context import ShortCleanPass
+from specforce.engine import model_identity
 from specforce.methods import NaiveSteps
 from specforce.models.families import random_model
 from specforce.verifiers import FixedBudget, TrainingFree
@@ -188,3 +189,17 @@ def test_a_refusal_leaves_the_pipeline_as_it_was(options, message, model, prompt
 def test_another_kind_of_pipeline_is_refused(demo):
     with pytest.raises(TypeError, match="got Pipeline, which lacks inference"):
         accelerate(demo)
+
+
+@pytest.mark.parametrize("given, keep", [({}, (0, 0.25, 0.5)), ({"mean_steps": None}, (1, 1, 1))])
+def test_a_recipe_and_what_overrides_it(model, prompts, tmp_path, given, keep):
+    content = {"format": "specforce-calibration", "version": 2, **model_identity(model, "tiny")}
+    content |= {"name": "training-free", "options": {"keep": [0, 0.25, 0.5]}, "context": ["short-clean:0"]}
+    (recipe := tmp_path / "recipe.json").write_text(json.dumps(content))
+    spelt_out = {"verifier": FixedBudget(TrainingFree(), keep), "context": ShortCleanPass(0)}
+    noise, videos = randn(1, 9, 3, 4, 6), []
+    for options in ({"recipe": recipe, **given}, spelt_out):
+        pipeline = accelerate(LongLive(model, prompts), **options)
+        torch.manual_seed(0)
+        videos.append(pipeline.inference(noise, ["a"]))
+    assert_near(*videos, 1e-5)

@@ -49,7 +49,8 @@ def test_text_is_cleaned_and_zero_past_its_end(hub):
 def test_chunk_by_chunk_equals_the_vae_at_once(hub):
     pipe = load()
     result, codec = pipe(["a", "b"], frames=6, **SMALL), pipe.codec
-    whole = codec.vae.decode(result.latents * codec.std + codec.mean).sample
+    theirs = codec._encoder()
+    whole = theirs.vae.decode(result.latents * theirs.std + theirs.mean).sample
     assert result.frames.shape == (2, 21, 16, 32, 3) and (result.frames.int() - to_frames(whole).cpu()).abs().max() <= 1
     _, state = codec.decode(result.latents[:, :, :3], None)
     for _ in range(2):  # a state can be used again, which lets SDVG throw a draft away
@@ -57,8 +58,8 @@ def test_chunk_by_chunk_equals_the_vae_at_once(hub):
 
     with pytest.warns(UserWarning, match="first 3 frames are left out"):
         longer = pipe("c", video=torch.cat([result.frames[0, :3], result.frames[0]]), frames=9, **SMALL)
-    encoded = codec.vae.encode(to_pixels(result.frames[:1]).to(DEVICE)).latent_dist.mode()
-    assert_near(longer.latents[:, :, :6], (encoded - codec.mean) / codec.std, 1e-4)
+    encoded = theirs.vae.encode(to_pixels(result.frames[:1]).to(DEVICE)).latent_dist.mode()
+    assert_near(longer.latents[:, :, :6], (encoded - theirs.mean) / theirs.std, 1e-4)
     assert longer.mean_steps == 4 and not longer.depths[:, :6].any()
 
 
@@ -66,9 +67,10 @@ def test_chunk_by_chunk_equals_the_vae_at_once(hub):
 def test_a_worlds_image_is_encoded_as_the_whole_clip_would_be(hub):
     codec, still = load("lingbot-world").codec, torch.rand(1, 3, 1, 20, 30, device=DEVICE) * 2 - 1
     clip = F.pad(F.interpolate(still[:, :, 0], (16, 16), mode="bicubic")[:, :, None], (0, 0, 0, 0, 0, 4 * 39))
-    image, whole = EncodedImage(still, (2, 2), codec), codec.vae.encode(clip).latent_dist.mode()
+    theirs = codec._encoder()
+    image, whole = EncodedImage(still, (2, 2), codec), theirs.vae.encode(clip).latent_dist.mode()
     got = torch.cat([image(0, 4), image(4, 40)], 2)
-    assert_near(got[:, 4:], (whole - codec.mean) / codec.std, 1e-4)
+    assert_near(got[:, 4:], (whole - theirs.mean) / theirs.std, 1e-4)
     assert got[:, :4, 0].eq(1).all() and not got[:, :4, 1:].any()
     image(5000, 5004)
     assert len(image.latents) < 40
@@ -128,8 +130,7 @@ def test_local_paths_and_what_is_missing(hub, monkeypatch, tmp_path):
     with pytest.raises(ValueError, match="published with a LoRA"):
         load(weights=models / "longlive_base.pt")
     bare = load(weights=models / "longlive_base.pt", lora="none")
-    with pytest.warns(UserWarning, match="not calibrated for longlive"):
-        assert local("a", frames=3, size=(2, 2)).frames.shape[1] == 9
+    assert local("a", frames=6, size=(4, 4)).depths[:, 3:].double().mean() == 2.5  # the safe plan
     own = [pipe.model.blocks[0].qkv.weight for pipe in (fetched, local, bare)]
     assert torch.equal(own[0], own[1]) and not torch.equal(own[0], own[2])
     for call, message in ((load, "--weights"), (lambda: bare.codec, "--base")):
