@@ -12,4 +12,8 @@ from .rollout import Chunk
 from .serving import Engine
 from .warmup import warm_up
 
-__all__ = [name for name in dir() if not name.startswith("_")]
+__all__ = [
+    "Chunk", "Engine", "KVRefresh", "Pipeline", "Result", "Schedule", "Stream", "Window", "accelerate", "context",
+    "free_workspaces", "generate", "load_model", "methods", "open_video", "ops", "restore", "stream", "verifiers",
+    "warm_up", "world",
+]  # fmt: skip

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -54,16 +54,8 @@ class Method(ABC):
     """It holds no state of a video, so rollouts may share it: that goes into `video.memory[self]`."""
 
     serves_streams = False  # an `Engine` may use it: it keeps no `memory`, needs no `begin`, and reads no `video.start`
-
-    @property
-    def needs_one_position(self) -> bool:
-        """Whether only those of an engine's streams that are at the same frame may share its passes."""
-        return False
-
-    @property
-    def has_fixed_passes(self) -> bool:
-        """Whether its passes have the same sizes in every video. A warm-up then captures only those."""
-        return False
+    needs_one_position: Any = False  # only those of an engine's streams that are at one frame may share its passes
+    has_fixed_passes: Any = False  # they have the same sizes in every video, so a warm-up captures only those
 
     def check(self, model: Generator, request: Request) -> None:  # noqa: B027
         """Raise if this method cannot serve the request."""

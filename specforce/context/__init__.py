@@ -1,6 +1,7 @@
 """Policies that shorten what each head reads, for `context=`. They change the result, and several intersect."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -12,25 +13,19 @@ from .short_clean_pass import ShortCleanPass
 
 __all__ = ["ForcingKV", "Recent", "ShortCleanPass", "classify_heads", "read_heads", "write_heads"]
 
-NAMES: dict[str, type] = {"short-clean": ShortCleanPass, "recent": Recent, "forcing-kv": ForcingKV}
+NAMES: dict[str, Any] = {"short-clean": ShortCleanPass, "recent": Recent, "forcing-kv": ForcingKV}
 
 
 def parse(text: str) -> ContextPolicy:
     """A policy as the commands name it."""
     name, _, rest = text.partition(":")
-    kind = NAMES.get(name.strip().lower().replace("_", "-"))
+    kind: Any = NAMES.get(name.strip().lower().replace("_", "-"))
     if kind is ForcingKV:
         return ForcingKV(rest or None)
-    numbers = rest.split(",") if rest else []
-    if len(numbers) not in {ShortCleanPass: (0, 1), Recent: (2,)}.get(kind, ()) or not all(map(_is_count, numbers)):
-        raise ValueError(
-            f"a context must be short-clean[:FRAMES], recent:SINK,FRAMES or forcing-kv[:FILE]; got {text!r}"
-        )
-    return kind(*map(int, numbers))  # type: ignore[misc]
-
-
-def _is_count(text: str) -> bool:
-    return text.strip().isdecimal()
+    numbers = rest.replace(" ", "").split(",") if rest else []
+    if len(numbers) not in {ShortCleanPass: (0, 1), Recent: (2,)}.get(kind, ()) or not all(map(str.isdecimal, numbers)):
+        raise ValueError(f"a context must be short-clean[:N], recent:SINK,N or forcing-kv[:FILE]; got {text!r}")
+    return kind(*map(int, numbers))
 
 
 def mean_frames(context: Sequence[ContextPolicy], config: Config, window: Window, start: int, clean: bool) -> float:

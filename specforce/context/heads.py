@@ -86,7 +86,8 @@ def classify_heads(model: Generator, prompt_embeds: Tensor, **options: Any) -> T
     it gives outside the sink.
     """
     probe = _Probe()
-    generate(model, prompt_embeds, **options | {"context": probe, "graphs": False, "verifier": None})
+    options |= {"context": probe, "graphs": False, "verifier": None}
+    generate(model, prompt_embeds, **options)
     if not probe.shares:
         raise ValueError(f"to classify heads, the cache must hold more than {RECENT_FRAMES} frames beside its sink")
     return torch.stack([torch.cat(shares).mean(0) for shares in probe.shares.values()]).cpu() >= STATIC_SHARE
@@ -106,10 +107,8 @@ class _Probe(ContextPolicy):
         chunk = view.window.chunk
         is_outside = view.places >= view.window.sink
         if not view.clean and int(ages.min()) == 1 - chunk and int(is_outside.sum()) > RECENT_FRAMES:
-            recent, outside = (
-                _log_mass(view, is_outside & (ages <= most)) for most in (RECENT_FRAMES - chunk, 1 << 62)
-            )
-            self.shares.setdefault(view.layer, []).append((recent - outside).exp().mean(2))
+            recent = _log_mass(view, is_outside & (ages <= RECENT_FRAMES - chunk))
+            self.shares.setdefault(view.layer, []).append((recent - _log_mass(view, is_outside)).exp().mean(2))
         return torch.ones_like(ages, dtype=torch.bool)[None, None, None, :, None]
 
 

@@ -1,6 +1,5 @@
 """A video in progress: its settings, its history, and the passes on its cache. These names are for the layers above."""
 
-from .arguments import blank_request, check_batch_size, check_model, check_request, check_size
 from .attention import resolve_kernels
 from .auxiliary import AuxiliaryNetwork, check_identity, model_identity, save_auxiliary
 from .cache import KVCache, Norm, TextCache
@@ -9,7 +8,16 @@ from .context import ContextPolicy, View, frame_ages, part_bounds, reads
 from .generator import Config, Generator, PassOps, Traits, traits_of
 from .history import Conditioning, Ring, Spans, Track
 from .layout import Layout, no_graphs_reason, with_graphs
-from .request import Prompts, Request, draw_noise
+from .request import (
+    Prompts,
+    Request,
+    blank_request,
+    check_batch_size,
+    check_model,
+    check_request,
+    check_size,
+    draw_noise,
+)
 from .runner import Pass, Runner
 from .segments import OPS, ActiveTokens, Segment, StepOutput, packed, split_rows, to_latents, to_tokens, token_positions
 from .video import ChunkDraft, Noise, Video, read_back

@@ -17,24 +17,15 @@ if TYPE_CHECKING:
 class Config(Protocol):
     """The sizes that the engine allocates and checks by."""
 
-    @property
-    def dim(self) -> int: ...
-    @property
-    def num_layers(self) -> int: ...
-    @property
-    def num_heads(self) -> int: ...
-    @property
-    def head_dim(self) -> int: ...
-    @property
-    def in_dim(self) -> int: ...  # the channels of a latent, with a world model's image
-    @property
-    def out_dim(self) -> int: ...
-    @property
-    def text_dim(self) -> int: ...
-    @property
-    def text_len(self) -> int: ...
-    @property
-    def eps(self) -> float: ...
+    dim: int
+    num_layers: int
+    num_heads: int
+    head_dim: int
+    in_dim: int  # the channels of a latent, with a world model's image
+    out_dim: int
+    text_dim: int
+    text_len: int
+    eps: float
 
 
 class PassOps(Protocol):
@@ -71,8 +62,8 @@ class PassOps(Protocol):
 class Generator(Protocol):
     """A causal video transformer, as an `nn.Module`. It holds weights only: a video's state comes with the pass."""
 
-    @property
-    def config(self) -> Config: ...
+    config: Any  # a `Config`
+
     @property
     def device(self) -> torch.device: ...
     @property

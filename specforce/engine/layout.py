@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 MAX_WINDOW_LENGTHS = 21  # of a window as it fills, beyond which they get no cuDNN plans and graphs of their own
 MAX_GRAPHS = 400  # in one workspace
+DENSE_PASSES = 6  # at most, for each length of the window: first and later steps, clean passes, and merged ones
 
 
 @dataclass(frozen=True)
@@ -105,26 +106,6 @@ class Layout:
     def padded(self, rows: int) -> int:
         return self.row_buckets[bisect.bisect_left(self.row_buckets, rows)] if self.pads_rows else rows
 
-    @property
-    def most_graphs(self) -> int:
-        """A bound on the graphs of a workspace.
-
-        Each window length has up to five kinds of dense pass: a first step, a later one, a clean pass, the two
-        merged, and the clean pass of given frames. A relative window adds three that rotate its sink.
-        """
-        if self.kernels.attention.host_lengths:
-            dense_lengths = sparse_lengths = self.window_lengths
-        elif self.plans_by_shape:
-            dense_lengths = self.window_lengths if self.has_few_window_lengths else 2
-            sparse_lengths = 2  # on the device, or that of the full window
-        elif not self.history.has_fixed_lengths:  # each length may have a clean pass of its own size
-            dense_lengths = self.window_lengths
-            sparse_lengths = 1
-        else:
-            sparse_lengths = 1
-            dense_lengths = 1 if self.kernels.attention.cache == "float" else 2  # the first chunk sets the scales
-        return 5 * (dense_lengths + 1) + 3 + sparse_lengths * len(self.row_buckets)
-
 
 def with_graphs(model: Generator, layout: Layout, graphs: bool | None) -> Layout:
     """Apply a caller's `graphs`, where None takes them wherever they are safe."""
@@ -150,7 +131,7 @@ def no_graphs_reason(model: Generator, layout: Layout, insisted: bool = False) -
         return f"{name} needs each video's rows on the host"
     if attention.host_lengths and not layout.history.has_fixed_lengths:
         return f"{name} needs the count of keys on the host, and that changes with the prompt"
-    if layout.most_graphs > MAX_GRAPHS:
+    if attention.host_lengths and layout.window_lengths * (DENSE_PASSES + len(layout.row_buckets)) > MAX_GRAPHS:
         return f"{name} needs a graph for each length of the window, over {MAX_GRAPHS} in all"
     if not insisted and (code := name if attention.custom else _foreign_module(model)):
         return f"a replay would not call {code}"

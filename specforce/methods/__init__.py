@@ -7,17 +7,6 @@ from .sdvg import SDVG, ImageReward
 from .surprise import SurpriseForcing
 
 __all__ = [
-    "ATC",
-    "SDVG",
-    "DisCa",
-    "Euler",
-    "FlowCache",
-    "ImageReward",
-    "MotionCache",
-    "NaiveSteps",
-    "Reuse",
-    "SurpriseForcing",
-    "TaylorSeer",
-    "TeaCache",
-    "VelocityReuse",
-]
+    "ATC", "SDVG", "DisCa", "Euler", "FlowCache", "ImageReward", "MotionCache", "NaiveSteps", "Reuse",
+    "SurpriseForcing", "TaylorSeer", "TeaCache", "VelocityReuse",
+]  # fmt: skip

@@ -3,10 +3,10 @@
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, cast
 
 from torch import Tensor
 from typing_extensions import Unpack
@@ -31,7 +31,7 @@ class StreamOptions(MethodOptions, EngineOptions, total=False):
     other_weights: bool
 
 
-class Engine:
+class Engine(AbstractContextManager["Engine"]):
     """Up to `max_streams` live videos on one model. Each gives the result that it would give alone.
 
     max_frames:  the length of the longest stream, which a window without a size needs
@@ -168,9 +168,6 @@ class Engine:
                 self._table.close()
                 self._batches.close()
                 del self._batches
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.close()

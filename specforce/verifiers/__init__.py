@@ -7,15 +7,6 @@ from .learned import Learned
 from .training_free import TrainingFree
 
 __all__ = [
-    "ChannelVariance",
-    "ChunkWise",
-    "Draft",
-    "FixedBudget",
-    "FixedDepths",
-    "Learned",
-    "Oracle",
-    "SafePlan",
-    "TemporalDifference",
-    "TrainingFree",
-    "Verifier",
-]
+    "ChannelVariance", "ChunkWise", "Draft", "FixedBudget", "FixedDepths", "Learned", "Oracle", "SafePlan",
+    "TemporalDifference", "TrainingFree", "Verifier",
+]  # fmt: skip

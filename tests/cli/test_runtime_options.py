@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support import status
 
-from specforce.engine import arguments
+from specforce.engine import request
 from specforce.jobs.journal import Journal
 from specforce.ops.attention.registry import KERNELS
 from specforce.pipeline import Pipeline, demo
@@ -32,7 +32,7 @@ def in_a_new_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_rollout_gets_the_attention_kernel(command, monkeypatch, capsys):
     monkeypatch.setitem(KERNELS, "mine", KERNELS["torch"]._replace(name="mine"))
-    resolve_kernels = arguments.resolve_kernels
+    resolve_kernels = request.resolve_kernels
     used = set()
 
     def watched(model, backend, attention):
@@ -41,7 +41,7 @@ def test_every_rollout_gets_the_attention_kernel(command, monkeypatch, capsys):
             used.add(kernels.attention.name)
         return kernels
 
-    monkeypatch.setattr(arguments, "resolve_kernels", watched)
+    monkeypatch.setattr(request, "resolve_kernels", watched)
     assert status(f"{COMMANDS[command]} --attention Mine --json") == 0
     report = json.loads(capsys.readouterr().out)
     assert report.get("setting", report)["attention"] == "mine"

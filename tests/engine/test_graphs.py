@@ -11,7 +11,7 @@ from support.tape import HOST_TRAFFIC, Tape
 
 from specforce import Schedule, Window, generate, open_video, stream, warm_up
 from specforce.engine import layout
-from specforce.engine.arguments import check_request
+from specforce.engine.request import check_request
 from specforce.generation import prepare
 from specforce.methods import NaiveSteps, TaylorSeer
 from specforce.models.families import random_model
@@ -182,11 +182,11 @@ def test_row_buckets_are_few_and_close(model, batch, size):
 
 
 def test_a_long_window_has_no_more_graphs_than_a_short_one(model, eager_cudnn):
-    def most_graphs(frames):
-        window = Window(1, 0, frames)
-        return check_request(model.half(), randn(1, 1, 10), size=(120, 208), window=window).layout.most_graphs
+    def planned_lengths(frames):
+        shape = check_request(model, randn(1, 1, 10), size=(120, 208), window=Window(1, 0, frames)).layout
+        return sum(shape.is_worth_a_plan(shape.live_slots(end), is_dense=True) for end in range(1, frames + 1))
 
-    assert most_graphs(5000) == most_graphs(22) < most_graphs(21) <= layout.MAX_GRAPHS
+    assert [planned_lengths(frames) for frames in (21, 22, 5000)] == [21, 1, 1]
 
 
 def test_graphs_that_cannot_run_are_refused(model):

@@ -249,7 +249,7 @@ def test_after_warm_up_the_scales_are_set_by_replays(model, taped, monkeypatch):
     warm_up(model, size=SIZE, window=WINDOW, attention="int8")
     captured = len(taped)
     replayed = run(model, *video)
-    assert 0 < captured == len(taped) <= workspace._idle[model][-1].layout.most_graphs
+    assert 0 < captured == len(taped) <= 20
     assert relative_error(replayed.latents, eager.latents.double()) < 2e-3 and replayed.saturation == eager.saturation
 
 

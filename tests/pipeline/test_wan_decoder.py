@@ -9,7 +9,7 @@ from support import DEVICE, assert_near, randn, thorough
 
 from specforce import Pipeline
 from specforce.bench.cases import relative_error
-from specforce.models.wan import decoder_layers
+from specforce.engine import Graphs
 from specforce.models.wan.vae import WanVae
 from specforce.models.wan.vae_weights import CONFIG, random_weights
 from specforce.pipeline import WanDecoder
@@ -91,7 +91,7 @@ def test_frames_are_the_rounded_pixels_and_tell_of_nan(vae):
 def test_one_graph_serves_every_frame_after_the_first(vae, taped):
     decoder, latents = WanDecoder.from_diffusers(vae), randn(1, 16, 5, 2, 2)
     layers = decoder._layers_for(1, 2, 2)
-    layers.graphs = layers.graphs or decoder_layers.Graphs(decoder.device, 4 * 16 * 16)
+    layers.graphs = layers.graphs or Graphs(decoder.device, 4 * 16 * 16)
     for _ in range(2):
         assert_near(in_chunks(decoder, latents, [2, 3]), whole_clip(vae, latents), 1e-4)
     assert len(taped) == 2

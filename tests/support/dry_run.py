@@ -21,8 +21,8 @@ from triton.runtime import _allocation
 
 from specforce import generate, ops, speculative, warm_up
 from specforce.engine import layout, request, video, workspace
-from specforce.engine.arguments import check_request
 from specforce.engine.cache import TextCache
+from specforce.engine.request import check_request
 from specforce.engine.runner import Runner
 from specforce.engine.video import Video
 from specforce.engine.workspace import Workspace

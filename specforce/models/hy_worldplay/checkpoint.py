@@ -99,14 +99,9 @@ def _whole_layers(model: WorldPlay) -> dict[str, Any]:
         "txt_in.c_embedder.linear_2": prefix.words.summary_out,
     }
     for i, refiner in enumerate(prefix.words.blocks):
-        name = f"txt_in.individual_token_refiner.blocks.{i}"
-        layers[f"{name}.adaLN_modulation.1"] = refiner.gates
-        layers[f"{name}.norm1"] = refiner.first_norm
-        layers[f"{name}.self_attn_qkv"] = refiner.qkv
-        layers[f"{name}.self_attn_proj"] = refiner.out
-        layers[f"{name}.norm2"] = refiner.second_norm
-        layers[f"{name}.mlp.fc1"] = refiner.ffn_in
-        layers[f"{name}.mlp.fc2"] = refiner.ffn_out
+        names = "adaLN_modulation.1", "norm1", "self_attn_qkv", "self_attn_proj", "norm2", "mlp.fc1", "mlp.fc2"
+        for name, layer in zip(names, refiner.children(), strict=True):
+            layers[f"txt_in.individual_token_refiner.blocks.{i}.{name}"] = layer
     for stream, blocks in (("img", model.blocks), ("txt", prefix.blocks)):
         for i, block in enumerate(blocks):
             name = f"double_blocks.{i}.{stream}"

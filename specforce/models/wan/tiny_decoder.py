@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...ops.checks import FLOATS, check_shape
+from ...ops.checks import FLOATS
 from ...utils.files import check_tensors
 from ...utils.memory import usable_device
 from ..loading.sources import Weights
-from .vae_weights import CONFIG
+from .vae_weights import CONFIG, check_latents
 
 State = tuple[Tensor, ...]
 LATENT_CHANNELS = 16
@@ -67,7 +67,10 @@ class TinyDecoder:
 
         `state` is what the call before returned, or None at the start. It is left unchanged.
         """
-        _check_inputs(latents, state)
+        check_latents(latents, LATENT_CHANNELS)
+        if state is not None and (len(state[0]), *state[0].shape[2:]) != (len(latents), *latents.shape[3:]):
+            earlier = f"batch {len(state[0])} and size {list(state[0].shape[2:])}"
+            raise ValueError(f"the state is that of a video of {earlier}; got latents {list(latents.shape)}")
         batch = len(latents)
         skipped = LEAD_IN if state is None else 0
         latents = latents.to(self.device, torch.float32)
@@ -144,15 +147,6 @@ def _is_light(path: Path) -> bool:
             raise ValueError(f"{path} is, by the name {name}, a tiny decoder for another VAE than Wan 2.1's")
     cure = "put one of those in the name of the file or of its folder, or pass light= to TinyDecoder.load"
     raise ValueError(f"the tensors of {path} do not tell taew2_1 from lighttaew2_1: {cure}")
-
-
-def _check_inputs(latents: Tensor, state: State | None) -> None:
-    check_shape({"C": LATENT_CHANNELS}, "B C F H W", latents=latents)
-    if not latents.numel():
-        raise ValueError(f"latents must not be empty; got {list(latents.shape)}")
-    if state is not None and (len(state[0]), *state[0].shape[2:]) != (len(latents), *latents.shape[3:]):
-        earlier = f"batch {len(state[0])} and size {list(state[0].shape[2:])}"
-        raise ValueError(f"the state is that of a video of {earlier}; got latents {list(latents.shape)}")
 
 
 class MemoryBlock(nn.Module):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ops.checks import check_shape
 from ...utils.files import read_json
 from .text import read_tensors
 
@@ -48,6 +49,12 @@ def uncovered(config: Mapping[str, Any]) -> str | None:
     """The setting for which a VAE needs diffusers' own decoder, if it has one."""
     odd = [name for name, usual in UNCOVERED.items() if config.get(name, usual) != usual]
     return f"{odd[0]}={config[odd[0]]}" if odd else None
+
+
+def check_latents(latents: Tensor, channels: int) -> None:
+    check_shape({"C": channels}, "B C F H W", latents=latents)
+    if not latents.numel():
+        raise ValueError(f"latents must not be empty; got {list(latents.shape)}")
 
 
 def read_config(source: Path) -> dict[str, Any]:
