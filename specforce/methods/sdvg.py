@@ -64,6 +64,8 @@ class SDVG(Method):
                 raise ValueError(f"the drafter must have the target's {name}, {value}; got {drafter_traits[name]}")
         if request.config.ranks > 1 or not request.config.clean_pass:
             raise ValueError("SDVG needs the clean pass and one rank; got clean_pass=False or a group")
+        for policy in request.config.context:
+            policy.check(self.drafter.config, request.layout.window, ranks=1)
         as_method(self.verifier).check(model, request)
         as_method(self.drafter_verifier).check(self.drafter, request)
 

@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 
 from specforce import Window, generate, parallel, stream
+from specforce.context import Recent
 from specforce.engine import workspace
 from specforce.methods import MotionCache, TaylorSeer
 from specforce.models.families import random_model
-from specforce.verifiers import FixedDepths, Oracle, TrainingFree, Verifier
+from specforce.verifiers import FixedBudget, FixedDepths, Oracle, TrainingFree, Verifier
 from specforce.verifiers.learned import Head
 from specforce.world import Camera, Scene, poses_from_actions
 from support import DEVICE, TINY, WORLD, assert_near, randn
@@ -57,6 +58,7 @@ def same(group):
         (model, {"verifier": TrainingFree(0.97, 0.8)}),
         (model, {"verifier": FixedDepths(lonely), "merge": False}),
         (model, {"verifier": WithHead()}),
+        (model, {"verifier": FixedBudget(TrainingFree(), (0, 0.2, 0.6)), "context": Recent(1, 0)}),
         (model, {"verifier": Oracle(1.1)}),
         (model, {"method": MotionCache(1.1), "initial_latents": randn(1, 3, 3, 6, 6)}),
         (world, {"verifier": FixedDepths(lonely), "conditioning": scene}),
@@ -95,6 +97,7 @@ def same(group):
         (tuned, {}, "differ in the weights"),
         (world, {"conditioning": Scene(scene.image, turning)}, "conditioning.camera"),
         (model, {"method": TaylorSeer(2)}, "cannot share"),
+        (model, {"context": Recent(1, 0, [[True] * 4] * 2)}, "cannot share"),
     ]:
         with pytest.raises(ValueError, match=message):
             generate(generator, prompts, group=group, **usual, **options)
