@@ -55,9 +55,11 @@ def stages(on_card: bool, scratch: str, rehearse: bool = False) -> list[Stage]:
     tune = "-m specforce tune --seconds 115 --table {out}/attention-table.json"
     tests = f"-n {min(8, os.cpu_count() or 1)}"
     sanitizer = ""
+    filled = ""
     if rehearse:
         suite += " --rehearse"
         bench += " --shape small --size 32x32 --layers 1 --window 3,0,3 --frames 21 --repeats 1"
+        filled = "--window 3,1,8 --frames 45"  # the least that ForcingKV takes
         build = "--help"
         tune = f"{tune} --heads 1 --keys 256 --rows 128" if on_card else "benchmarks/rehearse_tune.py"
         tests = "--collect-only"
@@ -66,18 +68,23 @@ def stages(on_card: bool, scratch: str, rehearse: bool = False) -> list[Stage]:
     clips = eager + " --decoder tiny -o {out}/bench.json --plot {out}/fps.png --profile {out}/trace.json"
     eight_bits = eager + " --precision fp8 --attention int8 --no-ablation -o {out}/bench-8-bit.json"
     streams = bench + " --streams 5 --mean-steps 1.7 --repeats 1 -o {out}/bench-streams.json"
-    compiled = bench + " --compile --mean-steps 1.7 --decoder none --no-ablation -o {out}/bench-compiled.json"
+    compiled = bench + " --compile --mean-steps 1.7 --decoder wan --no-ablation -o {out}/bench-compiled.json"
+    ranges = f"{eager} {filled} --context forcing-kv --mean-steps 1.7 --no-ablation"
+    wan = ranges + " --method training-free:budget=1.7 --decoder wan -o {out}/bench-wan.json"
+    ranges += " --precision fp8 --attention int8 --decoder none -o {out}/bench-ranges-8-bit.json"
     cold = {} if rehearse else {"TRITON_CACHE_DIR": scratch}  # an empty cache: a real cold start
     return [
         Stage("build", 35, f"setup.py build_ext {build}", {} if rehearse else {"SPECFORCE_CUDA": "1"}),
         Stage("tune", 125, tune),
-        Stage("bench", 110, clips, cold),
-        Stage("bench-8-bit", 55, eight_bits, cold),
-        Stage("streams", 45, streams if on_card else f"{streams} --backend torch", cold),
-        Stage("kernels", 45, f"{suite} benchmarks/test_kernels.py"),
-        Stage("engine", 45, f"{suite} benchmarks/test_parts.py benchmarks/test_rollouts.py benchmarks/test_streams.py"),
-        Stage("compiled", 60, compiled, cold | ({"TORCHDYNAMO_DISABLE": "1"} if rehearse else {})),
-        Stage("tests", 45, f"{pytest} {tests} -m not(compiles)"),
+        Stage("bench", 90, clips, cold),
+        Stage("wan", 55, wan, cold),
+        Stage("bench-8-bit", 45, eight_bits, cold),
+        Stage("ranges-8-bit", 25, ranges, cold),
+        Stage("streams", 35, streams if on_card else f"{streams} --backend torch", cold),
+        Stage("kernels", 35, f"{suite} benchmarks/test_kernels.py"),
+        Stage("engine", 40, f"{suite} benchmarks/test_parts.py benchmarks/test_rollouts.py benchmarks/test_streams.py"),
+        Stage("compiled", 50, compiled, cold | ({"TORCHDYNAMO_DISABLE": "1"} if rehearse else {})),
+        Stage("tests", 30, f"{pytest} {tests} -m not(compiles)"),
         Stage("sanitizer", 15, f"benchmarks/sanitize.py {sanitizer}", {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),
     ]
 

@@ -23,6 +23,8 @@ class Results:
         self.lines = _read(folder / "benchmarks.jsonl", by_line=True)
         self.benches = _read(folder / "bench.json", by_line=False)
         self.eight_bit_benches = _read(folder / "bench-8-bit.json", by_line=False)
+        self.wan_benches = _read(folder / "bench-wan.json", by_line=False)
+        self.ranged_benches = _read(folder / "bench-ranges-8-bit.json", by_line=False)
         self.stream_benches = _read(folder / "bench-streams.json", by_line=False)
         self.compiled_benches = _read(folder / "bench-compiled.json", by_line=False)
         self.records = [record for path in folder.glob("tuning-*.json") for record in _read(path, by_line=False)]
@@ -30,6 +32,24 @@ class Results:
     @property
     def bench(self) -> dict[str, Any]:
         return _checked(self.benches[0])
+
+    @property
+    def wan(self) -> dict[str, Any]:
+        return _checked(self.wan_benches[0])
+
+    @property
+    def with_wan(self) -> dict[str, Any]:
+        """The budget's row, whose first chunk takes every step."""
+        return {bool(run["method"]): run for run in self.wan["end_to_end"]["runs"]}[True]
+
+    def wan_decoder_ms(self) -> float:
+        """From the rows that need no diffusers."""
+        generator = self.wan["runs"][-1]["fps"]["full_window"]
+        return 12e3 / self.with_wan["full_window_fps"] - 12e3 / generator
+
+    def wan_memory(self) -> float:
+        ours, theirs = (self.wan["decoders"][name]["more_memory_bytes"] for name in ("ours", "diffusers"))
+        return ours / max(theirs, 1)
 
     def eight_bit_fps(self, steps: float) -> float:
         return _at_steps(_checked(self.eight_bit_benches[0])["runs"], steps)["fps"]["full_window"]
@@ -88,6 +108,20 @@ def targets() -> list[Target]:
     return [
         Target("FPS end to end at 1.7 mean steps, the tiny decoder counted, whole clip", "≥", 70,
                lambda r: r.end_to_end(1.7)["fps"]),
+        Target("FPS at 1.7 mean steps with ForcingKV, Wan's VAE counted, full window", "≥", 60,
+               lambda r: r.with_wan["full_window_fps"]),
+        Target("the same end to end over 81 frames, with four steps in the first chunk", "≥", 49.8,
+               lambda r: r.with_wan["fps"]),
+        Target("Wan's VAE on a chunk, ms", "≤", 110, Results.wan_decoder_ms),
+        Target("its memory over that of diffusers' decoder", "≤", 1, Results.wan_memory),
+        Target("diffusers' decoder under torch.compile, time over ours", "≥", 1,
+               lambda r: _checked(r.compiled_benches[0])["decoders"]["diffusers, compiled"]["over_ours"]),
+        Target("FPS at 1.7 mean steps with ForcingKV, decoding not counted", "≥", 135,
+               lambda r: r.wan["runs"][1]["fps"]["full_window"]),
+        Target("the same with FP8 and int8", "≥", 165,
+               lambda r: _checked(r.ranged_benches[0])["runs"][1]["fps"]["full_window"]),
+        Target("attention on key ranges, time over a contiguous cache's", "≤", 1.1,
+               lambda r: r.line("key ranges")["over_contiguous"]),
         *(
             Target(f"FPS at {steps} mean steps, decoding not counted", "≥", fps,
                    lambda r, steps=steps: r.run(steps)["fps"]["full_window"])
@@ -180,7 +214,7 @@ def _checked(report: dict[str, Any]) -> dict[str, Any]:
 
 
 def _at_steps(runs: list[dict[str, Any]], steps: float) -> dict[str, Any]:
-    return {round(run["mean_steps"] * 20): run for run in runs}[round(steps * 20)]
+    return [run for run in runs if abs(run["mean_steps"] - steps) < 0.1].pop()  # few tokens miss a mean by a little
 
 
 def _read(path: Path, by_line: bool) -> list[Any]:

@@ -1,4 +1,4 @@
-"""What the learned head, the refresh, the token-skipping methods and loading cost, at the 1.3B model's width."""
+"""What the learned head, the refresh, key ranges, token-skipping methods and loading cost, at the 1.3B's width."""
 
 import statistics
 import subprocess
@@ -12,9 +12,9 @@ import pytest
 import torch
 from measure import DEVICE, ON_CARD, dense_run
 
-from specforce import Window, open_video, stream
-from specforce.bench import timing
-from specforce.bench.cases import relative_error
+from specforce import Window, open_video, ops, stream
+from specforce.bench import references, timing
+from specforce.bench.cases import example_ranges, relative_error
 from specforce.bench.runs import time_runs
 from specforce.bench.workload import clustered_depths, random_refresh
 from specforce.methods import FlowCache, MotionCache
@@ -70,6 +70,24 @@ def test_the_refresh(benchmark: Any, report: Report, rehearse: bool, model: Wan)
     assert dense.check("the refresh", [sparse.error(sparse.reference)])["ok"]
     figures = sparse.refresh_figures(refresh.rank, dense)
     report("refresh", pixels=f"{8 * size[0]}x{8 * size[1]}", **figures)
+
+
+def test_key_ranges_beside_a_contiguous_cache(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
+    """A chunk under Forcing-KV's ranges, and on a cache with as many keys as a head then reads on average."""
+    frame = 6 if rehearse else FULL_SIZE[0] * FULL_SIZE[1] // 4
+    heads = model.config.num_heads, model.config.head_dim
+    q, k, v = (torch.randn(1, n * frame, *heads, device=DEVICE, dtype=model.dtype) for n in (3, 12, 12))
+    ranges = example_ranges(12 * frame, heads[0]).to(DEVICE)
+    keys = int(ranges.diff().sum()) // heads[0]
+    short = k[:, :keys].contiguous(), v[:, :keys].contiguous()
+    calls = [lambda: ops.active_attention(q, k, v, key_ranges=ranges), lambda: ops.active_attention(q, *short)]
+    (expected,) = references.active_attention(q[:, :8], k, v, key_ranges=ranges)
+    assert relative_error(calls[0]()[:, :8], expected) < 0.05
+    calls[1]()
+    turns: list[list[float]] = []
+    benchmark.pedantic(lambda: turns.append([timing.time_call(call, DEVICE)[0] for call in calls]), rounds=7)
+    ranged, contiguous = (statistics.median(column) for column in zip(*turns, strict=True))
+    report("key ranges", keys=keys, ranged_ms=1e3 * ranged, over_contiguous=ranged / contiguous)
 
 
 class OneFrameMoves(FlowCache):

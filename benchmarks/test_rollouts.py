@@ -18,9 +18,11 @@ from specforce.bench.workload import ReplayedDepths, clustered_depths
 from specforce.engine.config import FOUR_STEPS
 from specforce.models.wan.checkpoint import checkpoint_views
 from specforce.models.wan.network import Wan
+from specforce.verifiers import FixedBudget, TrainingFree
 
 Report = Callable[..., None]
 FULL_SIZE = (60, 104) if ON_CARD else (30, 52)
+PLAN = FixedBudget(TrainingFree(), (0.15, 0.25, 0.6))  # two mean steps
 LONG_CLIP_SIZE = (60, 104) if ON_CARD else (12, 20)
 
 
@@ -105,15 +107,15 @@ def test_ten_times_the_length(benchmark: Any, report: Report, rehearse: bool, mo
 def test_realised_over_ideal(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
     """Many full-window chunks in turns, as a shared CPU's speed drifts by a tenth within a minute."""
     height, width = (8, 8) if rehearse else (40, 70)
-    rounds = 2 if rehearse else 10
+    rounds = 2 if rehearse else 6
     window = Window()
     frames = 12 + 3 * (rounds + 1)
     history = torch.randn(1, 16, 12, height, width)
     prompt = dense_run(model, frames, (height, width)).prompt()
-    maps = {mean: clustered_depths(mean, (1, frames, height // 2, width // 2), 3) for mean in (4, 2.55, 1.7)}
+    maps = {mean: clustered_depths(mean, (1, frames, height // 2, width // 2), 3) for mean in (4, 2.55, 2, 1.7)}
 
     def start(mean: float, merge: bool) -> Iterator[torch.Tensor]:
-        verifier = ReplayedDepths(maps[mean][:, 12:]) if mean < 4 else None
+        verifier = {4: None, 2: PLAN}.get(mean, ReplayedDepths(maps[mean][:, 12:]))
         chunks = stream(model, prompt, frames=frames, initial_latents=history, verifier=verifier, merge=merge)
         return (chunk.latents for chunk in chunks if chunk.start >= 12)
 
@@ -130,13 +132,14 @@ def test_realised_over_ideal(benchmark: Any, report: Report, rehearse: bool, mod
 
     benchmark.pedantic(in_turns, rounds=rounds)
     flops = {mean: chunk_flops(model.config, window, depths)[-1] for mean, depths in maps.items()}
-    for mean in (2.55, 1.7):
+    for mean in (2.55, 2, 1.7):
         ideal = flops[4] / flops[mean]
         ratios = [dense / sparse / ideal for dense, sparse in zip(seconds[4], seconds[mean], strict=True)]
         report(
             "speculation",
             pixels=f"{8 * height}x{8 * width}",
             mean_steps=mean,
+            shares="rising" if mean == 2 else "falling",
             ideal=ideal,
             realised_over_ideal=sum(seconds[4]) / sum(seconds[mean]) / ideal,
             standard_error=statistics.stdev(ratios) / rounds**0.5,

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from . import verifiers
 from .context import parse
 from .engine import Generator, check_identity
 from .refresh import KVRefresh
 from .utils.files import check_format, read_json
-from .verifiers import ChunkWise, FixedBudget, Verifier
+from .verifiers import ChunkWise, FixedBudget, Learned, TrainingFree, Verifier
 
 FORMAT = "specforce-calibration"
 VERSION = 2
@@ -22,13 +21,7 @@ SHIPPED = Path(__file__).parent / "pipeline" / "weights"
 IDENTITY = ("model", "fingerprint", "signs", "width")
 CHOICES = {"name": str, "options": dict, "context": list, "precision": str, "attention": str}
 FIGURES = ("wanted_steps", "max_error", "steps", "held_out_steps", "held_out", "r_squared", "setting")
-VERIFIERS: dict[str, Any] = {
-    "training-free": verifiers.TrainingFree,
-    "learned": verifiers.Learned,
-    "oracle": verifiers.Oracle,
-    "temporal-difference": verifiers.TemporalDifference,
-    "channel-variance": verifiers.ChannelVariance,
-}
+VERIFIERS = {"training-free": TrainingFree, "learned": Learned}  # those that load outside the commands
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """From noise to a user's frames: the generator, a decoder and MP4 encoding, together and each alone."""
 
+import copy
 import importlib.util
 import statistics
 import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..models.family import Decoder
+from ..models.wan.decoder import WanDecoder
 from ..models.wan.tiny_decoder import LATENT_CHANNELS, TinyDecoder, random_decoder, tiny_dtype
 from ..models.wan.vae import WanVae
 from ..pipeline import Pipeline
@@ -47,7 +49,7 @@ class EndToEnd:
             raise ValueError(f"a decoder takes latents of {LATENT_CHANNELS} channels; this model's have {channels}")
         if self.choice == "own" and is_projected and not pipe.preset.folder:
             raise ValueError("an estimate loads no weights, so its decoder is wan, tiny or a file; got own")
-        if self.choice == "wan" or (self.name and pipe.family.has_camera and not is_projected):
+        if self.name and pipe.family.has_camera and not is_projected:
             need("diffusers", VIDEO)
         if asked and self.choice not in NAMES:
             if not Path(asked).expanduser().is_file():
@@ -58,43 +60,64 @@ class EndToEnd:
     def codec(self) -> Decoder:
         if self.choice == "tiny":
             return random_decoder(self.device, tiny_dtype(self.device, self.dtype))
-        return self._vae if self.choice == "wan" else self.pipe.codec
+        return WanDecoder.random(self.pipe.model.device, self.dtype) if self.choice == "wan" else self.pipe.codec
 
     @cached_property
     def _vae(self) -> WanVae:
         """diffusers' default configuration is Wan 2.1's."""
-        with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng([]):
+        with torch.random.fork_rng([]):
             torch.manual_seed(0)
-            need("diffusers", VIDEO).AutoencoderKLWan().save_pretrained(Path(folder) / "vae")
-            return WanVae.load(Path(folder), self.device, self.dtype)
+            return WanVae(need("diffusers", VIDEO).AutoencoderKLWan().eval(), self.device, self.dtype)
+
+    def beside_diffusers(self, run: Run, repeats: int, compiles: bool) -> tuple[dict[str, Any], list[float]]:
+        """A later chunk's time in each decoder with the same weights, in turns; and the others' distance from ours."""
+        codecs: dict[str, Any] = {"ours": WanDecoder.from_diffusers(self._vae.vae), "diffusers": self._vae}
+        if compiles:
+            codecs["diffusers, compiled"] = copy.deepcopy(self._vae)
+            codecs["diffusers, compiled"].vae.decoder.compile()
+        latents = run.latents[0].to(self.device)
+        calls, pixels, memory = [], [], []
+        for codec in codecs.values():
+            timing.reset_peak_memory(self.device)
+            before = timing.peak_memory(self.device) or 0
+            calls.append(partial(codec.decode, latents, codec.decode(latents, None)[1]))
+            pixels.append(calls[-1]()[0].cpu())
+            memory.append((timing.peak_memory(self.device) or 0) - before)
+        turns = [[timing.timed(self.device, call)[0] for call in calls] for _ in range(repeats)]
+        ms = [1e3 * statistics.median(column) for column in zip(*turns, strict=True)]
+        rows = [{"ms": x, "over_ours": x / ms[0], "more_memory_bytes": y} for x, y in zip(ms, memory, strict=True)]
+        return dict(zip(codecs, rows, strict=True)), [relative_error(x, pixels[0].double()) for x in pixels[1:]]
 
     def measure(self, run: Run) -> tuple[dict[str, Any], list[float]]:
         """The figures of a run whose generator has been timed, and its clips' errors against the stages alone."""
         if run.conditioning is not None and self.choice != "own":
             self.pipe.codec = self._vae  # which encodes the picture
         self._clip(run, stop_after=2)  # warms the decoder up: a video's first chunk has shapes of its own
-        stages, thumbnails = self._stages_alone(run)
+        stages, decoding, thumbnails = self._stages_alone(run)
         seconds, clips = zip(*(timing.timed(self.device, self._clip, run) for _ in run.repeats), strict=True)
         first_frames, latents, frames = zip(*clips, strict=True)
         errors = [relative_error(torch.cat(x, 2).cpu(), torch.cat(run.latents, 2).double()) for x in latents]
         errors += [relative_error(torch.cat(x, 1), thumbnails.double()) for x in frames]
-        return _figures(run, seconds, first_frames, stages), errors
+        return _figures(run, seconds, first_frames, stages, decoding), errors
 
     def project(self, runs: Sequence[Run], tflops: float) -> list[dict[str, Any]]:
         """The decoder's FLOPs at the card's rate, after the generator's, as they share its tensor cores."""
-        token = torch.zeros(1, self.pipe.model.config.out_dim, 1, self.pipe.preset.patch, self.pipe.preset.patch)
+        grid = runs[0].depths.shape[2:] if self.choice == "wan" else (1, 1)  # the others cost the same for each token
+        shape = 1, self.pipe.model.config.out_dim, 1, *(self.pipe.preset.patch * side for side in grid)
+        latent = torch.zeros(shape, device="meta" if self.choice == "wan" else CPU)
+        count = runs[0].depths[:, 0].numel() / (grid[0] * grid[1])
         state = None
         frame_seconds = []  # of a video's first latent frame, and of a later one
         for _ in range(2):
             with FlopCounterMode(display=False) as counter:
-                _, state = self.codec.decode(token, state)
-            frame_seconds.append(runs[0].depths[:, 0].numel() * counter.get_total_flops() / (1e12 * tflops))
+                _, state = self.codec.decode(latent, state)
+            frame_seconds.append(count * counter.get_total_flops() / (1e12 * tflops))
         first, later = frame_seconds
         rows = []
         for run in runs:
             stages = {"generating": sum(run.seconds), "decoding": first + (run.frames - 1) * later}
             first_frame = run.seconds[0] + first + (run.window.chunk - 1) * later
-            rows.append(_figures(run, [sum(stages.values())], [first_frame], stages))
+            rows.append(_figures(run, [sum(stages.values())], [first_frame], stages, run.window.chunk * later))
         return rows
 
     def _clip(self, run: Run, stop_after: int | None = None) -> tuple[float, list[Tensor], list[Tensor]]:
@@ -116,8 +139,8 @@ class EndToEnd:
         _write(run, frames())
         return arrivals[0] - began, latents, thumbnails
 
-    def _stages_alone(self, run: Run) -> tuple[dict[str, float], Tensor]:
-        """Each stage's seconds for one clip with nothing beside it, and thumbnails of the frames."""
+    def _stages_alone(self, run: Run) -> tuple[dict[str, float], float, Tensor]:
+        """Each stage's seconds for one clip on its own, those of decoding its last chunk, and thumbnails."""
         device = self.device
         seconds = {"generating": sum(run.seconds), "decoding": 0.0, "copying": 0.0}
         if run.conditioning is not None:
@@ -125,14 +148,14 @@ class EndToEnd:
         state = None
         pieces = []
         for latents in (latents.to(device) for latents in run.latents):
-            took, (pixels, state) = timing.timed(device, self.codec.decode, latents, state)
-            seconds["decoding"] += took
+            decoding, (pixels, state) = timing.timed(device, self.codec.decode, latents, state)
+            seconds["decoding"] += decoding
             took, frames = timing.timed(device, lambda x: to_frames(x).cpu(), pixels)
             seconds["copying"] += took
             pieces.append(frames)
         if importlib.util.find_spec("av"):
             seconds["encoding"], _ = timing.timed(device, _write, run, pieces)
-        return seconds, torch.cat([_thumbnail(frames) for frames in pieces], 1)
+        return seconds, decoding, torch.cat([_thumbnail(frames) for frames in pieces], 1)
 
 
 def _encode_scene(run: Run) -> None:
@@ -158,13 +181,18 @@ def _thumbnail(frames: Tensor) -> Tensor:
     return frames[:, :, ::8, ::8].clone()
 
 
-def _figures(run: Run, seconds: Sequence[float], firsts: Sequence[float], stages: dict[str, float]) -> dict[str, Any]:
+def _figures(
+    run: Run, seconds: Sequence[float], firsts: Sequence[float], stages: dict[str, float], decoding: float
+) -> dict[str, Any]:
+    """On a full window, a chunk's `decoding` is added to its generation, since each fills a card."""
+    span = run.spans.get("full_window")
     frames = run.batch * run.pipe.preset.units.video_frames(run.frames)
     return {
         "method": run.name,
         "mean_steps": float(run.depths.double().mean()),
         "fps": frames / statistics.median(seconds),
         "fps_error": timing.standard_error([frames / took for took in seconds]),
+        "full_window_fps": span and run.fps([took + decoding for took in run.seconds], span),
         "first_frame_ms": 1e3 * statistics.median(firsts),
         "stages": {name: {"ms": 1e3 * took, "share": took / sum(stages.values())} for name, took in stages.items()},
     }

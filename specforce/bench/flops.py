@@ -1,15 +1,19 @@
 """The useful work of a pass and of a clip, from a family's terms."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..engine import Config, Window
+from ..context import mean_frames
+from ..engine import Config, ContextPolicy, Video, Window
 from ..models.families import family_of
 from ..models.family import Terms
+from ..models.shared import precision_of
 from ..refresh import feature_count
 
 STEPS = 4
+Context = Sequence[ContextPolicy]
 
 
 class PassWork(NamedTuple):
@@ -53,41 +57,64 @@ def refresh_flops(config: Config, tokens: int, committed: float, rank: int) -> f
     return 2 * (tokens * first_layer + committed * maps)
 
 
-def history_work(config: Config, window: Window, videos: int, per_frame: int, start: int) -> PassWork:
-    """What comes before the chunk at frame `start`: the clean pass of the one before, or the pass of a whole memory."""
-    if not terms_of(config).memory_pass:
-        return step_work(config, videos, videos * window.chunk * per_frame, window.live(start) * per_frame, True)
-    tokens = (window.live(start + window.chunk) - window.chunk) * per_frame
-    return step_work(config, videos, videos * tokens, tokens, is_clean=True)
+class ChunkWork(NamedTuple):
+    """The passes of the chunk at frame `start`, on the keys that the heads read."""
+
+    config: Config
+    window: Window
+    per_frame: int
+    start: int
+    context: Context = ()
+
+    def step(self, videos: int = 1, rows: int | None = None, is_clean: bool = False) -> PassWork:
+        keys = round(mean_frames(self.context, self.config, self.window, self.start, is_clean) * self.per_frame)
+        rows = videos * self.window.chunk * self.per_frame if rows is None else rows
+        return step_work(self.config, videos, rows, keys, is_clean)
+
+    def history(self, videos: int = 1) -> PassWork:
+        """What comes first: the clean pass of the chunk before, or the pass of a whole memory."""
+        if not terms_of(self.config).memory_pass:
+            return self._replace(start=self.start - self.window.chunk).step(videos, is_clean=True)
+        tokens = (self.window.live(self.start + self.window.chunk) - self.window.chunk) * self.per_frame
+        return step_work(self.config, videos, videos * tokens, tokens, is_clean=True)
 
 
-def ideal_long_video(config: Config, window: Window, depths: Tensor) -> float:
-    """The speed-up that the saved work allows on a full window. A clean pass counts as one step."""
-    per_frame = depths[0, 0].numel()
+def chunk_cost(video: Video, steps: float) -> float:
+    """Of its current chunk and the pass before it, in exact steps. A FLOP in 8 bits counts half."""
+    chunk = ChunkWork(video.model.config, video.window, video.layout.frame_tokens, video.start, video.config.context)
+    is_fp8 = precision_of(cast(nn.Module, video.model)) == "fp8"
+    is_int8 = video.config.attention == "int8"
+    passes = chunk.step(), chunk.history()
+    step, history = (x.flops - (is_fp8 * x.linear_flops + is_int8 * x.attention_flops) / 2 for x in passes)
+    return (steps * step + history) / chunk._replace(context=()).step().flops
+
+
+def ideal_long_video(config: Config, window: Window, depths: Tensor, context: Context = ()) -> float:
+    """The speed-up that the saved work allows on a full window. A clean pass on a step's keys counts as one step."""
     history = 1.0
-    if terms_of(config).memory_pass and window.size is not None:
-        step = step_work(config, 1, window.chunk * per_frame, window.size * per_frame)
-        history = history_work(config, window, 1, per_frame, window.size).flops / step.flops
+    if (terms_of(config).memory_pass or context) and window.size is not None:
+        chunk = ChunkWork(config, window, depths[0, 0].numel(), 4 * window.size * window.chunk, context)
+        history = chunk.history().flops / chunk.step().flops
     return (STEPS + history) / (float(depths.double().mean()) + history)
 
 
-def chunk_passes(config: Config, window: Window, depths: Tensor) -> list[list[PassWork]]:
-    """Each chunk's passes: its active rows against live keys. The first has the clean pass of the chunk before."""
+def chunk_passes(config: Config, window: Window, depths: Tensor, context: Context = ()) -> list[list[PassWork]]:
+    """Each chunk's passes, from the most rows to the fewest. The first has the clean pass of the chunk before."""
     B, frames = depths.shape[:2]
     per_frame = depths[0, 0].numel()
     once = PassWork(other_flops=2 * B * window.chunk * per_frame * terms_of(config).once)
     chunks = []
     for start in range(0, frames, window.chunk):
         own = depths[:, start : start + window.chunk].flatten(1)
-        keys = window.live(start + window.chunk) * per_frame
+        chunk = ChunkWork(config, window, per_frame, start, context)
         masks = [own >= step for step in range(1, max(int(own.max()), 1) + 1)]
-        passes = [step_work(config, int(active.any(1).sum()), int(active.sum()), keys) for active in masks]
+        passes = [chunk.step(int(active.any(1).sum()), int(active.sum())) for active in masks]
         passes[0] = passes[0].merged(once)
         if start:
-            passes[0] = passes[0].merged(history_work(config, window, B, per_frame, start))
+            passes[0] = passes[0].merged(chunk.history(B))
         chunks.append(passes)
     return chunks
 
 
-def chunk_flops(config: Config, window: Window, depths: Tensor) -> list[float]:
-    return [float(sum(work.flops for work in passes)) for passes in chunk_passes(config, window, depths)]
+def chunk_flops(config: Config, window: Window, depths: Tensor, context: Context = ()) -> list[float]:
+    return [float(sum(work.flops for work in passes)) for passes in chunk_passes(config, window, depths, context)]

@@ -17,7 +17,7 @@ from .. import __version__
 from ..ops.backends import kernels
 from ..utils.files import check_format, read_json, replacing, write_json
 
-VERSIONS = {"specforce-estimate": 2}  # of the formats that are past their first
+VERSIONS = {"specforce-estimate": 2, "specforce-calibration": 2}  # of the formats that are past their first
 
 
 def device_name(device: torch.device) -> str:
@@ -107,7 +107,8 @@ def kernels_text(report: Mapping[str, Any]) -> str:
     """The dtype and the backend that a command ran on, and its attention kernel if one was named."""
     linears = " with FP8 linear layers" if report["precision"] == "fp8" else ""
     attention = "" if report["attention"] == "auto" else f", attention {report['attention']}"
-    return f"{report['dtype']}{linears}, backend {report['backend']}{attention}"
+    context = "".join(f", context {name}" for name in report.get("context", ()))
+    return f"{report['dtype']}{linears}, backend {report['backend']}{attention}{context}"
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:

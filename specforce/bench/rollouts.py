@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from ..context import parse
 from ..engine import free_workspaces
-from ..pipeline.policies import Policy
+from ..pipeline.policies import Policy, context_names
 from ..refresh import default_rank
 from ..utils.memory import usable_device
 from ..utils.progress import tracked
@@ -18,7 +19,7 @@ from . import tables
 from .end_to_end import EndToEnd
 from .flops import STEPS, terms_of
 from .report import Report, device_name, running_on, versions
-from .runs import CARDS, DEFAULT_CARD, Roofline, Run, card_problem
+from .runs import CARDS, DEFAULT_CARD, Roofline, Run
 from .throughput import Throughput, stream_tasks
 from .workload import RANDOM_MAPS, Workload, check_counts, random_refresh
 
@@ -90,9 +91,9 @@ def estimate(
     roofline: Any = _roofline(card, device, torch.bfloat16, work, ranks=1)
     runs, figures = _runs(work, device, torch.bfloat16, roofline)
     pipe = runs[0].pipe
-    is_unusual = work.refresh or work.attention == "int8" or pipe.window != pipe.preset.window
+    is_unusual = work.refresh or runs[0].context or work.attention == "int8" or pipe.window != pipe.preset.window
     if terms_of(pipe.model.config).memory_pass and is_unusual:
-        raise ValueError(f"{pipe.name} takes no --refresh, no --attention int8 and no other --window")
+        raise ValueError(f"{pipe.name} takes no --refresh, no --context, no --attention int8 and no other --window")
 
     figures |= {"format": "specforce-estimate", "version": 2, "projection": True}
     figures["counted"]["verifier"] = False
@@ -118,7 +119,10 @@ def _runs(
     refresh = None
     if work.refresh and device.type != "meta":
         refresh = random_refresh(config) if work.refresh == RANDOM_MAPS else work.named_refresh()
-    dense = Run(pipe, torch.full_like(maps[0], STEPS), engine | {"attention": work.attention})
+    context = list(map(parse, context_names(work.context)))
+    for policy in context:  # an estimate makes no request, which would check it
+        policy.check(config, policy.window(pipe.window), 1)
+    dense = Run(pipe, torch.full_like(maps[0], STEPS), engine | {"attention": work.attention, "context": context})
     history = "memory_pass" if terms_of(config).memory_pass else "clean_pass"
     left_out = ("decoding", *["image_encoding"] * pipe.family.has_camera, "text_encoder", "warm_up")
     return [dense, *(dense.replaying(depths, refresh) for depths in maps)], {
@@ -127,6 +131,7 @@ def _runs(
         "window": asdict(pipe.window),
         "precision": work.precision,
         "attention": work.attention,
+        "context": context_names(work.context),
         "refresh_maps": work.refresh and Path(work.refresh).name,
         "batch": dense.batch,
         "latent_frames": dense.frames,
@@ -142,7 +147,11 @@ def _roofline(
 ) -> Roofline | None:
     """Of the card that was asked for, or of this GPU if its rates are known."""
     card = asked or next((key for key, card in CARDS.items() if card.name == device_name(device)), None)
-    problem = card and card_problem(card, work.precision, work.attention)
+    problem = None
+    if work.attention in ("hopper", "int8") and card not in ("h100", "h200"):
+        problem = f"the {work.attention} kernel needs a Hopper card; got {card}"
+    if card and work.precision == "fp8" and CARDS[card].eight_bit_tflops is None:
+        problem = f"the {card} has no FP8 tensor cores"
     if dtype == torch.float32 and device.type == "cuda":
         problem = "the cards' rates are for bfloat16 and float16; got float32"
     if problem and asked:

@@ -49,6 +49,7 @@ class Run:
     def __post_init__(self) -> None:
         self.model = self.pipe.model
         self.window = self.pipe.window
+        self.context = self.engine.get("context", ())
         self.batch, self.frames, *grid = self.depths.shape
         self.size = tuple(self.pipe.preset.patch * side for side in grid)
         self.repeats: list[list[float]] = []  # seconds, by repeat and chunk
@@ -89,9 +90,9 @@ class Run:
 
     @cached_property
     def reference(self) -> "Run":
-        """The same on the unmerged torch backend. A verifier's choices are replayed, as rounding can change them."""
+        """The same on the unmerged torch backend. Rounding can change a choice, so depths that tell it are replayed."""
         reference = self.on(**BARE, group=None)
-        if isinstance(self.method, SpeculativeForcing) and self.method.verifier is not None:
+        if isinstance(self.method, SpeculativeForcing) and self.method.verifier and not self.method.verifier.rejoins:
             reference.method = replace(self.method, verifier=FixedDepths(self.depths))
         time_runs([reference])
         return reference
@@ -145,7 +146,9 @@ class Run:
     def figures(self, dense: "Run", **baselines: "Run") -> dict[str, Any]:
         """Its speeds, its gains over our four steps, and theirs over each baseline."""
         config = self.model.config
-        dense_flops, own_flops = (flops.chunk_flops(config, self.window, run.depths) for run in (dense, self))
+        dense_flops, own_flops = (
+            flops.chunk_flops(config, self.window, run.depths, self.context) for run in (dense, self)
+        )
 
         def gains(span: slice) -> dict[str, float]:
             speed_up = sum(dense.seconds[span]) / sum(self.seconds[span])
@@ -162,7 +165,7 @@ class Run:
         total = sum(sum(seconds[span]) for seconds in self.repeats)
         shares = {f"step {n}": sum(self.in_range(f"step {n}")) / total for n in range(1, flops.STEPS + 1)}
         return self.speeds() | {
-            "ideal_long_video": flops.ideal_long_video(config, self.window, self.depths),
+            "ideal_long_video": flops.ideal_long_video(config, self.window, self.depths, self.context),
             "step_shares": shares | {"other": round(max(1 - sum(shares.values()), 0.0), 9)},
             **self.by_span(gains),
         }
@@ -170,7 +173,8 @@ class Run:
     def refresh_figures(self, rank: int, dense: "Run") -> dict[str, Any]:
         """A step's refresh beside a full pass: at most so many FLOPs, and the time beside the second of four steps."""
         config = self.model.config
-        full_pass = flops.step_work(config, 1, 1, self.window.live(self.frames) * self.depths[0, 0].numel())
+        last = self.frames - self.window.chunk
+        full_pass = flops.ChunkWork(config, self.window, self.depths[0, 0].numel(), last, self.context).step(rows=1)
         figures = {"rank": rank, "flops_of_a_pass": flops.refresh_flops(config, 1, 1, rank) / full_pass.flops}
         if seconds := self.in_range("refresh"):
             mean = statistics.fmean(seconds)
@@ -216,17 +220,7 @@ CARDS = {
     "b200": Card("NVIDIA B200", 2250, 4500, 8.0),
     "a100": Card("NVIDIA A100-SXM4-80GB", 312, None, 2.039),
 }
-HOPPER_CARDS = ("h100", "h200")
 DEFAULT_CARD = "h100"
-
-
-def card_problem(card: str, precision: str, attention: str) -> str | None:
-    """Why the card has no rate for this arithmetic; None if it has."""
-    if precision == "fp8" and CARDS[card].eight_bit_tflops is None:
-        return f"the {card} has no FP8 tensor cores"
-    if attention in ("hopper", "int8") and card not in HOPPER_CARDS:
-        return f"the {attention} kernel needs a Hopper card; got {card}"
-    return None
 
 
 class Roofline(NamedTuple):
@@ -238,9 +232,8 @@ class Roofline(NamedTuple):
     def projected(self, run: Run) -> tuple[Run, dict[str, float]]:
         """The run as if it had been timed once; and a chunk's work and times in the last span that it has."""
         config = run.model.config
-        chunks = [
-            [self._cost(config, work) for work in passes] for passes in chunk_passes(config, run.window, run.depths)
-        ]
+        passes = chunk_passes(config, run.window, run.depths, run.context)
+        chunks = [[self._cost(config, work) for work in chunk] for chunk in passes]
         limit = replace(run)
         limit.steps = [[{f"step {n}": [cost["ms"] / 1e3] for n, cost in enumerate(chunk, 1)} for chunk in chunks]]
         limit.repeats = [[sum(cost["ms"] for cost in chunk) / 1e3 for chunk in chunks]]

@@ -16,10 +16,10 @@ FORMAT = "specforce-bench"
 STANDARD_ERRORS = 3  # of a difference, beyond which it counts
 LEAST_NOISE = 0.01  # repeats within a run do not show what drifts between runs
 SETTINGS = (
-    "device", "versions", "dtype", "precision", "backend", "attention", "refresh_maps", "ranks", "graphs", "model",
-    "config", "window", "batch", "latent_frames", "pixels",
+    "device", "versions", "dtype", "precision", "backend", "attention", "context", "refresh_maps", "ranks", "graphs",
+    "model", "config", "window", "batch", "latent_frames", "pixels",
 )  # fmt: skip
-IMPLIED = {"precision": "native", "attention": "auto", "refresh_maps": None, "ranks": 1}  # where a report is older
+IMPLIED = {"precision": "native", "attention": "auto", "context": [], "refresh_maps": None, "ranks": 1}  # if older
 
 Speeds = dict[str, tuple[float, float | None]]  # by name: FPS, and its standard error over it if that is known
 
@@ -38,7 +38,10 @@ def as_text(report: Entries) -> str:
     """Of a whole report, or of as much as a stopped run has."""
     ending = "" if report.get("complete", True) else "stopped early: the rest was not measured"
     tables = (titled_table(title, rows) for title, rows in _tables(report))
-    return "\n\n".join(filter(None, [_setting(report), *tables, *_other_settings(report), ending]))
+    comparison = report.get("comparison", {"settings": {}, "unmatched": []})
+    others = [f"another setting: {name} was {a} and is now {b}" for name, (a, b) in comparison["settings"].items()]
+    others += [f"in only one of the reports: {name}" for name in comparison["unmatched"]]
+    return "\n\n".join(filter(None, [_setting(report), *tables, "\n".join(others), ending]))
 
 
 def _setting(report: Entries) -> str:
@@ -46,6 +49,7 @@ def _setting(report: Entries) -> str:
         machine = (
             "A projection, not a measurement: the most that any kernels could reach at the card's stated rates.\n"
             "{card[name]}: {card[tflops]} TFLOP/s, {card[terabytes_a_second]} TB/s; {precision}, attention {attention}"
+            "; context {context}"
         )
     else:
         machine = "{device}; {kernels_text}, graphs {graphs}, ranks {ranks}; median of {repeats}"
@@ -77,6 +81,7 @@ def _tables(report: Entries) -> Iterator[tuple[str, list[tuple[str, Entries]]]]:
             rows.append((label(run), without(run, "stages") | shares))
         encoding = "to MP4" if "encoding" in shares else "no MP4 encoding"
         yield f"decoding counted ({end_to_end['decoder']}; {encoding})", rows
+    yield "decoding a chunk", list(report.get("decoders", {}).items())
     runs = rollouts(report)
     for span, name in SPANS.items():
         rows = []
@@ -104,12 +109,6 @@ def _tables(report: Entries) -> Iterator[tuple[str, list[tuple[str, Entries]]]]:
     if comparison := report.get("comparison"):
         title = f"beside {comparison['file']}; only end to end counts decoding"
         yield title, [(each["name"], without(each)) for each in comparison["figures"]]
-
-
-def _other_settings(report: Entries) -> Iterator[str]:
-    if comparison := report.get("comparison"):
-        lines = [f"another setting: {name} was {a} and is now {b}" for name, (a, b) in comparison["settings"].items()]
-        yield "\n".join([*lines, *(f"in only one of the reports: {name}" for name in comparison["unmatched"])])
 
 
 def save_plot(report: Entries, path: Path) -> None:

@@ -1,5 +1,6 @@
 """The benchmarks of clips and of live streams. Every timed rollout is checked against another route to its latents."""
 
+import importlib.util
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
@@ -41,6 +42,8 @@ class Throughput:
         has_plain = self.dense.pipe.family.benchmark.plain_chunks
         self.baselines = {name: replace(self.dense, plain=wrap) for name, wrap in wraps.items() if has_plain}
         self.ablation = _ablation(self.dense, self.fewest) if ablate else {}
+        self.compiles = compiles
+        self.exact = self.dense.on(context=()) if self.dense.context else self.dense  # as the plain sampler reads
         self._checks: dict[str, dict[str, Any]] = {}
 
     def tasks(self, repeats: int, end_to_end: EndToEnd, trace: Path | None) -> list[Task]:
@@ -60,6 +63,8 @@ class Throughput:
                 tasks.append(partial(self._end_to_end, end_to_end, run))
         for run in others if self.on_gpu else ():
             tasks += timed([run])
+        if end_to_end.choice == "wan" and importlib.util.find_spec("diffusers"):
+            tasks.append(partial(self._decoders, end_to_end, repeats))
         return [*tasks, partial(self._profile, trace)]  # last, because the profiler's hooks can slow later launches
 
     def _cold_start(self) -> None:
@@ -98,13 +103,15 @@ class Throughput:
         """A rollout's speed never enters the figures without its check."""
         time_runs(runs)
         baselines = {name: run for name, run in self.baselines.items() if run.repeats}
+        if baselines and not self.exact.repeats:
+            time_runs([self.exact])
         for name, baseline in baselines.items():
-            self._check(f"four steps against the {name} sampler", [self.dense.error(baseline)])
+            self._check(f"four steps against the {name} sampler", [self.exact.error(baseline)])
             self.figures[name] = baseline.speeds()
         self.figures["runs"] = []
         for run in self.runs:
             figures = run.figures(self.dense, **{GAINS[name]: baseline for name, baseline in baselines.items()})
-            if run is not self.dense or not baselines:
+            if run is not self.exact or not baselines:
                 self._check(f"{label(figures)} against the unmerged torch backend", [run.error(run.reference)])
             if self.roofline:
                 limits = self.roofline.projected(run)[0].speeds()["fps"].items()
@@ -125,6 +132,10 @@ class Throughput:
         figures, errors = end_to_end.measure(run)
         self.figures.setdefault("end_to_end", {"decoder": end_to_end.name, "runs": []})["runs"].insert(0, figures)
         self._check(f"{label(figures)} end to end against each stage alone", errors)
+
+    def _decoders(self, end_to_end: EndToEnd, repeats: int) -> None:
+        self.figures["decoders"], errors = end_to_end.beside_diffusers(self.dense, repeats, self.compiles)
+        self._check("our decoder against diffusers'", errors)
 
     def _profile(self, trace: Path | None) -> None:
         self._warm_up([self.fewest])

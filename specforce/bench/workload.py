@@ -18,8 +18,8 @@ from ..models.loading.checkpoint import checkpoint_config
 from ..models.shared import with_precision
 from ..ops.checks import check_int, check_shape
 from ..pipeline import Pipeline
-from ..pipeline.policies import FIRST_LAYER
 from ..pipeline.weights import checkpoint_window
+from ..recipe import FIRST_LAYER
 from ..refresh import FORMAT, KVRefresh, RefreshMaps, default_rank
 from ..utils.files import read_tensor
 from ..utils.memory import check_fits
@@ -49,6 +49,7 @@ class Workload:
     other_weights: bool = False
     precision: str = "native"
     attention: str = "auto"
+    context: Sequence[str] = ()
 
     def pipeline(self, device: torch.device, dtype: torch.dtype) -> Pipeline:
         """On the meta device its model has no weights, and nothing is downloaded."""

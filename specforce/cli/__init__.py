@@ -61,6 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print the result as JSON")
     args = parser.parse_args(argv)
+    args.words = iter(sys.argv[1:] if argv is None else argv)  # as typed
 
     def tell(message: object, *_: object, **__: object) -> None:
         print(f"specforce {args.command}: {' '.join(str(message).split())}", file=sys.stderr)

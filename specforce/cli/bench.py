@@ -9,14 +9,14 @@ from ..bench.tables import save_plot
 from ..bench.workload import RANDOM_MAPS, Workload
 from ..jobs.journal import Ranks
 from ..models.families import shapes
-from ..pipeline.policies import FIRST_LAYER
+from ..recipe import FIRST_LAYER
 from ..utils.checks import need
 from . import options
 from .options import ending, flags, path
 
 EXAMPLE = "specforce bench --shape 1.3b --size 480x832 --mean-steps 2.55,1.7 --plot fps.png"
 NOT_WITH = {  # the flags that cannot apply
-    "estimate": "--method --device --backend --no-graphs --compile --profile",
+    "estimate": "--method --recipe --device --backend --no-graphs --compile --profile",
     "streams": "--batch --depths --decoder --compile --plot --profile --compare --estimate --card",
 }
 NAMES = {"--method": "methods", "--no-graphs": "graphs"}
@@ -57,6 +57,8 @@ def run(args: argparse.Namespace) -> int:
         for flag in others.split() if getattr(args, mode) is not None else ():
             if getattr(args, NAMES.get(flag, flag[2:])) not in (None, "auto"):
                 raise ValueError(f"--{mode} takes no {flag}")
+    if policy := options.read_recipe(args):
+        args.methods = [policy, *(args.methods or ())]
     if args.estimate and args.dtype == "float32":
         raise ValueError("--estimate has rates for bfloat16 and float16; got --dtype float32")
     if args.output and args.profile and args.output.resolve() == args.profile.resolve():

@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from ..evaluation import read_calibration
 from ..jobs.generating import FORMATS, VIDEO_FILES, check_destination, write_videos
 from ..models.families import PRESETS
-from ..pipeline.policies import BEST_REFRESH, DEFAULT_POLICY, FIRST_LAYER, Policy
+from ..pipeline.policies import DEFAULT_POLICY, NO_REFRESH, TRAINING_FREE, Policy
+from ..recipe import BEST_REFRESH, FIRST_LAYER
 from ..utils.files import read_tensor
 from . import options
 from .options import flags, path
@@ -26,13 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--parallel", ("prompts", "stream"), "what torchrun's ranks share (default: a file's prompts, or the stream)")
 
     add = flags(group := parser.add_argument_group("what saves steps"))
-    options.add_method(group, f"by default {DEFAULT_POLICY}")
-    add("--calibration FILE", path, "or what `specforce calibrate` saved")
+    options.add_method(group, "by default a plan of 2.5 steps, or a demo's calibrated thresholds")
     add("--mean-steps STEPS", float, "a fixed budget with this mean, which needs no calibration")
-    add("--budget SHARES", options.numbers, "or the shares kept after each step but the last, such as 0.4,0.2,0.1")
+    add("--budget SHARES", options.numbers, "or the share of the tokens in each later step, such as 0.15,0.25,0.6")
     add("--redundancy X", float, "the training-free threshold of step 1 (default: the model's)")
     add("--stability X", float, "and that of later steps")
-    about = f"keep committed tokens' keys fresh: maps from `specforce fit-refresh`, or {FIRST_LAYER}"
+    about = f"keep committed tokens' keys fresh: maps from `specforce fit-refresh`, {FIRST_LAYER} or {NO_REFRESH}"
     add("--refresh FILE", str, f"{about}. Without FILE, the model's own maps if any", nargs="?", const=BEST_REFRESH)
     options.add_arguments(parser, write_videos, decoder=True)
 
@@ -66,15 +65,15 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _policy(args: argparse.Namespace) -> Policy:
-    policy = read_calibration(args.calibration, args.method) if args.calibration else args.method or DEFAULT_POLICY
+    has_budget = args.budget or args.mean_steps is not None
+    thresholds = {name: value for name in TRAINING_FREE.entry.knobs if (value := getattr(args, name)) is not None}
+    policy = options.read_recipe(args, args.method) or (TRAINING_FREE if has_budget or thresholds else DEFAULT_POLICY)
     if args.refresh:
         policy = policy.with_refresh(args.refresh)
-    for name in ("redundancy", "stability"):
-        if (value := getattr(args, name)) is not None:
-            if name not in policy.entry.options:
-                raise ValueError(f"--{name} needs the training-free verifier; got {policy.name}")
-            policy = policy.updated(**{name: value})
-    has_budget = args.budget or args.mean_steps is not None
+    for name, value in thresholds.items():
+        if name not in policy.entry.options:
+            raise ValueError(f"--{name} needs the training-free verifier; got {policy.name}")
+        policy = (policy.without("keep") if policy.recipe else policy).updated(**{name: value})
     return policy.with_budget(args.mean_steps, args.budget) if has_budget else policy
 
 

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from ..bench.report import Report
+from ..context import parse
 from ..engine import Schedule, Window
 from ..jobs import read_prompts
 from ..jobs.journal import TIMEOUT, joined
@@ -29,7 +30,8 @@ from ..models.shared import PRECISIONS
 from ..ops.attention.registry import KERNELS
 from ..ops.backends import BACKENDS
 from ..pipeline import Pipeline
-from ..pipeline.policies import Policy
+from ..pipeline.policies import Policy, context_names
+from ..recipe import Recipe, named_files
 from ..utils.files import check_output, check_spared
 from ..utils.memory import usable_device
 
@@ -73,7 +75,6 @@ def flags(parser: Any, *functions: Callable[..., Any]) -> Callable[..., None]:
 def add_method(parser: Any, about: str, **more: Any) -> None:
     forms = f"NAME[:VALUE,OPTION=VALUE,...], from {', '.join(sorted(CATALOGUE))}; or your own module:Class"
     flags(parser)("--verifier --method SPEC", Policy.parse, f"{about}: {forms}", **{"dest": "method"} | more)
-    flags(parser)("--other-weights", bool, "accept maps, heads, predictors and calibrations made for other weights")
 
 
 def keywords(args: argparse.Namespace, *functions: Callable[..., Any]) -> dict[str, Any]:
@@ -88,7 +89,7 @@ def parameters(*functions: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 def _parsed(kind: Callable[[str], Any], text: str) -> Any:
     try:
         return kind(text)
-    except ValueError as error:  # whose message argparse would drop
+    except (ValueError, OSError) as error:  # whose message argparse would drop
         raise argparse.ArgumentTypeError(error) from None
 
 
@@ -96,7 +97,8 @@ def guard(args: argparse.Namespace, *outputs: Path, more_inputs: Any = None) -> 
     """Refuse outputs that cannot be written, or that are files which any other flag makes the command read."""
     preset = PRESETS.get(str(getattr(args, "model", "")).lower())
     given = [value for name, value in vars(args).items() if name not in NO_INPUTS and not (name == "model" and preset)]
-    check_spared(_names([given, more_inputs, preset and preset.folder]), outputs)
+    heads = [name.partition(":")[2] for name in getattr(args, "context", None) or ()]
+    check_spared(_names([given, heads, more_inputs, preset and preset.folder]), outputs)
     for output in outputs:
         check_output(output)
 
@@ -104,6 +106,8 @@ def guard(args: argparse.Namespace, *outputs: Path, more_inputs: Any = None) -> 
 def _names(value: Any) -> Iterator[str | Path]:
     if isinstance(value, Policy):
         value = [*value.files.values(), *value.inputs]
+    if isinstance(value, Recipe):
+        value = [value.path, *named_files(value.settings).values()]
     if isinstance(value, str | Path):
         yield value
     for part in value if isinstance(value, list | tuple) else ():
@@ -130,9 +134,9 @@ def path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
-def existing(text: str) -> Path:
+def existing(text: str, hint: str = "") -> Path:
     if not path(text).exists():
-        raise ValueError(f"must be a file; got {text}")
+        raise ValueError(f"must be a file; got {text}{hint}")
     return path(text)
 
 
@@ -157,6 +161,12 @@ def window(text: str) -> Window:
     if not (match := re.fullmatch(r"(\d+),(\d+),(\d+|all)", text.lower().replace(" ", ""))):
         raise ValueError(f"expected CHUNK,SINK,SIZE such as 3,3,12 or 3,0,all; got {text!r}")
     return Window(int(match[1]), int(match[2]), None if match[3] == "all" else int(match[3]))
+
+
+def context(text: str) -> str:
+    for name in context_names(text):
+        parse(name)
+    return text
 
 
 def pixels(text: str) -> tuple[int, int]:
@@ -221,7 +231,8 @@ def add_arguments(parser: argparse.ArgumentParser, function: Callable[..., Repor
     add("--video FILE", existing, "a video to continue; --frames includes it")
     add("--leading-frame", bool, "the image or first frame is a chunk of its own, and is not held")
     add("--actions PATH", str, "a camera path: 'forward 50, yaw-left 50', 'w-15, right-16', or 'random' (the default)")
-    add("--poses FILE", existing, "or a file of it: poses.npy, or HY-WorldPlay's pose.json")
+    about = "or a file of it: poses.npy, or HY-WorldPlay's pose.json"
+    add("--poses FILE", partial(existing, hint=". A path in words goes in --actions"), about)
     add("--intrinsics FILE", existing, "and its intrinsics.npy")
     add("--intrinsics-size HxW", pixels, "the picture they are for (default: 480x832)")
     add_runtime(parser, shares_work="group" in parameters(function))
@@ -234,20 +245,43 @@ def add_runtime(parser: argparse.ArgumentParser, shares_work: bool) -> None:
     add("--precision", PRECISIONS, "fp8 quantises the blocks' linear layers, which changes the result")
     add("--backend", BACKENDS, "the kernels to run")
     add("--attention", ("auto", *KERNELS), "the self-attention kernel (default: the fastest that is exact)")
+    about = "short-clean[:FRAMES], recent:SINK,FRAMES, forcing-kv[:FILE] or none: what heads read. Repeat it for more"
+    add("--context POLICY", context, about, action="append")
+    about = "what `specforce calibrate` saved. Other flags override it"
+    add("--calibration --recipe FILE", path, about, dest="recipe")
+    add("--other-weights", bool, "accept maps, heads, predictors and recipes made for other weights")
     add("--window CHUNK,SINK,SIZE", window, "in latent frames; a SIZE of 'all' keeps every frame")
     add("--no-graphs", bool, "capture no CUDA graphs", dest="graphs", const=False)
     if shares_work:
         add("--timeout SECONDS", positive, "under torchrun, how long a rank waits for the others", default=TIMEOUT)
 
 
-def call(args: argparse.Namespace, function: Callable[..., Report], **given: Any) -> Report:
-    """Load the model, and call the function with the flags that it and `JobRunner` take."""
+def read_recipe(args: argparse.Namespace, method: Policy | None = None) -> Policy | None:
+    """Give the flags that were left out the recipe's values, and return its policy unless `method` overrides that."""
+    if args.recipe is None:
+        return method
+    args.recipe = Recipe.load(args.recipe)
+    for name in ("context", "precision", "attention"):
+        setattr(args, name, getattr(args, name) or getattr(args.recipe, name))
+    return Policy.of(args.recipe, method)
+
+
+def call(
+    args: argparse.Namespace, function: Callable[..., Report], has_reference: bool = False, **given: Any
+) -> Report:
+    """Load the model, and call the function with the flags that it and `JobRunner` take.
+
+    A function that `has_reference` gets the native model, and quantises a copy.
+    """
     _check_before_loading(args)
     given = {"prompts": args.prompts and read_prompts(args.prompts)} | given
     with runtime(args) as (device, dtype, group):
         loading = keywords(args, Pipeline.from_pretrained, load_model)
         loading |= {"device": device, "dtype": dtype, "schedule": _schedule(args)}
-        pipe = Pipeline.from_pretrained(args.model, **loading)
+        loading.pop("recipe", None)  # the flags have its settings
+        pipe = Pipeline.from_pretrained(args.model, **loading | ({"precision": "native"} if has_reference else {}))
+        if args.recipe:
+            args.recipe.check(pipe.model, bool(args.other_weights))
         ranks = {} if group is None else {"group": group}
         return function(pipe, **keywords(args, function, JobRunner) | ranks | given)
 

@@ -1,6 +1,6 @@
 """Judging verifiers and methods: their calibration, and what each gains and loses."""
 
-from .calibration import calibrate, read_calibration
+from .calibration import calibrate
 from .evaluating import evaluate
 
-__all__ = ["calibrate", "evaluate", "read_calibration"]
+__all__ = ["calibrate", "evaluate"]

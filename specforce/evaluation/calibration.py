@@ -1,32 +1,41 @@
-"""Finding the thresholds that give a wanted cost, and the file that keeps them."""
+"""`specforce calibrate`: the searches for thresholds and for a plan, and the recipe that keeps their result."""
 
+import itertools
 import math
 import os
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from ..bench.report import Report
-from ..engine import Request, Video
-from ..generation import Result
+from ..bench.report import Report, titled_table
+from ..engine import Video
 from ..jobs.job import Job
 from ..jobs.journal import Journal, Ranks
 from ..jobs.runner import JobRunner, PathLike, Prompts
 from ..methods import TeaCache
 from ..methods.step_pattern import State, Step, embed, full_pass, indicator
 from ..pipeline import Pipeline
-from ..pipeline.policies import DEFAULT_POLICY, Policy
+from ..pipeline.policies import NO_REFRESH, TRAINING_FREE, Policy
+from ..recipe import BEST_REFRESH, FIRST_LAYER, FORMAT, VERSION, moved
 from ..utils.files import check_output
+from ..verifiers.fixed import geometric_shares
+from .metrics import SameHistory, estimate, later_steps, ratio_estimate
+from .summary import cell
 
-FORMAT = "specforce-calibration"
 TOLERANCE = 0.02  # of mean steps
 MOST_TRIALS = 10
 WIDEST = 8.0  # the largest amount by which the knobs turn, either way
+MAX_SEARCHED_STEPS = 6
+MOVES = (0.2, 0.1, 0.05)  # the share that passes from one step to another, in each round of the search
+HALVINGS = 4  # of the range of mean steps, in a search for the cheapest
+Choice = tuple[JobRunner, Policy, dict[str, Any], list[str]]  # with its figures, and their lines of text
 
 
 def calibrate(
@@ -35,67 +44,63 @@ def calibrate(
     *,
     mean_steps: float | None = None,
     full: float | None = None,
-    method: str | Policy = DEFAULT_POLICY,
+    max_error: float | None = None,
+    consider: Sequence[str] = (),
+    refresh: str | None = None,
+    method: str | Policy | None = None,
     ratio: float | None = None,
     videos: int = 8,
     output: PathLike = "calibration.json",
     seed: int = 100_000,
     **settings: Any,
 ) -> Report:
-    """`specforce calibrate`: the thresholds that give `mean_steps` after the first chunk, or `full` passes a video."""
-    policy = Policy.parse(method)
+    """The best plan of `mean_steps` after the first chunk, or the cheapest within `max_error`.
+
+    With `method`, `full` or `ratio` it finds the thresholds that give `mean_steps`, or `full` passes a video.
+    """
+    policy = Policy.parse(method or TRAINING_FREE).on(pipe)
+    finds_plan = not (method or full or ratio)
     output = Path(output)
     check_output(output)
     if not policy.is_open:
         raise ValueError(f"{policy} has no threshold left to calibrate")
     if ratio and len(policy.entry.knobs) != 2:
         raise ValueError(f"--ratio needs the training-free verifier; got {policy.name}")
-    if (mean_steps is None) == (full is None):
-        raise ValueError("give one cost: --mean-steps or --full")
+    if [mean_steps, full, max_error].count(None) != 2:
+        raise ValueError("give one aim: --mean-steps, --full or --max-error")
+    if not finds_plan and (max_error or consider or refresh):
+        raise ValueError("--max-error, --consider and --refresh are for plans: leave out --method, --full and --ratio")
     runner = JobRunner(pipe, **settings)
-    jobs = runner.jobs(prompts, seed, videos + -(-videos // 2))  # half as many again are held out
+    window = runner.window
+    enough = runner.given + (math.ceil((window.size or pipe.frames) / window.chunk) + 1) * window.chunk
+    if finds_plan and runner.frames is None and enough < runner.options["frames"]:  # later chunks see no more history
+        runner = replace(runner, frames=pipe.preset.units.video_frames(enough))
+    jobs = runner.jobs(prompts, seed, videos + (videos if finds_plan else -(-videos // 2)))  # the further are held out
     runner.expect_studied(jobs)
     if full is not None:
-        mean_steps = _steps_of(full, policy, runner.request(jobs[0]))
-    wanted = check_mean_steps(mean_steps or 0, pipe.schedule.steps)
-    runner.check(jobs[0], runner.method(policy.turned(pipe, 0)))
+        whole = policy.options.get("full_first_chunk", True) and not runner.given  # chunks that take every step
+        chunks = (runner.options["frames"] - runner.given) // window.chunk
+        mean_steps = (full - whole * pipe.schedule.steps) / (chunks - whole)
+    wanted = 0 if mean_steps is None else check_mean_steps(mean_steps, pipe.schedule.steps)
+    guess = policy.turned(pipe, 0)
+    tried = guess.updated(budget=wanted or 1).with_refresh(refresh or NO_REFRESH) if finds_plan else guess
+    runner.check(jobs[0], runner.method(tried))
+    for more in [(), *zip(consider)] if finds_plan else ():  # a mistake should not wait for the search
+        runner.under([*runner.approximations, *more]).request(jobs[0])
 
     with runner.journal(output.with_name(f"{output.name}.work"), runner.description(seed=seed), Ranks()) as journal:
-        calibrator = Calibrator(runner, jobs[:videos], journal, Ranks())
-        policy, r_squared = calibrator.fitted(policy)
-        policy, found = calibrator.calibrated(policy, wanted, ratio)
-        held_out = replace(calibrator, jobs=jobs[videos:]).steps(policy)
-        # Paths are relative, so that the files can be moved together.
-        options = policy.options | {name: os.path.relpath(file, output.parent) for name, file in policy.files.items()}
-        entries = {"format": FORMAT, "version": 1, **runner.identity, "name": policy.name, "options": options}
-        figures = {"wanted_steps": wanted, "steps": found, "held_out_steps": held_out, "r_squared": r_squared}
-        text = _text(policy, wanted, found, held_out, r_squared)
-        report = Report(entries | figures | {"setting": runner.setting}, lambda _: text)
+        trials, checks = (Calibrator(runner, part, journal, Ranks()) for part in (jobs[:videos], jobs[videos:]))
+        if finds_plan:
+            runner, policy, figures, lines = Search(trials, guess, refresh, wanted, max_error).run(consider, checks)
+        else:
+            runner, policy, figures, lines = _thresholds(policy, wanted, ratio, trials, checks)
+        options, context = moved(policy.options, runner.context, lambda file: os.path.relpath(file, output.parent))
+        entries = {"format": FORMAT, "version": VERSION, **runner.identity, "name": policy.name, "options": options}
+        entries |= {"context": context, "precision": runner.precision, "attention": runner.attention}
+        report = Report(entries | figures | {"setting": runner.setting}, lambda _: "\n".join(lines))
         report.save(output)
         journal.remove()
     return report
-
-
-def _steps_of(full_passes: float, policy: Policy, request: Request) -> float:
-    """The mean steps after the first chunk that give a video so many passes."""
-    chunks = (request.new_frames or 0) // request.layout.window.chunk
-    if policy.options.get("full_first_chunk", True) and not request.given:
-        return (full_passes - request.config.schedule.steps) / (chunks - 1)
-    return full_passes / chunks
-
-
-def _text(policy: Policy, wanted: float, found: float, held_out: float, r_squared: float | None) -> str:
-    lines = [policy.text(), f"{found:.2f} mean steps after the first chunk; {held_out:.2f} on videos held out"]
-    if abs(found - wanted) > 2 * TOLERANCE:
-        lines.append(f"no threshold gave {wanted:.2f} mean steps, and this one comes nearest")
-    if r_squared is not None:
-        lines.append(f"the polynomial's R^2 is {r_squared:.2f}")
-    return "\n".join(lines)
-
-
-def later_steps(result: Result) -> float:
-    """Mean steps without a video's first chunk, which takes every step: the figure that a long video tends to."""
-    return float(result.depths[:, result.given or result.chunk :].double().mean())
 
 
 def solve(cost: Callable[[float], float], wanted: float, known: dict[float, float]) -> float:
@@ -194,6 +199,15 @@ class Calibrator:
         amount = solve(lambda x: self.steps(at(x)), wanted, known)
         return at(amount), known[amount]
 
+    def same_history(self, runner: JobRunner, policies: list[Policy], label: str) -> list[list[dict[str, float]]]:
+        """Each job's figures for each policy, under the runner's approximations. None may need the first chunk."""
+        methods = {policy.key: runner.method(policy) for policy in policies}
+
+        def figures(job: Job) -> list[dict[str, float]]:
+            return list(map(SameHistory(methods, {}, job.seed, skips_first=True).on(runner, job).figures, methods))
+
+        return self.each_job(repr((list(methods), runner.approximations, runner.setting["inputs"])), label, figures)
+
     def each_job(self, key: str, label: str, work: Callable[[Job], Any]) -> list[Any]:
         """The work's result for every job, from the journal where it has them under `key`."""
         return self.ranks.share({f"{key} {job.key}": job for job in self.jobs}, work, self.journal, label)
@@ -205,36 +219,138 @@ def check_mean_steps(wanted: float, steps: int) -> float:
     return wanted
 
 
-def read_calibration(path: PathLike, given: Policy | None = None) -> Policy:
-    """The file's method, which only its own model takes. The options of `given` replace the file's."""
-    path = Path(path)
-    try:
-        content = Report.load(path, FORMAT)
-        policy = _stored_policy(content)
-    except ValueError as error:
-        raise ValueError(f"{path} is not a valid calibration ({error}); `specforce calibrate` writes one") from None
-    policy = policy.updated(**{option: str(path.parent / file) for option, file in policy.files.items()})
-    if given is not None and given.name != policy.name:
-        raise ValueError(f"{path} is a calibration of {policy.name}; got {given.name}")
-    given_options = given.options if given else {}
-    for option in policy.entry.code_options:
-        if option in policy.options and option not in given_options:
-            cure = f"give --method {policy.name}:{option}=... too"
-            raise ValueError(f"{path} names a {option}, and a file may not run code: {cure}")
-    return replace(policy.updated(**given_options), calibration=(path, content))
+def uniform_plans(count: int, steps: int) -> list[tuple[float, ...]]:
+    """The shares of the schedules of `count` steps. Of a long one's, only the first steps with or without the last."""
+    choices = list(itertools.islice(itertools.combinations(range(1, steps), count - 1), MAX_SEARCHED_STEPS**2))
+    if steps > MAX_SEARCHED_STEPS and count > 1:
+        choices = [choices[0], (*choices[0][:-1], steps - 1)]
+    return [tuple(float(step in chosen) for step in range(1, steps)) for chosen in choices]
 
 
-def _stored_policy(content: dict[str, Any]) -> Policy:
-    if not isinstance(content.get("name"), str) or not isinstance(content.get("options"), dict):
-        raise ValueError("it must have a name and options")
-    if ":" in content["name"]:
-        raise ValueError("it names a class, and a file may not run code")
-    if "width" not in content:
-        raise ValueError("it must have the width of its model")
-    policy = Policy.checked(content["name"], list(content["options"].items()))
-    for option, value in policy.options.items():
-        if isinstance(value, float) and math.isnan(value):
-            raise ValueError(f"{option} must be a number; got NaN")
-    if policy.is_open:
-        raise ValueError(f"its options must set {' and '.join(policy.entry.knobs)}")
-    return policy
+def _thresholds(policy: Policy, wanted: float, ratio: float | None, trials: Calibrator, checks: Calibrator) -> Choice:
+    policy, r_squared = trials.fitted(policy)
+    policy, found = trials.calibrated(policy, wanted, ratio)
+    held_out = checks.steps(policy)
+    lines = [policy.text(), f"{found:.2f} mean steps after the first chunk; {held_out:.2f} on videos held out"]
+    if abs(found - wanted) > 2 * TOLERANCE:
+        lines.append(f"no threshold gave {wanted:.2f} mean steps, and this one comes nearest")
+    if r_squared is not None:
+        lines.append(f"the polynomial's R^2 is {r_squared:.2f}")
+    figures = {"wanted_steps": wanted, "steps": found, "held_out_steps": held_out, "r_squared": r_squared}
+    return trials.runner, policy, figures, lines
+
+
+class Trial(NamedTuple):
+    keep: tuple[float, ...]
+    refresh: str = NO_REFRESH
+    approximations: tuple[str, ...] = ()
+
+
+@dataclass(eq=False)
+class Search:
+    """It judges plans by their error on the chunks of exact rollouts. It is deterministic, so a journal resumes it."""
+
+    videos: Calibrator
+    scorer: Policy
+    refresh: str | None
+    mean_steps: float
+    max_error: float | None
+
+    def __post_init__(self) -> None:
+        self.steps = len(self.videos.runner.pipe.schedule.timesteps)
+        self.under = cache(self.videos.runner.under)
+        self.errors: dict[Trial, np.ndarray] = {}  # of each video
+        self.costs: dict[Trial, float] = {}
+        self.uniform: list[Trial] = []  # the best schedule for each count of steps
+
+    def run(self, consider: Sequence[str], checks: Calibrator) -> Choice:
+        """Each option to consider stays if the best trial then has it."""
+        counts = [list(map(Trial, uniform_plans(count, self.steps))) for count in range(1, self.steps + 1)]
+        self._measure(itertools.chain(*counts), "uniform schedules")
+        self.uniform = [min(same, key=lambda trial: self.errors[trial].mean()) for same in counts]
+        best = self._explore(tuple(self.videos.runner.approximations))
+        for option in consider:
+            best = min(best, self._explore((*best.approximations, option)), key=self._rank)
+
+        self.videos = checks
+        self.errors = {}
+        self._measure([best, *self.uniform], "held out")
+        uniform = self.uniform[round(sum(best.keep))]
+        numbers = [str(step) for step, share in enumerate((1, *uniform.keep), 1) if share]
+        rows = {"recipe": self._figures(best), f"best uniform: steps {', '.join(numbers)}": self._figures(uniform)}
+        cells = [(label, dict(cell(*figure) for figure in row.items())) for label, row in rows.items()]
+        choice = " ".join([self._policy(best).text(), *best.approximations])
+        lines = [choice, titled_table(f"{len(checks.jobs)} videos held out", cells), "cost: FLOPs over every step's"]
+        if self.max_error and self.errors[best].mean() > self.max_error:
+            lines.append(f"on these videos the error is above {self.max_error:g}: ask for less, or for more --videos")
+        figures = {"max_error": self.max_error, "steps": 1 + sum(best.keep), "held_out": rows}
+        return self.under(best.approximations), self._policy(best), figures, lines
+
+    def _explore(self, approximations: tuple[str, ...]) -> Trial:
+        if not self.max_error:
+            return self._climbed(self._first(self.mean_steps, approximations))
+        low, high = 1.0, float(self.steps)
+        for _ in range(HALVINGS):
+            middle = (low + high) / 2
+            is_within = self.errors[self._first(middle, approximations)].mean() <= self.max_error
+            low, high = (low, middle) if is_within else (middle, high)
+        return min(self._first(high, approximations), self._climbed(self._first(low, approximations)), key=self._rank)
+
+    def _first(self, mean: float, approximations: tuple[str, ...]) -> Trial:
+        """Among falling, rising and even shares, and the uniform schedules with one step thinned to fit."""
+        falling = geometric_shares(mean, self.steps)
+        plans = [_changed(x, {}) for x in (falling, falling[::-1], [(mean - 1) / len(falling) for _ in falling])]
+        for whole in uniform_plans(math.ceil(mean), self.steps):
+            plans += [_changed(whole, {step: mean - math.ceil(mean)}) for step in np.flatnonzero(whole)[-3:]]
+        trials = [Trial(plan, NO_REFRESH, approximations) for plan in plans]
+        runner = self.under(approximations)
+        for refresh in [self.refresh] if self.refresh else [BEST_REFRESH, FIRST_LAYER]:
+            with suppress(ValueError):  # the model, its schedule or an 8-bit cache does not take it
+                runner.check(self.videos.jobs[0], runner.method(self._policy(trials[0]._replace(refresh=refresh))))
+                trials += [trial._replace(refresh=refresh) for trial in trials]
+                break
+        self._measure(trials, f"plans of {mean:.2f} steps")
+        return min(trials, key=self._rank)
+
+    def _climbed(self, best: Trial) -> Trial:
+        pairs = [(a, b) for a, b in itertools.permutations(range(self.steps - 1), 2) if abs(a - b) <= 2]
+        for move in MOVES:
+            plans = [_changed(best.keep, {a: -move, b: move}) for a, b in pairs]
+            near = [best._replace(keep=plan) for plan in plans if 0 <= min(plan) <= max(plan) <= 1]
+            self._measure(near, f"moving shares by {move}")
+            best = min([best, *near], key=self._rank)
+        return best
+
+    def _rank(self, trial: Trial) -> tuple[float, float]:
+        """The least error for its cost; or the least cost within the error."""
+        if self.max_error:
+            return max(self.errors[trial].mean() - self.max_error, 0), self.costs[trial]
+        return self.errors[trial].mean() / max(self._uniform_errors(trial).mean(), 1e-9), self.costs[trial]
+
+    def _uniform_errors(self, trial: Trial) -> np.ndarray:
+        """Each video's under the best uniform schedules, interpolated to the trial's cost."""
+        by_video = zip(*map(self.errors.__getitem__, self.uniform), strict=True)
+        return np.array([np.interp(self.costs[trial], [self.costs[x] for x in self.uniform], row) for row in by_video])
+
+    def _figures(self, trial: Trial) -> dict[str, Any]:
+        errors = self.errors[trial].tolist()
+        known = {"steps": estimate([1 + sum(trial.keep)]), "cost": estimate([self.costs[trial]])}
+        over_best = ratio_estimate(errors, self._uniform_errors(trial).tolist())
+        return known | {"error": estimate(errors), "error_over_best": over_best}
+
+    def _measure(self, trials: Iterable[Trial], label: str) -> None:
+        new = [trial for trial in dict.fromkeys(trials) if trial not in self.errors]
+        for approximations, same in itertools.groupby(new, lambda trial: trial.approximations):
+            policies = {trial: self._policy(trial) for trial in same}
+            found = self.videos.same_history(self.under(approximations), list(policies.values()), label)
+            for trial, figures in zip(policies, zip(*found, strict=True), strict=True):
+                self.errors[trial] = np.array([video["error"] for video in figures])
+                self.costs[trial] = figures[0]["cost"]
+
+    def _policy(self, trial: Trial) -> Policy:
+        unused = [0.0] * (self.videos.runner.pipe.schedule.steps - self.steps)  # a first chunk may have more steps
+        return self.scorer.updated(keep=[*trial.keep, *unused]).with_refresh(trial.refresh)
+
+
+def _changed(plan: Sequence[float], changes: dict[Any, float]) -> tuple[float, ...]:
+    return tuple(round(share + changes.get(step, 0), 3) + 0.0 for step, share in enumerate(plan))  # and never -0.0

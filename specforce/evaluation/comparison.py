@@ -22,10 +22,8 @@ from ..pipeline.writing import side_by_side, video_writer
 from ..speculative import SpeculativeForcing
 from ..utils.files import replacing
 from ..verifiers import FixedDepths
-from .calibration import later_steps
-from .metrics import Fidelity, Quality, SameHistory, drift, shuffled
+from .metrics import DENSE, Fidelity, Quality, SameHistory, at_random, drift, later_steps, rollout_figures, shuffled
 
-DENSE = "every step"
 Figures = dict[str, dict[str, Any]]  # by row and name
 
 
@@ -73,13 +71,13 @@ class Comparison:
         """Each row's figures: from free rollouts, and then on the dense rollout's history."""
         dense_method = SpeculativeForcing(None)
         self._pay_first_costs(job, dense_method)
-        dense, times = self._timed_rollout(job, dense_method, clean_pass=True)
+        dense, times = self._timed_rollout(self.runner.exact, job, dense_method, clean_pass=True)
         figures = {DENSE: self._judge(job, DENSE, dense, dense) | times}
         methods: dict[str, Method] = {DENSE: dense_method}
         shuffled_rows = {}
 
         def add_rollout(label: str, method: Method, clean_pass: bool) -> Result:
-            result, times = self._timed_rollout(job, method, clean_pass)
+            result, times = self._timed_rollout(self.runner, job, method, clean_pass)
             figures[label] = self._judge(job, label, result, dense) | times
             return result
 
@@ -91,39 +89,39 @@ class Comparison:
                 methods[uniform_label] = SpeculativeForcing(FixedDepths(even_depths(result, job.seed)))
                 add_rollout(uniform_label, methods[uniform_label], row.policy.clean_pass)
                 random_depths = shuffled(result.depths[:, result.given :], result.chunk, job.seed)
-                add_rollout(random_label, SpeculativeForcing(FixedDepths(random_depths)), row.policy.clean_pass)
+                random_method = at_random(row.method, random_depths, self.runner.pipe.schedule)
+                add_rollout(random_label, random_method, row.policy.clean_pass)
                 shuffled_rows[random_label] = row.label
 
         split = [row.label for row in self.rows if row.leaves_stale_keys]
-        self._add_same_history(job, SameHistory(methods, shuffled_rows, job.seed, split), figures)
-        return figures
-
-    def _pay_first_costs(self, job: Job, method: Method) -> None:
-        """They would count against the dense row, which runs first."""
-        request = self.runner.request(job)
-        if request.conditioning is not None and request.frames:
-            request.conditioning.inputs(request.frames - 1, request.frames)
-        pipe = self.runner.pipe
-        first = list(itertools.islice(self.runner.chunks(job, method), 1))
-        list(decoded((chunk for chunk in first), pipe.codec, pipe.model.device))
-
-    def _add_same_history(self, job: Job, probe: SameHistory, figures: Figures) -> None:
-        self.runner.run(job, probe)
+        probe = SameHistory(methods, shuffled_rows, job.seed, split).on(self.runner, job)
         for label in figures:
             figures[label] |= probe.figures(label)
         for row in self.rows:
             if row.baselines:  # uniform steps at exactly the row's cost, which whole chunks cannot have
-                uniform_label, _ = row.baselines
-                error = figures[row.label]["uniform_error"]
-                figures[uniform_label] |= {"error": error, "uniform_error": error}
+                figures[row.baselines[0]] |= dict.fromkeys(
+                    ("error", "uniform_error"), figures[row.label]["uniform_error"]
+                )
+        return figures
 
-    def _timed_rollout(self, job: Job, method: Method, clean_pass: bool) -> tuple[Result, dict[str, float]]:
-        """The decoded video, and the seconds of the generator and then of the decoder."""
+    def _pay_first_costs(self, job: Job, method: Method) -> None:
+        """They would count against the dense row, which runs first."""
+        for request in (self.runner.exact.request(job), self.runner.request(job)):
+            if request.conditioning is not None and request.frames:
+                request.conditioning.inputs(request.frames - 1, request.frames)
         pipe = self.runner.pipe
+        first = list(itertools.islice(self.runner.exact.chunks(job, method), 1))
+        list(decoded((chunk for chunk in first), pipe.codec, pipe.model.device))
+
+    def _timed_rollout(
+        self, runner: JobRunner, job: Job, method: Method, clean_pass: bool
+    ) -> tuple[Result, dict[str, float]]:
+        """The decoded video, and the seconds of the generator and then of the decoder."""
+        pipe = runner.pipe
         device = pipe.model.device
-        seconds, chunks = timed(device, list, self.runner.chunks(job, method, clean_pass))
+        seconds, chunks = timed(device, list, runner.chunks(job, method, clean_pass))
         with_frames = decoded((chunk for chunk in chunks), pipe.codec, device)
-        decoding, result = timed(device, collect, with_frames, self.runner.request(job))
+        decoding, result = timed(device, collect, with_frames, runner.request(job))
         return result, {"seconds": seconds, "decoding_seconds": decoding}
 
     def _judge(self, job: Job, label: str, result: Result, dense: Result) -> dict[str, Any]:
@@ -138,8 +136,12 @@ class Comparison:
             "video_frames": len(frames) - units.video_frames(result.given),
         }
         first = units.video_frames(result.given or result.chunk)  # earlier frames equal the dense ones
+        figures |= rollout_figures(result, frames, units.video_frames)
         for name, fidelity in self.fidelities.items():
-            figures[name] = _mean_fidelity(fidelity, frames[first:], reference[first:], result.latents.device)
+            pairs = zip(frames[first:].split(4), reference[first:].split(4), strict=True)  # to bound a card's memory
+            figures[name] = float(
+                torch.cat([fidelity(*torch.stack(x).to(result.latents.device)) for x in pairs]).mean()
+            )
         for name in self.qualities:
             values = self._frame_qualities(name, job, frames, result)
             figures[name] = float(values[first:].mean())
@@ -173,12 +175,6 @@ class Comparison:
         fps = self.runner.pipe.preset.units.fps
         with replacing(folder / f"{self.names[job.key]}{self.suffix}") as path, video_writer(path, fps) as write:
             write(frames)
-
-
-def _mean_fidelity(fidelity: Fidelity, frames: Tensor, reference: Tensor, device: torch.device) -> float:
-    """A few frames at a time, to bound the device's memory."""
-    pairs = zip(frames.split(4), reference.split(4), strict=True)
-    return float(torch.cat([fidelity(ours.to(device), dense.to(device)) for ours, dense in pairs]).mean())
 
 
 def uniform_label(steps: int) -> str:

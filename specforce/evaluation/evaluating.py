@@ -1,8 +1,6 @@
 """What verifiers and methods gain and lose, beside baselines of equal cost."""
 
 import importlib.util
-import itertools
-import statistics
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,20 +14,18 @@ from ..jobs.journal import Ranks
 from ..jobs.runner import FEWER_FRAMES, JobRunner, PathLike, Prompts
 from ..methods.catalogue import find_function
 from ..pipeline import Pipeline
-from ..pipeline.policies import BEST_REFRESH, DEFAULT_POLICY, Policy, source_file
+from ..pipeline.policies import DEFAULT_POLICY, NO_REFRESH, TRAINING_FREE, Policy, source_file
 from ..pipeline.writing import check_video_output
+from ..recipe import BEST_REFRESH
 from ..speculative import SpeculativeForcing
 from ..utils.files import content_digest
 from . import metrics, summary
-from .calibration import Calibrator, check_mean_steps
+from .calibration import Calibrator, check_mean_steps, uniform_plans
 from .comparison import DENSE, Comparison, Figures, Row, uniform_label
-from .metrics import SameHistory
 
 LEVELS = (1.7, 2.5)
 CALIBRATION_SEEDS = 100_000  # after the evaluation's own
 SHARE = 0.7  # of a chunk's tokens that must have converged: the best rule of the study in docs/quality.md
-MAX_SEARCHED_STEPS = 6
-NO_REFRESH = "no"
 WRITTEN_FILES = ("report.*", "videos/*/*", "side-by-side/*/*")  # in the output folder
 
 
@@ -37,7 +33,7 @@ def evaluate(
     pipe: Pipeline,
     prompts: Prompts | None = None,
     *,
-    methods: Sequence[str | Policy] = (DEFAULT_POLICY,),
+    methods: Sequence[str | Policy] = (DEFAULT_POLICY, TRAINING_FREE),
     mean_steps: Sequence[float] | None = None,
     videos: int | None = None,
     calibration_videos: int = 8,
@@ -51,7 +47,10 @@ def evaluate(
     group: Any = None,
     **settings: Any,
 ) -> Report:
-    """`specforce eval`. The report, its plot and the videos go into the folder `output`, from which it resumes."""
+    """`specforce eval`. The report, its plot and the videos go into the folder `output`, from which it resumes.
+
+    Every row but the reference runs under `context`, `attention` and `precision`.
+    """
     output = Path(output)
     format = format or ("mp4" if importlib.util.find_spec("av") else "gif")
     check_video_output(f".{format}")
@@ -68,7 +67,8 @@ def evaluate(
     trial_jobs = runner.jobs(prompts, seed + len(jobs) + CALIBRATION_SEEDS, calibration_videos)
     runner.expect_studied([*trial_jobs, *jobs])
     pipe.check_pixels_fit(runner.request(trial_jobs[0]), FEWER_FRAMES)
-    policies = [Policy.parse(method) for method in methods]
+    named = [*methods, *["none"] * (runner.exact is not runner)]  # that row has the approximations' own error
+    policies = list({str(policy): policy for policy in (Policy.parse(name).on(pipe) for name in named)}.values())
     refreshed = _refreshed(runner, trial_jobs[0], policies, refresh)
 
     ranks = Ranks(group)
@@ -86,7 +86,7 @@ def evaluate(
             yardstick_rows(levels, calibrator),
         ]
         rows = [row for group in groups for row in group]
-        runner.warm_up(jobs[0], SpeculativeForcing(None))
+        runner.exact.warm_up(jobs[0], SpeculativeForcing(None))
         for row in rows:
             runner.warm_up(jobs[0], row.method, row.policy.clean_pass)
         paired = {job.name for job in jobs[: max(side_by_side, 0)]}
@@ -97,7 +97,7 @@ def evaluate(
         parts = []
         for group in filter(None, groups):  # a key names all that its figures depend on, the device that timed them too
             labels = [(row.label, row.policy.key) for row in group]
-            key = repr((labels, list(fidelities), judges, format, runner.setting["device"]))
+            key = repr((labels, list(fidelities), judges, format, runner.setting["device"], *runner.approximations))
             keyed_jobs = {f"{key} {job.key} {job.name in paired}": job for job in jobs}
             parts.append(ranks.share(keyed_jobs, replace(comparison, rows=group), journal, "evaluating"))
         results = [reduce(_joined, video) for video in zip(*parts, strict=True)]
@@ -163,10 +163,9 @@ def method_rows(
     The first verifier at each level gets the baselines.
     """
     rows = []
-    distinct = {str(policy): policy for policy in policies}
-    look_alike = len({policy.text() for policy in policies}) < len(distinct)
+    look_alike = len({policy.text() for policy in policies}) < len(policies)
     for level in [*levels, None]:
-        chosen = [policy for policy in distinct.values() if policy.is_open == (level is not None)]
+        chosen = [policy for policy in policies if policy.is_open == (level is not None)]
         first_verifier = next((policy for policy in chosen if policy.is_verifier and with_baselines), None)
         cost = "" if level is None else f" @{level:g}"
         for policy in chosen:
@@ -181,33 +180,14 @@ def yardstick_rows(levels: Sequence[float], calibrator: Calibrator) -> list[Row]
     """The best schedule for each whole count of steps, and the chunk-wise rule at each level of mean steps."""
     pipe = calibrator.runner.pipe
     steps = len(pipe.schedule.timesteps)
-    policies = {uniform_label(count): _best_schedule(count, steps, calibrator) for count in range(1, steps)}
+    policies = {}
+    for count in range(1, steps):  # which steps to run on every token, for the least error on the calibration videos
+        patterns = ["F" + "".join("F" if share else "-" for share in plan) for plan in uniform_plans(count, steps)]
+        same = [Policy("naive", {"schedule": pattern}) for pattern in patterns]
+        videos = calibrator.same_history(calibrator.runner, same, f"choosing {count} steps") if same[1:] else []
+        policies[uniform_label(count)] = min(same, key=lambda x: sum(row[same.index(x)]["error"] for row in videos))
     rows = [Row(label, policy, policy.method(pipe)) for label, policy in policies.items()]
     for level in levels:
-        policy, _ = calibrator.calibrated(DEFAULT_POLICY.updated(share=SHARE), level)
+        policy, _ = calibrator.calibrated(TRAINING_FREE.updated(share=SHARE), level)
         rows.append(Row(f"chunk-wise @{level:g}", policy, policy.method(pipe), level=level))
     return rows
-
-
-def _best_schedule(count: int, steps: int, calibrator: Calibrator) -> Policy:
-    """Which `count` of the steps to run on every token, for the least error on the calibration videos."""
-    policies = {pattern: Policy("naive", {"schedule": pattern}) for pattern in _patterns(count, steps)}
-    if len(policies) == 1:
-        return next(iter(policies.values()))
-    methods = {pattern: policy.method(calibrator.runner.pipe) for pattern, policy in policies.items()}
-
-    def errors(job: Job) -> dict[str, float]:
-        probe = SameHistory(methods, {}, job.seed)
-        calibrator.runner.run(job, probe)
-        return {pattern: probe.figures(pattern)["error"] for pattern in methods}
-
-    videos = calibrator.each_job(f"schedules of {count}", f"choosing {count} steps", errors)
-    return policies[min(policies, key=lambda pattern: statistics.fmean(video[pattern] for video in videos))]
-
-
-def _patterns(count: int, steps: int) -> list[str]:
-    """All that start with the first step. Of a long schedule's, only the first steps with or without the last."""
-    choices = list(itertools.combinations(range(1, steps), count - 1))
-    if steps > MAX_SEARCHED_STEPS and count > 1:
-        choices = [choices[0], (*choices[0][:-1], steps - 1)]
-    return ["".join("F" if step in (0, *chosen) else "-" for step in range(steps)) for chosen in choices]

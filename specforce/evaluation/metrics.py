@@ -1,26 +1,33 @@
 """Measures of a method: on a video's frames, uint8 [T, H, W, 3], and on the very chunks of a dense rollout."""
 
+import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..bench.flops import refresh_flops, step_work
+from ..bench.flops import chunk_cost, refresh_flops, step_work
 from ..bench.timing import standard_error, timed
 from ..dense_oracle import DenseRun, FreshKeys
 from ..engine import Request, Schedule, Video
+from ..generation import Result
+from ..jobs.job import Job
+from ..jobs.runner import JobRunner
 from ..method import Denoised, Method, Noise
-from ..refresh import KVRefresh
+from ..rollout import start_video
 from ..speculative import SpeculativeForcing
 from ..utils.checks import need
-from ..verifiers import FixedDepths
+from ..verifiers import FixedBudget, FixedDepths, Verifier
 
+DENSE = "every step"
 SEGMENT_SECONDS = 2
+JUMP = 1.5  # a border's ratio above this counts as one
 Fidelity = Callable[[Tensor, Tensor], Tensor]
 Quality = Callable[[Tensor, str], Tensor]
 
@@ -61,6 +68,25 @@ def drift(qualities: Tensor, fps: int) -> float | None:
     return float(qualities.double().unfold(0, length, length).mean(1).std(correction=0))
 
 
+def later_steps(result: Result) -> float:
+    """Mean steps without a video's first chunk, which takes every step: the figure that a long video tends to."""
+    return float(result.depths[:, result.given or result.chunk :].double().mean())
+
+
+def rollout_figures(result: Result, frames: Tensor, video_frames: Callable[[int], int]) -> dict[str, float | None]:
+    """What one chunk's error misses: each border's change over the four around it, and the drift of mean steps."""
+    starts = range(result.given or result.chunk, result.depths.shape[1], result.chunk)
+    changes = [float((b.float() - a).abs().mean()) + 1e-3 for a, b in itertools.pairwise(frames)]  # a still gives 1
+    borders = [video_frames(start) - 1 for start in starts]
+    ratios = np.array(
+        [changes[n] / np.mean(changes[max(n - 2, 0) : n] + changes[n + 1 : n + 3] or changes) for n in borders]
+    )
+    steps = [float(result.depths.narrow(1, start, result.chunk).double().mean()) for start in starts]
+    half = len(steps) // 2
+    change = statistics.fmean(steps[-half:]) - statistics.fmean(steps[:half]) if half else None
+    return {"border_ratio": float(ratios.mean()), "border_jumps": float(np.mean(ratios > JUMP)), "steps_drift": change}
+
+
 def chunk_error(latents: Tensor, reference: Tensor) -> float:
     """The root mean square distance, over the reference's standard deviation."""
     return float((latents - reference).square().mean().sqrt() / reference.std().clamp_min(1e-6))
@@ -91,6 +117,21 @@ def shuffled(depths: Tensor, chunk: int, seed: int) -> Tensor:
     return rows.gather(1, order).view_as(depths)
 
 
+def plan_of(method: Method | None, steps: int) -> Any:
+    """Its verifier, if tokens rejoin under that. Their depths then do not say which steps they took."""
+    verifier = getattr(method, "verifier", None) if isinstance(method, SpeculativeForcing) else None
+    return verifier.for_steps(steps) if verifier and verifier.rejoins else None
+
+
+def at_random(method: Method, depths: Tensor, schedule: Schedule) -> Method:
+    """The method's steps on other tokens, which `depths` ranks."""
+    verifier: Verifier = FixedDepths(depths)
+    if plan := plan_of(method, schedule.steps):
+        verifier = FixedBudget(verifier, plan.keep)
+        verifier.full_first_chunk = plan.full_first_chunk
+    return SpeculativeForcing(verifier)
+
+
 @dataclass(eq=False)
 class SameHistory(Method):
     """Runs each of `methods` on every chunk of one video, and goes on with the dense result.
@@ -103,41 +144,64 @@ class SameHistory(Method):
     randoms: Mapping[str, str]
     seed: int
     split: Sequence[str] = ()
+    skips_first: bool = False  # the first chunk, which is only timed
 
     def __post_init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
         self.by_chunk: dict[str, list[dict[str, float]]] = defaultdict(list)
         self.uniform: list[list[float]] = []  # by chunk, the error of stopping after each step
+        self.approximate: tuple[Any, Request] | None = None
+
+    def on(self, runner: JobRunner, job: Job) -> "SameHistory":
+        """Run the job exactly. Under the runner's approximations, the methods get a cache of their own."""
+        self.approximate = (runner.model, runner.request(job)) if runner.approximations else None
+        runner.exact.run(job, self)
+        return self
 
     def begin(self, video: Video, request: Request) -> None:
+        self.own = video
+        if self.approximate:
+            model, request = self.approximate
+            self.own = start_video(model, request)
+            video.followers.append(self.own)
         for method in self.methods.values():
-            method.begin(video, request)
+            method.begin(self.own, request)
 
     def denoise(self, video: Video, noise: Noise, schedule: Schedule) -> Denoised:
+        own = self.own
         video.write_pending()
-        drafts = DenseRun(video, noise, schedule).drafts
-        dense = drafts[-1].latents
+        own.write_pending()
+        exact = DenseRun(video, noise, schedule)
+        if self.skips_first and not video.start:
+            return exact.result
         results: dict[str, Denoised] = {}
         for name in (*self.methods, *self.randoms):
             if name in self.methods:
                 method = self.methods[name]
             else:
                 depths = shuffled(results[self.randoms[name]].depths, video.window.chunk, self.seed + video.start)
-                method = SpeculativeForcing(_replayed(video, depths))
-            seconds, results[name] = timed(video.model.device, method.denoise, video, noise, schedule)
+                method = at_random(self.methods[self.randoms[name]], _repeated(video, depths), schedule)
+            stepped = video if name == DENSE else own
+            seconds, results[name] = timed(video.model.device, method.denoise, stepped, noise, schedule)
             self.seconds[name] += seconds
-        if video.start:
-            self.uniform.append([chunk_error(draft.latents, dense) for draft in drafts])
-            for name, (latents, depths, _) in results.items():
-                figures = {"error": chunk_error(latents, dense), "same_history_steps": float(depths.double().mean())}
-                if name in self.split:
-                    fresh = FreshKeys(video, noise, schedule, _replayed(video, depths)).run().latents
-                    figures["choice_error"] = chunk_error(fresh, dense)
-                    figures["stale_error"] = figures["error"] - figures["choice_error"]
-                if refresh := getattr(self.methods.get(name), "refresh", None):
-                    figures["refresh_steps"] = _refresh_steps(video, refresh, depths)
-                self.by_chunk[name].append(figures)
-        return Denoised(dense, len(drafts) * video.all_tokens.mask.long())
+        if not video.start:
+            return exact.result
+        dense = exact.result.latents
+        drafts = (exact if own is video or self.skips_first else DenseRun(own, noise, schedule)).drafts
+        self.uniform.append([chunk_error(draft.latents, dense) for draft in drafts])
+        for name, (latents, depths, _) in results.items():
+            figures = {"error": chunk_error(latents, dense), "same_history_steps": float(depths.double().mean())}
+            plan = plan_of(self.methods.get(name), len(drafts))
+            if name in self.split:
+                fresh = FreshKeys(own, noise, schedule, plan or FixedDepths(_repeated(video, depths))).run().latents
+                figures["choice_error"] = chunk_error(fresh, dense)
+                figures["stale_error"] = figures["error"] - figures["choice_error"]
+            if refresh := getattr(self.methods.get(name), "refresh", None):
+                figures["refresh_steps"] = _refresh_steps(video, refresh.rank, depths, plan)
+            cost = chunk_cost(video if name == DENSE else own, figures["same_history_steps"])
+            figures["cost"] = (cost + figures.get("refresh_steps", 0)) / chunk_cost(video, len(drafts))
+            self.by_chunk[name].append(figures)
+        return exact.result
 
     def figures(self, name: str) -> dict[str, float]:
         """A row's means over the chunks after the first. Uniform steps are interpolated to its cost."""
@@ -148,14 +212,14 @@ class SameHistory(Method):
         return means | {"uniform_error": float(at_its_cost), "denoising_seconds": self.seconds[name]}
 
 
-def _replayed(video: Video, depths: Tensor) -> FixedDepths:
-    """One chunk's depths, for the video's current chunk."""
-    return FixedDepths(depths.repeat(1, video.start // video.window.chunk + 1, 1, 1))
+def _repeated(video: Video, depths: Tensor) -> Tensor:
+    """One chunk's depths, for every chunk up to the video's current one."""
+    return depths.repeat(1, video.start // video.window.chunk + 1, 1, 1)
 
 
-def _refresh_steps(video: Video, refresh: KVRefresh, depths: Tensor) -> float:
+def _refresh_steps(video: Video, rank: int, depths: Tensor, plan: FixedBudget | None) -> float:
     """The FLOPs of a chunk's refreshes, in full passes."""
     config = video.model.config
-    committed = [float((depths < step).double().mean()) for step in range(2, int(depths.max()) + 1)]
-    flops = sum(refresh_flops(config, 1, share, refresh.rank) for share in committed if share)
+    keep = plan.keep if plan else [float((depths >= step).double().mean()) for step in range(2, int(depths.max()) + 1)]
+    flops = sum(refresh_flops(config, 1, 1 - share, rank) for share in keep if 0 < share < 1)
     return flops / step_work(config, 1, 1, video.kv_len).flops

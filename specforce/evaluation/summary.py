@@ -6,7 +6,6 @@ import re
 import shlex
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,16 +30,20 @@ COLUMNS = {  # each figure's heading and decimals
     "fps": ("w/o decoding", 1),
     "speed_up": ("speed-up", 2),
     "denoising_speed_up": ("w/o clean", 2),
+    "cost": ("cost", 2),
     "error": ("error", 3),
     "choice_error": ("choice", 3),
     "stale_error": ("stale", 3),
     "error_over_uniform": ("/uniform", 2),
     "error_over_best": ("/best", 2),
     "psnr": ("PSNR", 1),
+    "border_ratio": ("border", 2),
+    "border_jumps": ("jumps", 2),
+    "steps_drift": ("steps drift", 2),
     "ssim": ("SSIM", 3),
     "lpips": ("LPIPS", 3),
 }
-PLAIN = list(COLUMNS)[:6]  # shown without a standard error
+PLAIN = (*list(COLUMNS)[:6], "cost")  # shown without a standard error
 RATIOS = ("seconds", "decoding_seconds", "video_frames", "denoising_seconds", "uniform_error")  # not shown
 KEY = (
     "steps: a token's, after the first chunk. full, cheap: a video's passes, and those of a predictor or drafter.\n"
@@ -48,7 +51,9 @@ KEY = (
     "error: from the dense chunk, on the same history; /uniform: over that of uniform steps at the same cost.\n"
     "PSNR and the columns after it are of free rollouts. ± is the standard error over videos.\n"
     "choice, stale: the error that fresh keys would leave, and the rest. refresh: its FLOPs, in steps.\n"
-    "/best: the error over that of the best uniform schedules at the same FLOPs."
+    "/best: the error over that of the best uniform schedules at the same FLOPs. cost: FLOPs over every step's.\n"
+    "border: the change across a chunk's border, over that beside it. jumps: the share of borders above 1.5.\n"
+    "steps drift: the mean steps of the later chunks, less those of the earlier."
 )
 
 
@@ -63,6 +68,12 @@ def make_report(
     missed = [row.label for row in rows if row.level and abs(steps[row.label] - row.level) > MISS]
     usable = {row.label: row.policy for row in rows if not row.is_oracle}
     videos = zip(jobs, results, strict=True)
+    kernels = {"precision": runner.precision, "attention": runner.attention}
+    more = [f"--{name}={value}" for name, value in kernels.items() if value not in ("native", "auto")]
+    more += [f"--context={name}" for name in runner.context]
+    switches = [f"--{name}".replace("_", "-") for name in ("other_weights", "relative") if getattr(runner, name)]
+    flags = {DENSE: ["--method", "none"]} | {label: [*_flags(policy), *more] for label, policy in usable.items()}
+    advice = {label: shlex.join([*own, *switches, *runner.model_flags]) for label, own in flags.items()}
     entries = {
         "format": "specforce-eval",
         "version": 1,
@@ -73,7 +84,7 @@ def make_report(
         "rows": summary,
         "videos": [{"prompts": job.prompts, "seed": job.seed, "rows": result} for job, result in videos],
         "missed": {label: steps[label] for label in missed},
-        "best": best_options(summary, usable, levels, " --other-weights" * runner.other_weights),
+        "best": best_options(summary, advice, levels),
     }
     return Report(entries, as_text)
 
@@ -100,7 +111,7 @@ def as_text(report: dict[str, Any]) -> str:
     rows = report["rows"]
     names = [name for name in {**COLUMNS, **rows[DENSE]} if name in rows[DENSE] and name != "same_history_steps"]
     names = [name for name in names if any(row[name]["mean"] for row in rows.values()) or name in report["qualities"]]
-    cells = [(label, dict(_cell(name, row[name]) for name in names)) for label, row in rows.items()]
+    cells = [(label, dict(cell(name, row[name]) for name in names)) for label, row in rows.items()]
     videos = f"{len(report['videos'])} videos of {report['video_frames']} frames"
     setting = f"{report['model']}, {videos}, on {report['device']}; {kernels_text(report)}"
     return "\n\n".join([setting, titled_table("", cells), KEY, _advice(report)])
@@ -122,7 +133,7 @@ def _option(report: dict[str, Any], option: dict[str, Any]) -> str:
     return f"{option['row']} ({figures})\n    {option['flags']}"
 
 
-def _cell(name: str, figure: dict[str, float | None]) -> tuple[str, str]:
+def cell(name: str, figure: dict[str, float | None]) -> tuple[str, str]:
     heading, decimals = COLUMNS.get(name, (name, 3))
     mean, error = ("" if figure[part] is None else f"{figure[part]:.{decimals}f}" for part in ("mean", "error"))
     return heading, f"{mean}±{error.removeprefix('0')}" if error and name not in PLAIN else mean
@@ -167,18 +178,16 @@ def over_best_uniform(videos: Videos, label: str, steps: int) -> dict[str, float
         figures = video[label]
         cost = figures["same_history_steps"] + figures.get("refresh_steps", 0)
         uniform = [video[uniform_label(count)]["error"] for count in range(1, steps)]
-        errors.append(float(np.interp(cost, range(1, steps + 1), [*uniform, 0])))
+        every_step = video["none"]["error"] if "none" in video else 0
+        errors.append(float(np.interp(cost, range(1, steps + 1), [*uniform, every_step])))
     return ratio_estimate([video[label]["error"] for video in videos], errors)
 
 
-def best_options(
-    rows: Rows, policies: dict[str, Policy], budgets: Sequence[float], more_flags: str = ""
-) -> list[dict[str, Any]]:
+def best_options(rows: Rows, flags: dict[str, str], budgets: Sequence[float]) -> list[dict[str, Any]]:
     """For each budget of mean steps, the row within it that has the least error, and its flags.
 
     The uniform schedule within the budget is its `plain` alternative, unless it beats such by a standard error.
     """
-    flags = {DENSE: "--method none"} | {label: _flags(policy) + more_flags for label, policy in policies.items()}
     judged = [label for label in flags if rows[label]["error"]["mean"] is not None]
     options = []
     for budget in budgets:
@@ -192,8 +201,8 @@ def best_options(
     return options
 
 
-def _flags(policy: Policy) -> str:
+def _flags(policy: Policy) -> list[str]:
     """Maps get a flag of their own, where a comma in their name is no separator."""
-    options = dict(policy.options)
-    maps = [f"--refresh={options.pop('refresh')}"] if "refresh" in policy.files else []
-    return shlex.join(["--method", str(replace(policy, options=options)), *maps])
+    if "refresh" in policy.files:
+        return ["--method", str(policy.without("refresh")), f"--refresh={policy.options['refresh']}"]
+    return ["--method", str(policy)]

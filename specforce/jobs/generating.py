@@ -40,7 +40,7 @@ def write_videos(
     A folder's finished videos are not made again. `prompts` may be embeddings [B, L, text_dim] for one file.
     """
     output = Path(output)
-    policy = Policy.parse(method)
+    policy = Policy.parse(method).on(pipe)
     suffix = check_destination(output, format, compare)
     shares_stream = parallel == "stream" if parallel else not format
     ranks = Ranks(group)
@@ -63,7 +63,7 @@ def write_videos(
     entries = {"version": 1, "policy": str(policy)}
     description = {}
     if format or ranks.count > 1:  # a lone video is compared with nothing, and hashing weights takes time
-        choices = {"policy": policy.key, "budget": policy.shares, "compare": compare}
+        choices = {"policy": policy.without("keep").key, "budget": policy.options.get("keep"), "compare": compare}
         description = runner.description(seed=seed, **entries | choices, method=describe("", renderer.method))
         work = {"prompts": digest(repr(jobs)), "format": suffix, "parallel": shares_stream}
         ranks.check_same(description | work | {"a prompt file": bool(format)})
@@ -128,7 +128,11 @@ def _check_same_prompts(finished: dict[str, str], jobs: list[Job], folder: Path)
 
 
 def _tell_if_uncalibrated(policy: Policy, pipe: Pipeline) -> None:
-    if policy.is_verifier and policy.is_open and not (pipe.preset.calibrated and policy.entry.has_preset_thresholds):
+    if (
+        policy.is_verifier
+        and policy.is_open
+        and not (pipe.preset.calibrated and policy.name in ("training-free", "learned"))
+    ):
         cure = "use --mean-steps, or `specforce calibrate`"
         warnings.warn(f"the thresholds are not calibrated for {pipe.name}: {cure}", stacklevel=1)
 

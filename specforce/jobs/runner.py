@@ -1,5 +1,6 @@
 """A pipeline with the settings that all of a command's videos share."""
 
+import copy
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,11 +14,13 @@ import torch
 from torch import Tensor
 
 from ..bench.report import running_on
+from ..context import parse
 from ..engine import Request, model_identity
 from ..generation import Result, Stream, check_result_fits, collect, start_stream
 from ..method import Method
+from ..models.shared import precision_of, with_precision
 from ..pipeline import Pipeline
-from ..pipeline.policies import Policy
+from ..pipeline.policies import Policy, context_names
 from ..speculative import SpeculativeForcing
 from ..utils.description import weights_digest
 from ..utils.files import content_digest, file_digest
@@ -29,6 +32,7 @@ GROUP = 32  # prompts for one visit of the text encoder to the GPU
 MAX_BYTES = 1 << 30  # of host memory: 256 prompts of the greatest length in 16 bits
 PathLike = str | os.PathLike[str]
 Prompts = Sequence[str | Sequence[str]]  # for each video, its prompt or those that follow one another in it
+EIGHT_BITS = ("fp8", "int8")
 FEWER_FRAMES = "ask for fewer --frames"
 BASE_PARTS = ("*encoder*", "tokenizer*", "vae", "google", "*.pth")  # a base folder may hold a generator too
 
@@ -39,33 +43,25 @@ class PromptCache:
     def __init__(self, encode: Callable[[Sequence[str]], list[Tensor]]) -> None:
         self._encode = encode
         self._embeds: OrderedDict[str, Tensor] = OrderedDict()
-        self._bytes = 0
         self._expected: list[str] = []
-        self._positions: dict[str, int] = {}
 
     def expect(self, prompts: Iterable[str]) -> None:
         """Say which prompts will be asked for, in order."""
         self._expected = list(dict.fromkeys(prompts))
-        self._positions = {prompt: position for position, prompt in enumerate(self._expected)}
 
     def get(self, prompts: Sequence[str]) -> list[Tensor]:
         """Their embeddings, on the CPU. If any must be encoded, so are those expected next."""
         if missing := [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._embeds]:
-            group = self._group(missing)
-            for prompt, embeds in zip(group, self._encode(group), strict=True):
-                self._embeds[prompt] = embeds.cpu()
-                self._bytes += embeds.nbytes
+            first = [*self._expected, missing[0]].index(missing[0])
+            upcoming = [prompt for prompt in self._expected[first : first + GROUP] if prompt not in self._embeds]
+            group = list(dict.fromkeys([*missing, *upcoming]))
+            self._embeds.update(zip(group, (embeds.cpu() for embeds in self._encode(group)), strict=True))
         for prompt in prompts:
             self._embeds.move_to_end(prompt)
         found = [self._embeds[prompt] for prompt in prompts]
-        while self._bytes > MAX_BYTES:
-            self._bytes -= self._embeds.popitem(last=False)[1].nbytes
+        while missing and sum(embeds.nbytes for embeds in self._embeds.values()) > MAX_BYTES:
+            self._embeds.popitem(last=False)
         return found
-
-    def _group(self, missing: list[str]) -> list[str]:
-        first = self._positions.get(missing[0], len(self._expected))
-        upcoming = [prompt for prompt in self._expected[first : first + GROUP] if prompt not in self._embeds]
-        return list(dict.fromkeys([*missing, *upcoming]))
 
 
 @dataclass(eq=False)
@@ -90,12 +86,22 @@ class JobRunner:
     intrinsics_size: tuple[int, int] | None = None
     other_weights: bool = False
     backend: str = "auto"
-    attention: str = "auto"
+    attention: str | None = None  # these two are by default those of the pipeline's recipe
+    context: Any = None
+    precision: str = "native"  # "fp8" runs a quantised copy, so that the pipeline's model can be the reference
     graphs: bool | None = None
+    model_flags: Sequence[str] = ()  # those that loaded the pipeline, which advice repeats
 
     def __post_init__(self) -> None:
         pipe = self.pipe
-        self._machine = running_on(pipe.model, self.backend, self.attention)
+        self.attention = self.attention or (pipe.recipe.attention if pipe.recipe else "auto")
+        self.context = context_names(pipe.recipe.context if pipe.recipe and self.context is None else self.context)
+        self.model = pipe.model
+        if self.precision not in ("native", precision_of(pipe.model)):
+            shared = {id(weight): weight for weight in pipe.model.parameters()}
+            self.model = with_precision(copy.deepcopy(pipe.model, shared), self.precision)
+        self.precision = precision_of(self.model)
+        self._machine = running_on(self.model, self.backend, self.attention)
         self.is_endless = str(self.frames).lower() == "endless"
         self.window = replace(pipe.window, relative=pipe.window.relative or self.relative or self.is_endless)
         self.options: dict[str, Any] = {  # the keywords of a Pipeline's call
@@ -103,8 +109,9 @@ class JobRunner:
             "window": self.window,
             "keep_sink": not self.new_sink,
             "backend": self.backend,
-            "attention": self.attention,
             "graphs": self.graphs,
+            "attention": self.attention,
+            "context": list(map(parse, self.context)),
         }
         self.given = self._add_start()
         self._add_length_and_camera()
@@ -112,6 +119,28 @@ class JobRunner:
         self.is_warm = False
         self._last: tuple[str, Request] | None = None
         self._prompts = PromptCache(pipe.encode_each)
+
+    @property
+    def approximations(self) -> list[str]:
+        """What changes the result of every step: names of context policies, "fp8" and "int8"."""
+        return [*self.context, *(name for name in EIGHT_BITS if name in (self.precision, self.attention))]
+
+    @cached_property
+    def exact(self) -> "JobRunner":
+        return self.under(())
+
+    def under(self, approximations: Sequence[str]) -> "JobRunner":
+        """The same videos with only those."""
+        if precision_of(self.pipe.model) == "fp8":
+            raise ValueError('the reference must be exact: load a native pipeline, and pass precision="fp8" here')
+        if list(approximations) == self.approximations:
+            return self
+        attention = "int8" if "int8" in approximations else "auto" if self.attention == "int8" else self.attention
+        context = [name for name in approximations if name not in EIGHT_BITS]
+        precision = "fp8" if "fp8" in approximations else "native"
+        other = replace(self, attention=attention, context=context, precision=precision)
+        other._prompts = self._prompts
+        return other
 
     def _add_start(self) -> int:
         """Returns how many latent frames are given. A clip is encoded once for all jobs."""
@@ -157,9 +186,12 @@ class JobRunner:
         files = {name: getattr(self, name) for name in ("image", "video", "poses", "intrinsics")}
         inputs = {name: content_digest(file) for name, file in files.items() if file}
         inputs |= {name: value for name in ("leading_frame", "intrinsics_size") if (value := getattr(self, name))}
+        if heads := content_digest(*(text.partition(":")[2] for text in self.context)):
+            inputs["heads"] = heads
         return {
             **self.identity,
             **self._machine,
+            "context": self.context,
             "decoder": _decoder_identity(pipe),
             "window": repr(self.window),
             "schedule": repr(pipe.schedule),
@@ -170,7 +202,7 @@ class JobRunner:
 
     def description(self, **more: Any) -> dict[str, Any]:
         """All that results depend on besides their own prompts and method. Work may resume on another device."""
-        model = self.pipe.model
+        model = self.model
         base = self.pipe.base
         parts = base and content_digest(*(part for name in BASE_PARTS for part in sorted(base.glob(name))))
         setting = {name: value for name, value in self.setting.items() if name != "device"}
@@ -221,7 +253,7 @@ class JobRunner:
         return replace(request, config=replace(request.config, clean_pass=clean_pass))
 
     def _new_request(self, job: Job) -> Request:
-        options: dict[str, Any] = {**self.options, "verifier": None, "seed": job.seed}
+        options: dict[str, Any] = {**self.options, "verifier": None, "refresh": None, "seed": job.seed}
         if options.get("camera") == "random":
             options["camera"] = self.pipe.family.random_camera(job.seed, options["frames"])
         if self.embeds is not None:
@@ -239,20 +271,20 @@ class JobRunner:
     def check(self, job: Job, method: Method, clean_pass: bool = True) -> None:
         """Raise if the method cannot make this video. It allocates no workspace."""
         request = self.request(job, clean_pass)
-        request.layout.history.check(self.pipe.model, request)
-        method.check(self.pipe.model, request)
+        request.layout.history.check(self.model, request)
+        method.check(self.model, request)
 
     def warm_up(self, job: Job, method: Method, clean_pass: bool = True) -> None:
         """Try the card's kernels if that was never done, and capture the graphs that this method will replay."""
         self.check(job, method, clean_pass)  # a mistake should not wait for either
-        warm_up_for(self.pipe.model, self.request(job, clean_pass), method, tune=True)
+        warm_up_for(self.model, self.request(job, clean_pass), method, tune=True)
         self.is_warm = True
 
     def chunks(self, job: Job, method: Method, clean_pass: bool = True) -> Stream[Tensor]:
         if not self.is_warm:  # where nothing is timed, other passes are captured as they come
             self.check(job, method, clean_pass)
             self.warm_up(job, SpeculativeForcing(None))
-        return start_stream(self.pipe.model, self.request(job, clean_pass), method)
+        return start_stream(self.model, self.request(job, clean_pass), method)
 
     def run(self, job: Job, method: Method, clean_pass: bool = True) -> Result:
         return collect(self.chunks(job, method, clean_pass), self.request(job))

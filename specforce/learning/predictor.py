@@ -127,8 +127,8 @@ def train_predictor(
     model = pipe.model
     if not isinstance(pipe.family, WanFamily):
         raise ValueError(f"a predictor is a copy of a Wan model's block; got {type(model).__name__}")
-    if precision_of(model) != "native":
-        raise ValueError(f"a predictor learns from the native model: leave out --precision {precision_of(model)}")
+    if "fp8" in (precision_of(model), settings.get("precision")):
+        raise ValueError("a predictor learns from the native model: leave out --precision fp8")
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         predictor = Predictor(model.config, kind).to(model.device)

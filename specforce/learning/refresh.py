@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -17,12 +18,13 @@ from ..jobs.runner import JobRunner, PathLike, Prompts
 from ..method import Denoised, Method
 from ..ops.kv_refresh import read_unrotated
 from ..pipeline import Pipeline
+from ..recipe import wrapped
 from ..refresh import FORMAT, KVRefresh, RefreshMaps, check_can_refresh, default_rank, feature_count, map_features
 from ..speculative import SpeculativeForcing
 from ..utils.files import open_tensors, write_tensors
 from ..utils.memory import check_fits
 from ..utils.progress import tracked
-from ..verifiers import FixedBudget, Verifier
+from ..verifiers import Verifier
 from .training import Training, training
 
 SAVE_EVERY = 60  # seconds. At the 1.3B model's size the sums are 7 GB
@@ -76,6 +78,7 @@ class _Collecting(Method):
     sums: Sums
 
     def check(self, model: Generator, request: Request) -> None:
+        SpeculativeForcing(self.verifier).check(model, request)
         if (kernel := request.layout.kernels.attention).cache != "float":
             raise ValueError(f"fitting reads a cache of floats, which --attention {kernel.name} lacks")
 
@@ -115,13 +118,14 @@ def fit_refresh(
     prompts: Prompts | None = None,
     *,
     mean_steps: float = 1.7,
+    keep: Sequence[float] | None = None,
     rank: int | None = None,
     videos: int = 12,
     output: PathLike = "refresh.safetensors",
     seed: int = 200_000,
     **settings: Any,
 ) -> Report:
-    """`specforce fit-refresh`: maps for `KVRefresh`, from rollouts under a fixed budget of `mean_steps`."""
+    """`specforce fit-refresh`: maps for `KVRefresh`, from rollouts under `mean_steps`, or the plan `keep`."""
     config = pipe.model.config
     timesteps = pipe.schedule.timesteps
     steps = len(timesteps)
@@ -129,15 +133,16 @@ def fit_refresh(
     check_can_refresh(pipe.model)
     if config.num_layers < 2 or steps < 2:
         raise ValueError("there is nothing to fit for one layer or one step: use --refresh first-layer")
+    mean_steps = 1 + sum(keep) if keep else mean_steps
     if mean_steps > steps - LEAST_SAVING:
         raise ValueError(f"--mean-steps must be at most {steps - LEAST_SAVING}, so that tokens commit")
     if (rank or 0) > 2 * config.dim:
         raise ValueError(f"--rank must be at most twice the model's width, {2 * config.dim}; got {rank}")
-    verifier = FixedBudget.for_mean_steps(pipe.preset.verifier, mean_steps, steps)
+    verifier = wrapped(pipe.preset.verifier, {"keep": keep} if keep else {"budget": mean_steps}, steps)
     sizes = {"num_layers": config.num_layers, "channels": config.out_dim, "rank": rank or default_rank(config)}
     maps = RefreshMaps(steps, config.num_layers, config.dim, config.out_dim, sizes["rank"]).requires_grad_(False)
 
-    with training(runner, prompts, videos, seed, output, mean_steps=mean_steps, rank=rank) as run:
+    with training(runner, prompts, videos, seed, output, mean_steps=mean_steps, keep=keep or (), rank=rank) as run:
         sums = _collect(run, verifier)
         if not sums.gram.any():
             raise ValueError("no token was committed early, so there is nothing to fit: lower --mean-steps")
@@ -146,7 +151,12 @@ def fit_refresh(
             maps.down[place], maps.up[place] = low_rank_ridge(sums.gram[place], sums.cross[place], sizes["rank"])
         metadata = {**runner.identity, **sizes, "timesteps": " ".join(map(repr, timesteps))}
         save_auxiliary(run.output, FORMAT, maps, metadata)
-        errors = _errors(run, verifier)
+        refreshes = {"stale": None, "first layer": KVRefresh(), "fitted": KVRefresh(run.output)}
+        methods = {name: SpeculativeForcing(verifier, refresh) for name, refresh in refreshes.items()}
+        probes = [SameHistory(methods, {}, job.seed) for job in run.held_out]
+        for job, probe in tracked(zip(run.held_out, probes, strict=True), len(probes), "checking", "video"):
+            runner.run(job, probe)
+    errors = {name: statistics.fmean(probe.figures(name)["error"] for probe in probes) for name in methods}
     rows = {f"{name} keys": {"": error} for name, error in errors.items()}
     return run.report(maps, "error", rows, rank=sizes["rank"], held_out_error=errors)
 
@@ -166,13 +176,3 @@ def _collect(run: Training, verifier: Verifier) -> Sums:
             sums.save(checkpoint)
             saved_at = time.monotonic()
     return sums
-
-
-def _errors(run: Training, verifier: Verifier) -> dict[str, float]:
-    """Each chunk's distance from the dense one, on the dense rollout's history."""
-    refreshes = {"stale": None, "first layer": KVRefresh(), "fitted": KVRefresh(run.output)}
-    methods = {name: SpeculativeForcing(verifier, refresh) for name, refresh in refreshes.items()}
-    probes = [SameHistory(methods, {}, job.seed) for job in run.held_out]
-    for job, probe in tracked(zip(run.held_out, probes, strict=True), len(probes), "checking", "video"):
-        run.runner.run(job, probe)
-    return {name: statistics.fmean(probe.figures(name)["error"] for probe in probes) for name in methods}

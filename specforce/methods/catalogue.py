@@ -26,7 +26,12 @@ def boolean(text: str) -> bool:
     raise ValueError(f"expected yes or no; got {text!r}")
 
 
-VERIFIER_WRAPPERS: Parsers = {"chunk_wise": boolean, "share": float, "budget": float, "refresh": str}
+def shares(text: str) -> list[float]:
+    """Those of a plan, as in 0.15/0.25/0.6, or as a file lists them."""
+    return [float(share) for share in text.strip("[]").replace(",", "/").split("/") if text != "[]"]
+
+
+VERIFIER_WRAPPERS: Parsers = {"chunk_wise": boolean, "share": float, "budget": float, "keep": shares, "refresh": str}
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class Target:
     model: Generator
     steps: int
     preset: Preset
+    verifier: Verifier | None  # the pipeline's default
     head: Path | None  # a learned verifier's weights
     load_model: Callable[[str], Generator]  # another preset or checkpoint, on the same device and in the same dtype
 
@@ -68,7 +74,6 @@ class Entry:
     arguments: Callable[[Values, Target], Values] = lambda options, target: options
     is_verifier: bool = False  # then it also takes the options of VERIFIER_WRAPPERS
     fits_polynomial: bool = False  # calibration first fits its `slope` and `offset`
-    has_preset_thresholds: bool = False  # a calibrated preset's defaults were calibrated for it
     code_options: tuple[str, ...] = ()  # they name code to import, so a calibration file cannot set them
 
     def __post_init__(self) -> None:
@@ -129,13 +134,12 @@ def _add_verifier(name: str, verifier: type[Verifier], options: Parsers, **field
     return add_entry(Entry(name, verifier, options | SHARED_OPTIONS, is_verifier=True, **usual | fields))
 
 
-DEFAULT_ENTRY: Entry = _add_verifier(
+_add_verifier(
     "training-free",
     verifiers.TrainingFree,
     {"redundancy": float, "stability": float},
     knobs=("redundancy", "stability"),
-    defaults=lambda target: {knob: getattr(target.preset.verifier, knob) for knob in DEFAULT_ENTRY.knobs},
-    has_preset_thresholds=True,
+    defaults=lambda target: {knob: getattr(target.preset.verifier, knob) for knob in ("redundancy", "stability")},
 )
 _add_verifier(
     "learned",
@@ -143,9 +147,9 @@ _add_verifier(
     {"path": str, "ratio": float, "epsilon": float, "other_weights": boolean},
     defaults=lambda target: {"path": target.head, "ratio": target.preset.head_ratio, "epsilon": target.preset.epsilon},
     required=("path",),
-    has_preset_thresholds=True,
 )
 _add_verifier("oracle", verifiers.Oracle, {"epsilon": float})
 _add_verifier("temporal-difference", verifiers.TemporalDifference, {"epsilon": float})
 _add_verifier("channel-variance", verifiers.ChannelVariance, {"epsilon": float})
+add_entry(Entry("default", lambda own: own, arguments=lambda _, target: {"own": target.verifier}, is_verifier=True))
 add_entry(Entry("none", lambda: None))

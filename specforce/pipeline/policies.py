@@ -10,19 +10,17 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-from ..engine import Generator, check_identity
+from ..engine import Generator
 from ..generation import as_method
 from ..method import Method
-from ..methods import catalogue
-from ..methods.catalogue import CATALOGUE, Entry, Parsers, Target, Values, boolean, find_entry, find_function
-from ..refresh import KVRefresh
+from ..methods.catalogue import CATALOGUE, Entry, Parsers, Target, Values, boolean, find_entry, find_function, shares
+from ..recipe import FIRST_LAYER, Recipe, invalid, named_files, named_refresh, wrapped
 from ..utils.files import content_digest, file_digest
-from ..verifiers import ChunkWise, FixedBudget, Verifier
+from ..verifiers import Verifier
 from .pipeline import Pipeline
 
-FIRST_LAYER = "first-layer"
-BEST_REFRESH = "yes"  # the maps that ship with the model, or else the first layer
-FORMS: dict[object, str] = {float: "NUMBER", int: "INTEGER", boolean: "yes|no"}
+NO_REFRESH = "no"
+FORMS: dict[object, str] = {float: "NUMBER", int: "INTEGER", boolean: "yes|no", shares: "SHARE/SHARE/..."}
 PARSERS: Parsers = {"bool": boolean, "int": int, "float": float, "str": str}  # by a constructor's annotation
 
 
@@ -32,8 +30,7 @@ class Policy:
 
     name: str
     options: dict[str, Any] = field(default_factory=dict)
-    shares: Sequence[float] | None = None  # of a fixed budget: those kept after each step but the last
-    calibration: tuple[Path, dict[str, Any]] | None = None  # the file that it is from, and the model that is for
+    recipe: Recipe | None = None  # that it is from
 
     @classmethod
     def parse(cls, text: "str | Policy") -> "Policy":
@@ -63,6 +60,33 @@ class Policy:
                 raise ValueError(f"{entry.name} takes, once each: {forms}. Got {option}={value}") from None
         return cls(entry.name, options)
 
+    @classmethod
+    def of(cls, recipe: Recipe, given: "Policy | None" = None) -> "Policy":
+        """A recipe's. Another that is `given` takes its place; one of the same name may only change its thresholds."""
+        try:
+            own = replace(cls.checked(recipe.name, list(recipe.settings.items())), recipe=recipe)
+            if any(isinstance(value, float) and math.isnan(value) for value in own.options.values()):
+                raise ValueError("its options must be numbers; got NaN")
+            if own.is_open:
+                raise ValueError(f"its options must set {' and '.join(own.entry.knobs)}")
+        except ValueError as error:
+            raise invalid(recipe.path, error) from None
+        if given and (given.name != own.name or own.has_budget):
+            has_refresh = "refresh" in own.options and given.is_verifier and given.name != "oracle"
+            return given.updated(**{"refresh": own.options["refresh"]} | given.options) if has_refresh else given
+        options = given.options if given else {}
+        for option in set(own.entry.code_options) & own.options.keys() - options.keys():
+            cure = f"give --method {own.name}:{option}=... too"
+            raise ValueError(f"{recipe.path} names a {option}, and a file may not run code: {cure}")
+        return own.updated(**options)
+
+    def on(self, pipe: Pipeline) -> "Policy":
+        """The default under its own name, where it has one: a recipe's, or a preset's calibrated thresholds."""
+        if self.name == DEFAULT_POLICY.name and pipe.recipe:
+            return replace(Policy.of(pipe.recipe), recipe=None).updated(**self.options)  # the pipeline has checked it
+        is_preset = self.name == DEFAULT_POLICY.name and pipe.verifier is pipe.preset.verifier
+        return replace(self, name=TRAINING_FREE.name) if is_preset else self
+
     def __str__(self) -> str:
         return self.text("")
 
@@ -70,6 +94,8 @@ class Policy:
         def shown(value: Any) -> str:
             if isinstance(value, bool):
                 return "yes" if value else "no"
+            if isinstance(value, list):
+                return "/".join(map(shown, value))
             return format(value, numbers if isinstance(value, float) else "")
 
         options = ",".join(f"{key}={shown(value)}" for key, value in self.options.items())
@@ -77,13 +103,15 @@ class Policy:
 
     @property
     def files(self) -> dict[str, Path]:
-        """The options that name one."""
-        named = {option: self.options[option] for option in ("path", "refresh") if option in self.options}
-        return {option: Path(name).expanduser() for option, name in named.items() if not _is_refresh_word(option, name)}
+        return named_files(self.options)
 
     @property
     def is_chunk_wise(self) -> bool:
         return self.options.get("chunk_wise", "share" in self.options)
+
+    @property
+    def has_budget(self) -> bool:
+        return self.is_verifier and ("budget" in self.options or "keep" in self.options)
 
     @property
     def inputs(self) -> list[str]:
@@ -102,7 +130,12 @@ class Policy:
     def updated(self, **options: Any) -> "Policy":
         return replace(self, options=self.options | options)
 
+    def without(self, *names: str) -> "Policy":
+        return replace(self, options={name: value for name, value in self.options.items() if name not in names})
+
     def with_refresh(self, refresh: str) -> "Policy":
+        if refresh.lower() == NO_REFRESH:
+            return self.without("refresh")
         if not self.is_verifier:
             raise ValueError(f"--refresh needs a verifier; got {self.name}")
         policy = self.updated(refresh=refresh)
@@ -110,13 +143,14 @@ class Policy:
             raise FileNotFoundError(f"--refresh must name a file, or {FIRST_LAYER}; got {refresh}")
         return policy
 
-    def with_budget(self, mean_steps: float | None, shares: Sequence[float] | None) -> "Policy":
+    def with_budget(self, mean_steps: float | None, keep: Sequence[float] | None) -> "Policy":
         if not self.is_verifier or self.is_chunk_wise:
             cure = f"for {self}, use `specforce calibrate`"
             raise ValueError(f"--mean-steps and --budget need a token-wise verifier; {cure}")
-        if "budget" in self.options or None not in (shares, mean_steps):
+        if (self.has_budget and not self.recipe) or None not in (keep, mean_steps):
             raise ValueError("give one budget: --mean-steps or --budget")
-        return replace(self, shares=shares) if shares else self.updated(budget=mean_steps)
+        free = self.without("budget", "keep")
+        return free.updated(keep=list(keep)) if keep else free.updated(budget=mean_steps)
 
     @property
     def entry(self) -> Entry:
@@ -129,10 +163,8 @@ class Policy:
     @property
     def is_open(self) -> bool:
         """Whether its cost is still to be chosen: it has knobs, and neither they nor a budget are set."""
-        if self.is_verifier and (self.shares or "budget" in self.options):
-            return False
         knobs = self.entry.knobs
-        return bool(knobs) and not any(knob in self.options for knob in knobs)
+        return bool(knobs) and not self.has_budget and not any(knob in self.options for knob in knobs)
 
     @property
     def clean_pass(self) -> bool:
@@ -150,8 +182,8 @@ class Policy:
 
     def method(self, pipe: Pipeline, other_weights: bool = False) -> Method:
         """With `other_weights`, its files need not have been made for this model's."""
-        if self.calibration:
-            check_identity(*self.calibration, pipe.model, other_weights)
+        if self.recipe:
+            self.recipe.check(pipe.model, other_weights)
         entry = self.entry
         target = _target(pipe)
         own_options = {key: value for key, value in self.options.items() if key in entry.options}
@@ -162,33 +194,21 @@ class Policy:
             entry.refuse_without(option)
         built = entry.build(**entry.arguments(options, target))
         if isinstance(built, Verifier):
-            return as_method(self._wrapped(built, target), refresh=self._refresh(pipe, other_weights))
+            refresh = named_refresh(self.options.get("refresh"), pipe.refresh_maps, other_weights)
+            return as_method(wrapped(built, self.options, target.steps), refresh=refresh)
         return as_method(None, built)
 
     def _defaults(self, target: Target) -> Values:
         return {option: value for option, value in self.entry.defaults(target).items() if value is not None}
 
-    def _wrapped(self, verifier: Verifier, target: Target) -> Verifier:
-        """Apply `chunk_wise`, `share` and `budget`, which every verifier takes."""
-        budget = self.options.get("budget")
-        if not self.is_chunk_wise:
-            if "share" in self.options:
-                raise ValueError("share is a chunk-wise rule; got chunk_wise=no")
-            if self.shares:
-                return FixedBudget(verifier, self.shares)
-            return verifier if budget is None else target.budgeted(verifier, budget)
-        if budget is not None:
-            raise ValueError("a budget chooses single tokens, so it does not go with chunk_wise; calibrate a threshold")
-        return ChunkWise(verifier, self.options.get("share"))
 
-    def _refresh(self, pipe: Pipeline, other_weights: bool) -> KVRefresh | None:
-        if "refresh" not in self.options:
-            return None
-        shipped = None if self.options["refresh"].lower() == FIRST_LAYER else pipe.refresh_maps
-        return KVRefresh(self.files.get("refresh", shipped), other_weights=other_weights)
+DEFAULT_POLICY = Policy("default")
+TRAINING_FREE = Policy("training-free")
 
 
-DEFAULT_POLICY = Policy(catalogue.DEFAULT_ENTRY.name)
+def context_names(given: str | Sequence[str] | None) -> list[str]:
+    """Those of `--context`, where "none" stands for no policy."""
+    return [name for name in ([given] if isinstance(given, str) else given or ()) if name.lower() != "none"]
 
 
 def source_file(code: Any) -> str:
@@ -196,19 +216,13 @@ def source_file(code: Any) -> str:
     return getattr(inspect.getmodule(code), "__file__", None) or ""
 
 
-def _is_refresh_word(option: str, value: str) -> bool:
-    return option == "refresh" and str(value).lower() in (FIRST_LAYER, BEST_REFRESH)
-
-
 def _entry(name: str) -> Entry:
     return _class_entry(name) if ":" in name else find_entry(name)
 
 
 def _target(pipe: Pipeline) -> Target:
-    def load_model(name: str) -> Generator:
-        return _load_beside(pipe, name, content_digest(name))
-
-    return Target(pipe.model, pipe.schedule.steps, pipe.preset, pipe.head, load_model)
+    known = pipe.model, pipe.schedule.steps, pipe.preset, pipe.verifier, pipe.head
+    return Target(*known, lambda name: _load_beside(pipe, name, content_digest(name)))
 
 
 @lru_cache(1)  # calibration builds a method anew for each trial

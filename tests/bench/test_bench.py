@@ -204,7 +204,7 @@ def test_a_decoder_from_a_file_without_pyav_and_wrong_frames(with_decoder, monke
 def test_the_wan_vae_at_its_real_size(with_decoder):
     pytest.importorskip("diffusers")
     status, out, _ = with_decoder("--decoder wan")
-    assert status == 0 and "Wan VAE, random weights" in out
+    assert status == 0 and "Wan VAE, random weights" in out and "our decoder against diffusers'" in out
 
 
 @pytest.mark.parametrize(
@@ -236,9 +236,10 @@ FEW |= {"device": DEVICE, "dtype": torch.float32}
 
 def test_any_method_is_a_row_with_its_own_steps_and_check(workplace, monkeypatch):
     methods = ["reuse:FRRF", "training-free:budget=2,refresh=first-layer", "none:clean_pass=no", "oracle:budget=2"]
+    methods.append("training-free:keep=0/0.5/1")
     report = measure(methods=methods, **FEW)
-    assert [run["mean_steps"] for run in report["runs"][2:]] == pytest.approx([3, 3, 4, 3], abs=0.06)
-    assert [check["ok"] for check in report["checks"]] == [True] * 6
+    assert [run["mean_steps"] for run in report["runs"][2:]] == pytest.approx([3, 3, 4, 3, 3.25], abs=0.06)
+    assert [check["ok"] for check in report["checks"]] == [True] * 7
     assert all(f"\n{run['method']} " in str(report) for run in report["runs"][2:])
 
     monkeypatch.setitem(runs.BARE, "clean_pass", True)
@@ -266,6 +267,7 @@ def test_the_plain_sampler_compiles_whole(workplace, monkeypatch, backend, shape
     assert len(graphs) == 2 * (backend == "eager")  # for an empty cache and a filled one, whatever the layers
 
 
+@pytest.mark.thorough
 def test_a_world_models_picture_is_encoded_within_each_timed_clip(workplace, monkeypatch):
     diffusers = pytest.importorskip("diffusers")
     monkeypatch.setattr(diffusers, "AutoencoderKLWan", narrow := type("Narrow", (diffusers.AutoencoderKLWan,), {}))

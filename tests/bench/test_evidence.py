@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,11 +14,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from specforce import Window, stream
 from specforce.bench import tables, timing
-from specforce.bench.flops import refresh_flops
+from specforce.bench.flops import ChunkWork, refresh_flops
 from specforce.bench.workload import ReplayedDepths, clustered_depths, random_refresh
+from specforce.context import ForcingKV
 from specforce.engine.video import Video
 from specforce.models.families import random_model
+from specforce.models.wan.network import WanConfig
 from specforce.models.wan.tiny_decoder import random_decoder
+from specforce.utils import progress
 
 SMALL = "bench --model wan --dtype float32 --size 32x48 --frames 21 --mean-steps 2 --no-ablation"
 RELEASED = ROOT / "tests" / "release" / "first" / "bench-480x832.json"
@@ -101,7 +105,8 @@ def test_error_bars_shares_and_the_refreshs_time(monkeypatch, change_plain, caps
 
         return slow
 
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    for module in (timing, progress):
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     monkeypatch.setattr(Video, "step", taking(1, Video.step))
     change_plain(taking(1, torch.clone))
     monkeypatch.setattr("specforce.refresh.recompute_first_layer", taking(0.5, lambda *args: None))
@@ -184,3 +189,27 @@ def test_an_estimate_has_a_measurements_figures_and_stands_beside_them(capsys):
 def test_a_published_model_is_estimated_without_its_weights(capsys):
     report = estimate(capsys, "--model lingbot-world")
     assert report["config"]["camera"] and report["config"]["dim"] == 1536 and report["window"]["sink"] == 6
+
+
+@pytest.mark.quick
+def test_forcing_kv_saves_a_pass_of_the_small_wan_1_4_times_its_flops(capsys):
+    whole, short = (ChunkWork(WanConfig(), Window(), 1560, 18, context).step() for context in ((), [ForcingKV()]))
+    assert short.attention_flops == pytest.approx(4 * 4680 * 1560 * 1536 * (5 + 29 * 6), 1e-4)
+    assert whole.flops / short.flops >= 1.4
+    dense = estimate(capsys, "--context forcing-kv --context short-clean:0")["runs"][0]
+    frames = 4 * (5 + 29 * 6) + 29 * 3
+    assert dense["chunk"]["attention_ms"] == pytest.approx(4 * 4680 * 1560 * 1536 * frames / 989e9, 1e-4)
+
+
+def test_the_plain_sampler_checks_the_engine_under_a_context_too(change_plain):
+    command = f"{SMALL} --repeats 1 --context recent:0,1"
+    assert status(command) == 0
+    change_plain(lambda latents: 1.01 * latents)
+    assert status(command) == 1
+
+
+def test_an_estimate_counts_wans_decoder_without_diffusers(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "diffusers", None)
+    report = estimate(capsys, "--decoder wan")
+    generator, both = report["runs"][0]["fps"]["full_window"], report["end_to_end"]["runs"][0]["full_window_fps"]
+    assert (12 / both - 12 / generator) * 989 == pytest.approx(38.6, 0.02)  # TFLOP a chunk

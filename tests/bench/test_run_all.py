@@ -128,6 +128,17 @@ def test_verdicts_on_a_made_up_tuning_record(run_all, tmp_path, outcome):
         assert verdict in run_all.summary.page(run, tmp_path)
 
 
+def test_verdicts_on_a_made_up_report_with_wans_decoder(run_all, tmp_path):
+    decoded = [{"method": None, "fps": 99}, {"method": "a budget", "fps": 49.0, "full_window_fps": 62.5}]
+    runs = [{"fps": {"full_window": fps}} for fps in (70, 140, 12e3 / 92)]
+    decoders = {"ours": {"more_memory_bytes": 3}, "diffusers": {"more_memory_bytes": 4}}
+    bench = {"runs": runs, "end_to_end": {"runs": decoded}, "decoders": decoders, "checks": [{"ok": True}]}
+    (tmp_path / "bench-wan.json").write_text(json.dumps(bench))
+    page = run_all.summary.page(MEASURED, tmp_path)
+    for verdict in ("60 | 62.5 | met", "49.8 | 49 | **missed", "110 | 100 | met", "1 | 0.75 | met", "135 | 140 | met"):
+        assert verdict in page
+
+
 def test_a_second_call_resumes_and_only_uses_the_tuning_record(run_all, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SPECFORCE_CACHE", str(tmp_path))
@@ -153,7 +164,7 @@ def test_a_second_call_resumes_and_only_uses_the_tuning_record(run_all, tmp_path
     is_first = False
     assert call("all") == 0 and ran[:3] == ["bench", "streams", "kernels"]
     assert call("all") == 0 and not ran
-    assert (tmp_path / "all/summary.md").read_text("utf-8").count("| passed |") == 10
+    assert (tmp_path / "all/summary.md").read_text("utf-8").count("| passed |") == 12
     assert call("only", "--only", "bench") == 0 and (tmp_path / "only" / record.name).read_text() == "the user's"
     monkeypatch.setattr(run_all, "versions", lambda: {"torch": "another"})
     for folder in ("all", "."):

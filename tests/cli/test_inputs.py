@@ -52,6 +52,7 @@ def test_lengths_and_switches_follow_a_leading_frame():
     assert list(make_jobs([["a", "b"]], 0, 13, 3, lead=1)[0].prompts) == [0, 7]
 
 
+@pytest.mark.thorough
 def test_eval_after_a_leading_frame(capsys):
     Image.new("RGB", (16, 16), "teal").save("still.png")
     options = "--frames 7 --videos 1 --verifier training-free:budget=2 --format gif --json"

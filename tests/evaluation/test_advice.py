@@ -13,9 +13,8 @@ from specforce import Schedule, generate, open_video
 from specforce.bench.report import write_csv
 from specforce.dense_oracle import FreshKeys
 from specforce.evaluation import evaluate, summary
-from specforce.evaluation.evaluating import _patterns
+from specforce.evaluation.calibration import uniform_plans
 from specforce.method import Method
-from specforce.pipeline.policies import Policy
 from specforce.verifiers import FixedDepths
 
 
@@ -27,19 +26,17 @@ def rows(ratio=0.5, **figures):
 @pytest.mark.quick
 def test_the_best_option_keeps_to_its_budget():
     table = rows(**{"every step": (4, 0), "a @2": (2.74, 0.01), "b @2": (2.05, 0.2), "c": (1, 0.3), "d": (1, None)})
-    policies = {"a @2": "naive:3", "b @2": "atc:my file", "c": "reuse", "d": "euler"}
-    best = summary.best_options(
-        table, {label: Policy.parse(text) for label, text in policies.items()}, [0.5, 1.5, 2, 4]
-    )
-    assert [option["flags"] for option in best] == ["--method reuse", "--method 'atc:path=my file'", "--method none"]
+    flags = {label: f"--{label}" for label in table}
+    best = summary.best_options(table, flags, [0.5, 1.5, 2, 4])
+    assert [option["flags"] for option in best] == ["--c", "--b @2", "--every step"]
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize("ratio, is_tie", [(0.9, False), (0.97, True), (1.2, True)])
 def test_plain_fewer_steps_are_named_unless_they_clearly_lose(ratio, is_tie):
     table = rows(ratio, **{"every step": (4, 0), "a @2.5": (2.5, 0.1), "best uniform 2": (2, 0.2)})
-    policies = {"a @2.5": Policy("reuse"), "best uniform 2": Policy.parse("naive:schedule=F--F")}
-    (option,) = summary.best_options(table, policies, [2.5])
+    flags = {"a @2.5": "--method reuse", "best uniform 2": "--method naive:schedule=F--F"}
+    (option,) = summary.best_options(table, flags, [2.5])
     assert option["plain"] == ({"row": "best uniform 2", "flags": "--method naive:schedule=F--F"} if is_tie else None)
 
 
@@ -54,8 +51,8 @@ def test_uniform_schedules_are_interpolated_to_a_rows_flops():
     video = {f"best uniform {n}": {"error": error} for n, error in ((1, 0.4), (2, 0.2), (3, 0.1))}
     video["row"] = {"error": 0.15, "same_history_steps": 1.4, "refresh_steps": 0.1}
     assert summary.over_best_uniform([video], "row", 4)["mean"] == pytest.approx(0.15 / 0.3)
-    assert _patterns(2, 4) == ["FF--", "F-F-", "F--F"]
-    assert _patterns(3, 8) == ["FFF-----", "FF-----F"]
+    assert uniform_plans(2, 4) == [(1, 0, 0), (0, 1, 0), (0, 0, 1)]
+    assert uniform_plans(3, 8) == [(1, 1, 0, 0, 0, 0, 0), (1, 0, 0, 0, 0, 0, 1)]
 
 
 def test_fresh_keys_equal_a_dense_sampler_that_keeps_committed_drafts(model):
@@ -84,7 +81,7 @@ QUICK_EVAL = "eval --size 16x16 --frames 6 --videos 1 --calibration-videos 1 --m
     "flags, refreshed",
     [
         ("--refresh First-Layer --verifier oracle:0.1 --verifier training-free:0.1,share=0.7", "First-Layer"),
-        ("--refresh No", None),
+        pytest.param("--refresh No", None, marks=pytest.mark.thorough),
         ("--timesteps 1000,500", None),  # which the demo's maps do not fit
     ],
 )

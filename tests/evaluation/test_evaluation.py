@@ -121,6 +121,7 @@ def test_a_mean_needs_no_calibration(command):
     assert command("generate --mean-steps 2 --verifier learned")["later_mean_steps"] == pytest.approx(2, abs=0.02)
 
 
+@pytest.mark.thorough
 def test_a_killed_training_ends_with_the_same_head(command, monkeypatch):
     line = "train-verifier --videos 3 --updates 25 --batch 2 --on-policy --epsilon 0.1"
     report = command(f"{line} -o whole.safetensors")
