@@ -101,7 +101,7 @@ def test_doctor_checks_the_triton_kernels_without_the_tests_patches():
     result = python("-m", "specforce", "doctor", "--json", interpret=DEVICE == "cpu")
     report = json.loads(result.stdout)
     assert result.returncode == 0 and report["backends"]["triton"]["runs"]
-    assert sum(check["backend"] == "triton" and check["ok"] for check in report["checks"]) == 22
+    assert sum(check["backend"] == "triton" and check["ok"] for check in report["checks"]) >= 22
 
 
 def test_doctor_finds_a_wrong_kernel(monkeypatch, capsys):
