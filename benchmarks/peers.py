@@ -65,7 +65,7 @@ def compiled(function: Callable[..., Any], compiler: str) -> Callable[..., Any]:
 
 
 def active_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> Tensor:
-    return reference.active_attention_torch(q, k_cache, v_cache, None, None, None, q.shape[3] ** -0.5)
+    return reference.attend_torch(q, k_cache, v_cache, None, q.shape[3] ** -0.5)
 
 
 def masked_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, active: Tensor, out: Tensor) -> Tensor:

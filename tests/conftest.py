@@ -10,6 +10,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
+import triton
 from hypothesis import HealthCheck, settings
 from support import DEVICE, TINY, emulator, interpreter_checks, tape
 
@@ -89,6 +90,8 @@ def on_hopper(monkeypatch, card):
     """Call it to run the Hopper kernel: on such a card itself, and without a GPU in the emulator, which it returns."""
 
     def start(sms=4):
+        if triton.__version__.startswith("3.5."):
+            pytest.skip("the Hopper kernel needs Triton 3.6")
         if DEVICE == "cpu":
             card(sms=sms)
             return emulator.install(monkeypatch)

@@ -91,13 +91,13 @@ def find_cache(cache_index_ptr, caches, video, slots):
 
 @triton.jit
 def narrow(x, dtype: tl.constexpr):
-    """Round float32 to the nearest `dtype`. The interpreter would truncate to bfloat16, so there it rounds by hand."""
-    if IN_INTERPRETER and dtype == tl.bfloat16:
-        bits = x.to(tl.uint32, bitcast=True)
+    """Round floats to the nearest `dtype`. The interpreter would truncate to bfloat16, so there it rounds by hand."""
+    if IN_INTERPRETER and dtype == tl.bfloat16 and x.dtype != dtype:
+        bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
         rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
         return tl.where(x == x, rounded, 0x7FC0).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
-        return x.to(dtype)
+        return x if x.dtype == dtype else x.to(tl.float32).to(dtype)
 
 
 @triton.jit
@@ -112,7 +112,7 @@ def dot(a, b, acc):
 
 @triton.jit
 def store(pointers, x, mask):
-    """Store float32 values in the pointers' dtype."""
+    """Store floats in the pointers' dtype."""
     tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
 
 

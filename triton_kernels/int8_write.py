@@ -66,18 +66,8 @@ def int8_write_kernel(
         k = tl.floor((rotate(k, cos, sin, ROWS, BLOCK) - mean) / scale + 0.5)
         k = saturate(k, 127.0, inside & written, counts_ptr)
         tl.store(at_heads(keys_ptr, keys_stride, videos, slots, columns, D), k.to(tl.int8), inside & written)
-    else:
-        write_values(
-            v_ptr, v_stride, values_ptr, values_stride, value_scale_ptr, counts_ptr, slots_ptr,
-            tile, N, B, S, D, WIDTH, TILE, NATIVE,
-        )
+        return
 
-
-@triton.jit
-def write_values(
-    v_ptr, v_stride, values_ptr, values_stride, scale_ptr, counts_ptr, slots_ptr, tile, N, B, S,
-    D: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, NATIVE: tl.constexpr,
-):
     across: tl.constexpr = (WIDTH + TILE - 1) // TILE
     rows = (tile // across * TILE + tl.arange(0, TILE)).to(tl.int64)[None, :]
     columns = (tile % across * TILE + tl.arange(0, TILE))[:, None]
@@ -86,7 +76,7 @@ def write_values(
         tl.atomic_add(counts_ptr + 1, tl.sum(written.to(tl.int64)) * 2 * WIDTH, sem="relaxed")
     inside = written & (columns < WIDTH)
     v = tl.load(at_heads(v_ptr, v_stride, 0, rows, columns, D), inside, 0.0).to(tl.float32)
-    v /= tl.load(scale_ptr + videos * WIDTH + columns, inside, 1.0)
+    v /= tl.load(value_scale_ptr + videos * WIDTH + columns, inside, 1.0)
     codes = e4m3_bytes(saturate(v, E4M3_MAX, inside, counts_ptr), NATIVE)
     places = (slots & ~14) | ((slots & 6) << 1) | ((slots & 8) >> 2)
     tl.store(at_heads(values_ptr, values_stride, videos, places, columns, D), codes, inside)

@@ -1,5 +1,7 @@
 """Keys and values into their cache slots: as they are, or in one launch with the RMS norm and rotation of q and k."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,47 +16,15 @@ def load_slots(slots_ptr, stride, video, rows, N, S):
     return slots, (slots >= 0) & (slots < S)
 
 
-# fmt: off
-@triton.jit(do_not_specialize=["N", "S"])
-def kv_write_kernel(
-    k_ptr, k_stride, v_ptr, v_stride,
-    k_cache_ptr, k_cache_stride, v_cache_ptr, v_cache_stride,
-    slots_ptr, slots_stride,
-    N, S,
-    D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
-):
-    video, rows = my_rows(N, ROWS)
-    columns = tl.arange(0, BLOCK)[None, :]
-    slots, written = load_slots(slots_ptr, slots_stride, video, rows, N, S)
-    mask = written & (columns < WIDTH)
-
-    k = tl.load(at_heads(k_ptr, k_stride, video, rows, columns, D), mask)
-    v = tl.load(at_heads(v_ptr, v_stride, video, rows, columns, D), mask)
-    tl.store(at_heads(k_cache_ptr, k_cache_stride, video, slots, columns, D), k, mask)
-    tl.store(at_heads(v_cache_ptr, v_cache_stride, video, slots, columns, D), v, mask)
-
-
-def kv_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
-    if k.numel() == 0:
-        return
-    B, N, H, D = k.shape
-    grid, options = row_launch(B, N, H * D)
-    kv_write_kernel[grid](
-        k, strides(k), v, strides(v),
-        k_cache, strides(k_cache), v_cache, strides(v_cache),
-        slots, strides(slots),
-        N, k_cache.shape[1], D=D, **options,
-    )
-
-
 @triton.jit
 def rotate(x, cos, sin, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     even, odd = tl.split(tl.reshape(x, (ROWS, BLOCK // 2, 2)))
     return tl.reshape(tl.join(even * cos - odd * sin, even * sin + odd * cos), (ROWS, BLOCK))
 
 
+# fmt: off
 @triton.jit(do_not_specialize=["N", "S", "caches", "copies"])
-def qk_rope_kv_write_kernel(
+def kv_write_kernel(
     q_ptr, q_stride, k_ptr, k_stride, v_ptr, v_stride, out_ptr, out_stride,
     k_cache_ptr, k_cache_stride, v_cache_ptr, v_cache_stride,
     slots_ptr, slots_stride, cos_ptr, cos_stride, sin_ptr, sin_stride,
@@ -68,52 +38,53 @@ def qk_rope_kv_write_kernel(
     cache_row, S = find_cache(cache_index_ptr, caches, video, S)
     slots, written = load_slots(slots_ptr, slots_stride, video, rows, N, S)
     inside = (rows < N) & (lanes < WIDTH)
-    in_kv = (rows < N) & (lanes < WIDTH) & (columns < KV_WIDTH)
+    in_kv = inside & (columns < KV_WIDTH)
 
     # Every load comes before the first store, so that all are in flight together.
-    q = tl.load(at_heads(q_ptr, q_stride, video, rows, columns, D), inside, 0.0).to(tl.float32)
-    k = tl.load(at_heads(k_ptr, k_stride, video, rows, columns, D), in_kv, 0.0).to(tl.float32)
+    k = tl.load(at_heads(k_ptr, k_stride, video, rows, columns, D), in_kv, 0.0)
     v = tl.load(at_heads(v_ptr, v_stride, video, rows, columns, D), in_kv)
-    pairs = tl.arange(0, BLOCK // 2)[None, :] % (D // 2)
-    cos = tl.load(at(cos_ptr, cos_stride, video, rows, pairs), rows < N, 0.0)
-    sin = tl.load(at(sin_ptr, sin_stride, video, rows, pairs), rows < N, 0.0)
-
-    if q_weight_ptr is not None:
-        q = rms_normalise(q, q_weight_ptr, lanes, eps, WIDTH)
-    if k_weight_ptr is not None:
-        k = rms_normalise(k, k_weight_ptr, lanes, eps, WIDTH if PER_HEAD else KV_WIDTH)
-    q = rotate(q, cos, sin, ROWS, BLOCK)
-    k = rotate(k, cos, sin, ROWS, BLOCK)
+    if q_ptr is not None:
+        q = tl.load(at_heads(q_ptr, q_stride, video, rows, columns, D), inside, 0.0).to(tl.float32)
+        pairs = tl.arange(0, BLOCK // 2)[None, :] % (D // 2)
+        cos = tl.load(at(cos_ptr, cos_stride, video, rows, pairs), rows < N, 0.0)
+        sin = tl.load(at(sin_ptr, sin_stride, video, rows, pairs), rows < N, 0.0)
+        if q_weight_ptr is not None:
+            q = rms_normalise(q, q_weight_ptr, lanes, eps, WIDTH)
+        if k_weight_ptr is not None:
+            k = rms_normalise(k.to(tl.float32), k_weight_ptr, lanes, eps, WIDTH if PER_HEAD else KV_WIDTH)
+        q = rotate(q, cos, sin, ROWS, BLOCK)
+        k = rotate(k.to(tl.float32), cos, sin, ROWS, BLOCK)
 
     store(at_heads(k_cache_ptr, k_cache_stride, cache_row, slots, columns, D), k, in_kv & written)
-    v_pointers = at_heads(v_cache_ptr, v_cache_stride, cache_row, slots, columns, D)
-    if v.dtype == v_cache_ptr.dtype.element_ty:
-        tl.store(v_pointers, v, in_kv & written)
-    else:
-        store(v_pointers, v.to(tl.float32), in_kv & written)
-    q_pointers = at_heads(out_ptr, out_stride, video, rows, columns, D)
-    for _ in loop(0, copies):
-        store(q_pointers, q, inside)
-        q_pointers += copy_stride
+    store(at_heads(v_cache_ptr, v_cache_stride, cache_row, slots, columns, D), v, in_kv & written)
+    if q_ptr is not None:
+        q_pointers = at_heads(out_ptr, out_stride, video, rows, columns, D)
+        for _ in loop(0, copies):
+            store(q_pointers, q, inside)
+            q_pointers += copy_stride
+
+
+def kv_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    qk_rope_kv_write(None, k, v, k_cache, v_cache, slots, None, None, None, None, 0.0, None, 0)
 
 
 def qk_rope_kv_write(
-    q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, cos: Tensor, sin: Tensor,
+    q: Any, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, cos: Any, sin: Any,
     q_weight: Tensor | None, k_weight: Tensor | None, eps: float, cache_index: Tensor | None, copies: int,
 ) -> Tensor:
     """Returns `copies` of the rotated q, one after another along the first axis, in the caches' dtype."""
-    B, N, H, D = q.shape
+    B, N, H, D = (k if q is None else q).shape
     out = k_cache.new_empty((copies * B, N, H, D))
-    if q.numel() == 0:
+    if k.numel() == 0:
         return out
     per_head = any(weight is not None and len(weight) < x.shape[2] * D for x, weight in ((q, q_weight), (k, k_weight)))
     (programs,), options = row_launch(B, N, D if per_head else H * D)
-    qk_rope_kv_write_kernel[programs, H if per_head else 1](
+    kv_write_kernel[programs, H if per_head else 1](
         q, strides(q), k, strides(k), v, strides(v), out, strides(out[:B]),
         k_cache, strides(k_cache), v_cache, strides(v_cache),
         slots, strides(slots), cos, strides(cos), sin, strides(sin),
         dense(q_weight), dense(k_weight), dense(cache_index), eps,
-        N, k_cache.shape[1], len(k_cache), copies, q.numel(),
+        N, k_cache.shape[1], len(k_cache), copies, B * N * H * D,
         PER_HEAD=per_head, KV_WIDTH=k.shape[2] * D, D=D, **options,
     )
     return out

@@ -30,6 +30,7 @@ class Shape(NamedTuple):
     head_dim: int
     dtype: torch.dtype
     logits: tuple[int, int, int]  # for spec_verify: sentences, drafted tokens + 1, vocabulary
+    picture: tuple[int, int, int, int]  # for the VAE's ops: videos, frames, height, width
 
 
 class Maker:
@@ -91,7 +92,7 @@ def example_ranges(keys: int, heads: int) -> Tensor:
 
 
 def attention_work(shape: Shape, N: int, with_forms: bool) -> Iterator[Work]:
-    chunk, S, H, D, dtype, _ = shape
+    chunk, S, H, D, dtype, *_ = shape
     tokens = math.prod(chunk)
     offsets = [N * video**2 // THREE**2 for video in range(THREE + 1)]
     rows_bytes = 2 * N * H * D * dtype.itemsize
@@ -104,7 +105,8 @@ def attention_work(shape: Shape, N: int, with_forms: bool) -> Iterator[Work]:
         return Work(name, inputs, 2 * (N * H + S * kv_heads) * width * dtype.itemsize + extra, 4 * N * S * H * width)
 
     def masked(make: Maker) -> Inputs:
-        return make.named("out", 1, tokens, H, D) | {"active": make.mask(N, tokens)}
+        out = make.uneven(1, tokens, H, D, offset=2 * S**0.5) / S**0.5  # as large as a result, or it would hide errors
+        return {"out": out, "active": make.mask(N, tokens)}
 
     def varlen(make: Maker) -> Inputs:
         return make.queries(N, H, D) | {"cu_seqlens_q": make.integers(*offsets)}
@@ -146,7 +148,7 @@ def attention_work(shape: Shape, N: int, with_forms: bool) -> Iterator[Work]:
 
 
 def row_work(shape: Shape, N: int, with_forms: bool) -> Iterator[Work]:
-    chunk, S, H, D, dtype, _ = shape
+    chunk, S, H, D, dtype, *_ = shape
     tokens = math.prod(chunk)
     width = H * D
     row = width * dtype.itemsize
@@ -174,8 +176,8 @@ def row_work(shape: Shape, N: int, with_forms: bool) -> Iterator[Work]:
         return {name: make.uneven(1, tokens, width), "index": make.index(N, tokens)}
 
     def fp8_layer(make: Maker) -> Inputs:
-        x, x_scales = quantise_rows_torch(make.uneven(1, N, width))
-        weight, scales = quantise_rows_torch(make.normal(3 * width, width) / width**0.5)
+        x, x_scales = quantise_rows_torch(make.uneven(1, N, width), gelu=False)
+        weight, scales = quantise_rows_torch(make.normal(3 * width, width) / width**0.5, gelu=False)
         return dict(x=x, x_scales=x_scales, weight=weight, weight_scales=scales.T, bias=make.normal(3 * width))
 
     if with_forms:
@@ -246,6 +248,12 @@ def chunk_work(shape: Shape) -> Iterator[Work]:
         ranked = logits.argsort(dim=2, descending=True, stable=True)
         return {"logits": logits, "draft": ranked.gather(2, ranks)[:, :-1, 0]}
 
+    def pictures(make: Maker, names: str, vectors: str, channels: int) -> Inputs:
+        return make.named(names, *shape.picture, channels) | make.named(vectors, channels)
+
+    plane = math.prod(shape.picture) * shape.dtype.itemsize
+    yield Work("norm_silu", lambda make: pictures(make, "x residual total out", "bias gain", 96), 4 * 96 * plane)
+    yield Work("clamp_pixels", lambda make: pictures(make, "x out", "bias", 3), 2 * 3 * plane)
     yield _refresh_work(shape)
     yield Work("spec_verify", drafted, math.prod(shape.logits) * shape.dtype.itemsize)
     yield Work("draft_scores", drafts, 256 * (tokens + H * W) + 4 * tokens)
@@ -275,12 +283,13 @@ WRITTEN = {  # by the ops that return nothing, or not all that they write
     "qk_rope_kv_write": ("k_cache", "v_cache"),
     "prope_kv_write": ("k_cache", "v_cache"),
     "project_heads": ("x",),
+    "norm_silu": ("total",),
     "draft_update": ("x", "draft"),
 }
 PLAIN_PYTORCH = ("gather_rows", "scatter_rows", "rope_angles")
 SHAPES = {  # the first is 480x832 under LongLive's full window
-    "wan-1.3b": Shape((3, 30, 52), 18720, 12, 128, torch.bfloat16, (8, 26, 256000)),
-    "small": Shape((3, 6, 10), 1440, 3, 64, torch.bfloat16, (2, 5, 3000)),
+    "wan-1.3b": Shape((3, 30, 52), 18720, 12, 128, torch.bfloat16, (8, 26, 256000), (1, 1, 480, 832)),
+    "small": Shape((3, 6, 10), 1440, 3, 64, torch.bfloat16, (2, 5, 3000), (1, 2, 6, 10)),
 }
 
 
@@ -377,7 +386,7 @@ def kernel_cases(shape: str = "wan-1.3b", **changes: Any) -> list[Case]:
     """
     if shape not in SHAPES:
         raise ValueError(f"shape must be one of {', '.join(SHAPES)}; got {shape!r}")
-    check_keywords("kernel_cases", changes, Shape._fields[:-1])
+    check_keywords("kernel_cases", changes, Shape._fields[:-2])
     sizes = SHAPES[shape]._replace(**changes)
     sizes = sizes._replace(chunk=tuple(check_int("each side of chunk", side, 1) for side in sizes.chunk))
     width = check_int("heads", sizes.heads, 1) * check_int("head_dim", sizes.head_dim)
@@ -385,9 +394,9 @@ def kernel_cases(shape: str = "wan-1.3b", **changes: Any) -> list[Case]:
         raise ValueError(f"a case needs a chunk of three sides, two tokens and two keys; got {changes}")
     if sizes.head_dim not in KERNEL_HEADS or width > MAX_WIDTH or sizes.dtype not in FLOATS:
         raise ValueError(f"a case needs a head_dim of 8, 16 ... 256, rows of up to {MAX_WIDTH} floats; got {changes}")
-    changed = [(name, new) for name, new, old in zip(Shape._fields, sizes, SHAPES[shape], strict=True) if new != old]
-    for name, value in changed:
-        shape += f",{name}={'x'.join(map(str, value)) if name == 'chunk' else str(value).removeprefix('torch.')}"
+    texts = {"chunk": "x".join(map(str, sizes.chunk)), "dtype": str(sizes.dtype).removeprefix("torch.")}
+    pairs = zip(Shape._fields, sizes, SHAPES[shape], strict=True)
+    shape += "".join(f",{name}={texts.get(name, new)}" for name, new, old in pairs if new != old)
 
     cases = []
     for percent in ACTIVE_PERCENTS:

@@ -261,6 +261,16 @@ def _listed(kept: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return kept, index, kept.flatten(1).sum(1, dtype=torch.int32)
 
 
+def norm_silu(x: Tensor, bias: Tensor, gain: Tensor, residual: Tensor, **_: Tensor) -> tuple[Tensor, Tensor]:
+    total = x.double() + bias + residual
+    normed = total / total.square().mean(4, keepdim=True).sqrt() * gain
+    return normed * normed.sigmoid(), total
+
+
+def clamp_pixels(x: Tensor, bias: Tensor, out: Tensor) -> tuple[Tensor]:
+    return ((x.double() + bias).clamp(-1, 1),)
+
+
 def spec_verify(logits: Tensor, draft: Tensor, beta: int = 3, tau: float = 1.0) -> tuple[Tensor, Tensor]:
     """By the paper's words: sort, and compare log-probabilities."""
     results = []

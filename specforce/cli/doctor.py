@@ -9,9 +9,11 @@ from tqdm import tqdm
 
 from ..bench import Case, kernel_cases
 from ..bench.report import backend_name, device_name, table, versions
+from ..models.wan.text import vae_source
+from ..models.wan.vae_weights import read_config, uncovered
 from ..ops import attention_choice, tuning
 from ..ops.attention import builtin
-from ..ops.backends import extension_problem, triton_problem
+from ..ops.backends import extension_problem, pick_backend, triton_problem
 from ..ops.linear import tensor_core_problem
 from ..tuner.choices import findings
 from . import options
@@ -20,6 +22,7 @@ EXAMPLE = "TRITON_INTERPRET=1 specforce doctor    # checks the Triton kernels wi
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--base", type=options.path, metavar="FOLDER", help="say which decoder its VAE gets")
     options.add_device(parser)
 
 
@@ -28,9 +31,13 @@ def run(args: argparse.Namespace) -> int:
     problems = {"torch": None, "triton": triton_problem(device), "cuda": extension_problem(device)}
     rows = torch.zeros((1, 128, 2, 64), dtype=torch.bfloat16, device=device)
     problems["cudnn"] = builtin.cudnn_problem(rows, rows, rows)
-    problems["hopper"] = builtin.device_problem(device)  # only `tune` launches it, where a hang does no harm
+    problems["hopper"] = builtin.device_problem(device)  # and int8. Only `tune` launches it, where a hang does no harm
     problems["fp8 tensor cores"] = tensor_core_problem(rows.view(128, 128), rows.dtype)
-    plan = _plan(device)
+    if args.base and not args.base.exists():
+        raise FileNotFoundError(f"--base {args.base} does not exist")
+    setting = args.base and uncovered(read_config(vae_source(args.base)))
+    decoder = f"diffusers', as the VAE has {setting}" if setting else f"WanDecoder, on {pick_backend('auto', device)}"
+    plan = {**_plan(device), "decoder": decoder}
     cases = [case for case in kernel_cases("small") if case.id.endswith("/100")]
     trials = [(case, backend) for case in cases for backend in case.backends if problems[backend] is None]
     trials = [(case, name) for case, name in trials if name == "torch" or not (name == "hopper" or "int8" in case.op)]
@@ -47,6 +54,7 @@ def run(args: argparse.Namespace) -> int:
         for name, problem in problems.items():
             state = "suits this card; `specforce tune` checks it" if name in ("hopper", "fp8 tensor cores") else "runs"
             print(f"{name}: does not run: {problem}" if problem else f"{backend_name(name)}: {state}")
+        print(f"decoder: {decoder}")
         choices = [[choice["rows"], choice["lengths"], choice["backend"], choice["reason"]] for choice in plan["auto"]]
         print("", *plan["tuning"], "", table([["rows", "lengths on the", "`auto` runs", "why"], *choices]), sep="\n")
         print(f"\n{'kernel':<30}{'backend':<9}error against float64")

@@ -298,7 +298,8 @@ def _check_before_loading(args: argparse.Namespace) -> None:
     """A preset's units are known, so a length or size that does not fit need not wait for a download."""
     if preset := PRESETS.get(args.model.lower()):
         chunk = (args.window or preset.window).chunk
-        with warnings.catch_warnings(action="ignore"):  # the notices come later
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the notices come later
             if args.frames and args.frames.lower() != "endless" and not args.video:  # which may be one leading frame
                 preset.units.latent_frames(args.frames, chunk, bool(args.leading_frame) % chunk)
         if args.size:

@@ -20,7 +20,7 @@ from ..models.shared import precision_of
 from ..models.wan.differentiable import DifferentiablePass
 from ..models.wan.family import WanFamily
 from ..models.wan.network import Wan
-from ..ops.attention.reference import active_attention_torch
+from ..ops.attention.reference import attend_torch
 from ..pipeline import Pipeline
 from .training import Sample, Samples, fit, load_sample, training
 
@@ -82,7 +82,7 @@ def predict(predictor: Predictor, model: Wan, sample: Sample) -> Tensor:
     def attention(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         k = torch.cat([x["keys"].to(k), k], 1)
         v = torch.cat([x["values"].to(v), v], 1)
-        return active_attention_torch(q, k, v, None, None, None, config.head_dim**-0.5)
+        return attend_torch(q, k, v, None, config.head_dim**-0.5)
 
     text = [(x["text keys"], x["text values"], x["text bias"])] * config.num_layers
     run = DifferentiablePass(config, x["cos"].shape[1], x["cos"], x["sin"], attention, text, x.get("camera"))

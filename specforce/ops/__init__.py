@@ -11,12 +11,11 @@ from .attention.builtin import register_attention
 from .attention.operators import segment_attention  # noqa: F401
 from .commit import Commit, commit, commit_top_k, smooth_scores
 from .draft import draft_scores, draft_update
-from .int8 import Int8KV, int8_attention, int8_cached_attention
-from .kv_cache import kv_write, qk_rope_kv_write, rope_angles
+from .int8_cache import Int8KV, int8_attention, int8_cached_attention
+from .kv_cache import kv_write, project_heads, prope_kv_write, qk_rope_kv_write, rope_angles
 from .kv_refresh import kv_refresh
 from .linear import quantise_rows, residual_norm_fp8, scaled_linear  # noqa: F401
 from .norm import residual_norm, rms_norm
-from .prope import project_heads, prope_kv_write
 from .rows import gather_rows, scatter_rows
 from .vae import clamp_pixels, norm_silu
 from .verify import spec_verify

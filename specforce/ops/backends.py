@@ -47,7 +47,7 @@ def triton_problem(device: torch.device) -> str | None:
     try:
         interpreted = kernels().INTERPRETED
     except ImportError as error:
-        return f"Triton does not import ({error}); on Linux, pip install 'triton>=3.6'"
+        return f"Triton does not import ({error}); on Linux, pip install 'triton>=3.5'"
     if interpreted or device.type == "meta":
         return None
     if device.type != "cuda":

@@ -19,7 +19,7 @@ MAX_WIDTH = 16384  # a row-wise kernel keeps a whole row in registers
 class Arguments:
     """The tensors of one call. They share a device, and the sizes that their patterns name."""
 
-    def __init__(self, pattern: str = "", dtypes: Dtypes | None = None, /, **tensors: Tensor) -> None:
+    def __init__(self, pattern: str = "", dtypes: Dtypes | None = None, /, **tensors: Tensor | None) -> None:
         self.sizes: dict[str, int] = {}
         self.tensors: dict[str, Tensor] = {}
         self.add(pattern, dtypes, **tensors)
@@ -108,11 +108,11 @@ def check_apart(name: str, written: Tensor, others: dict[str, Tensor]) -> None:
     import numpy as np  # it solves that exactly
 
     for other, tensor in others.items():
-        if tensor.numel() and np.shares_memory(*(np.asarray(_addresses(x)) for x in (written, tensor))):
+        if tensor.numel() and np.shares_memory(_addresses(written), _addresses(tensor)):
             raise ValueError(f"{name} must share no memory with {other}; got views that overlap")
 
 
-def _addresses(x: Tensor) -> SimpleNamespace:
+def _addresses(x: Tensor) -> Any:
     """An array at the tensor's addresses, which may be a card's: it must never be read."""
     size = x.element_size()
     layout = {"shape": tuple(x.shape), "strides": tuple(size * step for step in x.stride()), "typestr": f"|V{size}"}

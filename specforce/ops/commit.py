@@ -23,11 +23,7 @@ class Commit(NamedTuple):
 
 
 def smooth_scores(scores: Tensor, *, backend: str = "auto") -> Tensor:
-    """Smooth scores [B, F, H, W] on the token grid; float32 out.
-
-    Each frame gets a normalised 9x9 Gaussian (sigma 1, edges mirrored). Frame f then becomes the mean of frames
-    f to F - 1, weighted exp(-d^2 / 2) by distance. A NaN reaches exactly the tokens whose smoothing covers it.
-    """
+    """Float32 [B, F, H, W]: a 9x9 Gaussian in each frame, and then a Gaussian mean over it and the later frames."""
     _check_scores(scores)
     return torch.ops.specforce.smooth_scores(scores, backend)
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backends import kernels, pick_backend, register
+from .backends import register
 from .checks import BOOL, FLOAT32, FLOATS, INDICES, Arguments, check_int, check_width
 
 LEAST_SCALE = 1e-6
@@ -58,10 +58,7 @@ def draft_scores(
     patch: int = 2,
     backend: str = "auto",
 ) -> Tensor:
-    """Each token's distance from the reference, float32 [B, F, H/2, W/2].
-
-    A distance is the root mean square of the difference over a token's patch and all channels, divided by
-    the standard deviation of that video's whole draft (at least 1e-6).
+    """Each token's RMS distance from the reference, over its video's standard deviation: float32 [B, F, H/2, W/2].
 
     draft:      latents [B, C, F, H, W]
     reference:  the same, or one frame [B, C, 1, H, W] for all
@@ -85,7 +82,9 @@ def draft_scores(
     radius = min(check_int("radius", radius, 0), max(H, W) // patch)
     if out is None:
         out = draft.new_zeros((B, frames, H // patch, W // patch), dtype=torch.float32)
-    torch.ops.specforce.draft_scores(draft, reference, radius, active, out, backend)
+    if out.numel():
+        scale = draft.detach().float().std((1, 2, 3, 4)).clamp_min(LEAST_SCALE)
+        torch.ops.specforce.draft_scores(draft, reference, scale, radius, active, out, backend)
     return out
 
 
@@ -102,7 +101,6 @@ def draft_update_torch(
     next_sigmas: Tensor | None,
     euler: bool,
 ) -> None:
-    """The definition of `draft_update`. It reads back from the device."""
     video, row = torch.where((index >= 0) & (index < x.shape[1]))
     tokens = video, index[video, row]
     now = sigma if sigmas is None else sigmas[video, None]
@@ -115,10 +113,10 @@ def draft_update_torch(
         x[tokens] = (clean + then * flow[video, row].float()).to(x.dtype)
 
 
+@register(mutates=("out",), kernel="draft_scores")
 def draft_scores_torch(
     draft: Tensor, reference: Tensor, scale: Tensor, radius: int, active: Tensor | None, out: Tensor
 ) -> None:
-    """The definition of `draft_scores`, given each video's scale."""
     B, _, H, W = out.shape
     patch = draft.shape[3] // H
     # [B, F, values, H, W] on the token grid. Repeating the edge tokens leaves a minimum as it is.
@@ -130,12 +128,3 @@ def draft_scores_torch(
         least = torch.minimum(least, (tokens - around[..., y : y + H, x : x + W]).square().mean(2))
     distances = least.sqrt() / scale.view(B, 1, 1, 1)
     out.copy_(distances if active is None else torch.where(active, distances, out))
-
-
-@register(mutates=("out",))
-def _draft_scores(
-    draft: Tensor, reference: Tensor, radius: int, active: Tensor | None, out: Tensor, backend: str
-) -> None:
-    run = kernels().draft_scores if pick_backend(backend, draft.device) == "triton" else draft_scores_torch
-    if out.numel():
-        run(draft, reference, draft.float().std((1, 2, 3, 4)).clamp_min(LEAST_SCALE), radius, active, out)

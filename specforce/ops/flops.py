@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils.flop_counter import register_flop_formula
 
-from . import int8, kv_refresh, linear  # noqa: F401 (they define the operators)
+from . import int8_cache, kv_refresh, linear  # noqa: F401 (they define the operators)
 from .attention import api  # noqa: F401
 from .attention.operators import row_counts
 from .attention.reference import host_parts

@@ -80,7 +80,6 @@ def kv_refresh_torch(
     down: Tensor,
     up: Tensor,
 ) -> None:
-    """The definition of `kv_refresh`. It reads back from the device."""
     L, S, H, D = k_cache.shape
     slots = slots.long()
     tokens = index[(index >= 0) & (index < len(slots))].long()

@@ -35,7 +35,7 @@ class Fp8Linear(nn.Module):
         super().__init__()
         self.in_features = layer.in_features
         self.out_features = layer.out_features
-        values, scales = quantise_rows_torch(layer.weight.detach())
+        values, scales = quantise_rows_torch(layer.weight.detach(), gelu=False)
         self.weight = nn.Parameter(values, requires_grad=False)
         self.weight_scale = nn.Parameter(scales.view(1, -1), requires_grad=False)
         self.bias = layer.bias
@@ -58,14 +58,6 @@ class Fp8Linear(nn.Module):
             self.weight_scale.data = self.weight_scale.data.view(torch.float32)
 
 
-def quantise_rows_torch(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The definition of the quantisation, for activations and for a weight's output channels alike."""
-    x = x.float()
-    peaks = x.abs().amax(-1, keepdim=True).clamp_min(LEAST_PEAK)
-    values = (x * (E4M3_MAX / peaks)).clamp(-E4M3_MAX, E4M3_MAX)
-    return values.to(E4M3).contiguous(), (peaks / E4M3_MAX).contiguous()
-
-
 def tensor_core_problem(weight: Tensor, dtype: torch.dtype) -> str | None:
     """Why a product with this weight cannot use FP8 tensor cores; None if it can."""
     if not weight.is_cuda:
@@ -84,9 +76,12 @@ def _fake_rows(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
 
 
 @register(_fake_rows, kernel="quantise_rows")
-def _quantise_rows(x: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
-    """From x [B, N, width], or from its GELU rounded to x's dtype, to the fields of `Fp8Rows`."""
-    return quantise_rows_torch(F.gelu(x, approximate="tanh") if gelu else x)
+def quantise_rows_torch(x: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
+    """The fields of `Fp8Rows` for rows or a weight's output channels, or for their GELU rounded to their dtype."""
+    x = (F.gelu(x, approximate="tanh") if gelu else x).float()
+    peaks = x.abs().amax(-1, keepdim=True).clamp_min(LEAST_PEAK)
+    values = (x * (E4M3_MAX / peaks)).clamp(-E4M3_MAX, E4M3_MAX)
+    return values.to(E4M3).contiguous(), (peaks / E4M3_MAX).contiguous()
 
 
 @register(lambda x, *_: (like_first(x), *_fake_rows(x)), kernel="residual_norm_fp8")
@@ -101,7 +96,7 @@ def _residual_norm_fp8(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`residual_norm`, with the norm as the fields of `Fp8Rows`."""
     total, normed = residual_norm_torch(x, update, gate, weight, bias, segments, eps)
-    return total, *quantise_rows_torch(normed)
+    return total, *quantise_rows_torch(normed, gelu=False)
 
 
 @register(lambda x, x_scales, weight, weight_scales, bias, backend: bias.new_empty((*x.shape[:2], weight.shape[0])))

@@ -23,14 +23,12 @@ def residual_norm(
     eps: float = 1e-6,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """Close one branch of a block and open the next: `total = x + gate * update`, `LayerNorm(total) * weight + bias`.
+    """Between two branches of a block. Returns `total = x + gate * update` and `LayerNorm(total) * weight + bias`.
 
     x, update:           [B, N, width]; without an update, total is a copy of x
     gate, weight, bias:  [width] for all rows, or [T, width] with an entry for each segment; no gate is a gate of 1.
                          For adaptive LayerNorm, weight is `1 + scale` and bias is `shift`
     segments:            integers [B, N], each row's entry in the tables, cut to [0, T)
-
-    Returns total and its norm, both like x.
     """
     args = Arguments("B N width", FLOATS, x=x)
     if segments is None:
@@ -91,7 +89,6 @@ def residual_norm_torch(
 
 @register(like_first, kernel="rms_norm")
 def rms_norm_torch(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """The definition of `rms_norm`."""
     length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
     return (x * torch.rsqrt(length.square() / x.shape[-1] + eps) * weight).to(x.dtype).contiguous()
 
@@ -99,8 +96,8 @@ def rms_norm_torch(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def _residual_norm_by_runs(x: Tensor, update: Tensor | None, tables: Any, runs: Any, eps: float) -> Any:
     """The CPU's way for a few runs of rows with one entry each, as in a merged pass: no table is gathered by row."""
     entries, counts = (values.tolist() for values in runs)
-    gates, weights, biases = (t if t is None else [t[min(max(i, 0), len(t) - 1)] for i in entries] for t in tables)
-    if update is None or gates is None:
+    gates, weights, biases = ([] if t is None else [t[min(max(i, 0), len(t) - 1)] for i in entries] for t in tables)
+    if update is None or not gates:
         total = (x.clone() if update is None else x + update).contiguous()
     else:
         total = x.new_empty(x.shape)

@@ -71,7 +71,6 @@ def norm_silu_torch(
     out: Tensor,
     upsampled: bool,
 ) -> None:
-    """The definition of `norm_silu`."""
     _, _, H, W, C = out.shape
     is_wide = total is not None and total.dtype == torch.float32
     summed: Any = total if is_wide else x.new_empty(out.shape, dtype=torch.float32)
@@ -95,6 +94,5 @@ def norm_silu_torch(
 
 @register(mutates=("out",), kernel="clamp_pixels")
 def clamp_pixels_torch(x: Tensor, bias: Tensor, out: Tensor) -> None:
-    """The definition of `clamp_pixels`."""
     pixels = (x + bias.float()).clamp(-1, 1)
     out.copy_((127.5 * (pixels + 1)).round() if out.dtype == torch.uint8 else pixels)

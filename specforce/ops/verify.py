@@ -21,8 +21,7 @@ def spec_verify(
     logits:  [B, k + 1, V], the target's for each drafted position and for the next
     draft:   integers [B, k]. One outside [0, V) fails, so -1 pads a shorter draft
 
-    A token passes if it is among the best `beta` and at most `tau` below the best; those before the first failure are
-    kept. Of equal logits the lower token is the better, as in greedy decoding, and NaN counts as infinity.
+    Tokens are kept for as long as each is among the best `beta` and at most `tau` below the best.
     """
     args = Arguments("B k", INDICES, draft=draft)
     args.sizes["k+1"] = draft.shape[1] + 1

@@ -114,7 +114,7 @@ def _without_header(data: bytes) -> bytes:
     """From the first fragment on. A box starts with four bytes of length and four of type."""
     start = 0
     while data[start + 4 : start + 8] in (b"ftyp", b"moov"):
-        start += int.from_bytes(data[start : start + 4])
+        start += int.from_bytes(data[start : start + 4], "big")
     return data[start:]
 
 

@@ -1,6 +1,7 @@
 """How much of a proposal the target sees, and which of its tokens are kept."""
 
 from collections import defaultdict, deque
+from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 
@@ -69,13 +70,13 @@ class DraftLength:
         return self._cost(below) + UNTRIED_COST * (length - below) * self._cost(0)
 
 
+@dataclass
 class WholeDrafts:
     """Verify all that the drafter proposes. Each row keeps what passes."""
 
-    def __init__(self, beta: int, tau: float, backend: str) -> None:
-        self.beta = beta
-        self.tau = tau
-        self.backend = backend
+    beta: int
+    tau: float
+    backend: str
 
     def draft_length(self, proposal: Tensor, room: int) -> int:
         """How many tokens of the proposal [b, K] go into the pass."""

@@ -17,7 +17,7 @@ from ..ops.attention import builtin
 from ..ops.attention.builtin import HEAD_DIMS
 from ..ops.attention.registry import MAX_SPLITS, rank_splits
 from ..ops.backends import kernels
-from ..ops.int8 import Int8KV
+from ..ops.int8_cache import Int8KV
 from ..ops.linear import Fp8Linear, tensor_core_problem
 from ..ops.tuning import BUCKET, FEW_ROWS, Shape, bucket
 from ..triton_kernels import target

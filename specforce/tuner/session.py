@@ -108,7 +108,8 @@ def _record(card: Card, shape: Shape, candidates: list[Candidate], results: dict
 
 
 def _read(card: Card) -> list[Measurement]:
-    with warnings.catch_warnings(action="ignore"):  # they would only say to tune
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they would only say to tune
         return tuning.read_record(*card)
 
 

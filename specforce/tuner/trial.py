@@ -107,8 +107,9 @@ class Child:
 
     def _start(self) -> "subprocess.Popen[bytes]":
         self.pipe, theirs = Pipe()
-        command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "SPECFORCE_CACHE": os.devnull}
+        imports = f"import sys; sys.path[:] = {list(map(str, sys.path))}; from {__name__} import serve"
+        command = [sys.executable, "-c", f"{imports}; serve({theirs.fileno()})"]
+        environment = os.environ | {"SPECFORCE_CACHE": os.devnull}
         with theirs:  # in a session of its own, as Ctrl-C is the parent's to handle
             self.process = subprocess.Popen(
                 command, env=environment, stdout=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True

@@ -80,8 +80,11 @@ def _checksum(tensors: Iterable[Tensor]) -> str:
 def file_digest(path: Path) -> str:
     if not path.expanduser().is_file():
         raise FileNotFoundError(f"{path} is not a file")
+    digest = hashlib.sha256()
     with path.expanduser().open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()[:16]
 
 
 def check_format(path: Path, entries: dict[str, Any] | None, kind: str, version: int) -> None:

@@ -112,9 +112,9 @@ def test_ranges_cost_what_as_many_keys_in_a_row_do(sms, kernel):
     def instructions(keys, ranges):
         q, k, v = (randn(1, n, 2, 128, dtype=torch.bfloat16) for n in (256, keys, keys))
         call = attend_to_ranges(kernel, q, k, v, ranges)
-        before = counts["instructions"].total()
+        counts.clear()
         call()
-        return counts["instructions"].total() - before
+        return sum(kernel["instructions"] for kernel in counts.values())
 
     ranges = example_ranges(18720, 2)
     ratio = instructions(18720, ranges.cuda()) / instructions(int(ranges.diff().sum()) // 2, None)

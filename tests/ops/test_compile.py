@@ -13,6 +13,7 @@ KERNELS = re.findall(r"def (\w+_kernel)\(", "".join(path.read_text() for path in
 SCALAR_LOADS = {
     "scan_logits_kernel": 1,  # the drafted token's logit
     "kv_refresh_kernel": 4,  # a tile of the features, whose rows of 129 are not aligned
+    "clamp_pixels_kernel": 16,  # a pixel of three channels is not aligned
     "prope_kv_write_kernel": 2,  # the two gains, which are only a head wide
 }
 IN_OTHER_JOBS = {"hopper_attention_kernel", "int8_write_kernel", "list_blocks_kernel"}

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+import triton
 from support import DEVICE, TINY, assert_near, ints, naive_sampler, python, randn, strided
 
 from specforce import Window, generate, ops
@@ -105,6 +106,14 @@ def test_other_devices_are_named(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (10, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "B200")
     assert problem(torch.device("cuda")) == "it needs a Hopper card (sm_90), such as an H100; got B200"
+
+
+@pytest.mark.skipif(not triton.__version__.startswith("3.5."), reason="needs Triton 3.5, as in .ci/floor")
+def test_an_older_triton_refuses_it_by_name():
+    script = "import torch, specforce.ops as o; o.active_attention(*torch.empty(3, 1, 1, 1, 32), backend='hopper')"
+    setup = "import torch; from specforce.ops.attention import builtin as b; p = b.device_problem"
+    result = python("-c", f"{setup}; b.device_problem = lambda _: p(torch.device('meta')); {script}")
+    assert "backend='hopper' cannot run: it needs Triton 3.6 or later" in result.stderr
 
 
 @pytest.mark.thorough

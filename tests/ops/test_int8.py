@@ -263,7 +263,8 @@ def test_a_refresh_of_the_first_layer_writes_to_it(model):
 def test_saturation_is_reported(model):
     prompt, noise = randn(1, 3, 10), randn(4, 1, 3, 6, *SIZE)
     options = {"window": WINDOW, "attention": "int8"}
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         assert generate(model, prompt, noise=noise, **options).saturation == 0
         assert generate(model, prompt, noise=noise, window=WINDOW).saturation is None
 

@@ -156,7 +156,11 @@ def test_each_bad_argument_is_refused_before_any_work(op, fault):
 
 
 OUTS = {"active_attention": "out", "masked_attention": "out", "varlen_attention": "out", "scatter_rows": "out"}
-WRITES = [*OUTS.items(), ("draft_scores", "out"), *((op, name) for op, names in WRITTEN.items() for name in names)]
+WRITES = [
+    *OUTS.items(),
+    *((op, "out") for op in ("draft_scores", "norm_silu", "clamp_pixels")),
+    *((op, name) for op, names in WRITTEN.items() for name in names),
+]
 
 
 @pytest.mark.quick

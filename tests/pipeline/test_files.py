@@ -37,7 +37,8 @@ def test_a_clip_is_resampled_to_the_models_rate(demo, suffix):
     with pytest.warns(UserWarning, match="from 24 FPS to the model's 8"):
         assert (read_video(clip, (16, 16), 8).int() - greys(36)[1::3]).abs().max() <= 2
         assert demo.request("red", 3, video=clip, size=(8, 8))[0].given == 12
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         assert len(read_video(clip, (16, 16), 24)) == 36
 
 
@@ -96,7 +97,8 @@ def test_a_random_path_has_a_limit():
 def test_digests_cover_every_weight(model):
     identity = model_identity(model, "tiny")
     before = weights_digest(model)
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         for dtype in (torch.bfloat16, torch.float16):
             check_identity("a head", identity, copy.deepcopy(model).to(dtype))
     other = copy.deepcopy(model)

@@ -130,6 +130,7 @@ def engine(driver):
                      next_sigma=0.8, backend="triton")  # fmt: skip
     scores = ops.draft_scores(latents, latents[:, :, :1], radius=1, active=mask, backend="triton")
     ops.commit(scores, mask, 0.3, backend="triton")
+    ops.commit_top_k(scores, mask, 1170, backend="triton")
     q, cache = empty(1, 4680, 12, 128), empty(1, 18720, 12, 128)
     ops.kv_write(q, q, cache, cache, video.all_tokens.index, backend="triton")
     builtin.attend_copies(builtin.padded_copies(q, 2), cache, cache, 0.1, 4680)
@@ -151,6 +152,10 @@ def engine(driver):
     rotation = places[None], angles[None], angles[None]
     twice = ops.prope_kv_write(*heads, both, both, *rotation, *cameras, q_weight=gain, k_weight=gain, backend="triton")
     ops.project_heads(twice[:, :, 16:], cameras[0], backend="triton")
+
+    picture, gains = empty(1, 4, 480, 832, 96), empty(96, dtype=torch.float32)
+    ops.norm_silu(picture, gains, gains, picture, residual=picture, total=picture, backend="triton")
+    ops.clamp_pixels(empty(1, 4, 480, 832, 3), gains[:3], empty(1, 4, 480, 832, 3, dtype=torch.uint8), backend="triton")
 
     driver.label = "masked"
     ops.masked_attention(q, cache, cache, mask.view(1, -1), empty(1, dtype=torch.int32), backend="triton")
@@ -277,6 +282,7 @@ def recompiles(driver):
     cache = empty(1, 18720, 12, 128)
     for driver.label, rows in (("warm-up", (1, 200)), ("later", range(201))):
         for N in rows:
+            ops.commit_top_k(empty(1, 3, 30, 52), empty(1, 3, 30, 52, dtype=torch.bool), 23 * N % 97, backend="triton")
             for kv_len in (18720 - 61 * N, N, empty(1, dtype=torch.int32)):
                 ops.active_attention(empty(1, N, 12, 128), cache, cache, kv_len, backend="triton")
 

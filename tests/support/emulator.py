@@ -19,7 +19,8 @@ from torch import Tensor
 from specforce.ops.attention import builtin
 
 MODULES = [
-    f"specforce.triton_kernels.{name}" for name in ("common", "attention.merge", "attention.ranges", "attention.hopper")
+    f"specforce.triton_kernels.{name}"
+    for name in ("common", "attention.plan", "attention.merge", "attention.ranges", "attention.hopper")
 ]
 
 
@@ -134,7 +135,7 @@ def language(job: int) -> dict[str, Any]:
         "gl": gl,
         "tl": gl,
         "sync_warps": ignore,
-        "tma": SimpleNamespace(make_tensor_descriptor=describe),
+        "describe": describe,
         "load_tile": copy,
         "hopper": SimpleNamespace(
             warpgroup_mma=mma,

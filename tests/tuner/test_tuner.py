@@ -317,6 +317,15 @@ def test_doctor_says_what_will_run_and_why(made_up, monkeypatch, capsys):
     assert any(line.split()[:3] == ["300", "device", "hopper"] and "beat triton" in line for line in out.splitlines())
 
 
+def test_doctor_names_the_decoder(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr("specforce.cli.doctor.kernel_cases", lambda shape: [])
+    (tmp_path / "vae").mkdir()
+    (tmp_path / "vae" / "config.json").write_text('{"is_residual": true}')
+    assert status("doctor --device cpu") == 0 and "decoder: WanDecoder, on torch" in capsys.readouterr().out
+    assert status("doctor --base", tmp_path) == 0 and "as the VAE has is_residual=True" in capsys.readouterr().out
+    assert status("doctor --base", tmp_path / "missing") == 2
+
+
 def test_without_a_gpu_it_says_so(capsys, record_file):
     assert status("tune --device cpu") == 2
     assert capsys.readouterr().err.count("\n") == 1 and not record_file.parent.exists()

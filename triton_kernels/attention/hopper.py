@@ -22,11 +22,12 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from ..common import LOG2_E, find_cache
 from .jobs import launch_jobs
 from .merge import store_lse
-from .plan import HOPPER_KEYS, HOPPER_ROWS, MAX_SPLITS, HopperTiles, Tiles
+from .plan import HOPPER_KEYS, HOPPER_ROWS, MAX_SPLITS, HopperTiles, Tiles, quickest
 from .ranges import count_parts, find_part, open_list, read_block
 
 KEYS = gl.constexpr(HOPPER_KEYS)
 load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # its name in Triton 3.6
+describe = tma.make_tensor_descriptor  # Triton 3.5 lacks it, and so fails here and not in a launch
 ROWS = gl.constexpr(HOPPER_ROWS // 2)
 WEIGHT_BITS = gl.constexpr(8.0)  # e4m3 weights are at most 2 ** 8, which keeps small ones from rounding to zero
 MAX_DROP = gl.constexpr(32.0)  # bits by which an 8-bit row_max may fall in a step, while float32 has room for the sums
@@ -46,7 +47,7 @@ def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 def open_ring(ptr, shape, strides, BOX: gl.constexpr, STAGES: gl.constexpr):
     """A descriptor, which reads zeros outside its shape, and a ring for its tiles, which are BOX as a matrix."""
     dtype: gl.constexpr = ptr.dtype.element_ty
-    matrix = tma.make_tensor_descriptor(ptr, shape, strides, BOX, gl.NVMMASharedLayout.get_default_for(BOX, dtype))
+    matrix = describe(ptr, shape, strides, BOX, gl.NVMMASharedLayout.get_default_for(BOX, dtype))
     layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([BOX[-2], BOX[-1]], dtype)
     tiles = gl.allocate_shared_memory(dtype, [STAGES, BOX[-2], BOX[-1]], layout)
     return matrix, (tiles, new_barriers(STAGES, 1), new_barriers(STAGES, 2))
@@ -320,21 +321,15 @@ def read_length(lengths_ptr, video, limit):
 
 # fmt: off
 @gluon.jit
-def plan(
-    q_len_ptr, kv_len_ptr, B, N, S, H, lanes, capacity, BM: gl.constexpr, BN: gl.constexpr, OVERHEAD: gl.constexpr,
-):
+def plan(q_len_ptr, kv_len_ptr, B, N, S, H, lanes, capacity, OVERHEAD: gl.constexpr):
     """`plan.plan` again, as Gluon's tensors need layouts. The merge uses that one, so the two must agree."""
     tiles = gl.to_tensor(0)
     keys = gl.to_tensor(0)
     for video in range(B):
-        tiles += gl.cdiv(read_length(q_len_ptr, video, N), BM)
+        tiles += gl.cdiv(read_length(q_len_ptr, video, N), 2 * ROWS)
         keys = gl.maximum(keys, read_length(kv_len_ptr, video, S))
     splits = 1 + gl.arange(0, MAX_SPLITS, gl.BlockedLayout([1], [32], [4], [0]))
-    jobs = tiles * H * splits
-    job = gl.cdiv(keys, BN * splits) * BN + OVERHEAD
-    time = gl.cdiv(jobs, lanes).to(gl.int64) * job + (splits > 1).to(gl.int64) * OVERHEAD
-    ranked = gl.where((jobs <= capacity) | (splits == 1), time * MAX_SPLITS + splits - 1, 1 << 62)
-    return tiles, (gl.min(ranked, 0) % MAX_SPLITS).to(gl.int32) + 1
+    return tiles, quickest(splits, tiles * H * splits, gl.cdiv(keys, KEYS * splits) * KEYS, lanes, capacity, OVERHEAD)
 
 
 @gluon.jit
@@ -364,7 +359,7 @@ def hopper_attention_kernel(
     PACKED: gl.constexpr, NEGATE: gl.constexpr, GROUP: gl.constexpr, STAGES: gl.constexpr, TURNS: gl.constexpr,
     D: gl.constexpr, BD: gl.constexpr, BM: gl.constexpr, BN: gl.constexpr, VIDEOS: gl.constexpr, OVERHEAD: gl.constexpr,
 ):
-    tiles, splits = plan(q_len_ptr, kv_len_ptr, B, N, S, H, lanes, capacity, BM, BN, OVERHEAD)
+    tiles, splits = plan(q_len_ptr, kv_len_ptr, B, N, S, H, lanes, capacity, OVERHEAD)
     job = gl.program_id(0)
     if job >= tiles * count_parts(parts_ptr, H, splits):
         return

@@ -54,7 +54,7 @@ def launch_jobs(
     partial = q.new_empty((capacity, tiles.rows, D), dtype=torch.float32)
     partial_lse = q.new_empty((capacity, tiles.rows), dtype=torch.float32)
     results = out, strides(out), q_len, kv_len, index, partial, partial_lse, lse, strides(lse), parts
-    shared = *results, B, N, S, H, lanes, capacity
+    shared: Any = (*results, B, N, S, H, lanes, capacity)
     constants |= {"PACKED": packed, "D": D, "BD": max(16, power_of_two(D))}  # tensor cores need 16 columns
 
     # Descriptors need scratch memory. Triton keeps its allocator in a context variable: a copy spares the caller's.

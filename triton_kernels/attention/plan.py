@@ -110,23 +110,20 @@ def plan(q_lens, kv_lens, H, lanes, capacity, BM: tl.constexpr, BN: tl.constexpr
     """The launch's count of row tiles, and `best_splits` for it within the capacity."""
     tiles = tl.sum(tl.cdiv(q_lens, BM))
     splits = 1 + tl.arange(0, MAX_SPLITS)
-    return tiles, quickest(tiles * H * splits, tl.cdiv(tl.max(kv_lens), BN * splits) * BN, lanes, capacity, OVERHEAD)
+    keys = tl.cdiv(tl.max(kv_lens), BN * splits) * BN
+    return tiles, quickest(splits, tiles * H * splits, keys, lanes, capacity, OVERHEAD)
 
 
 @triton.jit
-def quickest(jobs, keys, lanes, capacity, OVERHEAD: tl.constexpr):
-    """Of 1 to MAX_SPLITS splits, which make so many `jobs` of so many `keys`."""
-    splits = 1 + tl.arange(0, MAX_SPLITS)
-    time = tl.cdiv(jobs, lanes).to(tl.int64) * (keys + OVERHEAD) + tl.where(splits > 1, OVERHEAD, 0)
+def quickest(splits, jobs, keys, lanes, capacity, OVERHEAD: tl.constexpr):
+    """Of these splits, which make so many `jobs` of so many `keys`."""
+    time = tl.cdiv(jobs, lanes).to(tl.int64) * (keys + OVERHEAD) + (splits > 1).to(tl.int64) * OVERHEAD
     ranked = tl.where((jobs <= capacity) | (splits == 1), time * MAX_SPLITS + splits - 1, 1 << 62)
-    return (tl.min(ranked) % MAX_SPLITS).to(tl.int32) + 1
+    return (tl.min(ranked, 0) % MAX_SPLITS).to(tl.int32) + 1
 
 
-# fmt: off
 @triton.jit
-def find_rows(
-    tile, within, q_lens, index_ptr, N, PACKED: tl.constexpr, BM: tl.constexpr, VIDEOS: tl.constexpr,
-):
+def find_rows(tile, within, q_lens, index_ptr, N, PACKED: tl.constexpr, BM: tl.constexpr, VIDEOS: tl.constexpr):
     """The video of a tile, and for the offsets `within` it: the rows of q and out, and which of them exist."""
     videos = tl.arange(0, VIDEOS)
     video_tiles = tl.cdiv(q_lens, BM)

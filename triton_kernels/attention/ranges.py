@@ -86,7 +86,8 @@ def list_blocks_kernel(
         numbers = tl.arange(0, MAX_SPLITS)
         shares = tl.cdiv(tl.max(blocks), 1 + numbers)
         jobs = tl.sum(tl.cdiv(read_lengths(q_len_ptr, N, B, VIDEOS), BM)) * tl.sum(tl.cdiv(blocks, shares[None, :]), 0)
-        splits = tl.cdiv(blocks, tl.cdiv(tl.max(blocks), quickest(jobs, shares * BN, lanes, capacity, OVERHEAD)))
+        most = quickest(1 + numbers, jobs, shares * BN, lanes, capacity, OVERHEAD)
+        splits = tl.cdiv(blocks, tl.cdiv(tl.max(blocks), most))
         firsts = tl.cumsum(splits, 0) - splits
         tl.store(parts_ptr + heads, firsts, heads <= H)
         tl.store(parts_ptr + H + 1 + firsts + numbers[None, :], heads, numbers[None, :] < splits)

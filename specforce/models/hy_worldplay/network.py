@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...engine import PassOps, Traits
-from ...ops.attention.reference import active_attention_torch
+from ...ops.attention.reference import attend_torch
 from ...ops.linear import linear_float32
 from ...ops.norm import rms_norm_torch
 from ..shared import Network, Residual, attend
@@ -54,7 +54,7 @@ WORDS, GLYPHS, VISION = range(3)  # the entries of `Prefix.kinds`
 
 def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """From [N, H, D] to [N, width]."""
-    return active_attention_torch(q[None], k[None], v[None], None, None, None, q.shape[2] ** -0.5)[0].flatten(1)
+    return attend_torch(q[None], k[None], v[None], None, q.shape[2] ** -0.5)[0].flatten(1)
 
 
 class RefinerBlock(nn.Module):

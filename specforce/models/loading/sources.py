@@ -42,12 +42,8 @@ UNUSED = ("scaled_fp8", "scale_input", "input_scale", LAYER_MARKER)  # activatio
 TORCHAO_ENTRIES = ("_weight_qdata", "weight:qdata")  # in its safetensors files
 WEIGHT_FILES = ("diffusion_pytorch_model.safetensors", "model.safetensors")
 SUBFOLDERS = ("", "transformer", "transformers", "ar_distilled_action_model")  # the last is HY-WorldPlay's
-ADAPTER_FILES = (  # PEFT's and diffusers'
-    "adapter_model.safetensors",
-    "pytorch_lora_weights.safetensors",
-    "adapter_model.bin",
-    "pytorch_lora_weights.bin",
-)
+ADAPTER_STEMS = ("adapter_model", "pytorch_lora_weights")  # PEFT's and diffusers'
+ADAPTER_FILES = [stem + suffix for suffix in (".safetensors", ".bin") for stem in ADAPTER_STEMS]
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".gguf")
 Source = str | os.PathLike[str] | Mapping[str, Any] | nn.Module
 GENERATORS = ("generator", "generator_ema", "model")

@@ -7,7 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...ops.attention.reference import active_attention_torch
+from ...ops.attention.reference import attend_torch
 from ...ops.kv_cache import rotate
 from ...ops.norm import residual_norm_torch, rms_norm_torch
 from .network import WanConfig
@@ -59,7 +59,7 @@ class DifferentiablePass:
     def attend_text(self, layer: int, q: Tensor, q_weight: Tensor) -> Tensor:
         k, v, bias = self.text[layer]
         q = self._heads(rms_norm_torch(q, q_weight, self.config.eps))
-        return active_attention_torch(q, k, v, None, None, bias, self.config.head_dim**-0.5).flatten(2)
+        return attend_torch(q, k, v, bias, self.config.head_dim**-0.5).flatten(2)
 
     def linear(self, layer: nn.Module, x: Tensor, *, transient: bool = False) -> Tensor:
         return layer(x)

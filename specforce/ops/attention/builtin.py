@@ -80,7 +80,7 @@ def device_problem(device: torch.device) -> str | None:
     try:
         launcher()
     except (ImportError, AttributeError) as error:
-        return f"this version of Triton has another Gluon interface ({error})"
+        return f"it needs Triton 3.6 or later, and this one has another Gluon interface ({error})"
     return None
 
 

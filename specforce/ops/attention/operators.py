@@ -12,7 +12,7 @@ from torch import Tensor
 from ..backends import kernels, register
 from ..checks import INDICES, Arguments, check_apart, check_int, check_type
 from .builtin import kernel_for
-from .reference import active_attention_torch, host_lengths
+from .reference import attend_torch, host_lengths
 from .registry import KERNELS, AttentionCall
 
 MAX_RANGES = 16
@@ -58,8 +58,7 @@ def as_ranges(key_ranges: Any, args: Arguments) -> Tensor | None:
             listed = torch.tensor(key_ranges)
         except (ValueError, TypeError, RuntimeError) as error:
             raise ValueError(f"key_ranges must hold integers, with as many ranges for each head: {error}") from None
-        if listed.shape[3:] == (2,):
-            check_ranges(key_ranges)
+        check_ranges(key_ranges if listed.shape[3:] == (2,) else None)
         key_ranges = listed.to(args.tensors["q"].device)
     shape = getattr(key_ranges, "shape", ())
     axes = ["1" if shape[i : i + 1] == (1,) else letter for i, letter in enumerate("BH")]
@@ -154,7 +153,7 @@ def _masked_attention(
     if kernel.host_lengths:
         for b, keys in enumerate(host_lengths(kv_len, k_cache)):
             caches = k_cache[None, b, :keys], v_cache[None, b, :keys]
-            out[b, active[b]] = active_attention_torch(q[None, b, active[b]], *caches, None, None, None, scale)[0]
+            out[b, active[b]] = attend_torch(q[None, b, active[b]], *caches, None, scale)[0]
     else:
         _, index, count = kernels().compact(active)
         kernel.function(call._replace(q_len=count, row_index=index), out)

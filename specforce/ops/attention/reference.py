@@ -56,12 +56,12 @@ def attention_torch(call: AttentionCall, out: Tensor | None = None) -> Tensor:
     """The definition of every form. It fills the rows' part of `lse`."""
     q = call.q
     if all(x is None for x in (call.kv_len, call.q_len, call.cache_index, call.lse, call.key_ranges)):
-        return deliver(_attend(q, call.k, call.v, call.last_key_bias, call.scale), out)
+        return deliver(attend_torch(q, call.k, call.v, call.last_key_bias, call.scale), out)
     out = q.new_zeros(q.shape) if out is None else out.zero_()
     for part in host_parts(call):
         k, v = (_join(x[part.cache], part.ranges) for x in (call.k, call.v))
         bias = call.last_key_bias[None, part.video] if part.has_last_key and call.last_key_bias is not None else None
-        out[part.queries] = _attend(q[part.queries], k, v, bias, call.scale)
+        out[part.queries] = attend_torch(q[part.queries], k, v, bias, call.scale)
         if call.lse is not None:
             call.lse.mT[part.queries] = _log_sum_exp(q[part.queries], k, bias, call.scale).mT
     return out
@@ -71,12 +71,6 @@ def _join(cache: Tensor, ranges: list[slice]) -> Tensor:
     """A view of one range, or a copy of several that is stored head by head."""
     pieces = [cache.transpose(1, 2)[:, :, slots] for slots in ranges or [slice(0)]]
     return (pieces[0] if len(pieces) == 1 else torch.cat(pieces, 2)).transpose(1, 2)
-
-
-def active_attention_torch(
-    q: Tensor, k: Tensor, v: Tensor, kv_len: Tensor | None, q_len: Tensor | None, bias: Tensor | None, scale: float
-) -> Tensor:
-    return attention_torch(AttentionCall(q, k, v, scale, kv_len, q_len, bias))
 
 
 def _log_sum_exp(q: Tensor, k: Tensor, last_key_bias: Tensor | None, scale: float) -> Tensor:
@@ -98,7 +92,7 @@ def _group_heads(q: Tensor, kv_heads: int) -> Tensor:
     return q.transpose(1, 2).unflatten(1, (kv_heads, -1)).flatten(2, 3)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, last_key_bias: Tensor | None, scale: float) -> Tensor:
+def attend_torch(q: Tensor, k: Tensor, v: Tensor, last_key_bias: Tensor | None, scale: float) -> Tensor:
     if q.numel() == 0 or k.shape[1] == 0:
         return q.new_zeros(q.shape)
     B, N, H, D = q.shape

@@ -15,24 +15,9 @@ Shapes = dict[str, list[int]]
 MERGE_FIRST = "merge it with PEFT's merge_and_unload(), and load the result as the model"
 APPLIED = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "bias", "modules_to_save"}
 SHOWN_BY_TENSORS = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "lora_bias"}
-WITHOUT_EFFECT = {  # on inference, or unless a setting that is refused is on as well
-    "auto_mapping",
-    "base_model_name_or_path",
-    "corda_config",
-    "ensure_weight_tying",
-    "eva_config",
-    "fan_in_fan_out",
-    "inference_mode",
-    "loftq_config",
-    "lora_dropout",
-    "lora_ga_config",
-    "megatron_core",
-    "peft_version",
-    "qalora_group_size",
-    "revision",
-    "runtime_config",
-    "task_type",
-}
+BOOKKEEPING = {"auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision", "task_type"}
+OF_TRAINING = {"corda_config", "eva_config", "loftq_config", "lora_dropout", "lora_ga_config", "runtime_config"}
+OF_REFUSED_SETTINGS = {"ensure_weight_tying", "fan_in_fan_out", "megatron_core", "qalora_group_size"}  # harmless alone
 CHOICES = {
     "peft_type": ("LORA",),
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # PiSSA and its like alter the base weights
@@ -88,7 +73,7 @@ class PeftConfig:
     def __init__(self, settings: Mapping[str, Any], origin: object) -> None:
         self.origin = origin
         self.settings = {name: value for name, value in settings.items() if value is not None and name[:1] != "_"}
-        known = APPLIED | SHOWN_BY_TENSORS | WITHOUT_EFFECT
+        known = APPLIED | SHOWN_BY_TENSORS | BOOKKEEPING | OF_TRAINING | OF_REFUSED_SETTINGS
         for name, value in sorted(self.settings.items(), key=lambda item: item[0] != "peft_type"):
             is_allowed = value in CHOICES[name] if name in CHOICES else name in known or not value
             if not is_allowed:
