@@ -170,6 +170,10 @@ class AsPython(ast.NodeTransformer):
         return ast.copy_location(ast.Assign([node.target], value), node)
 
 
+def is_jitted(node: ast.AST) -> bool:
+    return any(".jit" in ast.unparse(decorator) for decorator in getattr(node, "decorator_list", ()))
+
+
 class Kernel:
     """In place of `hopper_attention_kernel`."""
 
@@ -182,7 +186,7 @@ class Kernel:
                 name: x.value for name, x in vars(module).items() if type(x) is triton.language.constexpr
             }
             tree = ast.parse(Path(module.__file__).read_text())
-            tree.body = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.decorator_list]
+            tree.body = [node for node in tree.body if is_jitted(node)]
             self.code.append(compile(ast.fix_missing_locations(AsPython().visit(tree)), module.__file__, "exec"))
 
     def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:

@@ -68,6 +68,8 @@ def active_attention(
     args.add("B N H D", out=out)
     key_ranges = as_ranges(key_ranges, args)
     args.writes("out")
+    if out is None and torch.compiler.is_compiling():  # Inductor fails on an operator that may write, but does not
+        out = q.new_empty(q.shape)
     lse = _new_lse(q) if return_lse else None
     arguments = q, k_cache, v_cache, lengths, q_len, last_key_bias, cache_index, key_ranges, out, lse
     result = torch.ops.specforce.active_attention(*arguments, check_scale(softmax_scale, q), backend)
