@@ -36,6 +36,8 @@ class DeviceClock:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "case" not in metafunc.fixturenames:
+        return
     rehearse = metafunc.config.getoption("rehearse")
     cases = kernel_cases("wan-1.3b" if ON_CARD and not rehearse else "small")
     cases = [case for case in cases if not rehearse or case.id.endswith("/100") or case.op == "active_attention"]

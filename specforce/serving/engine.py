@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from torch import Tensor
-from typing_extensions import Self, Unpack
+from typing_extensions import Unpack
 
 from ..engine import Conditioning, EngineOptions, Generator, Prompts, blank_request, check_request
 from ..generation import MethodOptions, pop_method, with_defaults

@@ -19,8 +19,8 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime import _allocation
 
-from specforce import generate, ops, speculative, warm_up
-from specforce.engine import layout, request, video, workspace
+from specforce import generate, ops, warm_up
+from specforce.engine import layout, request, workspace
 from specforce.engine.cache import TextCache
 from specforce.engine.request import check_request
 from specforce.engine.runner import Runner
@@ -291,7 +291,9 @@ def warm(driver, every_way=False):
     """`warm_up`, and then whole rollouts as an H100 would run them. The host's reads get made-up answers."""
     skip_the_assembler()
     counts = itertools.cycle([4680, 3000, 2049, 2048, 1100, 700, 129, 64, 1, 0])
-    video.read_back = speculative.read_back = lambda video, step, draft, *asked: [next(counts) for _ in asked]
+    for module in [module for name, module in sys.modules.items() if name.startswith("specforce")]:
+        if "read_back" in vars(module):
+            module.read_back = lambda video, step, draft, *asked: [next(counts) for _ in asked]
     TextCache.collapse = lambda self, prompt, rows: prompt
     backends.has_kernels = lambda device: True
     tuning.describe_card = lambda device: ("stand-in", 132)
