@@ -86,7 +86,7 @@ class AveragedSink(Attention):
 
 class OtherPositions(Attention):
     def evict(self, cache, sink, count):
-        cache["k"][:, :sink] = cache["k"][:, :sink].roll(6, 1)
+        cache["k"][:, :sink, :, :2] *= -1  # one pair of channels, which only the growth of the error shows in 16 bits
         super().evict(cache, sink, count)
 
 
