@@ -99,7 +99,7 @@ def test_each_preset_makes_an_mp4(hub, capsys, name):
     printed = capsys.readouterr()
     report = json.loads(printed.out)
     assert frames_in("Out.MP4") == [(32, 48, 3)] * report["video_frames"] and report["end_to_end_fps"] < report["fps"]
-    assert "rounded to whole chunks" in printed.err and printed.err.count("not calibrated") == 1
+    assert "rounded to whole chunks" in printed.err and "not calibrated" not in printed.err
     assert sorted(os.listdir()) == ["Out.MP4", "scene.png"]
 
 
