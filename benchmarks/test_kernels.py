@@ -13,7 +13,7 @@ from measure import DEVICE, ON_CARD, peaks
 
 from specforce import ops
 from specforce.bench import Case, kernel_cases
-from specforce.bench.cases import INT8_TOLERANCE, PLAIN_PYTORCH, Maker, example_ranges
+from specforce.bench.cases import INT8_TOLERANCE, PLAIN_PYTORCH
 from specforce.bench.report import backend_name
 from specforce.bench.timing import time_call
 from specforce.ops.attention import builtin
@@ -36,8 +36,6 @@ class DeviceClock:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if "case" not in metafunc.fixturenames:
-        return
     rehearse = metafunc.config.getoption("rehearse")
     cases = kernel_cases("wan-1.3b" if ON_CARD and not rehearse else "small")
     cases = [case for case in cases if not rehearse or case.id.endswith("/100") or case.op == "active_attention"]
@@ -134,32 +132,3 @@ def test_kernel(benchmark: Any, report: Callable[..., None], rehearse: bool, cas
         of_copy_peak=gbps / peaks(rehearse)["gbps"],
         error=error,
     )
-
-
-@pytest.mark.benchmark(timer=DeviceClock.read)
-@pytest.mark.parametrize("rows", [515, 4680])
-@pytest.mark.parametrize("backend", ["triton", "hopper", "int8"] if ON_CARD else ["torch"])
-@torch.inference_mode()
-def test_ranges(benchmark: Any, report: Callable[..., None], rehearse: bool, backend: str, rows: int) -> None:
-    """Forcing-KV's ranges of a full window, over a contiguous cache with as many keys."""
-    if backend in ("hopper", "int8") and (problem := device_problem(DEVICE)):
-        pytest.skip(problem)
-    keys, heads = (288, 2) if rehearse else (18720, 12 if ON_CARD else 2)
-    make = Maker(0, DEVICE, torch.bfloat16 if ON_CARD else torch.float32)
-    q = make.normal(1, rows // 100 if rehearse else rows, heads, 128)
-    caches = make.caches(keys, heads, 128).values()
-    if backend == "int8":
-        attend = partial(ops.int8_cached_attention, q, ops.Int8KV(*caches), backend="triton")
-    else:
-        attend = partial(ops.active_attention, q, *caches, backend=backend)
-    ranges = example_ranges(keys, heads).to(DEVICE)
-    calls = partial(attend, key_ranges=ranges), partial(attend, int(ranges.diff().sum()) // heads)
-    ratios = []
-
-    def timed() -> None:
-        ranged, contiguous = (time_call(call, DEVICE)[0] for call in calls)
-        ratios.append(ranged / contiguous)
-        DeviceClock.seconds += ranged
-
-    benchmark.pedantic(timed, rounds=1 if rehearse else 9, warmup_rounds=0 if rehearse else 1)
-    report("ranges", implementation=backend_name(backend), rows=rows, over_contiguous=statistics.median(ratios))

@@ -181,7 +181,9 @@ def row_work(shape: Shape, N: int, with_forms: bool) -> Iterator[Work]:
         return dict(x=x, x_scales=x_scales, weight=weight, weight_scales=scales.T, bias=make.normal(3 * width))
 
     if with_forms:
-        yield Work("quantise_rows", lambda make: make.named("x", 1, N, width) | {"gelu": True}, N * (row + width))
+        yield Work(
+            "quantise_rows", lambda make: {"x": make.uneven(1, N, width, gain=2), "gelu": True}, N * (row + width)
+        )
         yield Work("residual_norm_fp8", residual, N * (3 * row + width))
         yield Work("scaled_linear", fp8_layer, N * (width + 3 * row) + 3 * width**2, 6 * N * width**2)
     yield Work("kv_write", write, 4 * N * row)

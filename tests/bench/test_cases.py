@@ -69,7 +69,7 @@ def test_a_dropped_head_row_block_or_output_fails(case):
 FULL = [case for case in kernel_cases() if case.id.endswith(("/0", "/11"))]
 
 
-@pytest.mark.parametrize("case", map(thorough, FULL), ids=lambda case: case.id)
+@pytest.mark.parametrize("case", [*map(thorough, FULL)], ids=lambda case: case.id)
 def test_the_same_at_full_size(case):
     assert_fails_wrong_kernels(case)
 

@@ -165,6 +165,8 @@ def plain_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor, sc
     tiles = call.pop("tiles", None) or pick_tiles(card, q.shape[1], q.element_size(), q.shape[3])
     eights = q.shape[3] % 16 == 8 and all(step % 8 == 0 for x in (q, k_cache, v_cache, out) for step in x.stride()[:3])
     by_tma = card.arch >= 90 and suits_tma(k_cache) and suits_tma(v_cache)
+    if target.INTERPRETED and triton.__version__.startswith("3.5."):  # it takes a stride's elements for its bytes
+        by_tma &= (k_cache.stride(1) | v_cache.stride(1)) % 16 == 0
     own = {"TMA": by_tma, "EIGHTS": eights, "num_stages": tiles.stages}
     launch_jobs(attention_kernel, tiles, own, q, k_cache, v_cache, out, scale, **call)
 
