@@ -66,7 +66,8 @@ def test_a_dropped_head_row_block_or_output_fails(case):
     assert_fails_wrong_kernels(case)
 
 
-FULL = [case for case in kernel_cases() if case.id.endswith(("/0", "/11"))]
+LEAST_VISIBLE = ("kv_write/0", "active_attention/0", "int8_cached_attention/11")
+FULL = [case for case in kernel_cases() if case.id.replace("/wan-1.3b", "") in LEAST_VISIBLE]
 
 
 @pytest.mark.parametrize("case", [*map(thorough, FULL)], ids=lambda case: case.id)

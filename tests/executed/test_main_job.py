@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from support import status
+from support import status, thorough
 
 from specforce.bench.cases import relative_error
 from specforce.engine import request
@@ -40,7 +40,7 @@ def generate(hub, monkeypatch):
     "options, on_cpu, kernel",
     [
         ("", "", "attention_kernel"),
-        ("--attention hopper", "", "hopper_attention_kernel"),
+        thorough("--attention hopper", "", "hopper_attention_kernel"),
         ("--attention int8 --precision fp8", "--attention int8 --precision fp8", "int8_write_kernel"),
     ],
     ids=["default", "hopper", "8 bits"],

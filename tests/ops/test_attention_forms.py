@@ -303,6 +303,7 @@ def test_flops_count_query_heads_and_live_keys():
     assert flops(ops.merge_attention, [OUT] * 3, [LSE] * 3) == 2 * 3 * 48
 
 
+@pytest.mark.parametrize("backend", ["torch", thorough("triton")])
 def test_opcheck(seeded_and_poisoned, backend):
     seeded_and_poisoned.undo()
     q, k, v = inputs(2, 3, 9, H=2, kv_heads=1, D=24, caches=3)

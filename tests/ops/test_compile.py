@@ -51,6 +51,7 @@ def test_every_kernel_at_full_size(arch):
         assert_fast_on_hopper(variant for variant in variants if variant["label"] != "float32")
 
 
+@pytest.mark.thorough
 def test_the_largest_tiles_fit_the_smallest_card():
     variants = dry_run("largest", 86)["variants"]
     assert max(variant["shared"] for variant in variants) <= 101376

@@ -294,7 +294,7 @@ def test_where_it_cannot_run_it_says_why(model, monkeypatch):
 @pytest.mark.parametrize(
     "command, code",
     [
-        ("eval --method none --format none --calibration-videos 1 --mean-steps 2", 0),
+        thorough("eval --method none --format none --calibration-videos 1 --mean-steps 2", 0),
         thorough("train-predictor --updates 1 --batch 1", 0),
         ("fit-refresh", 2),
     ],

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_near, ints, randn, strided, thorough
+from support import DEVICE, assert_near, ints, randn, strided, thorough
 from support.hard_inputs import AWKWARD_RANGES, poison_outside
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -12,6 +12,7 @@ from specforce import ops
 from specforce.bench import references
 from specforce.bench.cases import relative_error
 from specforce.ops.attention import operators
+from specforce.triton_kernels.attention import jobs
 
 
 def inputs(B, N, S, H=2, kv_heads=None, D=32, dtype=torch.bfloat16):
@@ -39,6 +40,15 @@ def test_awkward_ranges_beside_nan(kernel, card, sms):
     ranges = ints(AWKWARD_RANGES)
     poison_outside(ranges, ints([1403]), k, v)
     check(kernel, q, k, v, ints([1403]), key_ranges=ranges, last_key_bias=randn(1) + 5)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="pretends to be a small card")
+def test_heads_get_splits_by_their_totals(card, monkeypatch):
+    card(sms=5)  # ten programs at a time
+    tables, kernel = [], jobs.list_blocks_kernel
+    monkeypatch.setattr(kernel, "run", lambda *x, run=kernel.run, **y: tables.append(x[5]) or run(*x, **y))
+    check("triton", *inputs(1, 2, 4096, H=3), key_ranges=ints([[[(0, 4096)], [(9, 400)], [(3584, 4096)]]]))
+    assert tables[0][:4].diff().tolist() == [7, 1, 1]
 
 
 def test_with_every_other_option(kernel):

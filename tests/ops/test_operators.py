@@ -44,7 +44,7 @@ def test_every_public_op_is_registered_and_has_a_case():
     )
 
 
-@pytest.mark.parametrize("op, backend", ON_BACKENDS)
+@pytest.mark.parametrize("op, backend", [thorough(op, name, unless=name == "torch") for op, name in ON_BACKENDS])
 def test_opcheck_and_fullgraph(unpoisoned, op, backend):
     case = CASES[op]
     inputs = case.inputs(DEVICE)
