@@ -59,7 +59,7 @@ def stages(on_card: bool, scratch: str, rehearse: bool = False) -> list[Stage]:
     if rehearse:
         suite += " --rehearse"
         bench += " --shape small --size 32x32 --layers 1 --window 3,0,3 --frames 21 --repeats 1"
-        filled = "--window 3,1,8 --frames 45"  # the least that ForcingKV takes
+        filled = "--size 16x16 --window 3,1,8 --frames 45"  # the least that Wan's VAE and ForcingKV take
         build = "--help"
         tune = f"{tune} --heads 1 --keys 256 --rows 128" if on_card else "benchmarks/rehearse_tune.py"
         tests = "--collect-only"
@@ -68,7 +68,7 @@ def stages(on_card: bool, scratch: str, rehearse: bool = False) -> list[Stage]:
     clips = eager + " --decoder tiny -o {out}/bench.json --plot {out}/fps.png --profile {out}/trace.json"
     eight_bits = eager + " --precision fp8 --attention int8 --no-ablation -o {out}/bench-8-bit.json"
     streams = bench + " --streams 5 --mean-steps 1.7 --repeats 1 -o {out}/bench-streams.json"
-    compiled = bench + " --compile --mean-steps 1.7 --decoder wan --no-ablation -o {out}/bench-compiled.json"
+    compiled = f"{bench} {filled} --compile --mean-steps 1.7 --decoder wan --no-ablation -o {{out}}/bench-compiled.json"
     ranges = f"{eager} {filled} --context forcing-kv --mean-steps 1.7 --no-ablation"
     wan = ranges + " --method training-free:budget=1.7 --decoder wan -o {out}/bench-wan.json"
     ranges += " --precision fp8 --attention int8 --decoder none -o {out}/bench-ranges-8-bit.json"

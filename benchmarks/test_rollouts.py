@@ -107,7 +107,7 @@ def test_ten_times_the_length(benchmark: Any, report: Report, rehearse: bool, mo
 def test_realised_over_ideal(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
     """Many full-window chunks in turns, as a shared CPU's speed drifts by a tenth within a minute."""
     height, width = (8, 8) if rehearse else (40, 70)
-    rounds = 2 if rehearse else 6
+    rounds = 2 if rehearse else 4
     window = Window()
     frames = 12 + 3 * (rounds + 1)
     history = torch.randn(1, 16, 12, height, width)

@@ -21,6 +21,7 @@ SHIPPED = Path(__file__).parent / "pipeline" / "weights"
 IDENTITY = ("model", "fingerprint", "signs", "width")
 CHOICES = {"name": str, "options": dict, "context": list, "precision": str, "attention": str}
 FIGURES = ("wanted_steps", "max_error", "steps", "held_out_steps", "held_out", "r_squared", "setting")
+WRAPPERS = ("chunk_wise", "share", "budget", "keep", "refresh")
 VERIFIERS = {"training-free": TrainingFree, "learned": Learned}  # those that load outside the commands
 
 
@@ -55,18 +56,17 @@ class Recipe:
     def options(self, model: Generator, other_weights: bool = False) -> dict[str, Any]:
         """Keywords of `generate`, for the model that it was made for. `precision` belongs to loading that."""
         self.check(model, other_weights)
-        own = dict(self.settings)
-        around = {name: own.pop(name) for name in ("chunk_wise", "share", "budget", "keep", "refresh") if name in own}
+        own = {name: value for name, value in self.settings.items() if name not in WRAPPERS}
         shipped = SHIPPED / str(self.identity.get("model"))
         if self.name not in VERIFIERS or (self.name == "learned" and "ratio" not in own and shipped.is_dir()):
             raise ValueError(f"{self.path} is for {self.name}, which only the commands load: use --recipe")
         if self.name == "learned":
             own["other_weights"] = other_weights or own.get("other_weights", False)
         try:
-            verifier = wrapped(VERIFIERS[self.name](**own), around, steps=4)
+            verifier = wrapped(VERIFIERS[self.name](**own), self.settings, steps=4)
         except (TypeError, ValueError) as error:
             raise ValueError(f"the options in {self.path} cannot be applied: {error}") from None
-        refresh = named_refresh(around.get("refresh"), shipped / "refresh.safetensors", other_weights)
+        refresh = named_refresh(self.settings.get("refresh"), shipped / "refresh.safetensors", other_weights)
         context = [parse(text) for text in self.context]
         return {"verifier": verifier, "refresh": refresh, "context": context, "attention": self.attention}
 

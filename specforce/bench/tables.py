@@ -19,7 +19,7 @@ SETTINGS = (
     "device", "versions", "dtype", "precision", "backend", "attention", "context", "refresh_maps", "ranks", "graphs",
     "model", "config", "window", "batch", "latent_frames", "pixels",
 )  # fmt: skip
-IMPLIED = {"precision": "native", "attention": "auto", "context": [], "refresh_maps": None, "ranks": 1}  # if older
+IMPLIED = {"precision": "native", "attention": "auto", "context": (), "refresh_maps": None, "ranks": 1}  # if older
 
 Speeds = dict[str, tuple[float, float | None]]  # by name: FPS, and its standard error over it if that is known
 

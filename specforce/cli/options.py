@@ -277,9 +277,9 @@ def call(
     given = {"prompts": args.prompts and read_prompts(args.prompts)} | given
     with runtime(args) as (device, dtype, group):
         loading = keywords(args, Pipeline.from_pretrained, load_model)
-        loading |= {"device": device, "dtype": dtype, "schedule": _schedule(args)}
-        loading.pop("recipe", None)  # the flags have its settings
-        pipe = Pipeline.from_pretrained(args.model, **loading | ({"precision": "native"} if has_reference else {}))
+        loading |= {"device": device, "dtype": dtype, "schedule": _schedule(args), "recipe": None}  # the flags have it
+        loading["precision"] = None if has_reference else args.precision
+        pipe = Pipeline.from_pretrained(args.model, **loading)
         if args.recipe:
             args.recipe.check(pipe.model, bool(args.other_weights))
         ranks = {} if group is None else {"group": group}

@@ -96,7 +96,9 @@ def evaluate(
 
         parts = []
         for group in filter(None, groups):  # a key names all that its figures depend on, the device that timed them too
-            labels = [(row.label, row.policy.key) for row in group]
+            labels = [
+                (row.label, row.policy.key + repr(pipe.verifier) * (row.policy.name == "default")) for row in group
+            ]
             key = repr((labels, list(fidelities), judges, format, runner.setting["device"], *runner.approximations))
             keyed_jobs = {f"{key} {job.key} {job.name in paired}": job for job in jobs}
             parts.append(ranks.share(keyed_jobs, replace(comparison, rows=group), journal, "evaluating"))

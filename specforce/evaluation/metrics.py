@@ -119,7 +119,7 @@ def shuffled(depths: Tensor, chunk: int, seed: int) -> Tensor:
 
 def plan_of(method: Method | None, steps: int) -> Any:
     """Its verifier, if tokens rejoin under that. Their depths then do not say which steps they took."""
-    verifier = getattr(method, "verifier", None) if isinstance(method, SpeculativeForcing) else None
+    verifier = method.verifier if isinstance(method, SpeculativeForcing) else None
     return verifier.for_steps(steps) if verifier and verifier.rejoins else None
 
 

@@ -19,6 +19,8 @@ from .rendering import COUNTS_DECODING, Renderer
 from .runner import JobRunner, PathLike, Prompts
 
 FORMATS = (*SUFFIXES, ".safetensors")
+AVERAGES: dict[str, Any] = dict.fromkeys(("mean_steps", "later_mean_steps", "seconds"), statistics.fmean)
+AVERAGES |= dict.fromkeys(("fps", "end_to_end_fps"), statistics.harmonic_mean)
 VIDEO_FILES = "[0-9][0-9][0-9][0-9][0-9]*-*"  # in a folder of videos
 
 
@@ -138,12 +140,8 @@ def _tell_if_uncalibrated(policy: Policy, pipe: Pipeline) -> None:
 
 
 def _averages(results: list[dict[str, Any]]) -> dict[str, float]:
-    averages = {}
-    for name in ("mean_steps", "later_mean_steps", "seconds", "fps", "end_to_end_fps"):
-        if None not in (values := [result.get(name) for result in results]):
-            mean: Any = statistics.harmonic_mean if name.endswith("fps") else statistics.fmean
-            averages[name] = mean(values)
-    return averages
+    columns = {name: [result.get(name) for result in results] for name in AVERAGES}
+    return {name: AVERAGES[name](values) for name, values in columns.items() if None not in values}
 
 
 def _text(report: Report) -> str:

@@ -82,10 +82,11 @@ class Policy:
 
     def on(self, pipe: Pipeline) -> "Policy":
         """The default under its own name, where it has one: a recipe's, or a preset's calibrated thresholds."""
-        if self.name == DEFAULT_POLICY.name and pipe.recipe:
+        if self.name != DEFAULT_POLICY.name:
+            return self
+        if pipe.recipe and pipe.verifier is pipe._chosen["verifier"] and not self.has_budget:
             return replace(Policy.of(pipe.recipe), recipe=None).updated(**self.options)  # the pipeline has checked it
-        is_preset = self.name == DEFAULT_POLICY.name and pipe.verifier is pipe.preset.verifier
-        return replace(self, name=TRAINING_FREE.name) if is_preset else self
+        return replace(self, name=TRAINING_FREE.name) if pipe.verifier is pipe.preset.verifier else self
 
     def __str__(self) -> str:
         return self.text("")

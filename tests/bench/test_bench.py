@@ -5,7 +5,7 @@ import sys
 import time
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partialmethod
+from functools import partial, partialmethod
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,7 +20,7 @@ from specforce import Stream, Window, stream
 from specforce.bench import end_to_end, runs, throughput, timing
 from specforce.bench.flops import chunk_flops
 from specforce.bench.rollouts import measure
-from specforce.bench.workload import ReplayedDepths, clustered_depths
+from specforce.bench.workload import ReplayedDepths, Workload, clustered_depths
 from specforce.engine.request import draw_noise
 from specforce.models.families import random_model
 from specforce.models.family import PROMPT_ROWS
@@ -265,6 +265,19 @@ def test_the_plain_sampler_compiles_whole(workplace, monkeypatch, backend, shape
     assert all(check["ok"] for check in report["checks"]) and "compiled" in report["checks"][1]["name"]
     assert report["runs"][0]["whole_clip"]["engine_gain_over_compiled"] > 0 and "plain PyTorch, compiled" in str(report)
     assert len(graphs) == 2 * (backend == "eager")  # for an empty cache and a filled one, whatever the layers
+
+
+@pytest.mark.thorough
+def test_the_decoder_stands_beside_diffusers_eager_and_compiled(monkeypatch):
+    diffusers = pytest.importorskip("diffusers")
+    monkeypatch.setattr(
+        diffusers, "AutoencoderKLWan", partial(diffusers.AutoencoderKLWan, base_dim=8, num_res_blocks=1)
+    )
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    decoders = end_to_end.EndToEnd(Workload(shape="small").pipeline(torch.device(DEVICE), torch.float32), "wan")
+    rows, errors = decoders.beside_diffusers(SimpleNamespace(latents=[randn(1, 16, 2, 2, 2)]), 1, compiles=True)
+    assert list(rows) == ["ours", "diffusers", "diffusers, compiled"] and rows["ours"]["over_ours"] == 1
+    assert len(errors) == 2 and 0 < max(errors) < (1e-4 if DEVICE == "cpu" else 1e-2)
 
 
 @pytest.mark.thorough
