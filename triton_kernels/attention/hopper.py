@@ -215,7 +215,7 @@ def store_nothing(target, place, D: gl.constexpr):
 def mask_edge(x, columns, blocks, step, k_ring):
     start, begin, end = find_block(blocks, step, k_ring)
     if blocks[0] is None:
-        live = columns < end - start
+        live = start + columns < end
     elif k_ring[0].dtype == gl.int8:
         # Bits 1 and 2 of a column are its thread's. Apart from them it is a constant, and needs no register.
         live = ((columns & ~6) + ((columns & 6) + start - begin)).to(gl.uint32) < (end - begin).to(gl.uint32)
@@ -251,7 +251,7 @@ def consume(
     qk = hopper.warpgroup_mma_wait(0, deps=[qk]).to(gl.float32)  # [ROWS, KEYS]
     release(k_ring, 0)
     columns = gl.arange(0, KEYS, gl.SliceLayout(0, by_key))[None, :]
-    logits = qk * scale[:, None] + gl.where(columns == kv_len - 1 - find_block(blocks, 0, k_ring)[0], bias, 0.0)
+    logits = qk * scale[:, None] + gl.where(find_block(blocks, 0, k_ring)[0] + columns == kv_len - 1, bias, 0.0)
     logits = mask_edge(logits, columns, blocks, 0, k_ring)
     row_max = gl.maximum(gl.max(logits, 1) - SHIFT, -1e38)  # finite, so that a split without weight gives 0 and not NaN
     p = gl.exp2(logits - row_max[:, None])  # [ROWS, KEYS]
