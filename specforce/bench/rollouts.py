@@ -12,6 +12,7 @@ import torch
 from ..context import parse
 from ..engine import free_workspaces
 from ..pipeline.policies import Policy, context_names
+from ..recipe import named_refresh
 from ..refresh import default_rank
 from ..utils.memory import usable_device
 from ..utils.progress import tracked
@@ -102,7 +103,8 @@ def estimate(
     if (end_to_end := EndToEnd(pipe, decoder)).name:
         figures["end_to_end"] = {"decoder": end_to_end.name, "runs": end_to_end.project(limits, roofline.card.tflops)}
     if work.refresh:
-        rank = default_rank(pipe.model.config) if work.refresh == RANDOM_MAPS else work.named_refresh().rank
+        named = None if work.refresh == RANDOM_MAPS else named_refresh(work.refresh, pipe.refresh_maps, True)
+        rank = named.rank if named else default_rank(pipe.model.config)
         figures["refresh"] = limits[-1].refresh_figures(rank, limits[0])
     if compare:
         figures["comparison"] = {"file": str(compare), **tables.compare(tables.read_report(compare), figures)}
@@ -116,9 +118,9 @@ def _runs(
     pipe = work.pipeline(device, dtype)
     config = pipe.model.config
     maps = work.depth_maps(pipe)
-    refresh = None
-    if work.refresh and device.type != "meta":
-        refresh = random_refresh(config) if work.refresh == RANDOM_MAPS else work.named_refresh()
+    is_random = work.refresh == RANDOM_MAPS
+    refresh = None if is_random else named_refresh(work.refresh, pipe.refresh_maps, work.other_weights)
+    refresh = random_refresh(config) if is_random and device.type != "meta" else refresh
     context = list(map(parse, context_names(work.context)))
     for policy in context:  # an estimate makes no request, which would check it
         policy.check(config, policy.window(pipe.window), 1)

@@ -19,7 +19,6 @@ from ..models.shared import with_precision
 from ..ops.checks import check_int, check_shape
 from ..pipeline import Pipeline
 from ..pipeline.weights import checkpoint_window
-from ..recipe import FIRST_LAYER
 from ..refresh import FORMAT, KVRefresh, RefreshMaps, default_rank
 from ..utils.files import read_tensor
 from ..utils.memory import check_fits
@@ -102,9 +101,6 @@ class Workload:
         size = token_bytes * (2 * len(self.mean_steps) + 8) * shape.numel()
         check_fits(size, torch.device("cpu"), "keeping each run's results", "lower --size, --frames or --batch")
         return [clustered_depths(mean, shape, chunk) for mean in sorted(set(self.mean_steps), reverse=True)]
-
-    def named_refresh(self) -> KVRefresh:
-        return KVRefresh(None if self.refresh == FIRST_LAYER else self.refresh, other_weights=self.other_weights)
 
 
 def check_counts(**counts: int | None) -> None:

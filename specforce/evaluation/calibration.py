@@ -161,12 +161,9 @@ class Calibrator:
         self._trials: dict[str, dict[float, float]] = {}
 
     def steps(self, policy: Policy) -> float:
-        method = self.runner.method(policy)
-
-        def trial(job: Job) -> float:
-            return later_steps(self.runner.run(job, method, policy.clean_pass))
-
-        return statistics.fmean(self.each_job(policy.key, policy.text(), trial))
+        how = self.runner.method(policy), policy.clean_pass
+        videos = self.each_job(policy.key, policy.text(), lambda job: later_steps(self.runner.run(job, *how)))
+        return statistics.fmean(videos)
 
     def fitted(self, policy: Policy) -> tuple[Policy, float | None]:
         """With its polynomial, if it takes one and was given none; and that fit's R^2."""

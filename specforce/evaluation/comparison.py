@@ -69,11 +69,10 @@ class Comparison:
 
     def __call__(self, job: Job) -> Figures:
         """Each row's figures: from free rollouts, and then on the dense rollout's history."""
-        dense_method = SpeculativeForcing(None)
-        self._pay_first_costs(job, dense_method)
-        dense, times = self._timed_rollout(self.runner.exact, job, dense_method, clean_pass=True)
+        methods: dict[str, Method] = {DENSE: SpeculativeForcing(None)}
+        self._pay_first_costs(job, methods[DENSE])
+        dense, times = self._timed_rollout(self.runner.exact, job, methods[DENSE], clean_pass=True)
         figures = {DENSE: self._judge(job, DENSE, dense, dense) | times}
-        methods: dict[str, Method] = {DENSE: dense_method}
         shuffled_rows = {}
 
         def add_rollout(label: str, method: Method, clean_pass: bool) -> Result:

@@ -182,13 +182,13 @@ def yardstick_rows(levels: Sequence[float], calibrator: Calibrator) -> list[Row]
     """The best schedule for each whole count of steps, and the chunk-wise rule at each level of mean steps."""
     pipe = calibrator.runner.pipe
     steps = len(pipe.schedule.timesteps)
-    policies = {}
+    rows = []
     for count in range(1, steps):  # which steps to run on every token, for the least error on the calibration videos
         patterns = ["F" + "".join("F" if share else "-" for share in plan) for plan in uniform_plans(count, steps)]
         same = [Policy("naive", {"schedule": pattern}) for pattern in patterns]
         videos = calibrator.same_history(calibrator.runner, same, f"choosing {count} steps") if same[1:] else []
-        policies[uniform_label(count)] = min(same, key=lambda x: sum(row[same.index(x)]["error"] for row in videos))
-    rows = [Row(label, policy, policy.method(pipe)) for label, policy in policies.items()]
+        best = min(same, key=lambda x: sum(row[same.index(x)]["error"] for row in videos))
+        rows.append(Row(uniform_label(count), best, best.method(pipe)))
     for level in levels:
         policy, _ = calibrator.calibrated(TRAINING_FREE.updated(share=SHARE), level)
         rows.append(Row(f"chunk-wise @{level:g}", policy, policy.method(pipe), level=level))

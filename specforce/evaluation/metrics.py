@@ -23,7 +23,7 @@ from ..method import Denoised, Method, Noise
 from ..rollout import start_video
 from ..speculative import SpeculativeForcing
 from ..utils.checks import need
-from ..verifiers import FixedBudget, FixedDepths, Verifier
+from ..verifiers import FixedBudget, FixedDepths
 
 DENSE = "every step"
 SEGMENT_SECONDS = 2
@@ -125,11 +125,10 @@ def plan_of(method: Method | None, steps: int) -> Any:
 
 def at_random(method: Method, depths: Tensor, schedule: Schedule) -> Method:
     """The method's steps on other tokens, which `depths` ranks."""
-    verifier: Verifier = FixedDepths(depths)
-    if plan := plan_of(method, schedule.steps):
-        verifier = FixedBudget(verifier, plan.keep)
-        verifier.full_first_chunk = plan.full_first_chunk
-    return SpeculativeForcing(verifier)
+    plan = plan_of(method, schedule.steps)
+    ranks = FixedDepths(depths)
+    ranks.full_first_chunk = bool(plan and plan.full_first_chunk)
+    return SpeculativeForcing(FixedBudget(ranks, plan.keep) if plan else ranks)
 
 
 @dataclass(eq=False)
