@@ -1,5 +1,6 @@
 """The same tests run the Triton kernels on a GPU where there is one, and in the interpreter elsewhere."""
 
+import gc
 import os
 import sys
 import tempfile
@@ -48,6 +49,10 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="slow without a GPU: pass --thorough"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that the libraries imported
 
 
 @pytest.fixture(autouse=True)

@@ -97,6 +97,7 @@ def test_help_has_an_example(command, capsys):
     assert f"specforce {command}" in capsys.readouterr().out.partition("example:")[2]
 
 
+@pytest.mark.thorough  # .ci/packaging runs it on the wheel
 def test_doctor_checks_the_triton_kernels_without_the_tests_patches():
     result = python("-m", "specforce", "doctor", "--json", interpret=DEVICE == "cpu")
     report = json.loads(result.stdout)

@@ -165,6 +165,7 @@ def test_only_active_rows_and_needed_clean_work_are_computed(model, merge):
     assert flops["Wan.blocks.1.ffn_out"] == steps * 2 * 96 * 80
 
 
+@pytest.mark.parametrize("backend", ["torch", thorough("triton")])
 def test_a_fixed_budget(model, backend):
     prompt, noise, window, keep = randn(2, 5, 10), noise_for(4, 2, (8, 10)), Window(2, 1, 4), (0.4, 0.2, 0.1)
     result = generate(

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from support import DEVICE, TINY, WORLD, assert_near, naive_sampler, randn
+from support import DEVICE, TINY, WORLD, assert_near, naive_sampler, randn, thorough
 from support.tape import HOST_TRAFFIC, Tape
 
 from specforce import Schedule, Window, generate, open_video, stream, warm_up
@@ -124,8 +124,8 @@ def test_a_merged_pass_copies_no_q_and_joins_nothing(eager_cudnn):
     "config, batch, window",
     [
         (TINY, 1, Window(2, 0, 4)),
-        (TINY, 2, Window(2, 3, 5, relative=True)),
-        (TINY, 1, Window(2, 1, None)),
+        thorough(TINY, 2, Window(2, 3, 5, relative=True)),
+        thorough(TINY, 1, Window(2, 1, None)),
         (WORLD, 1, Window(2, 3, 7, relative=True)),
     ],
 )

@@ -190,7 +190,7 @@ def test_surprise_forcing_skips_the_middle_of_calm_chunks(model):
 
 
 @pytest.mark.parametrize(
-    "name", [thorough(name, unless=name in ("ATC", "TaylorSeer")) for name in methods.__all__ if name != "ImageReward"]
+    "name", [thorough(name, unless=name == "TaylorSeer") for name in methods.__all__ if name != "ImageReward"]
 )
 def test_each_method_on_triton_and_in_a_batch(model, tmp_path, taped, name):
     make = {

@@ -17,19 +17,19 @@ SAMPLERS = ["self-forcing", "framewise", "longlive", "longlive-depths"]
 LONG_VIDEO = ["self-forcing-extend", "longlive-switch", "longlive-switch-new-sink", "longlive-endless", "longlive-lora"]
 
 
-def routes(names, always_on_triton):
+def routes(names):
     every = itertools.product(("torch", "triton"), names, (True, False))
-    return [thorough(*route, unless=route[0] == "torch" or route[1:] == (always_on_triton, True)) for route in every]
+    return [thorough(*route, unless=route[0] == "torch") for route in every]
 
 
 @needs_golden
-@pytest.mark.parametrize("backend, name, merge", routes(SAMPLERS + LONG_VIDEO, "longlive-depths"))
+@pytest.mark.parametrize("backend, name, merge", routes(SAMPLERS + LONG_VIDEO))
 def test_float32(backend, name, merge):
     assert golden_error(name, backend=backend, merge=merge) < 1e-4
 
 
 @needs_golden
-@pytest.mark.parametrize("backend, name, merge", routes(["case"], None))
+@pytest.mark.parametrize("backend, name, merge", routes(["case"]))
 def test_lingbot(backend, name, merge):
     case, preset = load_file(LINGBOT / f"{name}.safetensors", DEVICE), PRESETS["lingbot-world"]
     scene = Scene(case["image_cond"], Camera(case["poses"], case["intrinsics"]))

@@ -62,7 +62,8 @@ def test_one_stream(job, count):
     assert not any(code for _, code in outcomes), "\n".join(error for error, _ in outcomes)
 
 
-@pytest.mark.parametrize("pause", ["0", thorough("600")])
+@pytest.mark.thorough
+@pytest.mark.parametrize("pause", ["0", "600"])
 def test_a_rank_that_dies_or_hangs_ends_the_others(pause):
     first, second = launch(2, ROOT / "tests" / "support" / "ranks.py", "stall", pause)
     try:

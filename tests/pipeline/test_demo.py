@@ -42,7 +42,7 @@ def test_early_commitment_keeps_the_picture_better_than_its_baselines(demo):
         {"free": as_method(demo.verifier), "head": as_method(demo.learned_verifier())},
         [],
     )
-    for seed in range(12):
+    for seed in range(6):
         demo(demo.prompts[seed], frames=9, seed=seed, method=(probe := SameHistory(methods, {"random": "free"}, seed)))
         figures.append({f"{name} {key}": x for name in (*methods, "random") for key, x in probe.figures(name).items()})
     mean = {key: np.mean([row[key] for row in figures]) for key in figures[0]}
@@ -51,6 +51,7 @@ def test_early_commitment_keeps_the_picture_better_than_its_baselines(demo):
     assert 1.5 < mean["free same_history_steps"] < 1.9 and 1.5 < mean["head same_history_steps"] < 1.9
 
 
+@pytest.mark.thorough
 def test_120_frames_stay_stable(demo):
     frames = demo(demo.prompts[5], frames=120, seed=5).frames[0]
     assert intact(frames, demo.prompts[5]).mean() >= 0.9

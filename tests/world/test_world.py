@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from support import DEVICE, WORLD, assert_near, naive_sampler, randn
+from support import DEVICE, WORLD, assert_near, naive_sampler, randn, thorough
 
 from specforce import Window, generate, stream, warm_up
 from specforce.models.families import family_of, random_model
@@ -31,7 +31,7 @@ def scene_of(batch, frames=10, size=(4, 6)):
 
 
 @pytest.mark.parametrize(
-    "merge, backend, graphs", [(True, "torch", False), (False, "torch", False), (True, "triton", True)]
+    "merge, backend, graphs", [(True, "torch", False), (False, "torch", False), thorough(True, "triton", True)]
 )
 def test_depths_switches_and_given_frames_agree_with_the_naive_sampler(world, taped, merge, backend, graphs):
     scene, noise, initial, depths = (
