@@ -74,6 +74,7 @@ def test_a_mistake_is_one_line_and_loses_nothing(prompt, tmp_path, capsys, mista
     assert (tmp_path / "latents.safetensors").read_text() == "earlier work" and len(list(tmp_path.iterdir())) == 3
 
 
+@pytest.mark.thorough
 def test_a_new_process_under_an_ascii_locale(tmp_path):
     locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONPATH": str(ROOT)}
     (tmp_path / "p.txt").write_text("red \u2014 ball", "utf-8")

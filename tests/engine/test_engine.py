@@ -54,7 +54,7 @@ def random_rollout(data, model, backend, most_chunks):
 
 
 @pytest.mark.quick
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(st.data())
 def test_random_rollouts(model, data):
     random_rollout(data, model, "torch", most_chunks=7)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import DEVICE, TINY, assert_near, randn, save_folder
+from support import DEVICE, TINY, assert_near, randn, save_folder, thorough
 from support.golden import golden_error, needs_golden
 from support.tape import Tape
 
@@ -30,6 +30,7 @@ def sample(model, **options):
     return generate(model, randn(1, 3, 10), noise=noise, window=Window(2, 0, 4), verifier=depths, **options).latents
 
 
+@pytest.mark.parametrize("backend", ["torch", thorough("triton")])
 def test_the_fused_path_equals_calling_each_layer(model, fp8, backend, taped):
     """A value that is within rounding of a tie may fall on either side, so the routes are close and not equal."""
     called = copy.deepcopy(fp8)

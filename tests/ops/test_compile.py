@@ -5,7 +5,7 @@ import re
 
 import pytest
 import triton
-from support import ROOT, python, sass, thorough
+from support import ROOT, python, sass
 
 pytestmark = pytest.mark.compiles
 SHARED_BYTES = {80: 166912, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
@@ -37,7 +37,8 @@ def assert_fast_on_hopper(variants):
             assert 0 < variant["WARPGROUP.DEPBAR"] < variant["HGMMA"] / 2 and variant["UTMALDG"], variant
 
 
-@pytest.mark.parametrize("arch", [90, *map(thorough, [80, 89, 100, 120])])
+@pytest.mark.thorough  # .ci/run has sm_90
+@pytest.mark.parametrize("arch", SHARED_BYTES)
 def test_every_kernel_at_full_size(arch):
     variants = dry_run("engine", arch)["variants"]
     assert {variant["name"] for variant in variants} == set(KERNELS) - IN_OTHER_JOBS
@@ -103,6 +104,7 @@ def loops_by_label(job, loops_each=1):
 
 
 @gated
+@pytest.mark.thorough  # .ci/run has it
 def test_attention_loops_are_short_and_overlap():
     loops = loops_by_label("hopper")
     for label, products, most in [("triton", 16, 485), ("hopper", 16, 480), ("int8", 8, 540)]:
@@ -144,7 +146,8 @@ def test_the_counter_sees_an_operand_overwritten_in_flight():
     assert sass.measure(listing) == [sass.Loop(instructions=6, products=1, exponentials=3, overlapped=2, clobbered=1)]
 
 
-@pytest.mark.parametrize("job", ["warm", thorough("warm_every_way")])
+@pytest.mark.thorough
+@pytest.mark.parametrize("job", ["warm", "warm_every_way"])
 def test_after_warm_up_nothing_is_compiled_planned_or_captured(job):
     result = dry_run(job)
     assert {variant["label"] for variant in result["variants"]} == {"warm-up"}

@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
-from support import ROOT, scipy_smooth, status
+from support import ROOT, scipy_smooth, status, thorough
 
 from specforce import ops
 from specforce.ops import backends
@@ -40,7 +40,7 @@ def launch(program, threads, scores, active, threshold, smooth):
 
 @needs_compiler
 @pytest.mark.compiles
-@pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
+@pytest.mark.parametrize("sanitizer", ["address,undefined", thorough("thread")])
 def test_the_kernel_matches_scipy_under_a_sanitizer(tmp_path, sanitizer, pytestconfig):
     program = build(tmp_path, sanitizer)
     for threads, shape, smooth in [
