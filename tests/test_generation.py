@@ -104,6 +104,7 @@ def test_the_callers_modes_and_tensors_are_left_alone(model, prompt):
     assert torch.equal(noise, copy) and not plain.requires_grad and not plain.is_inference()
 
 
+@pytest.mark.thorough
 def test_an_endless_stream_holds_no_more_as_it_goes(model, prompt):
     def held():
         gc.collect()

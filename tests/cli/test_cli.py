@@ -106,6 +106,7 @@ def test_doctor_checks_the_triton_kernels_without_the_tests_patches():
     assert sum(check["backend"] == "triton" and check["ok"] for check in report["checks"]) >= 22
 
 
+@pytest.mark.thorough
 def test_doctor_finds_a_wrong_kernel(monkeypatch, capsys):
     monkeypatch.setattr("specforce.ops.rms_norm", lambda x, weight, backend: x * weight)
     assert status("doctor") == 1

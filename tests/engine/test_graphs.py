@@ -90,6 +90,7 @@ def test_padding_rows_write_nothing(model, taped):
     assert output.index.tolist() == [[7, 8, 9, 10, 11] + [-1] * 123]
 
 
+@pytest.mark.thorough
 def test_cudnn_gets_only_whole_chunks_and_buckets_of_a_full_window(eager_cudnn, taped):
     model = random_model(replace(TINY, num_layers=1, dim=64, num_heads=1), device=DEVICE, dtype=torch.float16)
     prompt, noise, depths = randn(1, 3, 10), randn(4, 1, 3, 4, 20, 28), torch.randint(1, 3, (1, 4, 10, 14))

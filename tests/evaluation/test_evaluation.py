@@ -159,6 +159,7 @@ def test_a_trained_predictor_runs(command):
     assert command("generate --method atc:predictor.safetensors,schedule=FPPP")["cheap_passes"] == 6
 
 
+@pytest.mark.thorough
 def test_eval(command, demo, monkeypatch):
     Path("prompts.txt").write_text("a red ball\na white box at night\na red ball\n")
     Path("judge.py").write_text("def brightness(frames, prompt):\n    return frames.float().mean((1, 2, 3))\n")

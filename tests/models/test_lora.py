@@ -123,6 +123,7 @@ BY_NAME = r"use_dora|Dora|init_lora_weights='(pissa|olora)'"
 @example(options={}, variant=VARIANTS[0], state="merged, then disabled", name="default")
 @example(options={}, variant=VARIANTS[1], state="plain", name="default")
 @example(options={"bias": "all", "modules_to_save": ["proj_out"]}, variant={}, state="two are active", name="style")
+@pytest.mark.thorough
 def test_any_adapter_equals_peft_or_is_refused_by_name(options, variant, state, name):
     if variant:
         options = options | variant | {"target_modules": ["to_k", "net.2"]}

@@ -93,6 +93,7 @@ def test_new_thresholds_counts_and_sigmas_compile_nothing(unpoisoned):
             torch.testing.assert_close((got, *arguments), (step(*copies, count / 16, count), *copies))
 
 
+@pytest.mark.thorough
 def test_inductor_keeps_the_cache_write_for_any_row_count(unpoisoned):
     def layer(q, k, v, k_cache, v_cache, slots, positions, kv_len):
         q = ops.qk_rope_kv_write(q, k, v, k_cache, v_cache, slots, *ops.rope_angles(positions, 32))

@@ -37,6 +37,7 @@ def test_the_one_command(tmp_path, monkeypatch, capsys):
     assert all(sum(path.stat().st_size for path in folder.iterdir()) < 3e6 for folder in SHIPPED.iterdir())
 
 
+@pytest.mark.thorough
 def test_early_commitment_keeps_the_picture_better_than_its_baselines(demo):
     methods, figures = (
         {"free": as_method(demo.verifier), "head": as_method(demo.learned_verifier())},

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from misbehaving import one_that
-from support import DEVICE, randn, status, thorough
+from support import DEVICE, randn, status
 
 from specforce import ops
 from specforce.ops import tuning
@@ -80,10 +80,11 @@ def test_a_wrong_candidate_is_rejected(behaviour, outcome):
     "failure, outcome, detail",
     [
         ("hangs", "hung", "no result"),
-        thorough("dies", "crashed", "Killed"),
-        thorough("raises", "crashed", "RuntimeError"),
+        ("dies", "crashed", "Killed"),
+        ("raises", "crashed", "RuntimeError"),
     ],
 )
+@pytest.mark.thorough
 def test_a_bad_candidate_rejects_itself_and_nothing_else(monkeypatch, failure, outcome, detail):
     processes, examine = set(), trial.Child.examine
 
