@@ -11,9 +11,11 @@ import pytest
 import torch
 from measure import DEVICE, ON_CARD
 
-from specforce.bench.report import device_name, titled_table
+import specforce
+from specforce.jobs.environment import device_name
 from specforce.models.families import random_model
 from specforce.models.wan.network import Wan, WanConfig
+from specforce.utils.report import titled_table
 
 ROWS: dict[str, list[dict[str, Any]]] = defaultdict(list)
 
@@ -23,6 +25,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
         "--rehearse", action="store_true", help="run every code path at toy sizes; the figures mean nothing"
     )
+
+
+def pytest_configure() -> None:
+    """Refuse to measure another copy of specforce, which would pass on a kernel that is broken here."""
+    checkout = Path(__file__).resolve().parents[1]
+    imported = Path(specforce.__file__).resolve().parent
+    if imported != checkout / "specforce":
+        raise pytest.UsageError(f"specforce comes from {imported}; run `python -m pytest benchmarks` in {checkout}")
 
 
 @pytest.fixture

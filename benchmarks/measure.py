@@ -7,8 +7,8 @@ import torch
 
 from specforce import Pipeline
 from specforce.bench.runs import Run
-from specforce.bench.timing import device_seconds
 from specforce.models.families import family_of
+from specforce.ops.testing.timing import device_seconds
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_CARD = DEVICE.type == "cuda"

@@ -29,7 +29,7 @@ import summary  # noqa: E402
 import torch  # noqa: E402
 from live_log import troubled_tests  # noqa: E402
 
-from specforce.bench.report import device_name, versions  # noqa: E402
+from specforce.jobs.environment import device_name, versions  # noqa: E402
 from specforce.ops.tuning import record_path  # noqa: E402
 from specforce.utils.files import read_json, replacing  # noqa: E402
 
@@ -65,26 +65,31 @@ def stages(on_card: bool, scratch: str, rehearse: bool = False) -> list[Stage]:
         tests = "--collect-only"
         sanitizer = "torch"
     eager = f"{bench} --no-compile"
-    clips = eager + " --decoder tiny -o {out}/bench.json --plot {out}/fps.png --profile {out}/trace.json"
-    eight_bits = eager + " --precision fp8 --attention int8 --no-ablation -o {out}/bench-8-bit.json"
+    clips = eager + " -o {out}/bench.json --plot {out}/fps.png --profile {out}/trace.json"
+    short = f"{eager} --no-ablation"
+    in_8_bits = "--precision fp8 --attention int8"
+    ranges = f"{short} {filled} --context forcing-kv --mean-steps 1.7"
+    fastest = f"{ranges} {in_8_bits} --method training-free:budget=1.7 --decoder wan -o {{out}}/bench-fastest.json"
+    ranges += " --decoder tiny -o {out}/bench-ranges.json"
+    # UnStep's published setting: steps 1 and 4 after a first chunk of four, on a window of 9 frames.
+    unstep = short + " --window 3,3,9 --mean-steps 2 --method training-free:keep=0/0/1 -o {out}/bench-unstep.json"
+    eight_bits = f"{short} {in_8_bits} --decoder none -o {{out}}/bench-8-bit.json"
     streams = bench + " --streams 5 --mean-steps 1.7 --repeats 1 -o {out}/bench-streams.json"
     compiled = f"{bench} {filled} --compile --mean-steps 1.7 --decoder wan --no-ablation -o {{out}}/bench-compiled.json"
-    ranges = f"{eager} {filled} --context forcing-kv --mean-steps 1.7 --no-ablation"
-    wan = ranges + " --method training-free:budget=1.7 --decoder wan -o {out}/bench-wan.json"
-    ranges += " --precision fp8 --attention int8 --decoder none -o {out}/bench-ranges-8-bit.json"
     cold = {} if rehearse else {"TRITON_CACHE_DIR": scratch}  # an empty cache: a real cold start
     return [
         Stage("build", 35, f"setup.py build_ext {build}", {} if rehearse else {"SPECFORCE_CUDA": "1"}),
         Stage("tune", 125, tune),
         Stage("bench", 90, clips, cold),
-        Stage("wan", 55, wan, cold),
-        Stage("bench-8-bit", 45, eight_bits, cold),
-        Stage("ranges-8-bit", 25, ranges, cold),
-        Stage("streams", 35, streams if on_card else f"{streams} --backend torch", cold),
+        Stage("fastest", 55, fastest, cold),
+        Stage("unstep", 30, unstep, cold),
+        Stage("ranges", 25, ranges, cold),
+        Stage("bench-8-bit", 35, eight_bits, cold),
+        Stage("streams", 30, streams if on_card else f"{streams} --backend torch", cold),
         Stage("kernels", 35, f"{suite} benchmarks/test_kernels.py"),
-        Stage("engine", 40, f"{suite} benchmarks/test_parts.py benchmarks/test_rollouts.py benchmarks/test_streams.py"),
-        Stage("compiled", 50, compiled, cold | ({"TORCHDYNAMO_DISABLE": "1"} if rehearse else {})),
-        Stage("tests", 30, f"{pytest} {tests} -m not(compiles)"),
+        Stage("engine", 35, f"{suite} benchmarks/test_parts.py benchmarks/test_rollouts.py benchmarks/test_streams.py"),
+        Stage("compiled", 45, compiled, cold | ({"TORCHDYNAMO_DISABLE": "1"} if rehearse else {})),
+        Stage("tests", 25, f"{pytest} {tests} -m not(compiles)"),
         Stage("sanitizer", 15, f"benchmarks/sanitize.py {sanitizer}", {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),
     ]
 
@@ -156,7 +161,8 @@ def run_stages(todo: list[Stage], out: Path, run: dict[str, Any]) -> bool:
     if own_record.exists() and "tune" not in (stage.name for stage in todo) and not (out / own_record.name).exists():
         shutil.copy(own_record, out)
     environment = {
-        **os.environ,
+        # If a test started this run, a stage would take itself for one of xdist's workers, and time nothing.
+        **{name: value for name, value in os.environ.items() if not name.startswith("PYTEST_XDIST_")},
         "PYTHONUNBUFFERED": "1",
         "HF_HUB_OFFLINE": "1",
         "SPECFORCE_CACHE": str(out),  # the stages after `tune` run by its record, and the user's own stays as it is

@@ -10,11 +10,11 @@ import sys
 from collections import defaultdict
 
 from specforce import KVRefresh, Pipeline, Schedule
-from specforce.dense_oracle import FreshKeys
 from specforce.engine.video import Video
 from specforce.evaluation.metrics import chunk_error, estimate, ratio_estimate
-from specforce.method import Denoised, Method, Noise
-from specforce.speculative import SpeculativeForcing
+from specforce.sampling.oracle import with_fresh_keys
+from specforce.sampling.sampler import Denoised, Method, Noise
+from specforce.sampling.speculative import SpeculativeForcing
 from specforce.verifiers import FixedDepths
 
 CHUNKS = 3
@@ -39,7 +39,7 @@ class SameDepths(Method):
         for name, refresh in self.refreshes.items():
             latents = SpeculativeForcing(replay, refresh).denoise(video, noise, schedule).latents
             self.errors[name].append(chunk_error(latents, dense.latents))
-        fresh = FreshKeys(video, noise, schedule, replay).run()
+        fresh = with_fresh_keys(video, noise, schedule, replay)
         self.errors["all recomputed"].append(chunk_error(fresh.latents, dense.latents))
         return dense
 

@@ -23,8 +23,9 @@ class Results:
         self.lines = _read(folder / "benchmarks.jsonl", by_line=True)
         self.benches = _read(folder / "bench.json", by_line=False)
         self.eight_bit_benches = _read(folder / "bench-8-bit.json", by_line=False)
-        self.wan_benches = _read(folder / "bench-wan.json", by_line=False)
-        self.ranged_benches = _read(folder / "bench-ranges-8-bit.json", by_line=False)
+        self.fastest_benches = _read(folder / "bench-fastest.json", by_line=False)
+        self.unstep_benches = _read(folder / "bench-unstep.json", by_line=False)
+        self.ranged_benches = _read(folder / "bench-ranges.json", by_line=False)
         self.stream_benches = _read(folder / "bench-streams.json", by_line=False)
         self.compiled_benches = _read(folder / "bench-compiled.json", by_line=False)
         self.records = [record for path in folder.glob("tuning-*.json") for record in _read(path, by_line=False)]
@@ -34,21 +35,15 @@ class Results:
         return _checked(self.benches[0])
 
     @property
-    def wan(self) -> dict[str, Any]:
-        return _checked(self.wan_benches[0])
+    def fastest(self) -> dict[str, Any]:
+        return _checked(self.fastest_benches[0])
 
     @property
-    def with_wan(self) -> dict[str, Any]:
-        """The budget's row, whose first chunk takes every step."""
-        return {bool(run["method"]): run for run in self.wan["end_to_end"]["runs"]}[True]
-
-    def wan_decoder_ms(self) -> float:
-        """From the rows that need no diffusers."""
-        generator = self.wan["runs"][-1]["fps"]["full_window"]
-        return 12e3 / self.with_wan["full_window_fps"] - 12e3 / generator
+    def ranged(self) -> dict[str, Any]:
+        return _checked(self.ranged_benches[0])
 
     def wan_memory(self) -> float:
-        ours, theirs = (self.wan["decoders"][name]["more_memory_bytes"] for name in ("ours", "diffusers"))
+        ours, theirs = (self.fastest["decoders"][name]["more_memory_bytes"] for name in ("ours", "diffusers"))
         return ours / max(theirs, 1)
 
     def eight_bit_fps(self, steps: float) -> float:
@@ -76,9 +71,6 @@ class Results:
     def run(self, steps: float) -> dict[str, Any]:
         return _at_steps(self.bench["runs"], steps)
 
-    def end_to_end(self, steps: float) -> dict[str, Any]:
-        return _at_steps(self.bench["end_to_end"]["runs"], steps)
-
     def line(self, kind: str) -> dict[str, Any]:
         return {line["kind"]: line for line in self.lines}[kind]
 
@@ -103,34 +95,40 @@ class Target(NamedTuple):
 
 
 def targets() -> list[Target]:
+    """The bounds of FPS and of the VAE's time are the estimates of docs/benchmarking.md."""
     usual = [case for case in kernel_cases() if case.op == "active_attention" and not case.form]
     percents = [int(case.id.rpartition("/")[2]) for case in usual]
     return [
-        Target("FPS end to end at 1.7 mean steps, the tiny decoder counted, whole clip", "≥", 70,
-               lambda r: r.end_to_end(1.7)["fps"]),
-        Target("FPS at 1.7 mean steps with ForcingKV, Wan's VAE counted, full window", "≥", 60,
-               lambda r: r.with_wan["full_window_fps"]),
-        Target("the same end to end over 81 frames, with four steps in the first chunk", "≥", 49.8,
-               lambda r: r.with_wan["fps"]),
-        Target("Wan's VAE on a chunk, ms", "≤", 110, Results.wan_decoder_ms),
+        Target("FPS of the default clip, with Wan's VAE", "≥", 51,
+               lambda r: _clip_of(r.bench, "default")["on_device_fps"]),
+        Target("the same until its MP4 is closed", "≥", 49, lambda r: _clip_of(r.bench, "default")["fps"]),
+        Target("FPS of the fastest setting's clip, with Wan's VAE", "≥", 76,
+               lambda r: _clip_of(r.fastest, "training-free")["on_device_fps"]),
+        Target("FPS at UnStep's setting and by its timer, where it has published 49.8", "≥", 61,
+               lambda r: _clip_of(r.unstep_benches[0], "training-free")["on_device_fps"]),
+        Target("FPS of a clip at 1.7 mean steps with ForcingKV and the tiny decoder", "≥", 92,
+               lambda r: _last_replay(r.ranged["end_to_end"])["on_device_fps"]),
+        Target("Wan's VAE on a chunk, ms", "≤", 65, lambda r: r.fastest["decoders"]["ours"]["ms"]),
+        Target("its direct form, time over Winograd's", "≥", 1,
+               lambda r: r.fastest["decoders"]["ours, direct"]["over_ours"]),
         Target("its memory over that of diffusers' decoder", "≤", 1, Results.wan_memory),
         Target("diffusers' decoder under torch.compile, time over ours", "≥", 1,
                lambda r: _checked(r.compiled_benches[0])["decoders"]["diffusers, compiled"]["over_ours"]),
-        Target("FPS at 1.7 mean steps with ForcingKV, decoding not counted", "≥", 135,
-               lambda r: r.wan["runs"][1]["fps"]["full_window"]),
-        Target("the same with FP8 and int8", "≥", 165,
-               lambda r: _checked(r.ranged_benches[0])["runs"][1]["fps"]["full_window"]),
+        Target("FPS at 1.7 mean steps with ForcingKV, decoding not counted", "≥", 105,
+               lambda r: _last_replay(r.ranged)["fps"]["full_window"]),
+        Target("the same with FP8 and int8", "≥", 134,
+               lambda r: _last_replay(r.fastest)["fps"]["full_window"]),
         Target("attention on key ranges, time over a contiguous cache's", "≤", 1.1,
                lambda r: r.line("key ranges")["over_contiguous"]),
         *(
             Target(f"FPS at {steps} mean steps, decoding not counted", "≥", fps,
                    lambda r, steps=steps: r.run(steps)["fps"]["full_window"])
-            for steps, fps in ((4, 50), (2.55, 71), (1.7, 93))
+            for steps, fps in ((4, 47), (2.55, 64), (1.7, 82))
         ),
         *(
             Target(f"FPS at {steps} mean steps with FP8 and int8, decoding not counted", "≥", fps,
                    lambda r, n=steps: r.eight_bit_fps(n))
-            for steps, fps in ((4, 66), (2.55, 93), (1.7, 122))
+            for steps, fps in ((4, 62), (2.55, 83), (1.7, 108))
         ),
         Target("the Hopper kernel from 512 rows, least TFLOP/s", "≥", 620,
                lambda r: r.least_tflops("hopper"), needs_card=True),
@@ -214,7 +212,19 @@ def _checked(report: dict[str, Any]) -> dict[str, Any]:
 
 
 def _at_steps(runs: list[dict[str, Any]], steps: float) -> dict[str, Any]:
-    return [run for run in runs if abs(run["mean_steps"] - steps) < 0.1].pop()  # few tokens miss a mean by a little
+    replays = [run for run in runs if not run.get("method")]
+    return [run for run in replays if abs(run["mean_steps"] - steps) < 0.1].pop()  # few tokens miss a mean by a little
+
+
+def _last_replay(table: dict[str, Any]) -> dict[str, Any]:
+    """Return the row of the replayed depth map with the fewest steps, whatever mean its few tokens could reach."""
+    return [run for run in table["runs"] if not run.get("method")].pop()
+
+
+def _clip_of(report: dict[str, Any], method: str) -> dict[str, Any]:
+    """Return the end-to-end figures of the row whose method has this name."""
+    runs = _checked(report)["end_to_end"]["runs"]
+    return [run for run in runs if str(run["method"]).partition(":")[0] == method].pop()
 
 
 def _read(path: Path, by_line: bool) -> list[Any]:

@@ -13,13 +13,13 @@ from measure import DEVICE, ON_CARD, peaks
 
 from specforce import ops
 from specforce.bench import Case, kernel_cases
-from specforce.bench.cases import INT8_TOLERANCE, PLAIN_PYTORCH
-from specforce.bench.report import backend_name
-from specforce.bench.timing import time_call
-from specforce.ops.attention import builtin
-from specforce.ops.attention.builtin import device_problem
+from specforce.jobs.environment import backend_name
+from specforce.ops.attention import cudnn
+from specforce.ops.attention.hopper import device_problem
 from specforce.ops.attention.registry import rank_splits
 from specforce.ops.backends import extension_problem, triton_problem
+from specforce.ops.testing.cases import INT8_TOLERANCE, PLAIN_PYTORCH
+from specforce.ops.testing.timing import time_call
 from specforce.ops.tuning import BUCKET, bucket, tuning_for
 
 OTHERS = {"active_attention": ("int8",), "scaled_linear": ("auto",)}
@@ -84,7 +84,7 @@ def test_kernel(benchmark: Any, report: Callable[..., None], rehearse: bool, cas
         q, k, v = inputs["q"], inputs["k_cache"], inputs["v_cache"]
         tiles = q.shape[2] * bucket(q.shape[1]) // BUCKET
         splits = ops.attention_choice(**inputs).splits or rank_splits(tiles, k.shape[1], tuning_for(DEVICE).sms)[0]
-        call = partial(builtin.attend_copies, builtin.padded_copies(q, splits), k, v, q.shape[3] ** -0.5, q.shape[1])
+        call = partial(cudnn.attend_copies, cudnn.padded_copies(q, splits), k, v, q.shape[3] ** -0.5, q.shape[1])
     elif name in ("auto", *case.backends):
         op = getattr(ops, case.op)
         options = {} if case.op in PLAIN_PYTORCH else {"backend": name}

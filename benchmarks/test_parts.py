@@ -1,4 +1,4 @@
-"""What the learned head, the refresh, key ranges, token-skipping methods and loading cost, at the 1.3B's width."""
+"""What the learned head, the refresh, key ranges, Wan's decoder, caching methods and loading cost, at full width."""
 
 import statistics
 import subprocess
@@ -13,14 +13,15 @@ import torch
 from measure import DEVICE, ON_CARD, dense_run
 
 from specforce import Window, open_video, ops, stream
-from specforce.bench import references, timing
-from specforce.bench.cases import example_ranges, relative_error
+from specforce.bench.end_to_end import EndToEnd
 from specforce.bench.runs import time_runs
 from specforce.bench.workload import clustered_depths, random_refresh
 from specforce.methods import FlowCache, MotionCache
 from specforce.models.families import random_model
 from specforce.models.wan.checkpoint import checkpoint_views
 from specforce.models.wan.network import Wan, WanConfig
+from specforce.ops.testing import references, timing
+from specforce.ops.testing.cases import example_ranges, relative_error
 from specforce.utils.files import write_tensors
 from specforce.verifiers.learned import Head
 
@@ -28,7 +29,7 @@ Report = Callable[..., None]
 FULL_SIZE = (60, 104) if ON_CARD else (30, 52)
 LOAD = """
 import sys, torch, specforce
-from specforce.bench.timing import peak_memory
+from specforce.ops.testing.timing import peak_memory
 specforce.load_model(sys.argv[2])  # a tiny one, so that imports do not count
 before = peak_memory(torch.device("cpu"))
 model = specforce.load_model(sys.argv[1], dtype=torch.bfloat16)
@@ -88,6 +89,20 @@ def test_key_ranges_beside_a_contiguous_cache(benchmark: Any, report: Report, re
     benchmark.pedantic(lambda: turns.append([timing.time_call(call, DEVICE)[0] for call in calls]), rounds=7)
     ranged, contiguous = (statistics.median(column) for column in zip(*turns, strict=True))
     report("key ranges", keys=keys, ranged_ms=1e3 * ranged, over_contiguous=ranged / contiguous)
+
+
+@pytest.mark.skipif(ON_CARD, reason="`specforce bench --decoder wan` measures it on a GPU")
+def test_wans_decoder_beside_diffusers(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
+    """A later chunk at 80x96 pixels and the real widths, in turns."""
+    pytest.importorskip("diffusers")
+    run = dense_run(model, 3, (2, 2) if rehearse else (10, 12))
+    run.latents = [torch.randn(1, 16, 3, *run.size)]
+    decoders = EndToEnd(run.pipe, None, "small" if rehearse else "1.3b")
+    rows, errors = benchmark.pedantic(decoders.beside_others, (run, 1 if rehearse else 5, False), rounds=1)
+    assert max(errors) < 1e-4
+    theirs = rows["diffusers"]["ms"]
+    ratios = {"winograd": rows["ours"]["ms"] / theirs, "direct": rows["ours, direct"]["ms"] / theirs}
+    report("Wan's decoder over diffusers'", pixels=f"{8 * run.size[0]}x{8 * run.size[1]}", **ratios)
 
 
 class OneFrameMoves(FlowCache):

@@ -10,14 +10,14 @@ import torch
 from measure import DEVICE, ON_CARD, dense_run
 
 from specforce import Window, free_workspaces, generate, stream, warm_up
-from specforce.bench import timing
-from specforce.bench.cases import relative_error
 from specforce.bench.flops import chunk_flops
 from specforce.bench.runs import TOLERANCES, Run
 from specforce.bench.workload import ReplayedDepths, clustered_depths
-from specforce.engine.config import FOUR_STEPS
+from specforce.engine.schedule import FOUR_STEPS
 from specforce.models.wan.checkpoint import checkpoint_views
 from specforce.models.wan.network import Wan
+from specforce.ops.testing import timing
+from specforce.ops.testing.cases import relative_error
 from specforce.verifiers import FixedBudget, TrainingFree
 
 Report = Callable[..., None]

@@ -10,12 +10,12 @@ import torch
 from measure import DEVICE, ON_CARD
 
 from specforce import Engine, Window, free_workspaces, stream, warm_up
-from specforce.bench import timing
-from specforce.bench.cases import relative_error
 from specforce.bench.runs import TOLERANCES
 from specforce.bench.workload import ReplayedDepths, clustered_depths
 from specforce.models.families import random_model
 from specforce.models.wan.network import Wan
+from specforce.ops.testing import timing
+from specforce.ops.testing.cases import relative_error
 
 Report = Callable[..., None]
 STREAMS = 4

@@ -7,6 +7,7 @@ All that changes from step to step is in tensors. So for each count of rows, `to
 """
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -89,17 +90,22 @@ class CausalWan:
         return model.proj_out(x).unflatten(2, (4, -1)).transpose(2, 3).flatten(2)
 
     def attend(self, attention: nn.Module, x: Tensor, cache: Tensor, segments: Sequence[Segment]) -> Tensor:
-        """Each segment writes and attends before the next one writes, which may evict keys that it needs."""
-        keys, values = cache
-        norms = {"q_weight": attention.norm_q.weight, "k_weight": attention.norm_k.weight}
-        qkv = torch.stack([attention.to_q(x), attention.to_k(x), attention.to_v(x)]).unflatten(3, self.heads)
-        rows = [segment.x.shape[1] for segment in segments]
-        attended = []
-        for segment, (q, k, v) in zip(segments, qkv.split(rows, 2), strict=True):
-            slots, cos, sin, kv_len = segment.placement
-            q = ops.qk_rope_kv_write(q, k, v, keys, values, slots, cos, sin, **norms)
-            attended.append(ops.active_attention(q, keys, values, kv_len, q_len=segment.count))
-        return attention.to_out[0](torch.cat(attended, 1).flatten(2))
+        """Self-attention of a step's rows, with the clean rows of the chunk before in front if they are waiting."""
+        q, k, v = (layer(x).unflatten(2, self.heads) for layer in (attention.to_q, attention.to_k, attention.to_v))
+        slots = torch.cat([segment.placement.slots for segment in segments], 1)
+        cos = torch.cat([segment.placement.cos for segment in segments], 1)
+        sin = torch.cat([segment.placement.sin for segment in segments], 1)
+        clean, step = segments[0], segments[-1]
+        attended = ops.merged_attention(
+            q, k, v, cache[0], cache[1], slots, cos, sin,
+            clean_rows=x.shape[1] - step.x.shape[1],
+            clean_kv_len=clean.placement.kv_len,
+            kv_len=step.placement.kv_len,
+            q_len=step.count,
+            q_weight=attention.norm_q.weight,
+            k_weight=attention.norm_k.weight,
+        )  # fmt: skip
+        return attention.to_out[0](attended.flatten(2))
 
 
 @torch.no_grad()
@@ -148,7 +154,7 @@ def sample(
             most = int(remaining.count.max())  # the step's one read from the device
             if most == 0:
                 break
-            index = remaining.index[:, : -(-most // bucket) * bucket]
+            index = remaining.index[:, : math.ceil(most / bucket) * bucket]
             following = fresh[min(number + 1, 3)]  # the last step's has no weight
             remaining = step(state, remaining._replace(index=index), levels[number], following, *waiting)
             waiting = []

@@ -1,16 +1,16 @@
 """The names of `specforce` itself."""
 
 from . import context, methods, ops, verifiers, world
-from .custom_sampler import open_video
 from .engine import Schedule, Window, free_workspaces
-from .generation import Result, Stream, generate, stream
 from .integrations.accelerate import accelerate, restore
 from .models import load_model
 from .pipeline import Pipeline
-from .refresh import KVRefresh
-from .rollout import Chunk
-from .serving import Engine
-from .warmup import warm_up
+from .pipeline.streams import Engine
+from .sampling.generate import Result, Stream, generate, stream
+from .sampling.open_video import open_video
+from .sampling.refresh import KVRefresh
+from .sampling.rollout import Chunk
+from .sampling.warmup import warm_up
 
 __all__ = [
     "Chunk", "Engine", "KVRefresh", "Pipeline", "Result", "Schedule", "Stream", "Window", "accelerate", "context",

@@ -16,10 +16,10 @@ from hypothesis import HealthCheck, settings
 from support import DEVICE, TINY, emulator, interpreter_checks, tape
 
 from specforce import Pipeline
-from specforce.engine import attention, layout, workspace
+from specforce.engine import graphs, kernels, layout
 from specforce.models.families import random_model
 from specforce.ops import backends, tuning
-from specforce.ops.attention import builtin, registry
+from specforce.ops.attention import cudnn, hopper, registry
 from specforce.triton_kernels import target
 
 CACHE = tempfile.TemporaryDirectory()
@@ -100,7 +100,7 @@ def on_hopper(monkeypatch, card):
         if DEVICE == "cpu":
             card(sms=sms)
             return emulator.install(monkeypatch)
-        if problem := builtin.device_problem(torch.device(DEVICE)):
+        if problem := hopper.device_problem(torch.device(DEVICE)):
             pytest.skip(problem)
 
     return start
@@ -110,13 +110,13 @@ def on_hopper(monkeypatch, card):
 def taped(monkeypatch):
     """Without a GPU, graphs are tapes of operators, which freeze what a CUDA graph would. Yields those recorded."""
     if DEVICE == "cpu":
-        monkeypatch.setattr(workspace, "Recorder", tape.Recorder)
+        monkeypatch.setattr(graphs, "Recorder", tape.Recorder)
         monkeypatch.setattr(layout, "graph_problem", lambda layout: None)
         # The interpreter is slow. So the definition is planned for as our kernel is, with its lengths on the device.
-        monkeypatch.setattr(attention, "TORCH", on_device := attention.TORCH._replace(host_lengths=False))
-        monkeypatch.setitem(attention.KERNELS, "torch", on_device)
-    recorded, record = [], workspace.Recorder.record
-    monkeypatch.setattr(workspace.Recorder, "record", lambda *args: recorded.append(record(*args)) or recorded[-1])
+        monkeypatch.setattr(kernels, "TORCH", on_device := kernels.TORCH._replace(host_lengths=False))
+        monkeypatch.setitem(registry.KERNELS, "torch", on_device)
+    recorded, record = [], graphs.Recorder.record
+    monkeypatch.setattr(graphs.Recorder, "record", lambda *args: recorded.append(record(*args)) or recorded[-1])
     return recorded
 
 
@@ -126,7 +126,7 @@ def as_a_card(monkeypatch):
 
     Returns the (videos or splits, rows, keys) of each call to cuDNN.
     """
-    calls, launch = [], builtin.launch
+    calls, launch = [], cudnn.launch
 
     def watched(q, k, v, scale, with_lse):
         calls.append((len(q), q.shape[2], k.shape[2]))
@@ -141,8 +141,8 @@ def as_a_card(monkeypatch):
 
     if DEVICE == "cpu":
         monkeypatch.setattr(backends, "has_kernels", lambda device: True)
-        monkeypatch.setattr(builtin, "cudnn_problem", lambda q, k, v: None)
-    monkeypatch.setattr(builtin, "launch", watched)
+        monkeypatch.setattr(cudnn, "cudnn_problem", lambda q, k, v: None)
+    monkeypatch.setattr(cudnn, "launch", watched)
     monkeypatch.setattr(tuning, "describe_card", lambda device: ("a card", 8))
     monkeypatch.delenv("SPECFORCE_ATTENTION_TABLE", raising=False)
     forget()

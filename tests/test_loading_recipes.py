@@ -9,7 +9,8 @@ from support import assert_near
 from specforce import Engine, KVRefresh, Pipeline, generate
 from specforce.context import ShortCleanPass
 from specforce.engine import model_identity
-from specforce.models.shared import precision_of
+from specforce.jobs.runner import JobRunner
+from specforce.models.precision import precision_of
 from specforce.verifiers import FixedBudget, TrainingFree
 
 CHOSEN = {"verifier": FixedBudget(TrainingFree(), (0, 0.25, 0.5)), "refresh": KVRefresh(), "context": ShortCleanPass(0)}
@@ -61,3 +62,15 @@ def test_other_weights_need_saying_so(demo, tmp_path):
     with pytest.raises(ValueError, match="other_weights=True"):
         Pipeline.from_pretrained("demo-pan", recipe=recipe)
     assert Pipeline.from_pretrained("demo-pan", recipe=recipe, other_weights=True).verifier.keep == (0, 0.25, 0.5)
+
+
+def test_its_attention_is_applied_unless_a_keyword_overrides_it(demo, tmp_path):
+    recipe = write_recipe(tmp_path / "recipe.json", demo.model, attention="int8", options={"keep": [0, 0.25, 0.5]})
+    pipe = Pipeline.from_pretrained("demo", device=demo.model.device, dtype=demo.model.dtype, recipe=recipe)
+    options = {"frames": 3, "size": (8, 8)}
+    assert pipe("a red ball", **options).saturation == 0  # only an 8-bit cache has one
+    assert pipe("a red ball", attention="auto", **options).saturation is None
+    with Engine(demo.model, recipe=recipe, size=(8, 8), window=demo.window) as engine:
+        id = engine.add(demo.encode_prompt("a red ball"))
+        assert engine.step()[id].saturation == 0
+    assert JobRunner(pipe).attention == "int8"

@@ -14,7 +14,7 @@ from teacher_forcing import CHUNK, HILLS, PHOTOGRAPHS, Clips, Scenery, drafts, d
 from torch import Tensor, nn
 
 from specforce import load_model
-from specforce.engine.config import FOUR_STEPS
+from specforce.engine.schedule import FOUR_STEPS
 from specforce.models.loading.sources import WEIGHT_FILES
 from specforce.models.wan.checkpoint import checkpoint_views
 from specforce.models.wan.network import Residual, Wan, WanConfig

@@ -18,8 +18,8 @@ import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from specforce import specdec
-from specforce.bench.report import device_name, versions
 from specforce.evaluation.metrics import ratio_estimate
+from specforce.jobs.environment import device_name, versions
 from specforce.utils.files import write_json
 from specforce.utils.progress import tracked
 

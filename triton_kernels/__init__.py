@@ -1,15 +1,21 @@
 """The Triton kernels, each beside its launcher. Launchers check nothing: call them through `specforce.ops`."""
 
+from . import target
+from .attention.cross import cross_attention
+from .attention.jobs import list_blocks, new_block_lists
 from .attention.merge import merge_parts
 from .attention.plain import plain_attention, suits_tma
-from .commit import compact, smooth
+from .attention.plan import HopperTiles, Tiles, pick_tiles
+from .commit import compact
 from .draft import draft_scores, draft_update
 from .fp8 import quantise_rows
+from .int8_scales import fit_int8_scales
 from .int8_write import int8_write
 from .kv_cache import kv_write, qk_rope_kv_write
 from .kv_refresh import kv_refresh
 from .norm import residual_norm, residual_norm_fp8, rms_norm
 from .prope import project_heads, prope_kv_write
+from .smooth import smooth
 from .spec_verify import spec_verify
 from .target import INTERPRETED
-from .vae import clamp_pixels, norm_silu
+from .vae import causal_norm_silu, clamp_pixels, norm_silu

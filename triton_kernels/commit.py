@@ -1,51 +1,11 @@
-"""From scores to the list of tokens that stay active: smoothing, as in `ops.smooth_scores`, and compaction."""
+"""From scores to the list of tokens that stay active: a threshold or a top-k, and compaction."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import dense, loop, my_rows, row_launch
-
-
-@triton.jit
-def mirror(i, n):
-    """Reflect i >= -4 into [0, n) without repeating the edge, as often as it takes."""
-    period = tl.maximum(2 * n - 2, 1)
-    i = tl.abs(i) % period
-    return tl.where(i < n, i, period - i)
-
-
-@triton.jit(do_not_specialize=["F", "H", "W"])
-def smooth_kernel(scores_ptr, out_ptr, F, H, W, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr):
-    plane, places = my_rows(H * W, ROWS)  # a plane is one frame of one video
-    taps = tl.arange(0, BLOCK)[None, :]
-    dy = taps // 9 - 4
-    dx = taps % 9 - 4
-    gaussian = tl.where(taps < WIDTH, tl.exp(-0.5 * (dy * dy + dx * dx).to(tl.float32)), 0.0)
-    place = places.to(tl.int32)
-    pointers = scores_ptr + plane * H * W + (mirror(place // W + dy, H) * W + mirror(place % W + dx, W))
-    mask = (places < H * W) & (taps < WIDTH)
-
-    total = tl.zeros((ROWS, BLOCK), tl.float32)
-    weights = 0.0
-    for ahead in loop(0, F - (plane % F).to(tl.int32)):
-        weight = tl.exp(-0.5 * ahead * ahead + tl.zeros((), tl.float32))
-        total += weight * tl.load(pointers, mask, 0.0).to(tl.float32)
-        weights += weight
-        pointers += H * W
-
-    smoothed = tl.sum(total * gaussian, 1, keep_dims=True) / (weights * tl.sum(gaussian))
-    tl.store(out_ptr + plane * H * W + places, smoothed, places < H * W)
-
-
-def smooth(scores: Tensor) -> Tensor:
-    out = scores.new_empty(scores.shape, dtype=torch.float32)
-    if out.numel():
-        B, F, H, W = scores.shape
-        grid, options = row_launch(B * F, H * W, 81)
-        smooth_kernel[grid](scores.contiguous(), out, F, H, W, **options)
-    return out
+from .common import dense, loop
 
 
 @triton.jit
@@ -80,6 +40,13 @@ def compact_kernel(
     active_ptr, scores_ptr, limit, limits_ptr, kept_ptr, index_ptr, count_ptr, N,
     TOP_K: tl.constexpr, LARGEST: tl.constexpr, BLOCK: tl.constexpr,
 ):
+    """Select one video's tokens of the next step, and list their positions.
+
+    active, scores, kept:  [B, N]. Without scores, the active tokens are kept
+    limit, limits:         the threshold, or with TOP_K the count to keep; a tensor [B] replaces the number
+    index, count:          [B, N], the kept positions and then -1; [B], how many there are
+    LARGEST:               the score that an infinity counts as in a top-k
+    """
     video = tl.program_id(0)
     first = video.to(tl.int64) * N
     if limits_ptr is not None:

@@ -12,6 +12,7 @@ from . import target
 
 IN_INTERPRETER = tl.constexpr(target.INTERPRETED)
 LOG2_E = tl.constexpr(math.log2(math.e))
+PIECE_VALUES = 1024  # 16 bytes for each thread of four warps
 
 
 def _interpreted_range(start: Any, stop: Any, step: Any = 1, **_: Any) -> Iterator[Any]:
@@ -45,15 +46,31 @@ def dense(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
 
 
-def row_launch(B: int, N: int, width: int) -> tuple[tuple[int], dict[str, int]]:
-    """The grid and the options of a kernel that holds whole rows of `width` values and finds them with `my_rows`."""
+def row_launch(B: int, N: int, width: int, tile_scale: float = 1) -> tuple[tuple[int], dict[str, int]]:
+    """The grid and the options of a kernel that holds whole rows of `width` values and finds them with `my_rows`.
+
+    tile_scale:  a power of two, for a kernel that should hold more or fewer rows than usual
+    """
     card = target.current()
     block = power_of_two(width)
-    rows = max(1, card.row_tile // block)
+    rows = max(1, int(card.row_tile * tile_scale) // block)
     if card is target.INTERPRETER:  # it compiles nothing, so its tiles may follow the row count
         rows = min(rows, power_of_two(N))
     warps = min(16, max(4, block // 512))
     return (B * cdiv(N, rows),), {"WIDTH": width, "BLOCK": block, "ROWS": rows, "num_warps": warps}
+
+
+def piece_launch(N: int, width: int) -> dict[str, int]:
+    """Return the options of a kernel that holds ROWS rows of `width` values in a tuple of pieces [ROWS, PIECE].
+
+    A block must be a power of two wide, so a single one would be 45 % idle on 8,960 values, and 25 % on 1,536.
+    """
+    if target.current() is target.INTERPRETER:
+        piece = min(power_of_two(width), 4 * PIECE_VALUES)
+        return {"WIDTH": width, "PIECE": piece, "ROWS": min(power_of_two(N), 128)}
+    piece = PIECE_VALUES if width > 2 * PIECE_VALUES else min(PIECE_VALUES // 2, power_of_two(width))
+    warps = 4 if width <= 12 * PIECE_VALUES else 8
+    return {"WIDTH": width, "PIECE": piece, "ROWS": PIECE_VALUES // piece, "num_warps": warps}
 
 
 @triton.jit
@@ -98,6 +115,21 @@ def narrow(x, dtype: tl.constexpr):
         return tl.where(x == x, rounded, 0x7FC0).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         return x if x.dtype == dtype else x.to(tl.float32).to(dtype)
+
+
+@triton.jit
+def reciprocal(x):
+    """Return 1 / x in float32, in one instruction and to its last bit but one. A division takes about eight."""
+    if IN_INTERPRETER:
+        return 1.0 / x
+    else:
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def sigmoid(x):
+    """Two special-function instructions. `tanh.approx` would take one, but is only as exact as float16."""
+    return reciprocal(1.0 + tl.exp2(x * -LOG2_E))
 
 
 @triton.jit

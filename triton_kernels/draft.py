@@ -16,6 +16,12 @@ def draft_update_kernel(
     M, N,
     EULER: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):
+    """Turn ROWS rows of flow into their tokens' drafts and next inputs, in place.
+
+    flow, index:        [B, M, WIDTH], and [B, M], each row's token or -1
+    x, draft, noise:    [B, N, WIDTH]. Without noise, EULER follows the flow to the next level
+    sigma, next_sigma:  the noise levels; a tensor [B] replaces the number before it
+    """
     video, rows = my_rows(M, ROWS)
     columns = tl.arange(0, BLOCK)[None, :]
     tokens, written = load_slots(index_ptr, index_stride, video, rows, M, N)
@@ -64,6 +70,12 @@ def draft_scores_kernel(
     radius, F, H, W,
     P: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):
+    """Score ROWS tokens by their RMS distance from the nearest reference token within `radius`, over `scale` [B].
+
+    F, H, W:   the token grid
+    P, WIDTH:  the side of a token's patch of latents, and the values in it
+    active:    the tokens to score, if not all
+    """
     video, tokens = my_rows(F * H * W, ROWS)
     frame = tokens // (H * W)
     y = tokens // W % H

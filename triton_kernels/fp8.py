@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import target
-from .common import LOG2_E, at, my_rows, narrow, row_launch, strides
+from .common import at, cdiv, my_rows, narrow, piece_launch, sigmoid, strides
 
 E4M3_MAX = tl.constexpr(448.0)
 MIN_AMAX = tl.constexpr(1e-12)  # of a row, so that one of zeros has a scale too
@@ -32,6 +32,14 @@ def e4m3_bytes(x, NATIVE: tl.constexpr):
 
 
 @triton.jit
+def e4m3_values(codes):
+    """Return the float32 values of e4m3 bytes that are not NaN. Their bits are a float16's, with another bias."""
+    bits = codes.to(tl.uint16)
+    half = ((bits & 0x80) << 8) | ((bits & 0x7F) << 7)
+    return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+
+
+@triton.jit
 def store_quantised(pointers, scale_pointers, x, inside, row_exists, NATIVE: tl.constexpr):
     """Store whole float32 rows as e4m3, each with the scale that takes its largest value to 448."""
     amax = tl.maximum(tl.max(tl.where(inside, tl.abs(x), 0.0), 1, keep_dims=True), MIN_AMAX)
@@ -42,33 +50,45 @@ def store_quantised(pointers, scale_pointers, x, inside, row_exists, NATIVE: tl.
 @triton.jit
 def gelu(x):
     """The tanh form, since (1 + tanh u) / 2 is sigmoid(2u)."""
-    twice_u = 1.5957691216057308 * (x + 0.044715 * x * x * x)
-    return x / (1.0 + tl.exp2(-twice_u * LOG2_E))
+    twice_u = x * (x * x * (1.5957691216057308 * 0.044715) + 1.5957691216057308)
+    return x * sigmoid(twice_u)
 
 
 # fmt: off
 @triton.jit(do_not_specialize=["N"])
 def quantise_rows_kernel(
     x_ptr, x_stride, out_ptr, out_stride, scale_ptr, N,
-    GELU: tl.constexpr, NATIVE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    GELU: tl.constexpr, NATIVE: tl.constexpr, WIDTH: tl.constexpr, PIECE: tl.constexpr, ROWS: tl.constexpr,
 ):
+    """Round ROWS rows to e4m3, each with its own scale. They are held in pieces of PIECE columns."""
     video, rows = my_rows(N, ROWS)
-    columns = tl.arange(0, BLOCK)[None, :]
-    inside = (rows < N) & (columns < WIDTH)
-    x = tl.load(at(x_ptr, x_stride, video, rows, columns), inside, 0.0)
-    if GELU:
-        x = narrow(gelu(x.to(tl.float32)), x.dtype)
-    out = at(out_ptr, out_stride, video, rows, columns)
-    store_quantised(out, scale_ptr + video * N + rows, x.to(tl.float32), inside, rows < N, NATIVE)
-# fmt: on
+    within = tl.arange(0, PIECE)[None, :]
+    pieces = ()
+    peaks = tl.zeros((ROWS, PIECE), tl.float32)
+    for start in tl.static_range(0, WIDTH, PIECE):
+        columns = within + start
+        x = tl.load(at(x_ptr, x_stride, video, rows, columns), (rows < N) & (columns < WIDTH), 0.0)
+        if GELU:
+            x = narrow(gelu(x.to(tl.float32)), x.dtype)
+        pieces += (x.to(tl.float32),)
+        peaks = tl.maximum(peaks, tl.abs(x.to(tl.float32)))
+
+    amax = tl.maximum(tl.max(peaks, 1, keep_dims=True), MIN_AMAX)
+    for i in tl.static_range(len(pieces)):
+        columns = within + i * PIECE
+        codes = e4m3_bytes(pieces[i] * (E4M3_MAX / amax), NATIVE)
+        tl.store(at(out_ptr, out_stride, video, rows, columns), codes, (rows < N) & (columns < WIDTH))
+    tl.store(scale_ptr + video * N + rows, amax / E4M3_MAX, rows < N)
 
 
 def quantise_rows(x: Tensor, with_gelu: bool) -> tuple[Tensor, Tensor]:
+    B, N, width = x.shape
     out = x.new_empty(x.shape, dtype=torch.uint8)
-    scales = x.new_empty((*x.shape[:2], 1), dtype=torch.float32)
+    scales = x.new_empty((B, N, 1), dtype=torch.float32)
     if x.numel():
-        grid, options = row_launch(*x.shape)
-        quantise_rows_kernel[grid](
-            x, strides(x), out, strides(out), scales, x.shape[1], GELU=with_gelu, NATIVE=has_e4m3_cast(), **options
+        options = piece_launch(N, width)
+        quantise_rows_kernel[(B * cdiv(N, options["ROWS"]),)](
+            x, strides(x), out, strides(out), scales, N, GELU=with_gelu, NATIVE=has_e4m3_cast(), **options,
         )
     return out.view(torch.float8_e4m3fn), scales
+# fmt: on

@@ -32,6 +32,14 @@ def kv_write_kernel(
     N, S, caches, copies, copy_stride, PER_HEAD: tl.constexpr, KV_WIDTH: tl.constexpr,
     D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):
+    """Store ROWS rows of k and v in the cache. With q, first norm and rotate q and k, and write q to `out`.
+
+    slots:                [B, N]; a row whose slot is outside [0, S) writes nothing
+    cache_index, caches:  each video's entry of the cache, and how many entries it has
+    copies, copy_stride:  how often q is written, once for each of cuDNN's splits, and how far apart
+    PER_HEAD:             each head is normed alone, by a program of its own
+    WIDTH, KV_WIDTH:      the values that are normed together, and those in a row of k
+    """
     video, rows = my_rows(N, ROWS)
     lanes = tl.arange(0, BLOCK)[None, :]
     columns = lanes + tl.program_id(1) * D if PER_HEAD else lanes  # a program holds what is normed together

@@ -31,6 +31,13 @@ def kv_refresh_kernel(
     D: tl.constexpr, WIDTH: tl.constexpr, FEATURES: tl.constexpr, RANK: tl.constexpr,
     BM: tl.constexpr, BK: tl.constexpr, BR: tl.constexpr,
 ):
+    """Refresh BM committed tokens' keys and values in one layer, by a low-rank map. See `ops.kv_refresh`.
+
+    index, is_new:  [M], the committed tokens; [N], whether a token was committed at the last step
+    saved:          each token's key and value as they were when it was committed
+    down, up:       the map, of rank RANK, whose inputs are those and the token's FEATURES features
+    BK, BR:         the columns of a tile, and RANK padded to a power of two
+    """
     layer = tl.program_id(1).to(tl.int64)
     rows = tl.program_id(0) * BM + tl.arange(0, BM)[:, None]
     tokens = tl.load(index_ptr + rows, rows < M, -1).to(tl.int64)

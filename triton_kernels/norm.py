@@ -27,6 +27,11 @@ def residual_norm_kernel(
     N, T,
     DTYPE: tl.constexpr, NATIVE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):
+    """Write `total = x + gate * update` and its modulated layer norm, for ROWS rows.
+
+    gate, weight, bias:  tables [T, WIDTH], in which `segments` [B, N] picks each row's entry
+    scale:               if it is given, `normed` is in FP8, and this gets each row's scale
+    """
     video, rows = my_rows(N, ROWS)
     columns = tl.arange(0, BLOCK)[None, :]
     inside = (rows < N) & (columns < WIDTH)
@@ -85,6 +90,7 @@ def rms_norm_kernel(
     x_ptr, x_stride, out_ptr, out_stride, weight_ptr, eps, N,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):
+    """RMS-norm ROWS rows of x [B, N, WIDTH]."""
     video, rows = my_rows(N, ROWS)
     columns = tl.arange(0, BLOCK)[None, :]
     inside = (rows < N) & (columns < WIDTH)

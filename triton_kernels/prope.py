@@ -43,6 +43,7 @@ def project_heads_kernel(
     x_ptr, x_stride, matrix_ptr, matrix_stride, N,
     H: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):
+    """Multiply each four values of ROWS heads of x [B, N, H, WIDTH] by their token's 4x4 matrix, in place."""
     video, places = my_rows(N * H, ROWS)
     rows = places // H
     columns = tl.arange(0, BLOCK)[None, :]
@@ -71,6 +72,11 @@ def prope_kv_write_kernel(
     N, S,
     H: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):
+    """Norm ROWS heads, and write two forms of each: one rotated by RoPE, and one projected by the token's camera.
+
+    out, k_cache, v_cache:  have 2H heads of WIDTH, for the two forms
+    transposed, inverse:    [B, N, 4, 4], which project the queries, and the keys and values
+    """
     video, places = my_rows(N * H, ROWS)  # a row of the tile is one head
     rows = places // H
     heads = places % H

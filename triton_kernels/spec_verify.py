@@ -53,6 +53,11 @@ def scan_logits_kernel(
 def first_failure_kernel(
     values_ptr, counts_ptr, kept_ptr, next_ptr, K, V, beta, tau, splits, ROWS: tl.constexpr, SPLITS: tl.constexpr,
 ):
+    """Find how many of a sentence's K drafted tokens are accepted, and the token that follows them.
+
+    values, counts:  each position's partial results, from `splits` parts of the vocabulary of V tokens
+    beta, tau:       a token passes if its rank is below beta, and its logit within tau of the best
+    """
     video = tl.program_id(0).to(tl.int64)
     rows = tl.arange(0, ROWS)
     parts = tl.arange(0, SPLITS)[None, :]

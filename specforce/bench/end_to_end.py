@@ -14,37 +14,48 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
+from ..models.families import PRESETS
 from ..models.family import Decoder
 from ..models.wan.decoder import WanDecoder
-from ..models.wan.tiny_decoder import LATENT_CHANNELS, TinyDecoder, random_decoder, tiny_dtype
+from ..models.wan.tiny_decoder import LATENT_CHANNELS, TinyDecoder, random_decoder
 from ..models.wan.vae import WanVae
+from ..models.wan.vae_weights import CONFIG, decoder_dtype, random_weights
+from ..ops.testing import timing
+from ..ops.testing.cases import relative_error
 from ..pipeline import Pipeline
 from ..pipeline.decoding import decoded
+from ..pipeline.policies import DEFAULT_POLICY
 from ..pipeline.writing import video_writer
 from ..utils.checks import VIDEO, need
 from ..utils.codec_output import to_frames
-from . import timing
-from .cases import relative_error
 from .runs import Run
 
 CPU = torch.device("cpu")
 NAMES = {"wan": "Wan VAE, random weights", "tiny": "tiny, random weights", "own": "the model's own", "none": None}
+DEFAULT = DEFAULT_POLICY.name  # of the row that runs what `generate` does
+SMALL_VAE = {"base_dim": 16}  # for the small shapes, which are as much narrower than the 1.3B model
 
 
 class EndToEnd:
-    """For wan, tiny, own, none or a TAEHV file. Networks load late, so that the generator's peak memory is its own."""
+    """Networks load late, so that the generator's peak memory is its own.
 
-    def __init__(self, pipe: Pipeline, asked: str | None) -> None:
+    asked:  wan, tiny, own, none or a TAEHV file. By default, the decoder that `generate` would use
+    shape:  the name of the generator's shape, if its weights are random
+    """
+
+    def __init__(self, pipe: Pipeline, asked: str | None, shape: str = "") -> None:
         self.pipe = pipe
-        self.is_asked = asked is not None  # else only the fewest steps and the chosen methods are decoded
+        self.is_asked = asked is not None  # else only the default, the fewest steps and the methods are decoded
         is_projected = pipe.model.device.type == "meta"
         self.device: torch.device = CPU if is_projected else pipe.model.device
         self.dtype: torch.dtype = torch.float32 if is_projected else pipe.model.dtype
         channels = pipe.model.config.out_dim
-        is_too_slow = pipe.family.has_camera and pipe.model.device == CPU  # its picture's encoding takes minutes
-        usual = "own" if pipe.preset.folder else "tiny" if channels == LATENT_CHANNELS and not is_too_slow else "none"
-        self.choice = str(asked or usual).lower()
+        self.choice = str(asked or _usual_decoder(pipe)).lower()
         self.name = NAMES.get(self.choice, Path(asked or "").name)
+        self.sizes: dict[str, Any] = {}
+        if self.choice == "wan" and not asked and shape.startswith("small"):
+            self.sizes = SMALL_VAE
+            self.name = "Wan VAE at a sixth of its width, random weights"
         if self.choice not in ("own", "none") and channels != LATENT_CHANNELS:
             raise ValueError(f"a decoder takes latents of {LATENT_CHANNELS} channels; this model's have {channels}")
         if self.choice == "own" and is_projected and not pipe.preset.folder:
@@ -54,27 +65,35 @@ class EndToEnd:
         if asked and self.choice not in NAMES:
             if not Path(asked).expanduser().is_file():
                 raise ValueError(f"a decoder must be none, own, wan, tiny or a TAEHV file; got {asked}")
-            self.codec = TinyDecoder.load(asked, self.device, tiny_dtype(self.device, self.dtype))
+            self.codec = TinyDecoder.load(asked, self.device, decoder_dtype(self.device, self.dtype))
 
     @cached_property
     def codec(self) -> Decoder:
         if self.choice == "tiny":
-            return random_decoder(self.device, tiny_dtype(self.device, self.dtype))
-        return WanDecoder.random(self.pipe.model.device, self.dtype) if self.choice == "wan" else self.pipe.codec
+            return random_decoder(self.device, decoder_dtype(self.device, self.dtype))
+        return self._wan_decoder() if self.choice == "wan" else self.pipe.codec
+
+    def _wan_decoder(self, winograd: bool | None = None) -> WanDecoder:
+        dtype = decoder_dtype(self.device, self.dtype)
+        return WanDecoder.random(self.pipe.model.device, dtype, winograd=winograd, **self.sizes)
 
     @cached_property
     def _vae(self) -> WanVae:
-        """diffusers' default configuration is Wan 2.1's."""
+        """diffusers' VAE in the generator's dtype, with the decoder's weights of `WanDecoder.random`."""
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
-            return WanVae(need("diffusers", VIDEO).AutoencoderKLWan().eval(), self.device, self.dtype)
+            vae = need("diffusers", VIDEO).AutoencoderKLWan(**self.sizes).eval()
+        vae.load_state_dict(random_weights(CONFIG | self.sizes), strict=False)
+        return WanVae(vae, self.device, self.dtype)
 
-    def beside_diffusers(self, run: Run, repeats: int, compiles: bool) -> tuple[dict[str, Any], list[float]]:
-        """A later chunk's time in each decoder with the same weights, in turns; and the others' distance from ours."""
-        codecs: dict[str, Any] = {"ours": WanDecoder.from_diffusers(self._vae.vae), "diffusers": self._vae}
-        if compiles:
-            codecs["diffusers, compiled"] = copy.deepcopy(self._vae)
-            codecs["diffusers, compiled"].vae.decoder.compile()
+    def beside_others(self, run: Run, repeats: int, compiles: bool) -> tuple[dict[str, Any], list[float]]:
+        """Time a later chunk in each form of Wan's decoder, in turns. Also return the others' distance from ours."""
+        codecs: dict[str, Any] = {"ours": self._wan_decoder(), "ours, direct": self._wan_decoder(winograd=False)}
+        if importlib.util.find_spec("diffusers"):
+            codecs["diffusers"] = self._vae
+            if compiles:
+                codecs["diffusers, compiled"] = copy.deepcopy(self._vae)
+                codecs["diffusers, compiled"].vae.decoder.compile()
         latents = run.latents[0].to(self.device)
         calls, pixels, memory = [], [], []
         for codec in codecs.values():
@@ -114,7 +133,7 @@ class EndToEnd:
             frame_seconds.append(count * counter.get_total_flops() / (1e12 * tflops))
         first, later = frame_seconds
         rows = []
-        for run in runs:
+        for run in default_first(runs):
             stages = {"generating": sum(run.seconds), "decoding": first + (run.frames - 1) * later}
             first_frame = run.seconds[0] + first + (run.window.chunk - 1) * later
             rows.append(_figures(run, [sum(stages.values())], [first_frame], stages, run.window.chunk * later))
@@ -158,6 +177,22 @@ class EndToEnd:
         return seconds, decoding, torch.cat([_thumbnail(frames) for frames in pieces], 1)
 
 
+def default_first(runs: Sequence[Run]) -> list[Run]:
+    return sorted(runs, key=lambda run: run.name != DEFAULT)
+
+
+def _usual_decoder(pipe: Pipeline) -> str:
+    """Name the decoder of `generate`. Random weights stand in for Wan's, so that nothing more is downloaded."""
+    device = pipe.model.device
+    if pipe.preset.folder:
+        return "own"
+    if pipe.family.has_camera and device == CPU:  # encoding its picture takes minutes
+        return "none"
+    if pipe.model.config.out_dim == LATENT_CHANNELS:
+        return "wan"
+    return "own" if pipe.name in PRESETS and device.type != "meta" else "none"
+
+
 def _encode_scene(run: Run) -> None:
     """All that a world model's picture costs in a pipeline. The timed rollout runs on a stand-in of the result."""
     if run.conditioning is not None:
@@ -188,10 +223,10 @@ def _figures(
     span = run.spans.get("full_window")
     frames = run.batch * run.pipe.preset.units.video_frames(run.frames)
     return {
-        "method": run.name,
-        "mean_steps": float(run.depths.double().mean()),
+        **run.identity(),
         "fps": frames / statistics.median(seconds),
         "fps_error": timing.standard_error([frames / took for took in seconds]),
+        "on_device_fps": frames / (stages["generating"] + stages["decoding"]),  # with no copy to the host and no MP4
         "full_window_fps": span and run.fps([took + decoding for took in run.seconds], span),
         "first_frame_ms": 1e3 * statistics.median(firsts),
         "stages": {name: {"ms": 1e3 * took, "share": took / sum(stages.values())} for name, took in stages.items()},

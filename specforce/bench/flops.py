@@ -9,10 +9,9 @@ from ..context import mean_frames
 from ..engine import Config, ContextPolicy, Video, Window
 from ..models.families import family_of
 from ..models.family import Terms
-from ..models.shared import precision_of
-from ..refresh import feature_count
+from ..models.precision import precision_of
+from ..sampling.refresh import feature_count
 
-STEPS = 4
 Context = Sequence[ContextPolicy]
 
 
@@ -89,13 +88,22 @@ def chunk_cost(video: Video, steps: float) -> float:
     return (steps * step + history) / chunk._replace(context=()).step().flops
 
 
-def ideal_long_video(config: Config, window: Window, depths: Tensor, context: Context = ()) -> float:
-    """The speed-up that the saved work allows on a full window. A clean pass on a step's keys counts as one step."""
+def later_mean_steps(depths: Tensor, chunk: int) -> float:
+    """Return the mean steps of the chunks after the first, as `--mean-steps` counts them; or those of an only chunk."""
+    later = depths[:, chunk:] if depths.shape[1] > chunk else depths
+    return float(later.double().mean())
+
+
+def ideal_long_video(config: Config, window: Window, depths: Tensor, steps: int, context: Context = ()) -> float:
+    """The speed-up over all `steps` that the saved work allows on a full window.
+
+    A clean pass on a step's keys counts as one step.
+    """
     history = 1.0
     if (terms_of(config).memory_pass or context) and window.size is not None:
         chunk = ChunkWork(config, window, depths[0, 0].numel(), 4 * window.size * window.chunk, context)
         history = chunk.history().flops / chunk.step().flops
-    return (STEPS + history) / (float(depths.double().mean()) + history)
+    return (steps + history) / (later_mean_steps(depths, window.chunk) + history)
 
 
 def chunk_passes(config: Config, window: Window, depths: Tensor, context: Context = ()) -> list[list[PassWork]]:

@@ -11,18 +11,21 @@ import torch
 
 from ..context import parse
 from ..engine import free_workspaces
-from ..pipeline.policies import Policy, context_names
-from ..recipe import named_refresh
-from ..refresh import default_rank
+from ..jobs.environment import device_name, running_on, versions
+from ..methods.recipe import named_refresh
+from ..pipeline.policies import DEFAULT_POLICY, Policy, context_names
+from ..sampling.refresh import default_rank
 from ..utils.memory import usable_device
 from ..utils.progress import tracked
+from ..utils.report import Report
+from ..verifiers import FixedBudget
 from . import tables
-from .end_to_end import EndToEnd
-from .flops import STEPS, terms_of
-from .report import Report, device_name, running_on, versions
-from .runs import CARDS, DEFAULT_CARD, Roofline, Run
+from .end_to_end import DEFAULT, EndToEnd
+from .flops import terms_of
+from .roofline import CARDS, DEFAULT_CARD, Roofline
+from .runs import Run
 from .throughput import Throughput, stream_tasks
-from .workload import RANDOM_MAPS, Workload, check_counts, random_refresh
+from .workload import RANDOM_MAPS, Workload, check_counts, plan_depths, random_refresh
 
 __all__ = ["estimate", "measure"]
 PathLike = str | os.PathLike[str]
@@ -47,7 +50,10 @@ def measure(
     watch: Callable[[Report], object] = lambda report: None,
     **workload: Any,
 ) -> Report:
-    """Time the plain sampler, four steps, each depth map and each method. `watch` gets the report as it grows."""
+    """Time the default of `generate`, the plain sampler, every step, each depth map and each method.
+
+    `watch` gets the report as it grows.
+    """
     check_counts(repeats=repeats, streams=streams)
     work = Workload(**workload)
     old = compare and tables.read_report(compare)
@@ -63,7 +69,11 @@ def measure(
     figures |= running_on(dense.model, backend, work.attention) | {"device_type": device.type, "versions": versions()}
     figures |= {"format": tables.FORMAT, "version": 1, "ranks": ranks, "repeats": repeats}
     figures["graphs"] = dense.request().layout.graphs
-    for policy in map(Policy.parse, methods):
+    policies = [Policy.parse(method) for method in methods]
+    has_other_rows = len(runs) > 1 or bool(policies)
+    if DEFAULT_POLICY not in policies and not (streams and has_other_rows):
+        policies.append(DEFAULT_POLICY)
+    for policy in policies:
         method = policy.method(dense.pipe, work.other_weights)
         runs.append(replace(dense.on(clean_pass=policy.clean_pass), method=method, name=policy.text()))
         method.check(dense.model, runs[-1].request())
@@ -71,7 +81,7 @@ def measure(
         tasks = stream_tasks(figures, runs[1:], streams, repeats)
     else:
         benchmark = Throughput(figures, runs, roofline, ablate, device.type == "cuda" if compile is None else compile)
-        end_to_end = EndToEnd(dense.pipe, decoder if ranks == 1 else "none")
+        end_to_end = EndToEnd(dense.pipe, decoder if ranks == 1 else "none", work.random_shape(device))
         tasks = benchmark.tasks(repeats, end_to_end, Path(profile) if profile and rank == 0 else None)
 
     for done, task in enumerate(tracked(tasks, len(tasks), "bench", "measurement"), 1):
@@ -98,14 +108,17 @@ def estimate(
 
     figures |= {"format": "specforce-estimate", "version": 2, "projection": True}
     figures["counted"]["verifier"] = False
+    fewest = len(runs) - 1
+    if isinstance(pipe.verifier, FixedBudget):  # a threshold's cost depends on the weights
+        runs.append(replace(runs[0], depths=plan_depths(pipe, pipe.verifier, runs[0].depths.shape), name=DEFAULT))
     limits, chunks = zip(*map(roofline.projected, runs), strict=True)
     figures["runs"] = [run.figures(limits[0]) | {"chunk": chunk} for run, chunk in zip(limits, chunks, strict=True)]
-    if (end_to_end := EndToEnd(pipe, decoder)).name:
+    if (end_to_end := EndToEnd(pipe, decoder, work.random_shape(device))).name:
         figures["end_to_end"] = {"decoder": end_to_end.name, "runs": end_to_end.project(limits, roofline.card.tflops)}
     if work.refresh:
         named = None if work.refresh == RANDOM_MAPS else named_refresh(work.refresh, pipe.refresh_maps, True)
         rank = named.rank if named else default_rank(pipe.model.config)
-        figures["refresh"] = limits[-1].refresh_figures(rank, limits[0])
+        figures["refresh"] = limits[fewest].refresh_figures(rank, limits[0])
     if compare:
         figures["comparison"] = {"file": str(compare), **tables.compare(tables.read_report(compare), figures)}
     return Report(figures, tables.as_text)
@@ -114,23 +127,27 @@ def estimate(
 def _runs(
     work: Workload, device: torch.device, dtype: torch.dtype, roofline: Roofline | None, **engine: Any
 ) -> tuple[list[Run], dict[str, Any]]:
-    """Four steps, and then a run for each depth map; and what a report says of them."""
+    """The dense run, and then a run for each depth map; and what a report says of them."""
     pipe = work.pipeline(device, dtype)
     config = pipe.model.config
-    maps = work.depth_maps(pipe)
+    every_step, *maps = work.depth_maps(pipe)
+    if work.refresh and not maps:
+        raise ValueError("--refresh needs a replay with fewer steps than the schedule's, and this clip has none")
     is_random = work.refresh == RANDOM_MAPS
     refresh = None if is_random else named_refresh(work.refresh, pipe.refresh_maps, work.other_weights)
-    refresh = random_refresh(config) if is_random and device.type != "meta" else refresh
+    refresh = random_refresh(config, pipe.schedule) if is_random and device.type != "meta" else refresh
     context = list(map(parse, context_names(work.context)))
     for policy in context:  # an estimate makes no request, which would check it
         policy.check(config, policy.window(pipe.window), 1)
-    dense = Run(pipe, torch.full_like(maps[0], STEPS), engine | {"attention": work.attention, "context": context})
+    dense = Run(pipe, every_step, engine | {"attention": work.attention, "context": context})
     history = "memory_pass" if terms_of(config).memory_pass else "clean_pass"
     left_out = ("decoding", *["image_encoding"] * pipe.family.has_camera, "text_encoder", "warm_up")
     return [dense, *(dense.replaying(depths, refresh) for depths in maps)], {
         "model": pipe.name,
         "config": asdict(config),
         "window": asdict(pipe.window),
+        "timesteps": list(pipe.schedule.timesteps),
+        "first_chunk_timesteps": list(pipe.schedule.for_chunk(0, 0).timesteps),
         "precision": work.precision,
         "attention": work.attention,
         "context": context_names(work.context),

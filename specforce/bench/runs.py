@@ -1,30 +1,30 @@
-"""A clip under one configuration: its times, measured or projected from a card's stated rates, and their figures."""
+"""A clip under one configuration: its times, and the figures that follow from them."""
 
 import itertools
 import statistics
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..engine import Request
-from ..generation import Stream, start_stream
-from ..method import Method
 from ..models.family import PROMPT_ROWS
-from ..models.shared import precision_of
+from ..models.precision import precision_of
+from ..ops.testing import timing
+from ..ops.testing.cases import relative_error
 from ..pipeline import Pipeline
-from ..refresh import KVRefresh
-from ..speculative import SpeculativeForcing
+from ..sampling.generate import Stream, start_stream
+from ..sampling.refresh import KVRefresh
+from ..sampling.sampler import Method
+from ..sampling.speculative import SpeculativeForcing
+from ..sampling.warmup import warm_up_for
+from ..utils.arithmetic import cdiv
 from ..verifiers import FixedDepths
-from ..warmup import warm_up_for
-from . import flops, timing
-from .cases import relative_error
-from .flops import PassWork, chunk_passes
-from .workload import ReplayedDepths
+from . import flops
+from .workload import ReplayedDepths, clip_depths
 
 # Between two routes to the same latents. Rounding in half precision adds up over layers, steps and chunks.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -60,7 +60,10 @@ class Run:
         return replace(self, engine=self.engine | engine)
 
     def replaying(self, depths: Tensor, refresh: KVRefresh | None = None, repeats: bool = False) -> "Run":
-        return replace(self, depths=depths, method=_Replaying(ReplayedDepths(depths, repeats), refresh))
+        """Return a run that commits at these depths. If it `repeats`, they serve every chunk after the first."""
+        full_first_chunk = repeats or torch.equal(depths, clip_depths(self.pipe, depths))
+        verifier = ReplayedDepths(depths, repeats, full_first_chunk)
+        return replace(self, depths=depths, method=_Replaying(verifier, refresh))
 
     @cached_property
     def conditioning(self) -> Any:
@@ -85,7 +88,8 @@ class Run:
         if self.plain is None:
             return ((chunk.latents, chunk.depths) for chunk in self.chunks())
         sampler: Any = self.pipe.family.benchmark.plain_chunks
-        latents = sampler(self.model, self.prompt(), self.frames, self.size, self.window, self.conditioning, self.plain)
+        clip = self.prompt(), self.frames, self.size, self.window, self.conditioning
+        latents = sampler(self.model, *clip, self.plain, self.pipe.schedule)
         return zip(latents, self.depths.split(self.window.chunk, 1), strict=True)
 
     @cached_property
@@ -98,9 +102,14 @@ class Run:
         return reference
 
     def error(self, other: "Run") -> float:
-        """Of a method that the user chose, only until it first decides otherwise on the two routes."""
+        """Return the latents' relative error. A user's method counts only until the two runs first decide otherwise."""
         pairs = zip(*(run.depths.split(self.window.chunk, 1) for run in (self, other)), strict=False)
-        count = max([*(torch.equal(*pair) or not self.name for pair in pairs), False].index(False), 1)
+        count = 0
+        for own, others in pairs:
+            if self.name and not torch.equal(own, others):
+                break
+            count += 1
+        count = max(count, 1)
         return relative_error(torch.cat(self.latents[:count], 2), torch.cat(other.latents[:count], 2).double())
 
     def check(self, name: str, errors: list[float]) -> dict[str, Any]:
@@ -117,7 +126,7 @@ class Run:
     @property
     def spans(self) -> dict[str, slice]:
         """The whole clip and, if it has any, the chunks whose steps and clean pass all see a full window."""
-        first = -(-(self.window.size or self.frames) // self.window.chunk)
+        first = cdiv(self.window.size or self.frames, self.window.chunk)
         is_filled = first < self.frames // self.window.chunk
         return {"whole_clip": slice(None)} | ({"full_window": slice(first, None)} if is_filled else {})
 
@@ -132,11 +141,18 @@ class Run:
         *_, span = self.spans.values()
         return [took for repeat in self.steps for chunk in repeat[span] for took in chunk.get(name, [])]
 
+    def identity(self) -> dict[str, Any]:
+        """Return the entries that name this run in each of a report's tables."""
+        return {
+            "method": self.name,
+            "mean_steps": flops.later_mean_steps(self.depths, self.window.chunk),
+            "clip_mean_steps": float(self.depths.double().mean()),
+        }
+
     def speeds(self) -> dict[str, Any]:
         median, p99 = timing.quantiles_ms(self.repeats)
         return {
-            "method": self.name,
-            "mean_steps": float(self.depths.double().mean()),
+            **self.identity(),
             "repeats": len(self.repeats),
             "fps": self.by_span(lambda span: self.fps(self.seconds, span)),
             "fps_error": self.by_span(lambda span: timing.standard_error([self.fps(x, span) for x in self.repeats])),
@@ -144,7 +160,7 @@ class Run:
         }
 
     def figures(self, dense: "Run", **baselines: "Run") -> dict[str, Any]:
-        """Its speeds, its gains over our four steps, and theirs over each baseline."""
+        """Its speeds, its gains over our dense run, and theirs over each baseline."""
         config = self.model.config
         dense_flops, own_flops = (
             flops.chunk_flops(config, self.window, run.depths, self.context) for run in (dense, self)
@@ -163,15 +179,17 @@ class Run:
 
         *_, span = self.spans.values()
         total = sum(sum(seconds[span]) for seconds in self.repeats)
-        shares = {f"step {n}": sum(self.in_range(f"step {n}")) / total for n in range(1, flops.STEPS + 1)}
+        schedule = self.pipe.schedule
+        shares = {f"step {n}": sum(self.in_range(f"step {n}")) / total for n in range(1, schedule.steps + 1)}
+        long_video = flops.ideal_long_video(config, self.window, self.depths, len(schedule.timesteps), self.context)
         return self.speeds() | {
-            "ideal_long_video": flops.ideal_long_video(config, self.window, self.depths, self.context),
+            "ideal_long_video": long_video,
             "step_shares": shares | {"other": round(max(1 - sum(shares.values()), 0.0), 9)},
             **self.by_span(gains),
         }
 
     def refresh_figures(self, rank: int, dense: "Run") -> dict[str, Any]:
-        """A step's refresh beside a full pass: at most so many FLOPs, and the time beside the second of four steps."""
+        """A step's refresh beside a full pass: at most so many FLOPs, and the time beside a dense second step."""
         config = self.model.config
         last = self.frames - self.window.chunk
         full_pass = flops.ChunkWork(config, self.window, self.depths[0, 0].numel(), last, self.context).step(rows=1)
@@ -203,62 +221,3 @@ def time_runs(runs: list[Run]) -> None:
             run.repeats.append(seconds)
             run.steps.append(steps)
             run.depths = torch.cat(depths, 1)
-
-
-class Card(NamedTuple):
-    """Dense rates. docs/benchmarking.md gives their sources."""
-
-    name: str  # as torch reports it
-    tflops: float  # bfloat16 and float16
-    eight_bit_tflops: float | None  # FP8; None if it has no such tensor cores
-    terabytes_a_second: float
-
-
-CARDS = {
-    "h100": Card("NVIDIA H100 80GB HBM3", 989, 1979, 3.35),
-    "h200": Card("NVIDIA H200", 989, 1979, 4.8),
-    "b200": Card("NVIDIA B200", 2250, 4500, 8.0),
-    "a100": Card("NVIDIA A100-SXM4-80GB", 312, None, 2.039),
-}
-DEFAULT_CARD = "h100"
-
-
-class Roofline(NamedTuple):
-    card: Card
-    is_fp8: bool
-    is_int8: bool
-    ranks: int = 1  # cards, which share the work at no cost
-
-    def projected(self, run: Run) -> tuple[Run, dict[str, float]]:
-        """The run as if it had been timed once; and a chunk's work and times in the last span that it has."""
-        config = run.model.config
-        passes = chunk_passes(config, run.window, run.depths, run.context)
-        chunks = [[self._cost(config, work) for work in chunk] for chunk in passes]
-        limit = replace(run)
-        limit.steps = [[{f"step {n}": [cost["ms"] / 1e3] for n, cost in enumerate(chunk, 1)} for chunk in chunks]]
-        limit.repeats = [[sum(cost["ms"] for cost in chunk) / 1e3 for chunk in chunks]]
-        *_, span = run.spans.values()
-        total: Any = sum((cost for chunk in chunks[span] for cost in chunk), Counter())
-        return limit, {name: figure / len(chunks[span]) for name, figure in total.items()}
-
-    def _cost(self, config: Any, work: PassWork) -> Any:
-        """Each part is bound by its arithmetic or by its memory, and parts do not overlap."""
-        card = self.card
-        dim = config.dim
-        row = 2 * 20 * dim  # three residual norms move 12 widths, RoPE with the cache write 6, and the text norm 2
-        if self.is_fp8:  # three more quantisations; the norms write bytes
-            row += 3 * (getattr(config, "ffn_dim", 4 * dim) + 2 * dim) - 3 * dim
-        if self.is_int8:
-            row -= 2 * dim
-        sizes = work.weights * (2 - self.is_fp8), work.cached * (2 - self.is_int8), work.layer_rows * row  # in bytes
-        weights, cache, rows = (size / (1e9 * card.terabytes_a_second) for size in sizes)
-
-        def arithmetic(flops: int, has_8_bits: bool) -> float:
-            return flops / (1e9 * ((has_8_bits and card.eight_bit_tflops) or card.tflops))
-
-        parts = {
-            "attention_ms": max(arithmetic(work.attention_flops, self.is_int8), cache) / self.ranks,
-            "linear_layers_ms": max(arithmetic(work.linear_flops, self.is_fp8), weights) / self.ranks,
-            "other_ms": (arithmetic(work.other_flops, False) + rows) / self.ranks,
-        }
-        return Counter({"tflop": work.flops / 1e12, "gb": sum(sizes) / 1e9, **parts, "ms": sum(parts.values())})

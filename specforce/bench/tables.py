@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..engine import FOUR_STEPS
+from ..jobs.environment import kernels_text
 from ..utils.description import describe
-from .report import Report, kernels_text, plot, titled_table
+from ..utils.report import Report, plot, titled_table
 
 SPANS = {"whole_clip": "whole clip", "full_window": "full window"}
 BASELINES = {"plain": "plain PyTorch", "compiled": "plain PyTorch, compiled"}
@@ -17,9 +19,17 @@ STANDARD_ERRORS = 3  # of a difference, beyond which it counts
 LEAST_NOISE = 0.01  # repeats within a run do not show what drifts between runs
 SETTINGS = (
     "device", "versions", "dtype", "precision", "backend", "attention", "context", "refresh_maps", "ranks", "graphs",
-    "model", "config", "window", "batch", "latent_frames", "pixels",
+    "model", "config", "window", "batch", "latent_frames", "pixels", "timesteps", "first_chunk_timesteps",
 )  # fmt: skip
-IMPLIED = {"precision": "native", "attention": "auto", "context": (), "refresh_maps": None, "ranks": 1}  # if older
+IMPLIED = {  # in a report of an earlier release
+    "precision": "native",
+    "attention": "auto",
+    "context": (),
+    "refresh_maps": None,
+    "ranks": 1,
+    "timesteps": list(FOUR_STEPS.timesteps),
+    "first_chunk_timesteps": "replayed like the other chunks",
+}
 
 Speeds = dict[str, tuple[float, float | None]]  # by name: FPS, and its standard error over it if that is known
 
@@ -72,7 +82,8 @@ def _tables(report: Entries) -> Iterator[tuple[str, list[tuple[str, Entries]]]]:
         return {"FPS": run["fps"][span], "+-": run["fps_error"][span], "steps": run["mean_steps"]}
 
     def without(entries: Entries, *names: str) -> Entries:
-        return {name: value for name, value in entries.items() if name not in ("name", "method", "mean_steps", *names)}
+        left_out = "name", "method", "mean_steps", "clip_mean_steps", *names
+        return {name: value for name, value in entries.items() if name not in left_out}
 
     if end_to_end := report.get("end_to_end"):
         rows = []
@@ -127,7 +138,11 @@ def save_plot(report: Entries, path: Path) -> None:
         for name, run in others:
             axes.plot(run["mean_steps"], run["fps"]["whole_clip"], "x", label=f"whole clip, {name}")
         axes.set_title(f"{machine}\n{report['model']}, {report['pixels'][0]}x{report['pixels'][1]}")
-        axes.set(xlabel="mean steps", ylabel="video frames a second, decoding not counted", ylim=(0, None))
+        axes.set(
+            xlabel="mean steps after the first chunk",
+            ylabel="video frames a second, decoding not counted",
+            ylim=(0, None),
+        )
         axes.legend(fontsize="small", ncols=2, loc="lower left")
 
 

@@ -1,6 +1,5 @@
 """The benchmarks of clips and of live streams. Every timed rollout is checked against another route to its latents."""
 
-import importlib.util
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,11 +12,13 @@ from typing import Any
 import torch
 
 from ..engine import no_graphs_reason, to_tokens
-from ..rollout import inference, start_video
-from ..serving import Engine
-from . import timing
-from .end_to_end import EndToEnd
-from .runs import BARE, Roofline, Run, time_runs
+from ..ops.testing import timing
+from ..pipeline.streams import Engine
+from ..sampling.rollout import inference, start_video
+from ..utils.arithmetic import cdiv
+from .end_to_end import EndToEnd, default_first
+from .roofline import Roofline
+from .runs import BARE, Run, time_runs
 from .tables import label
 
 SMALL_PASS = 128  # rows
@@ -26,7 +27,7 @@ Task = Callable[[], None]
 
 
 class Throughput:
-    """The runs of one report, four steps first. The last depth map also serves the ablation and the profile."""
+    """The runs of one report, the dense one first. The last depth map also serves the ablation and the profile."""
 
     def __init__(
         self, figures: dict[str, Any], runs: list[Run], roofline: Roofline | None, ablate: bool, compiles: bool
@@ -58,12 +59,12 @@ class Throughput:
         # A CPU's speed drifts, so all its runs take turns. A model keeps few workspaces, so on a GPU each layout's
         # runs stay together, right after its warm-up.
         tasks = [self._cold_start, self._small_pass, *timed(main if self.on_gpu else main + others)]
-        for run in reversed(self.runs if end_to_end.name else []):
+        for run in default_first(self.runs) if end_to_end.name else ():
             if end_to_end.is_asked or run.name or run is self.fewest:
                 tasks.append(partial(self._end_to_end, end_to_end, run))
         for run in others if self.on_gpu else ():
             tasks += timed([run])
-        if end_to_end.choice == "wan" and importlib.util.find_spec("diffusers"):
+        if end_to_end.choice == "wan" and end_to_end.is_asked:
             tasks.append(partial(self._decoders, end_to_end, repeats))
         return [*tasks, partial(self._profile, trace)]  # last, because the profiler's hooks can slow later launches
 
@@ -106,7 +107,7 @@ class Throughput:
         if baselines and not self.exact.repeats:
             time_runs([self.exact])
         for name, baseline in baselines.items():
-            self._check(f"four steps against the {name} sampler", [self.exact.error(baseline)])
+            self._check(f"every step against the {name} sampler", [self.exact.error(baseline)])
             self.figures[name] = baseline.speeds()
         self.figures["runs"] = []
         for run in self.runs:
@@ -130,12 +131,12 @@ class Throughput:
 
     def _end_to_end(self, end_to_end: EndToEnd, run: Run) -> None:
         figures, errors = end_to_end.measure(run)
-        self.figures.setdefault("end_to_end", {"decoder": end_to_end.name, "runs": []})["runs"].insert(0, figures)
+        self.figures.setdefault("end_to_end", {"decoder": end_to_end.name, "runs": []})["runs"].append(figures)
         self._check(f"{label(figures)} end to end against each stage alone", errors)
 
     def _decoders(self, end_to_end: EndToEnd, repeats: int) -> None:
-        self.figures["decoders"], errors = end_to_end.beside_diffusers(self.dense, repeats, self.compiles)
-        self._check("our decoder against diffusers'", errors)
+        self.figures["decoders"], errors = end_to_end.beside_others(self.dense, repeats, self.compiles)
+        self._check("our decoder against the others", errors)
 
     def _profile(self, trace: Path | None) -> None:
         self._warm_up([self.fewest])
@@ -170,7 +171,7 @@ def _ablation(dense: Run, sparse: Run) -> dict[str, Run | str]:
 
 
 def stream_tasks(figures: dict[str, Any], runs: list[Run], count: int, repeats: int) -> list[Callable[[], None]]:
-    """`count` streams for each chosen method, and for the first chunk of each depth map. Each adds to `figures`."""
+    """`count` streams for each chosen method, and for the last chunk of each depth map. Each adds to `figures`."""
     window = runs[0].window
     if window.size is None:
         raise ValueError(f"live streams need a window with a size; got {window}")
@@ -178,18 +179,18 @@ def stream_tasks(figures: dict[str, Any], runs: list[Run], count: int, repeats: 
     figures |= {"format": "specforce-bench-streams", "batch": count, "real_time_fps": real_time}
     figures |= {"engines": [], "checks": []}
     timed = repeats * runs[0].frames // window.chunk
-    steps = count - 1 + -(-window.size // window.chunk) + timed
+    steps = count - 1 + cdiv(window.size, window.chunk) + timed
 
     def measure(run: Run) -> None:
         """The streams join one step apart, so that no two are at one position, and are timed once all windows are full.
 
         The first also runs alone, a chunk after each step, for the check and a ratio.
         """
-        first_chunk = run.depths[:1, : window.chunk]
-        run = run if run.name else run.replaying(first_chunk, getattr(run.method, "refresh", None), repeats=True)
-        shared, alone = (replace(run, depths=first_chunk.repeat(1, steps, 1, 1)) for _ in range(2))
+        one_chunk = run.depths[:1, -window.chunk :]
+        run = run if run.name else run.replaying(one_chunk, getattr(run.method, "refresh", None), repeats=True)
+        shared, alone = (replace(run, depths=one_chunk.repeat(1, steps, 1, 1)) for _ in range(2))
         options = {name: value for name, value in run.engine.items() if name != "group"}
-        options |= {"method": run.method, "size": run.size, "window": window}
+        options |= {"method": run.method, "size": run.size, "window": window, "schedule": run.pipe.schedule}
         latencies: dict[int, list[float]] = defaultdict(list)
         alone_seconds, pairs = [], []
         alone.warm_up()

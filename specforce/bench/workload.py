@@ -11,23 +11,24 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..engine import FOUR_STEPS, Window, save_auxiliary
+from ..engine import FOUR_STEPS, Schedule, Window, save_auxiliary
 from ..models import load_model
 from ..models.families import PRESETS, family_of, outline, random_model, shapes
 from ..models.loading.checkpoint import checkpoint_config
-from ..models.shared import with_precision
+from ..models.precision import with_precision
 from ..ops.checks import check_int, check_shape
 from ..pipeline import Pipeline
 from ..pipeline.weights import checkpoint_window
-from ..refresh import FORMAT, KVRefresh, RefreshMaps, default_rank
+from ..sampling.refresh import FORMAT, KVRefresh, RefreshMaps, default_rank
+from ..utils.arithmetic import round_up
 from ..utils.files import read_tensor
 from ..utils.memory import check_fits
-from ..verifiers import FixedDepths, TrainingFree
+from ..verifiers import FixedBudget, FixedDepths, TrainingFree
 from ..verifiers.base import Draft
 from ..verifiers.fixed import geometric_shares
-from .flops import STEPS
 
 RANDOM_MAPS = "random"
+USUAL_MEAN_STEPS = (2.55, 1.7)
 MOST = 1024  # layers, videos, streams or repeats
 
 
@@ -42,13 +43,20 @@ class Workload:
     size: tuple[int, int] | None = None
     frames: int | str | None = None
     batch: int | None = None
-    mean_steps: Sequence[float] = (2.55, 1.7)
+    schedule: Schedule | None = None
+    mean_steps: Sequence[float] | None = None
     depths: str | os.PathLike[str] | None = None
     refresh: str | None = None
     other_weights: bool = False
     precision: str = "native"
     attention: str = "auto"
     context: Sequence[str] = ()
+
+    def random_shape(self, device: torch.device) -> str:
+        """Return the name of the shape that gets random weights, or "" for a `model`."""
+        if self.model:
+            return ""
+        return self.shape or ("small" if device.type == "cpu" else "1.3b")
 
     def pipeline(self, device: torch.device, dtype: torch.dtype) -> Pipeline:
         """On the meta device its model has no weights, and nothing is downloaded."""
@@ -58,7 +66,7 @@ class Workload:
         name = str(self.model).lower()
         preset: Any = PRESETS.get(name)
         if not self.model:
-            shape = self.shape or ("small" if device.type == "cpu" else "1.3b")
+            shape = self.random_shape(device)
             name = f"random weights, shape {shape}"
             config = replace(shapes()[shape], num_layers=self.layers or shapes()[shape].num_layers)
             model = outline(config, dtype) if device.type == "meta" else random_model(config, 0, device, dtype)
@@ -75,13 +83,14 @@ class Workload:
             pipe.name = Path(self.model).name
             pipe.window = self.window or checkpoint_window(pipe.family, self.model, pipe.window)
         pipe.window = self.window or pipe.window
-        pipe.schedule = FOUR_STEPS
+        pipe.schedule = self.schedule or pipe.schedule
         return pipe
 
     def depth_maps(self, pipe: Pipeline) -> list[Tensor]:
-        """Each [B, F, H/2, W/2], with the most steps first."""
+        """Return the depths [B, F, H/2, W/2] of the dense sampler, and then those to replay, the most steps first."""
         preset = pipe.preset
         chunk = pipe.window.chunk
+        steps = len(pipe.schedule.timesteps)
         sizes = {"B": self.batch} if self.batch else {}
         if self.frames:
             sizes["F"] = preset.units.latent_frames(str(self.frames), chunk)
@@ -90,17 +99,45 @@ class Workload:
         if self.depths:
             depths = read_tensor(Path(self.depths), "depths")
             check_shape(sizes, "B F H/2 W/2", **{f"the depths in {self.depths}": depths})
-            FixedDepths(depths).check(sizes["B"], sizes["F"], (sizes["H/2"], sizes["W/2"]), STEPS)
+            FixedDepths(depths).check(sizes["B"], sizes["F"], (sizes["H/2"], sizes["W/2"]), pipe.schedule.steps)
             if sizes["F"] % chunk:
                 raise ValueError(f"{self.depths} must hold whole chunks of {chunk} frames; got {sizes['F']}")
-            return [depths.long()]
+            return [clip_depths(pipe, torch.full_like(depths.long(), steps)), depths.long()]
         rows, columns = (10, 16) if pipe.model.device.type == "cpu" else (30, 52)
-        usual = {"B": 1, "F": -(-pipe.family.benchmark.frames // chunk) * chunk, "H/2": rows, "W/2": columns}
+        usual = {"B": 1, "F": round_up(pipe.family.benchmark.frames, chunk), "H/2": rows, "W/2": columns}
         shape = torch.Size((usual | sizes).values())
+        means = self._means(steps, has_later_chunks=shape[1] > chunk)
         token_bytes = 8 if pipe.model.device.type == "meta" else 256  # a run keeps its latents, for the checks
-        size = token_bytes * (2 * len(self.mean_steps) + 8) * shape.numel()
+        size = token_bytes * (2 * len(means) + 10) * shape.numel()
         check_fits(size, torch.device("cpu"), "keeping each run's results", "lower --size, --frames or --batch")
-        return [clustered_depths(mean, shape, chunk) for mean in sorted(set(self.mean_steps), reverse=True)]
+        later = [torch.full(shape, steps), *(clustered_depths(mean, shape, chunk, steps) for mean in means)]
+        return [clip_depths(pipe, depths) for depths in later]
+
+    def _means(self, steps: int, has_later_chunks: bool) -> list[float]:
+        if self.mean_steps is None:
+            return [mean for mean in USUAL_MEAN_STEPS if mean < steps and has_later_chunks]
+        if not has_later_chunks:
+            raise ValueError("--mean-steps is for the chunks after the first, and --frames gives only one chunk")
+        return sorted(set(self.mean_steps), reverse=True)
+
+
+def clip_depths(pipe: Pipeline, depths: Tensor) -> Tensor:
+    """Return a copy of the depths in which the first chunk takes all of its steps, as it does in `generate`."""
+    depths = depths.clone()
+    depths[:, : pipe.window.chunk] = len(pipe.schedule.for_chunk(0, 0).timesteps)
+    return depths
+
+
+def plan_depths(pipe: Pipeline, plan: FixedBudget, shape: Sequence[int]) -> Tensor:
+    """Return depths [B, F, H/2, W/2] whose passes have as many rows as those of a step plan."""
+    B, F, H, W = shape
+    steps = len(pipe.schedule.timesteps)
+    tokens = pipe.window.chunk * H * W
+    depths = torch.ones(tokens, dtype=torch.int64)
+    plan_for_steps = plan.for_steps(steps)
+    for step in range(1, steps):
+        depths[: plan_for_steps.remaining(step, tokens)] += 1
+    return clip_depths(pipe, depths.view(1, -1, H, W).repeat(B, F // pipe.window.chunk, 1, 1))
 
 
 def check_counts(**counts: int | None) -> None:
@@ -109,25 +146,26 @@ def check_counts(**counts: int | None) -> None:
             raise ValueError(f"--{name} must be at most {MOST}; got {count}")
 
 
-def clustered_depths(mean: float, shape: Sequence[int], chunk: int) -> Tensor:
+def clustered_depths(mean: float, shape: Sequence[int], chunk: int, steps: int = 4) -> Tensor:
     """Seeded depths [B, F, H/2, W/2] in smooth blobs, with the given mean in every chunk.
 
-    The same share p of the active tokens survives each step, so that `mean = 1 + p + p^2 + p^3`. Above a mean of 1,
-    some tokens of every chunk reach step 4: no pass is spared as a whole.
+    The same share p of the active tokens survives each step, so that `mean = 1 + p + p^2 + ...`. Above a mean of 1,
+    some tokens of every chunk reach the last step: no pass is spared as a whole.
     """
     B, F, H, W = shape
-    shares = geometric_shares(mean, STEPS)
+    shares = geometric_shares(mean, steps)
     field = torch.randn(B * F // chunk, chunk, H, W, generator=torch.Generator().manual_seed(0))
     ranks = ops.smooth_scores(ops.smooth_scores(field)).flatten(1).argsort().argsort()
     survivors = [max(round(share * chunk * H * W), int(mean > 1)) for share in shares]
-    return 1 + torch.stack([ranks < count for count in survivors]).sum(0).view(B, F, H, W)
+    return sum((ranks < count for count in survivors), torch.ones_like(ranks)).view(B, F, H, W)
 
 
 class ReplayedDepths(FixedDepths):
     """Commits at given depths, after doing all of the training-free verifier's work, so that its cost is timed."""
 
-    def __init__(self, depths: Tensor, repeats: bool = False) -> None:
+    def __init__(self, depths: Tensor, repeats: bool = False, full_first_chunk: bool = False) -> None:
         super().__init__(depths)
+        self.full_first_chunk = full_first_chunk
         self.reads_frame = not repeats
 
     def check(self, batch: int, frames: int | None, grid: tuple[int, int], steps: int) -> None:
@@ -143,17 +181,18 @@ class ReplayedDepths(FixedDepths):
         return super().commit(scores, draft)
 
 
-def random_refresh(config: Any) -> KVRefresh:
+def random_refresh(config: Any, schedule: Schedule = FOUR_STEPS) -> KVRefresh:
     """With seeded maps of the default rank, which change a key or value by about a tenth."""
     if config.num_layers < 2:
         raise ValueError("refresh maps are for the layers after the first, and this model has one")
     rank = default_rank(config)
-    maps = RefreshMaps(STEPS, config.num_layers, config.dim, config.out_dim, rank).requires_grad_(False)
+    maps = RefreshMaps(len(schedule.timesteps), config.num_layers, config.dim, config.out_dim, rank)
+    maps.requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
     maps.down.normal_(std=maps.down.shape[2] ** -0.5, generator=generator)
     maps.up.normal_(std=0.1 * rank**-0.5, generator=generator)
     sizes = {"num_layers": config.num_layers, "channels": config.out_dim, "rank": rank}
-    timesteps = " ".join(map(repr, FOUR_STEPS.timesteps))
+    timesteps = " ".join(map(repr, schedule.timesteps))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "random.safetensors"
         save_auxiliary(path, FORMAT, maps, {"width": config.dim, **sizes, "timesteps": timesteps})

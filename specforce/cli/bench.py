@@ -2,15 +2,15 @@
 
 import argparse
 
-from ..bench.report import Report
 from ..bench.rollouts import estimate, measure
-from ..bench.runs import CARDS, DEFAULT_CARD
+from ..bench.roofline import CARDS, DEFAULT_CARD
 from ..bench.tables import save_plot
-from ..bench.workload import RANDOM_MAPS, Workload
-from ..jobs.journal import Ranks
+from ..bench.workload import RANDOM_MAPS, USUAL_MEAN_STEPS, Workload
+from ..jobs.ranks import Ranks
+from ..methods.recipe import FIRST_LAYER
 from ..models.families import shapes
-from ..recipe import FIRST_LAYER
 from ..utils.checks import need
+from ..utils.report import Report
 from . import options
 from .options import ending, flags, path
 
@@ -26,8 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = flags(parser.add_mutually_exclusive_group())
     add("--model MODEL", str, "a checkpoint or a preset's name, in place of random weights")
     add("--shape", shapes(), "random weights (default: 1.3b on a GPU, else small)")
+    usual = ",".join(map(str, USUAL_MEAN_STEPS))
     add = flags(parser.add_mutually_exclusive_group(), Workload)
-    add("--mean-steps LIST", options.numbers, "of the clustered depth maps to replay")
+    add("--mean-steps LIST", options.numbers, f"of the depth maps to replay, after the first chunk (default: {usual})")
     add("--depths FILE", path, "replay depths saved by `specforce generate`; they set size, frames and batch")
     add = flags(parser, measure)
     options.add_method(parser, "a row; repeat it for more", dest="methods", action="append")
@@ -35,9 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--size HxW", options.pixels, "pixels (default: 480x832 on a GPU, else 160x256)")
     add("--frames LENGTH", str, "video frames or seconds (default: 81; 93 or 125 for a world model)")
     add("--batch N", int, "videos (default: 1)")
+    options.add_schedule(add)
     about = f"time a KV refresh: fitted maps, {RANDOM_MAPS} ones, or {FIRST_LAYER} (without a value)"
     add("--refresh FILE", str, about, nargs="?", const=FIRST_LAYER)
-    add("--decoder NAME", str, "wan or tiny with random weights, a TAEHV file, own or none (default: tiny, on one row)")
+    add("--decoder NAME", str, "wan or tiny with random weights, a TAEHV file, own or none (default: that of generate)")
     add("--repeats N", int, "clips a figure")
     add("--streams N", int, "time this many live streams in one engine, in place of clips")
     add("--no-ablation", bool, "leave the ablation out", dest="ablate", const=False)
@@ -57,6 +59,7 @@ def run(args: argparse.Namespace) -> int:
         for flag in others.split() if getattr(args, mode) is not None else ():
             if getattr(args, NAMES.get(flag, flag[2:])) not in (None, "auto"):
                 raise ValueError(f"--{mode} takes no {flag}")
+    args.schedule = options.schedule(args)
     if policy := options.read_recipe(args):
         args.methods = [policy, *(args.methods or ())]
     if args.estimate and args.dtype == "float32":

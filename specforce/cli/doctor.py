@@ -8,14 +8,15 @@ import torch
 from tqdm import tqdm
 
 from ..bench import Case, kernel_cases
-from ..bench.report import backend_name, device_name, table, versions
-from ..models.wan.text import vae_source
+from ..jobs.environment import backend_name, device_name, versions
+from ..models.wan.parts import vae_source
 from ..models.wan.vae_weights import read_config, uncovered
 from ..ops import attention_choice, tuning
-from ..ops.attention import builtin
+from ..ops.attention import cudnn, hopper
 from ..ops.backends import extension_problem, pick_backend, triton_problem
 from ..ops.linear import tensor_core_problem
 from ..tuner.choices import findings
+from ..utils.report import table
 from . import options
 
 EXAMPLE = "TRITON_INTERPRET=1 specforce doctor    # checks the Triton kernels without a GPU"
@@ -30,8 +31,8 @@ def run(args: argparse.Namespace) -> int:
     device = options.device(args)
     problems = {"torch": None, "triton": triton_problem(device), "cuda": extension_problem(device)}
     rows = torch.zeros((1, 128, 2, 64), dtype=torch.bfloat16, device=device)
-    problems["cudnn"] = builtin.cudnn_problem(rows, rows, rows)
-    problems["hopper"] = builtin.device_problem(device)  # and int8. Only `tune` launches it, where a hang does no harm
+    problems["cudnn"] = cudnn.cudnn_problem(rows, rows, rows)
+    problems["hopper"] = hopper.device_problem(device)  # and int8. Only `tune` launches it, where a hang does no harm
     problems["fp8 tensor cores"] = tensor_core_problem(rows.view(128, 128), rows.dtype)
     if args.base and not args.base.exists():
         raise FileNotFoundError(f"--base {args.base} does not exist")

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from ..jobs.generating import FORMATS, VIDEO_FILES, check_destination, write_videos
+from ..methods.recipe import BEST_REFRESH, FIRST_LAYER
 from ..models.families import PRESETS
 from ..pipeline.policies import DEFAULT_POLICY, NO_REFRESH, TRAINING_FREE, Policy
-from ..recipe import BEST_REFRESH, FIRST_LAYER
 from ..utils.files import read_tensor
 from . import options
 from .options import flags, path

@@ -17,23 +17,23 @@ from typing import Any
 
 import torch
 
-from ..bench.report import Report
 from ..context import parse
 from ..engine import Schedule, Window
 from ..jobs import read_prompts
-from ..jobs.journal import TIMEOUT, joined
+from ..jobs.ranks import TIMEOUT, joined
 from ..jobs.runner import JobRunner
 from ..methods.catalogue import CATALOGUE
+from ..methods.recipe import Recipe, named_files
 from ..models import load_model
 from ..models.families import PRESETS
-from ..models.shared import PRECISIONS
+from ..models.precision import PRECISIONS
 from ..ops.attention.registry import KERNELS
 from ..ops.backends import BACKENDS
 from ..pipeline import Pipeline
 from ..pipeline.policies import Policy, context_names
-from ..recipe import Recipe, named_files
 from ..utils.files import check_output, check_spared
 from ..utils.memory import usable_device
+from ..utils.report import Report
 
 MAX_COUNT = 1_000_000
 NO_INPUTS = ("output", "plot", "profile", "prompt", "command")  # flags
@@ -213,9 +213,7 @@ def add_arguments(parser: argparse.ArgumentParser, function: Callable[..., Repor
     add("--base FOLDER", path, "the encoders and the VAE: a local copy of Wan's or HunyuanVideo 1.5's repository")
     add("--entry NAME", str, "which generator, in a file that has several")
     add("--num-heads N", count, "for a checkpoint without a config, if heads are not 128 wide")
-    add("--timesteps T,...", _levels, "the checkpoint's denoising_step_list, such as 1000,500 (default: the model's)")
-    add("--first-timesteps T,...", _levels, "another list for a video's first chunk")
-    add("--shift X", positive, f"how both are warped; 1 leaves them as they are (default: {SHIFT})")
+    add_schedule(add)
     if decoder:
         add("--decoder NAME", str, "wan, the VAE (default); tiny, which is much faster and softer; or a TAEHV file")
 
@@ -236,6 +234,12 @@ def add_arguments(parser: argparse.ArgumentParser, function: Callable[..., Repor
     add("--intrinsics FILE", existing, "and its intrinsics.npy")
     add("--intrinsics-size HxW", pixels, "the picture they are for (default: 480x832)")
     add_runtime(parser, shares_work="group" in parameters(function))
+
+
+def add_schedule(add: Callable[..., None]) -> None:
+    add("--timesteps T,...", _levels, "the checkpoint's denoising_step_list, such as 1000,500 (default: the model's)")
+    add("--first-timesteps T,...", _levels, "another list for a video's first chunk")
+    add("--shift X", positive, f"how both are warped; 1 leaves them as they are (default: {SHIFT})")
 
 
 def add_runtime(parser: argparse.ArgumentParser, shares_work: bool) -> None:
@@ -277,7 +281,7 @@ def call(
     given = {"prompts": args.prompts and read_prompts(args.prompts)} | given
     with runtime(args) as (device, dtype, group):
         loading = keywords(args, Pipeline.from_pretrained, load_model)
-        loading |= {"device": device, "dtype": dtype, "schedule": _schedule(args), "recipe": None}  # the flags have it
+        loading |= {"device": device, "dtype": dtype, "schedule": schedule(args), "recipe": None}  # the flags have it
         loading["precision"] = None if has_reference else args.precision
         pipe = Pipeline.from_pretrained(args.model, **loading)
         if args.recipe:
@@ -324,7 +328,7 @@ def _levels(text: str) -> list[float]:
     return [timestep / TRAINING_STEPS for timestep in values]
 
 
-def _schedule(args: argparse.Namespace) -> Schedule | None:
+def schedule(args: argparse.Namespace) -> Schedule | None:
     if args.timesteps is None:
         if args.first_timesteps or args.shift:
             raise ValueError("--first-timesteps and --shift need --timesteps")

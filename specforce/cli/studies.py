@@ -10,8 +10,8 @@ from ..evaluation import calibrate
 from ..evaluation.evaluating import LEVELS, WRITTEN_FILES, evaluate
 from ..learning import fit_refresh, train_predictor, train_verifier
 from ..methods.predictors import KINDS
+from ..methods.recipe import BEST_REFRESH, FIRST_LAYER
 from ..pipeline.policies import NO_REFRESH
-from ..recipe import BEST_REFRESH, FIRST_LAYER
 from ..verifiers.learned import ARCHITECTURES
 from . import options
 from .options import count, flags, positive

@@ -3,15 +3,15 @@
 import argparse
 from contextlib import closing
 
-from ..bench.report import Report
 from ..ops import tuning
-from ..ops.attention.builtin import KERNEL_HEADS
+from ..ops.attention.plain import KERNEL_HEADS
 from ..ops.backends import triton_problem
 from ..ops.tuning import Shape
 from ..tuner.choices import as_text
 from ..tuner.session import tune
 from ..tuner.trial import PASSED
 from ..utils.files import check_output, write_json
+from ..utils.report import Report
 from . import options
 
 EXAMPLE = "specforce tune --heads 40    # for the 14B model"

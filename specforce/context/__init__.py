@@ -38,5 +38,6 @@ def mean_frames(context: Sequence[ContextPolicy], config: Config, window: Window
     if not policies:
         return live
     ages = torch.tensor([frame_ages(window, live, chunk, 0)])
-    view = View(config, window, ages, clean, layer=config.num_layers - 1)
-    return float(reads(policies, view).double().mean()) * live
+    view = View(config, window, ages, clean, layer=0)
+    choices = {policy: policy.choose(view) for policy in policies if policy.choosing_layer is not None}
+    return float(reads(policies, view, choices).double().mean()) * live

@@ -24,6 +24,7 @@ class ForcingKV(ContextPolicy):
     """
 
     parts = STRIPS
+    choosing_layer = CHOOSING_LAYER
     static_heads: Any = None
 
     def __post_init__(self) -> None:
@@ -41,22 +42,27 @@ class ForcingKV(ContextPolicy):
         if self.static_heads:
             self.static_heads.check(config, ranks)
 
-    def looks_at(self, layer: int) -> bool:
-        return layer == CHOOSING_LAYER
+    def choose(self, view: View) -> Tensor:
+        """Return the strips that the chunk's dynamic heads read."""
+        if view.config.num_layers <= CHOOSING_LAYER:
+            return view.ages.new_zeros((*view.ages.shape, STRIPS), dtype=torch.bool)
+        if self.static_heads:
+            return _strips(view, ~self.static_heads.on(view.ages.device)[CHOOSING_LAYER, 0, :, 0])
+        return _strips(view, None)
 
     def reads(self, view: View) -> Tensor:
         frames = ((view.places == 0) | (view.ages <= 1))[None, :, None, :, None]
-        if view.layer < CHOOSING_LAYER:
+        if view.choice is None:
             return frames
         device = frames.device
         is_dynamic = (torch.arange(view.config.num_layers, device=device) >= CHOOSING_LAYER).view(-1, 1, 1, 1, 1)
         if self.static_heads:
             is_dynamic = is_dynamic & ~self.static_heads.on(device)
-        return frames | (is_dynamic & _strips(view, is_dynamic[CHOOSING_LAYER, 0, :, 0])[None, :, None])
+        return frames | (is_dynamic & view.choice[None, :, None])
 
 
-def _strips(view: View, is_dynamic: Tensor) -> Tensor:
-    """Bool [B, frames, STRIPS]. They follow from keys that stay in the cache, so all of a chunk's passes agree."""
+def _strips(view: View, is_dynamic: Tensor | None) -> Tensor:
+    """Return bool [B, frames, STRIPS], judged by the keys of the heads that are dynamic [heads, 1], or of all."""
     ages = view.ages
     chunk = view.window.chunk
     wanted = torch.arange(chunk + 1, 0, -1, device=ages.device)
@@ -66,7 +72,10 @@ def _strips(view: View, is_dynamic: Tensor) -> Tensor:
     else:
         tokens = view.cache.keys[0].shape[1] // ages.shape[1]
         slots = places[..., None] * tokens + torch.arange(tokens, device=ages.device)
-        keys = (view.cache.keys_at(CHOOSING_LAYER, slots.flatten(1)) * is_dynamic).flatten(2)
+        keys = view.cache.keys_at(CHOOSING_LAYER, slots.flatten(1))
+        if is_dynamic is not None:
+            keys = keys * is_dynamic
+        keys = keys.flatten(2)
         cosines = F.cosine_similarity(keys[:, :-tokens], keys[:, tokens:], 2)
         bounds = part_bounds(tokens, STRIPS, chunk, ages.device)
         likeness = F.pad(cosines.cumsum(1, dtype=torch.float64), (1, 0))[:, bounds].diff() / bounds.diff()

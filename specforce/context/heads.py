@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import ops
 from ..engine import Config, ContextPolicy, Generator, View
-from ..generation import generate
+from ..sampling.generate import generate
 from ..utils.files import read_json, write_json
 
 STATIC_SHARE = 0.8

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops.int8_cache import INT8_MAX, Int8Store, saturate
+from ..ops.int8_cache import Int8Store
+from ..ops.int8_scales import INT8_MAX
 from ..ops.kv_cache import rotate
 from .attention import attend_rows
 from .segments import OPS, Segment, SinkRotation
@@ -32,7 +33,6 @@ class AttentionCache(ABC):
 
     dtype: torch.dtype  # of the queries that it returns and takes, and of attention's result
     attentions = 1  # that each of the model's heads takes part in
-    has_scales = False  # whether it needs `Segment.sets_scales`
     keys: list[Tensor]  # [B, S, H, D] for each layer
     _sink: Tensor  # [layers, B, sink_slots, H, D], a view of the keys
     _saved_sink: Tensor
@@ -104,9 +104,9 @@ class KVCache(AttentionCache):
         plan = segment.attention
         k = self.keys[layer]
         v = self.values[layer]
-        ranges = segment.key_ranges and segment.key_ranges(layer, q)
+        ranges, lists = segment.key_ranges(layer, q) if segment.key_ranges else (None, None)
         if isinstance(plan.kv_len, Tensor):
-            return attend_rows(plan.kernel, q, k, v, out, kv_len=plan.kv_len, counts=segment.counts, ranges=ranges)
+            return attend_rows(plan.kernel, q, k, v, out, plan.kv_len, segment.counts, ranges=ranges, block_lists=lists)
         if isinstance(plan.kv_len, int):
             live = slice(plan.kv_len)
             return attend_rows(plan.kernel, q, k[:, live], v[:, live], out, splits=plan.splits, ranges=ranges)
@@ -170,26 +170,24 @@ class TextCache:
 
 
 class Int8Cache(Int8Store, AttentionCache):
-    has_scales = True
-
     def __init__(self, layers: int, shape: Shape, dtype: torch.dtype, device: torch.device, sink_slots: int) -> None:
-        super().__init__(layers, shape, dtype, device)
+        super().__init__(layers, shape, dtype, device, spare_slots=sink_slots)
         self._sink = self.all_keys[:, :, :sink_slots]
-        self._saved_sink = self._sink.new_empty(self._sink.shape)
+        self._saved_sink = self.spare_keys
 
     def write(self, layer: int, segment: Segment, qkv: Sequence[Tensor], norm: Norm, backend: str) -> Tensor:
-        return self.store(layer, qkv, (segment.slots, segment.cos, segment.sin), norm, backend, segment.sets_scales)
+        return self.store(layer, qkv, (segment.slots, segment.cos, segment.sin), norm, backend)
 
     def attend(self, layer: int, segment: Segment, q: Tensor, out: Tensor | None, backend: str) -> Tensor:
         kv_len = segment.attention.kv_len
         assert isinstance(kv_len, Tensor)
-        ranges = segment.key_ranges and segment.key_ranges(layer, q)
-        return self.attention(layer, q, kv_len, segment.counts, out, backend, ranges)
+        ranges, lists = segment.key_ranges(layer, q) if segment.key_ranges else (None, None)
+        return self.attention(layer, q, kv_len, segment.counts, out, backend, ranges, lists)
 
     def keys_at(self, layer: int, slots: Tensor) -> Tensor:
         return super().keys_at(layer, slots) * self.key_scale[layer][:, None] + self.key_mean[layer][:, None]
 
     def rotate_sink(self, layer: int, rotation: SinkRotation) -> None:
-        """The pairs that turn have no mean and share a scale, so the integers themselves are rotated."""
+        """The pairs that turn are centred on zero and share a scale, so the integers themselves are rotated."""
         turned = rotated_sink(self._saved_sink[layer], self._sink[layer], rotation).round()
-        self._sink[layer].copy_(saturate(turned, INT8_MAX, self.counts))
+        self._sink[layer].copy_(turned.clamp(-INT8_MAX, INT8_MAX))

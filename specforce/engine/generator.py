@@ -2,16 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
 from ..ops.checks import check_int
 from ..ops.kv_cache import BASE
-
-if TYPE_CHECKING:
-    from .history import History
 
 
 class Config(Protocol):
@@ -93,14 +90,14 @@ class Traits:
     patch:       a token is so many latents along each side
     rope_split:  how many of a head's values turn with the frame, the row and the column; None is Wan's rule
     euler:       a step follows the flow to the next noise level, and draws no fresh noise
-    history:     in place of the rolling window
+    history:     a subclass of `History`, in place of the rolling window
     """
 
     patch: int = 2
     rope_base: float = BASE
     rope_split: tuple[int, int, int] | None = None
     euler: bool = False
-    history: type["History"] | None = None
+    history: Any = None
 
     def __post_init__(self) -> None:
         check_int("patch", self.patch, 1)

@@ -4,34 +4,22 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .cache import AttentionCache, Int8Cache, KVCache, TextCache
-from .config import EngineConfig, Window
+from .conditioning import Conditioning
+from .config import EngineConfig
 from .context import frame_ages
 from .generator import Generator
 from .layout import Layout
+from .request import Request
+from .runner import Runner
 from .segments import Segment, SinkRotation, on_device, packed, to_tokens, token_positions
-
-if TYPE_CHECKING:
-    from .request import Request
-    from .runner import Runner
-
-
-class Conditioning(ABC):
-    """What a model sees beside the prompt, a few frames at a time. Only its family's history reads it."""
-
-    size: tuple[int, int]  # of the latents
-    frames: int | None = None  # how many it covers, if it ends
-    batch: int = 1  # 1 serves every video
-
-    @abstractmethod
-    def inputs(self, first: int, end: int) -> tuple[Tensor, Tensor]:
-        """The further input channels [batch, C, F, H, W] of these frames and their camera, on any device."""
+from .window import Window
 
 
 @dataclass(eq=False)
@@ -67,7 +55,7 @@ class History(ABC):
     has_fixed_lengths: ClassVar[bool] = True  # a chunk's count of keys follows from its position alone
     serves_streams: ClassVar[bool] = True  # the tracks may be at different positions
 
-    def __init__(self, runner: "Runner", tracks: Sequence[Track], config: EngineConfig, given: int) -> None:
+    def __init__(self, runner: Runner, tracks: Sequence[Track], config: EngineConfig, given: int) -> None:
         self.runner = runner
         self.layout = runner.layout
         self.tracks = tracks
@@ -81,7 +69,7 @@ class History(ABC):
         return asked
 
     @classmethod
-    def check(cls, model: Generator, request: "Request") -> None:
+    def check(cls, model: Generator, request: Request) -> None:
         """Raise if it cannot serve the request."""
         if request.conditioning is not None:
             raise ValueError("conditioning is for a world model; this one has no camera")
@@ -100,8 +88,8 @@ class History(ABC):
         return Track(row, deque(maxlen=layout.window.size), conditioning)
 
     @classmethod
-    def on_device(cls, segment: Segment, runner: "Runner") -> Segment:
-        """The last word on a segment, within its pass. A graph may hold this."""
+    def on_device(cls, segment: Segment, runner: Runner) -> Segment:
+        """Adjust a segment on the device. This must be safe to capture in a CUDA graph."""
         return segment
 
     @abstractmethod
@@ -114,7 +102,7 @@ class History(ABC):
 
     def revisited(self, segment: Segment) -> Segment:
         """Without the work that only the first pass on its frames does."""
-        return segment._replace(sink_rotation=None)
+        return segment._replace(sink_rotation=None, chooses=False)
 
     def modulation(self, timestep: float) -> Tensor:
         """Of a step on the current chunk."""
@@ -155,7 +143,7 @@ class Ring(History):
 
     def set_prompt(self, tracks: Sequence[Track], prompt: Tensor, keep_sink: bool) -> None:
         """The window is written again under it, in one pass."""
-        if len(tracks) < len(self.tracks) or (self.pending and self.runner.sets_scales(self.pending)):
+        if len(tracks) < len(self.tracks):
             self.write_pending()
         self.pending = None  # the rewrite covers the last chunk
         self.runner.write_prompt(prompt, [track.row for track in tracks])
@@ -163,7 +151,8 @@ class Ring(History):
             self._rewrite(tracks, keep_sink)
 
     def open_chunk(self) -> Segment:
-        return self.place(self._chunks())
+        chooses = any(policy.choosing_layer is not None for policy in self.layout.context)
+        return self.place(self._chunks())._replace(chooses=chooses)
 
     def kv_lens(self) -> tuple[int, ...]:
         return self._kv_lens(self._chunks())

@@ -3,7 +3,7 @@
 import bisect
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,13 +11,11 @@ from torch import nn
 from ..ops.backends import kernels
 from ..ops.linear import has_hooks, is_plain
 from ..ops.tuning import BUCKET, bucket, tuning_for
-from .attention import Kernels
-from .config import Window
+from ..utils.arithmetic import cdiv
 from .context import ContextPolicy
 from .generator import Generator, Traits
-
-if TYPE_CHECKING:
-    from .history import History
+from .kernels import Kernels
+from .window import Window
 
 MAX_WINDOW_LENGTHS = 21  # of a window as it fills, beyond which they get no cuDNN plans and graphs of their own
 MAX_GRAPHS = 400  # in one workspace
@@ -36,7 +34,7 @@ class Layout:
     kernels: Kernels
     device: torch.device
     traits: Traits  # the model's
-    history: type["History"]
+    history: Any  # the model's subclass of `History`, which is built on this class
     context: tuple[ContextPolicy, ...]
     lead: int = 0  # 1 if a given frame heads the video as a chunk of its own, as in Self-Forcing's image-to-video
     graphs: bool = False
@@ -72,7 +70,7 @@ class Layout:
     @property
     def window_lengths(self) -> int:
         """How many different counts of live keys the chunks meet."""
-        return self.lead + -(-(self.frames - self.lead) // self.window.chunk)
+        return self.lead + cdiv(self.frames - self.lead, self.window.chunk)
 
     @property
     def has_few_window_lengths(self) -> bool:

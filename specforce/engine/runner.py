@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from .. import ops
 from ..ops.linear import Fp8Rows, LinearInput, is_plain, linear, linear_gelu, takes_fp8
 from ..utils.description import weights_version
-from ..utils.progress import named_range
-from .attention import attend_rows, plan_attention
-from .context import KeyRanges, View
+from ..utils.ranges import named_range
+from .attention import by_video, plan_attention
+from .context import View
 from .generator import Config, Generator
+from .key_ranges import KeyRanges
+from .merged_pass import attend_in_order, modulation_entries, stops
 from .segments import OPS, Segment, on_device, split_rows
 from .workspace import Workspace
 
@@ -34,7 +36,7 @@ class Pass:
         self.cache_backend = kernels.cache_backend
         self.text_kernel = kernels.text_attention.name
         self.watch: Callable[[Tensor], object] | None = None  # is shown each branch's output, before its gate
-        self.entry_of_row = _entry_of_row(segments)
+        self.entry_of_row = modulation_entries(segments)
 
     def norm(
         self, x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor, *, feeds: Any = None
@@ -63,16 +65,21 @@ class Pass:
         return total, None, None
 
     def attend(self, layer: int, qkv: Tensor, q_weight: Tensor, k_weight: Tensor) -> Tensor:
-        """Each segment attends before the next overwrites any slot."""
-        continuing = self._continuing(layer)
+        segments = self.segments
+        rows = split_rows(qkv, segments)
         cache = self.workspace.cache
-        shared, outs = self._output_buffer(qkv, continuing, cache.dtype, cache.attentions)
-        attended = qkv[:, :0]
-        for segment, rows in zip(self.segments, split_rows(qkv, self.segments), strict=True):
-            q = self.write_cache(layer, segment, rows, q_weight, k_weight)
-            if not self.stops(segment, layer):
-                attended = self.attend_cache(layer, segment, q, outs.pop(0))
-        return (attended if shared is None else shared).to(qkv.dtype)
+        shared, outs = self._output_buffer(qkv, self._continuing(layer), cache.dtype, cache.attentions)
+
+        def write(number: int) -> Tensor:
+            return self.write_cache(layer, segments[number], rows[number], q_weight, k_weight)
+
+        def attend(number: int, q: Tensor) -> Tensor:
+            return self.attend_cache(layer, segments[number], q, outs.pop(0))
+
+        outputs = attend_in_order(segments, self.is_last(layer), write, attend)
+        if not outputs:  # a clean pass by itself, in the last layer
+            return qkv[:, :0]
+        return (outputs[0] if shared is None else shared).to(qkv.dtype)
 
     def write_cache(
         self, layer: int, segment: Segment, qkv: Tensor, q_weight: Tensor | None = None, k_weight: Tensor | None = None
@@ -89,14 +96,25 @@ class Pass:
 
     def attend_text(self, layer: int, q: Tensor, q_weight: Tensor) -> Tensor:
         text = self.workspace.text
-        q = OPS.rms_norm.default(q, q_weight, self.config.eps, self.backend)
+        k = text.keys[layer]
+        v = text.values[layer]
         segments = self._continuing(layer)
-        shared, outs = self._output_buffer(q, segments, q.dtype)
-        keys = text.keys[layer], text.values[layer]
-        for segment, rows, out in zip(segments, split_rows(q, segments), outs, strict=True):
-            counts = segment.counts
-            attended = attend_rows(self.text_kernel, rows, *keys, out, text.lengths, counts, text.last_key_bias)
-        return attended if shared is None else shared
+        attended = q.new_empty(q.shape)
+        for segment, rows, out in zip(segments, split_rows(q, segments), split_rows(attended, segments), strict=True):
+            shape = by_video(k, segment.counts)
+            ops.cross_attention(
+                rows.view(shape),
+                q_weight,
+                k,
+                v,
+                text.lengths,
+                text.last_key_bias,
+                q_len=segment.counts,
+                eps=self.config.eps,
+                out=out.view(shape),
+                backend=self.text_kernel,
+            )
+        return attended
 
     def linear(self, layer: nn.Module, x: LinearInput, *, transient: bool = False) -> Tensor:
         if isinstance(x, Tensor) and self.workspace.is_scratch(x) and not is_plain(layer):
@@ -106,12 +124,11 @@ class Pass:
     def linear_gelu(self, layer: nn.Module, x: LinearInput, *, feeds: nn.Module | None = None) -> LinearInput:
         return linear_gelu(layer, x, self.backend, self.workspace.scratch, feeds)
 
-    def stops(self, segment: Segment, layer: int) -> bool:
-        """Whether the segment's rows are done once this layer has written their keys."""
-        return segment.clean and layer == self.config.num_layers - 1
+    def is_last(self, layer: int) -> bool:
+        return layer == self.config.num_layers - 1
 
     def _continuing(self, layer: int) -> list[Segment]:
-        return [segment for segment in self.segments if not self.stops(segment, layer)]
+        return [segment for segment in self.segments if not stops(segment, self.is_last(layer))]
 
     def _output_buffer(
         self, like: Tensor, segments: list[Segment], dtype: torch.dtype, attentions: int = 1
@@ -122,20 +139,6 @@ class Pass:
         width = attentions * self.config.num_heads * self.config.head_dim
         buffer = like.new_empty((1, sum(segment.rows for segment in segments), width), dtype=dtype)
         return buffer, list(split_rows(buffer, segments))
-
-
-def _entry_of_row(segments: Sequence[Segment]) -> Tensor | None:
-    """Each row's entry in the pass's modulation, which has those of one segment after another."""
-    if len(segments) == 1:
-        return segments[0].entry_of_row
-    numbers = segments[0].slots.new_empty((1, sum(segment.rows for segment in segments)))
-    first = 0
-    for segment, rows in zip(segments, split_rows(numbers, segments), strict=True):
-        rows.fill_(first)
-        if segment.entry_of_row is not None:
-            rows += segment.entry_of_row
-        first += 1 if segment.modulation is None else len(segment.modulation)
-    return numbers
 
 
 class Runner:
@@ -195,10 +198,6 @@ class Runner:
         for layer, (k, v) in enumerate(self.model.text_keys_and_values(text.collapse(prompt, places))):
             text.write(layer, k, v, places)
 
-    def sets_scales(self, segment: Segment) -> bool:
-        """Whether it replaces every live key of its videos, in a cache that takes its scales from such a pass."""
-        return self.workspace.cache.has_scales and segment.active is None and segment.rows == sum(segment.kv_lens)
-
     def modulation(self, *numbers: float) -> Tensor:
         """The model's entry for a timestep, and for any further numbers that its `modulation` takes."""
         if numbers not in self._modulations:
@@ -211,7 +210,7 @@ class Runner:
         return ops.rope_angles(positions, self.model.config.head_dim, base=traits.rope_base, split=traits.rope_split)
 
     def agree(self, decision: Tensor) -> Tensor:
-        """A decision that all who work on this video share."""
+        """Return rank 0's tensor. On one GPU, that is the argument."""
         return decision
 
     def forward(self, tokens: Tensor, modulation: Tensor, segments: list[Segment]) -> tuple[Tensor, Tensor]:
@@ -237,7 +236,6 @@ class Runner:
             active=None,
             attention=plan_attention(segment, layout),
             counts=counts if has_every_video else on_device(segment.video_rows(), layout.device, torch.int32),
-            sets_scales=on_device(segment.cache_rows, layout.device) if self.sets_scales(segment) else None,
         )
 
     # On the device. A graph may hold all of this.
@@ -272,9 +270,9 @@ class Runner:
                     counts = counts + F.pad(padding, (len(counts) - 1, 0))
                 segment = segment._replace(slots=segment.slots.masked_fill(is_padding, -1), counts=counts)
         layout = self.layout
-        if segment.ages is not None and (policies := layout.policies(segment.clean)):
+        if segment.ages is not None and layout.policies(segment.clean):
             view = View(self.model.config, layout.window, segment.ages, segment.clean, 0, self.workspace.cache)
-            segment = segment._replace(key_ranges=KeyRanges(policies, view, layout.frame_tokens))
+            segment = segment._replace(key_ranges=KeyRanges(segment, view, layout, self.workspace.choices))
         return layout.history.on_device(segment, self)
 
 

@@ -104,6 +104,7 @@ class Segment(NamedTuple):
     entry_of_row: Tensor | None = None  # [1, N], if the modulation has several entries
     sink_rotation: SinkRotation | None = None  # applied before it attends
     ages: Tensor | None = None  # see `View`. Without them, no policy shortens what it reads
+    chooses: bool = False  # it is its chunk's first pass, in which a context policy makes its choice
 
     # What is computed on them.
     tokens: Tensor | None = None  # [1, N, 4C]
@@ -116,9 +117,8 @@ class Segment(NamedTuple):
     attention: AttentionPlan = AttentionPlan()
     chosen: Tensor | None = None  # [1, rows]: the active rows' places in the tables, then -1 for padding
     counts: Tensor | None = None  # int32 [B], the rows for each row of the cache; None if all have as many
-    sets_scales: Tensor | None = None  # the rows of an 8-bit cache whose live keys it replaces, all of them
     steering: Callable[[int], Tensor] | None = None  # a layer's scale and shift of the residual stream
-    key_ranges: Callable[[int, Tensor], Tensor] | None = None  # a layer's, given its q
+    key_ranges: Callable[[int, Tensor], tuple[Tensor, Tensor | None]] | None = None  # a `KeyRanges`
 
     @property
     def rows(self) -> int:

@@ -1,6 +1,5 @@
 """A batch of videos in progress, and the sampler's state within their chunk, which is float32 for any model."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,9 +7,12 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from .config import EngineConfig, Step
-from .history import Conditioning, Track, last_frames
+from .conditioning import Conditioning
+from .config import EngineConfig
+from .history import Track, last_frames
+from .merged_pass import with_deferred_clean_pass
 from .runner import Pass, Runner
+from .schedule import Step
 from .segments import ActiveTokens, Segment, StepOutput, packed, to_latents
 from .workspace import release
 
@@ -127,10 +129,7 @@ class Video:
         segment = self._segment or history.open_chunk()
         self._segment = history.revisited(segment)
         work = self._work(segment, x, timestep, None if is_dense else active)
-        if history.pending and not (self.config.merge and history.can_merge(history.pending)):
-            history.write_pending()
-        segments = [work] if history.pending is None else [history.pending, work]
-        history.pending = None
+        segments = with_deferred_clean_pass(history, work, self.config.merge)
         flow, hidden = self.runner.run(*segments)
         rows = min(flow.shape[1], total)  # the row buckets are those of a whole cache's videos
         return StepOutput(flow[:, :rows], hidden[:, :rows], active.index[:, :rows])
@@ -158,12 +157,8 @@ class Video:
         return self.runner.workspace.cache.saturation()
 
     def close(self) -> None:
-        saturation = None if self.is_first_chunk else self.saturation()
         for video in (self, *self.followers):
             release(video.model, video.runner.workspace)
-        if saturation is not None and (share := float(saturation)):
-            cause = "they exceeded the scales that the first chunk set"
-            warnings.warn(f"{100 * share:.2g} % of the 8-bit cache's numbers saturated: {cause}", stacklevel=2)
 
     def select(self, mask: Tensor) -> ActiveTokens:
         """The tokens of a mask [B, F, H/2, W/2]. Reads their counts back from the device."""

@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..bench.timing import timed
-from ..dense_oracle import DenseOracle
-from ..generation import Result, collect
 from ..jobs.job import Job, file_stem
 from ..jobs.runner import JobRunner
-from ..method import Method
+from ..ops.testing.timing import timed
+from ..pipeline.comparing import side_by_side
 from ..pipeline.decoding import decoded
 from ..pipeline.policies import Policy
-from ..pipeline.writing import side_by_side, video_writer
-from ..speculative import SpeculativeForcing
+from ..pipeline.writing import video_writer
+from ..sampling.generate import Result, collect
+from ..sampling.oracle import DenseOracle
+from ..sampling.sampler import Method
+from ..sampling.speculative import SpeculativeForcing
 from ..utils.files import replacing
 from ..verifiers import FixedDepths
 from .metrics import DENSE, Fidelity, Quality, SameHistory, at_random, drift, later_steps, rollout_figures, shuffled

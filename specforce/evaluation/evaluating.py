@@ -8,20 +8,21 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from ..bench.report import Report
 from ..jobs.job import Job, digest, vbench_names
-from ..jobs.journal import Ranks
+from ..jobs.ranks import Ranks
 from ..jobs.runner import FEWER_FRAMES, JobRunner, PathLike, Prompts
 from ..methods.catalogue import find_function
+from ..methods.recipe import BEST_REFRESH
 from ..pipeline import Pipeline
 from ..pipeline.policies import DEFAULT_POLICY, NO_REFRESH, TRAINING_FREE, Policy, source_file
 from ..pipeline.writing import check_video_output
-from ..recipe import BEST_REFRESH
-from ..speculative import SpeculativeForcing
+from ..sampling.speculative import SpeculativeForcing
 from ..utils.files import content_digest
+from ..utils.report import Report
 from . import metrics, summary
-from .calibration import Calibrator, check_mean_steps, uniform_plans
+from .calibrator import Calibrator, check_mean_steps
 from .comparison import DENSE, Comparison, Figures, Row, uniform_label
+from .plan_search import uniform_plans
 
 LEVELS = (1.7, 2.5)
 CALIBRATION_SEEDS = 100_000  # after the evaluation's own
@@ -67,7 +68,9 @@ def evaluate(
     trial_jobs = runner.jobs(prompts, seed + len(jobs) + CALIBRATION_SEEDS, calibration_videos)
     runner.expect_studied([*trial_jobs, *jobs])
     pipe.check_pixels_fit(runner.request(trial_jobs[0]), FEWER_FRAMES)
-    named = [*methods, *["none"] * (runner.exact is not runner)]  # that row has the approximations' own error
+    named = list(methods)
+    if runner.exact is not runner:
+        named.append("none")  # that row has the approximations' own error
     policies = list({str(policy): policy for policy in (Policy.parse(name).on(pipe) for name in named)}.values())
     refreshed = _refreshed(runner, trial_jobs[0], policies, refresh)
 

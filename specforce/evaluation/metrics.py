@@ -13,15 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..bench.flops import chunk_cost, refresh_flops, step_work
-from ..bench.timing import standard_error, timed
-from ..dense_oracle import DenseRun, FreshKeys
 from ..engine import Request, Schedule, Video
-from ..generation import Result
 from ..jobs.job import Job
 from ..jobs.runner import JobRunner
-from ..method import Denoised, Method, Noise
-from ..rollout import start_video
-from ..speculative import SpeculativeForcing
+from ..ops.testing.timing import standard_error, timed
+from ..sampling.generate import Result
+from ..sampling.oracle import DenseRun, with_fresh_keys
+from ..sampling.rollout import start_video
+from ..sampling.sampler import Denoised, Method, Noise
+from ..sampling.speculative import SpeculativeForcing
 from ..utils.checks import need
 from ..verifiers import FixedBudget, FixedDepths
 
@@ -192,7 +192,7 @@ class SameHistory(Method):
             figures = {"error": chunk_error(latents, dense), "same_history_steps": float(depths.double().mean())}
             plan = plan_of(self.methods.get(name), len(drafts))
             if name in self.split:
-                fresh = FreshKeys(own, noise, schedule, plan or FixedDepths(_repeated(video, depths))).run().latents
+                fresh = with_fresh_keys(own, noise, schedule, plan or FixedDepths(_repeated(video, depths))).latents
                 figures["choice_error"] = chunk_error(fresh, dense)
                 figures["stale_error"] = figures["error"] - figures["choice_error"]
             if refresh := getattr(self.methods.get(name), "refresh", None):

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ..bench.report import Report, kernels_text, plot, titled_table, write_csv
+from ..jobs.environment import kernels_text
 from ..jobs.job import Job
 from ..jobs.runner import JobRunner
 from ..pipeline.policies import Policy
+from ..utils.report import Report, plot, titled_table, write_csv
 from .comparison import DENSE, Figures, Row, uniform_label
 from .metrics import estimate, ratio_estimate
 

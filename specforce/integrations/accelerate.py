@@ -11,17 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from ..engine import EngineConfig, Request, Schedule, Window, check_request, free_workspaces, resolve_kernels
-from ..generation import as_method, collect, start_stream, with_defaults
-from ..method import Method
+from ..methods.recipe import Recipe
 from ..models import load_model
-from ..models.shared import check_precision, with_precision
+from ..models.precision import check_precision, with_precision
 from ..models.wan.network import Wan
 from ..ops.checks import FLOATS, check_dtype, check_shape
-from ..recipe import Recipe
+from ..sampling.generate import as_method, collect, start_stream, with_defaults
+from ..sampling.sampler import Method
+from ..sampling.warmup import warm_up_for
+from ..utils.arithmetic import round_up
 from ..utils.checks import check_keywords
 from ..utils.description import weights_version
 from ..verifiers import FixedBudget, SafePlan, TrainingFree
-from ..warmup import warm_up_for
 from . import direct_calls
 from .direct_calls import GLOBAL, network_of
 
@@ -123,7 +124,7 @@ def _by_frame(prompts: list[Any], switches: list[int], chunk: int, length: int) 
     starts = [0]
     earliest = 0
     for frame in switches:
-        starts.append(max(-(-frame // chunk) * chunk, earliest))
+        starts.append(max(round_up(frame, chunk), earliest))
         earliest = starts[-1] + chunk
     return {start: texts for start, texts in zip(starts, prompts, strict=True) if start < length}
 

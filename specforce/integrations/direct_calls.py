@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..engine import Ring, Window, blank_request, packed, to_latents, to_tokens
 from ..models.wan.network import Wan
-from ..rollout import inference, start_video
+from ..sampling.rollout import inference, start_video
 
 GLOBAL = -1  # their `local_attn_size` for a window that does not slide
 OURS = "specforce"  # the entry that we add to the first layer's dict of each of their caches

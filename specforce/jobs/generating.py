@@ -7,14 +7,16 @@ from typing import Any
 
 from torch import Tensor
 
-from ..bench.report import Report, kernels_text
 from ..pipeline import Pipeline
 from ..pipeline.policies import DEFAULT_POLICY, Policy
 from ..pipeline.writing import SUFFIXES, check_video_output
 from ..utils.description import describe
 from ..utils.files import check_output
+from ..utils.report import Report
+from .environment import kernels_text
 from .job import Job, digest, file_stem
-from .journal import Journal, Ranks
+from .journal import Journal
+from .ranks import Ranks
 from .rendering import COUNTS_DECODING, Renderer
 from .runner import JobRunner, PathLike, Prompts
 

@@ -12,13 +12,16 @@ from typing import Any
 import torch
 
 from ..engine import Request
-from ..generation import Stream, collect
 from ..models.wan.decoder import WanDecoder
+from ..pipeline.comparing import LABEL, enlargement, side_by_side
 from ..pipeline.decoding import DecodingTime, decoded
+from ..pipeline.mp4 import Write
 from ..pipeline.policies import Policy
-from ..pipeline.writing import LABEL, Write, check_video_output, enlargement, side_by_side, video_writer
-from ..rollout import Chunk
-from ..speculative import SpeculativeForcing
+from ..pipeline.writing import check_video_output, video_writer
+from ..sampling.generate import Stream, collect
+from ..sampling.rollout import Chunk
+from ..sampling.speculative import SpeculativeForcing
+from ..utils.arithmetic import cdiv
 from ..utils.files import write_tensors
 from ..utils.memory import check_fits
 from ..utils.progress import tracked
@@ -98,7 +101,7 @@ class Renderer:
         if codec is not None:
             clocks = zip(streams, (decoding, DecodingTime()), strict=False)
             streams = [decoded(chunks, codec, pipe.model.device, spent) for chunks, spent in clocks]
-        total_chunks = request.frames and -(-request.frames // pipe.window.chunk)
+        total_chunks = request.frames and cdiv(request.frames, pipe.window.chunk)
         began = time.perf_counter()
         turns = tracked(zip(*streams, strict=True), total_chunks, "generating", "chunk")
         if decodes:

@@ -13,20 +13,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..bench.report import running_on
 from ..context import parse
 from ..engine import Request, model_identity
-from ..generation import Result, Stream, check_result_fits, collect, start_stream
-from ..method import Method
-from ..models.shared import precision_of, with_precision
+from ..models.precision import precision_of, with_precision
 from ..pipeline import Pipeline
 from ..pipeline.policies import Policy, context_names
-from ..speculative import SpeculativeForcing
+from ..sampling.generate import Result, Stream, check_result_fits, collect, start_stream
+from ..sampling.sampler import Method
+from ..sampling.speculative import SpeculativeForcing
+from ..sampling.warmup import warm_up_for
+from ..utils.arithmetic import round_up
 from ..utils.description import weights_digest
 from ..utils.files import content_digest, file_digest
-from ..warmup import warm_up_for
+from .environment import running_on
 from .job import Job, make_jobs
-from .journal import IMPLIED, Journal, Ranks
+from .journal import IMPLIED, Journal
+from .ranks import Ranks
 
 GROUP = 32  # prompts for one visit of the text encoder to the GPU
 MAX_BYTES = 1 << 30  # of host memory: 256 prompts of the greatest length in 16 bits
@@ -171,7 +173,7 @@ class JobRunner:
             if self.is_endless or self.intrinsics:
                 raise ValueError("a random camera path needs a length, and takes no --intrinsics")
             self.options["camera"] = "random"
-        usual = None if self.is_endless else self.given + -(-self.pipe.frames // chunk) * chunk
+        usual = None if self.is_endless else self.given + round_up(self.pipe.frames, chunk)
         self.options["frames"] = frames or usual
 
     @property

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..bench.report import Report
-from ..dense_oracle import DenseRun, Replay
 from ..engine import Schedule, Video, save_auxiliary
 from ..jobs.runner import JobRunner, PathLike, Prompts
-from ..method import Denoised, Method, Noise
 from ..pipeline import Pipeline
-from ..speculative import SpeculativeForcing
+from ..sampling.oracle import DenseRun, replay
+from ..sampling.sampler import Denoised, Method, Noise
+from ..sampling.speculative import SpeculativeForcing
+from ..utils.report import Report
 from ..verifiers import Draft, Learned, Oracle, Verifier
 from ..verifiers.ablations import gap
 from ..verifiers.base import Wrapper
@@ -58,7 +58,7 @@ class _Labelling(Method):
             recorder = _RecordingVerifier(self.verifier, dense.result.latents, self.samples)
             return SpeculativeForcing(recorder).denoise(video, noise, schedule)
         self.samples += map(_sample, dense.drafts[:-1])
-        return Replay(dense, self.verifier).run()
+        return replay(dense, self.verifier)
 
 
 def _loss(head: Head, sample: Sample) -> Tensor:

@@ -10,18 +10,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..bench.report import Report
 from ..engine import Video, save_auxiliary
 from ..jobs.job import Job
 from ..jobs.runner import JobRunner, PathLike, Prompts
 from ..methods.predictors import FORMAT, Predicting, Predictor
 from ..methods.step_pattern import State, Step, full_pass
-from ..models.shared import precision_of
+from ..models.precision import precision_of
 from ..models.wan.differentiable import DifferentiablePass
 from ..models.wan.family import WanFamily
 from ..models.wan.network import Wan
 from ..ops.attention.reference import attend_torch
 from ..pipeline import Pipeline
+from ..utils.arithmetic import cdiv
+from ..utils.report import Report
 from .training import Sample, Samples, fit, load_sample, training
 
 
@@ -154,7 +155,7 @@ def train_predictor(
         for number in range(1, own_rounds + 1):
             name = f"own rollouts, round {number}"
             samples = labels(name, run.jobs[number - 1 :: own_rounds] or run.jobs, "P")
-            train(name, samples, rate / 2, -(-updates // own_rounds))
+            train(name, samples, rate / 2, cdiv(updates, own_rounds))
         sizes = {name: getattr(model.config, name) for name in ("ffn_dim", "num_heads", "num_layers")}
         save_auxiliary(run.output, FORMAT, predictor, {**run.runner.identity, **sizes, "kind": kind})
     return run.report(predictor, "loss", {name: {"": x} for name, x in losses.items()}, held_out_loss=losses)

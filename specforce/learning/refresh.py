@@ -10,20 +10,41 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ..bench.report import Report
-from ..dense_oracle import FreshKeys
-from ..engine import Generator, KVCache, Noise, Request, Schedule, Step, StepOutput, Video, save_auxiliary
+from ..engine import (
+    ActiveTokens,
+    ChunkDraft,
+    Generator,
+    KVCache,
+    Noise,
+    Request,
+    Schedule,
+    Step,
+    StepOutput,
+    Video,
+    save_auxiliary,
+)
 from ..evaluation.metrics import SameHistory
 from ..jobs.runner import JobRunner, PathLike, Prompts
-from ..method import Denoised, Method
+from ..methods.recipe import wrapped
 from ..ops.kv_refresh import read_unrotated
 from ..pipeline import Pipeline
-from ..recipe import wrapped
-from ..refresh import FORMAT, KVRefresh, RefreshMaps, check_can_refresh, default_rank, feature_count, map_features
-from ..speculative import SpeculativeForcing
+from ..sampling.oracle import forward_with_fresh_keys
+from ..sampling.refresh import (
+    FORMAT,
+    KVRefresh,
+    RefreshMaps,
+    check_can_refresh,
+    default_rank,
+    feature_count,
+    map_features,
+)
+from ..sampling.sampler import Denoised, Method
+from ..sampling.speculative import SpeculativeForcing, speculative_forcing
+from ..sampling.verification import Verification
 from ..utils.files import open_tensors, write_tensors
 from ..utils.memory import check_fits
 from ..utils.progress import tracked
+from ..utils.report import Report
 from ..verifiers import Verifier
 from .training import Training, training
 
@@ -85,23 +106,25 @@ class _Collecting(Method):
     def denoise(self, video: Video, noise: Noise, schedule: Schedule) -> Denoised:
         if video.start == 0:
             return SpeculativeForcing(None).denoise(video, noise, schedule)
-        return _Differences(video, noise, schedule, self.verifier, self.sums).run()
+        verification = Verification(video, schedule, self.verifier)
+        return speculative_forcing(video, noise, _Differences(self.sums).forward, verification)
 
 
-class _Differences(FreshKeys):
-    def __init__(self, video: Video, noise: Noise, schedule: Schedule, verifier: Verifier, sums: Sums) -> None:
-        super().__init__(video, noise, schedule, verifier)
+class _Differences:
+    """Adds to the sums how the committed tokens' fresh keys and values differ from their stale ones."""
+
+    def __init__(self, sums: Sums) -> None:
         self.sums = sums
         self.stale: dict[int, Tensor] = {}  # by layer
 
-    def forward(self, step: Step) -> StepOutput:
-        output = super().forward(step)
-        committed = ~self.active.mask.flatten()
-        for layer in range(1, self.video.model.config.num_layers):
-            fresh = _keys_and_values(self.video, layer)
+    def forward(self, chunk: ChunkDraft, active: ActiveTokens, step: Step) -> StepOutput:
+        output = forward_with_fresh_keys(chunk, active, step)
+        committed = ~active.mask.flatten()
+        for layer in range(1, chunk.video.model.config.num_layers):
+            fresh = _keys_and_values(chunk.video, layer)
             stale = self.stale.get(layer, fresh)
             if step.number > 1:
-                inputs = torch.cat([stale, map_features(self.chunk.draft, self.chunk.latest_noise)], 1)
+                inputs = torch.cat([stale, map_features(chunk.draft, chunk.latest_noise)], 1)
                 self.sums.add(step.number, layer, inputs[committed], (fresh - stale)[committed])
             self.stale[layer] = torch.where(committed[:, None], stale, fresh)
         return output

@@ -14,12 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..bench.report import Report, titled_table
 from ..jobs.job import Job, digest
-from ..jobs.journal import Journal, Ranks
+from ..jobs.journal import Journal
+from ..jobs.ranks import Ranks
 from ..jobs.runner import JobRunner, PathLike, Prompts
+from ..utils.arithmetic import cdiv
 from ..utils.files import check_output, open_tensors, write_tensors
 from ..utils.progress import tracked
+from ..utils.report import Report, titled_table
 
 SAVE_EVERY = 30  # seconds
 HELD_OUT = 6  # prompts to learn from, for each one that is held out
@@ -78,7 +80,7 @@ def training(
         raise ValueError("--prompts must have at least two different prompts, as some are held out; got one")
     stride = HELD_OUT + 1
     jobs = runner.jobs([video for i, video in enumerate(distinct) if i % stride], seed, videos)
-    held_out = runner.jobs(distinct[::stride], seed + videos, -(-videos // HELD_OUT))
+    held_out = runner.jobs(distinct[::stride], seed + videos, cdiv(videos, HELD_OUT))
     runner.expect_studied(jobs + held_out)
 
     recipe["seed"] = seed

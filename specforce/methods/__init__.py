@@ -1,12 +1,14 @@
 """Other ways to speed up the sampler, on the same engine and noise. Pass one as `method=`; see docs/quality.md."""
 
+from ..sampling.sampler import Method, Sampler
 from .baselines import Euler, NaiveSteps, Reuse, VelocityReuse
 from .caching import FlowCache, MotionCache, TaylorSeer, TeaCache
+from .catalogue import Entry, add_entry
 from .predictors import ATC, DisCa
 from .sdvg import SDVG, ImageReward
 from .surprise import SurpriseForcing
 
 __all__ = [
-    "ATC", "SDVG", "DisCa", "Euler", "FlowCache", "ImageReward", "MotionCache", "NaiveSteps", "Reuse",
-    "SurpriseForcing", "TaylorSeer", "TeaCache", "VelocityReuse",
+    "ATC", "SDVG", "DisCa", "Entry", "Euler", "FlowCache", "ImageReward", "Method", "MotionCache", "NaiveSteps",
+    "Reuse", "Sampler", "SurpriseForcing", "TaylorSeer", "TeaCache", "VelocityReuse", "add_entry",
 ]  # fmt: skip

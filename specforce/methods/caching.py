@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .. import ops
 from ..engine import Schedule, Video
-from ..method import Denoised, Noise
 from ..ops.checks import check_int
+from ..sampling.sampler import Denoised, Noise
 from ..verifiers.base import check_threshold
 from .catalogue import Entry, Target, Values, add_entry
 from .step_pattern import PATTERN_OPTIONS, State, Step, StepPatternMethod, embed, full_pass, head, indicator

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 from .. import verifiers
 from ..engine import Generator
-from ..method import Method
 from ..models.family import Preset
+from ..sampling.sampler import Method
 from ..verifiers import FixedBudget, Verifier
 
 Parsers = dict[str, Callable[[str], Any]]  # by option, from its text to its value

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ..engine import Generator, Request, Schedule, Video, resolve_kernels, traits_of, with_graphs
-from ..generation import as_method
-from ..method import Denoised, Method, Noise
 from ..ops.checks import check_type
-from ..rollout import start_video
+from ..sampling.generate import as_method
+from ..sampling.rollout import start_video
+from ..sampling.sampler import Denoised, Method, Noise
 from ..utils.checks import need
 from ..utils.codec_output import DecodedSoFar
 from ..verifiers.base import Verifier, check_threshold
@@ -118,7 +118,7 @@ class SDVG(Method):
                 state.decoded = state.with_draft
             else:
                 _, state.decoded = state.decoded.advance(codec, kept)
-        frames, state.with_draft = state.decoded.frames(codec, latents, again=True)
+        frames, state.with_draft = state.decoded.frames(codec, latents)
         state.draft = latents
         return frames.wait()
 

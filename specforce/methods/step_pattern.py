@@ -10,10 +10,10 @@ from torch import Tensor
 
 from .. import ops
 from ..engine import Generator, Noise, Request, Schedule, StepOutput, Video, packed
-from ..engine.config import Step as ScheduleStep
-from ..method import Denoised, Method, Sampler
-from ..models.shared import Network
+from ..engine.schedule import Step as ScheduleStep
+from ..models.network import Network
 from ..models.wan.network import Wan
+from ..sampling.sampler import Denoised, Method, Sampler
 from .catalogue import Parsers, boolean
 
 MEANINGS = {"F": "a full pass", "x": "the method decides", "R": "reuse", "P": "the predictor", "-": "left out"}

@@ -7,8 +7,8 @@ import torch
 from .family import Family, Preset
 from .hy_worldplay.family import WorldPlayFamily
 from .lingbot.family import LingBotFamily
-from .shared import randomised
 from .wan.family import WanFamily
+from .weights import randomised
 
 FAMILIES: list[Family] = []
 PRESETS: dict[str, Preset] = {}

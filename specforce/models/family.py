@@ -41,7 +41,7 @@ class Terms(NamedTuple):
 class Benchmark(NamedTuple):
     """shapes:  configs by name, for random weights
     frames:  a clip's least latent frames, by default
-    plain_chunks:  from (model, prompt, frames, size, window, conditioning, wrap) to the latents that `stream` gives
+    plain_chunks:  from (model, prompt, frames, size, window, conditioning, wrap, schedule) to what `stream` gives
                    with seed 0 and no verifier, in plain PyTorch. It calls its blocks through `wrap(function)`
     """
 

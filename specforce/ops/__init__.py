@@ -1,5 +1,7 @@
 """The kernels. Each checks its arguments, has a plain PyTorch definition and is registered as `torch.ops.specforce.*`.
 
+`merged_attention` alone is no operator, but a sequence of others.
+
 Shapes use one alphabet: B videos, N rows, S cache slots, H heads, D head width. On a token grid, F, H and W are
 frames, height and width. docs/kernels.md has every op's contract and limits. The names outside
 `__all__` are the engine's own operators, which check nothing: they are here for their cases in `specforce.bench`.
@@ -7,7 +9,9 @@ frames, height and width. docs/kernels.md has every op's contract and limits. Th
 
 from . import flops  # noqa: F401 (registers them)
 from .attention.api import active_attention, attention_choice, masked_attention, merge_attention, varlen_attention
-from .attention.builtin import register_attention
+from .attention.cross import cross_attention  # noqa: F401
+from .attention.custom import register_attention
+from .attention.merged import merged_attention
 from .attention.operators import segment_attention  # noqa: F401
 from .commit import Commit, commit, commit_top_k, smooth_scores
 from .draft import draft_scores, draft_update
@@ -17,7 +21,7 @@ from .kv_refresh import kv_refresh
 from .linear import quantise_rows, residual_norm_fp8, scaled_linear  # noqa: F401
 from .norm import residual_norm, rms_norm
 from .rows import gather_rows, scatter_rows
-from .vae import clamp_pixels, norm_silu
+from .vae import causal_norm_silu, clamp_pixels, norm_silu  # noqa: F401
 from .verify import spec_verify
 
 __all__ = [
@@ -37,6 +41,7 @@ __all__ = [
     "kv_write",
     "masked_attention",
     "merge_attention",
+    "merged_attention",
     "norm_silu",
     "project_heads",
     "prope_kv_write",

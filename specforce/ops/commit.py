@@ -11,6 +11,7 @@ from .checks import BOOL, FLOATS, INDICES, Arguments, check_int
 
 RADIUS = 4
 MAX_TOKENS = 1 << 24  # in one video's chunk, which a single block of threads compacts
+BY_THRESHOLD = -1  # in place of a top-k count, as in csrc/commit.cuh
 Fields = tuple[Tensor, Tensor, Tensor]
 
 
@@ -49,7 +50,8 @@ def commit_top_k(
 ) -> Commit:
     """Keep `count` tokens of each video: the active ones first, then NaN, then higher scores, then lower positions.
 
-    count:  an int; or an integer tensor of one, or of one for each video, which is cut to [0, F*H*W] on the device
+    count:    an int; or an integer tensor of one, or of one for each video, which is cut to [0, F*H*W] on the device
+    backend:  as for `commit`
     """
     count, counts = _check_scores(scores, active).number("count", count, INDICES)
     count = count if type(count) is int else check_int("count", count)
@@ -103,18 +105,36 @@ def _check_scores(scores: Tensor, active: Tensor | None = None) -> Arguments:
     return args
 
 
-def _commit_cuda(scores: Tensor, active: Tensor, threshold: float, thresholds: Tensor | None, smooth: bool) -> Fields:
+def _takes_cuda(backend: str, device: torch.device) -> bool:
+    return backend == "cuda" or (backend == "auto" and device.type == "cuda" and extension_problem(device) is None)
+
+
+def _commit_cuda(
+    scores: Tensor,
+    active: Tensor,
+    smooth: bool,
+    threshold: float = 0.0,
+    thresholds: Tensor | None = None,
+    top_k: int = BY_THRESHOLD,
+    top_ks: Tensor | None = None,
+) -> Fields:
+    """Smooth, select and compact in one launch. A tensor [B] takes the place of the number before it."""
     if problem := extension_problem(scores.device):
         raise RuntimeError(f"backend='cuda' cannot run: {problem}")
     extension = load_extension()
     B, F, H, W = scores.shape
+    largest = torch.finfo(torch.float32 if smooth else scores.dtype).max
     scores = scores.float().contiguous()
     active = active.contiguous()
+    if top_ks is not None:
+        top_ks = top_ks.clamp(0, F * H * W).int().contiguous()
     kept, index, count = _empty_commit(scores)
     scratch = scores.new_empty((B, 2, F, H, W)) if smooth and extension.SHARED_TOKENS < F * H * W else None
-    pointers = [0 if x is None else x.data_ptr() for x in (scores, active, scratch, kept, index, count, thresholds)]
+    tensors = scores, active, scratch, kept, index, count, thresholds, top_ks
+    pointers = [0 if x is None else x.data_ptr() for x in tensors]
     if B:
-        extension.commit(*pointers, B, F, H, W, threshold, smooth, torch.cuda.current_stream().cuda_stream)
+        stream = torch.cuda.current_stream().cuda_stream
+        extension.commit(*pointers, B, F, H, W, threshold, top_k, largest, smooth, stream)
     return kept, index, count
 
 
@@ -122,8 +142,8 @@ def _commit_cuda(scores: Tensor, active: Tensor, threshold: float, thresholds: T
 def _commit(
     scores: Tensor, active: Tensor, threshold: float, thresholds: Tensor | None, smooth: bool, backend: str
 ) -> Fields:
-    if backend == "cuda" or (backend == "auto" and scores.is_cuda and extension_problem(scores.device) is None):
-        return _commit_cuda(scores, active, threshold, thresholds, smooth)
+    if _takes_cuda(backend, scores.device):
+        return _commit_cuda(scores, active, smooth, threshold, thresholds)
     if pick_backend(backend, scores.device, ("cuda",)) == "triton":
         return kernels().compact(active, kernels().smooth(scores) if smooth else scores, threshold, thresholds)
     scores = smooth_scores_torch(scores) if smooth else scores.float()
@@ -134,7 +154,9 @@ def _commit(
 def _commit_top_k(
     scores: Tensor, active: Tensor, count: int, counts: Tensor | None, smooth: bool, backend: str
 ) -> Fields:
-    if pick_backend(backend, scores.device) == "triton":
+    if _takes_cuda(backend, scores.device):
+        return _commit_cuda(scores, active, smooth, top_k=count, top_ks=counts)
+    if pick_backend(backend, scores.device, ("cuda",)) == "triton":
         return kernels().compact(active, kernels().smooth(scores) if smooth else scores, count, counts, top_k=True)
     scores = smooth_scores_torch(scores) if smooth else scores
     order = scores.nan_to_num(math.inf).flatten(1).argsort(dim=1, descending=True, stable=True)

@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils.flop_counter import register_flop_formula
 
 from . import int8_cache, kv_refresh, linear  # noqa: F401 (they define the operators)
-from .attention import api  # noqa: F401
+from .attention import api, cross  # noqa: F401
 from .attention.operators import row_counts
 from .attention.reference import host_parts
 from .attention.registry import AttentionCall
@@ -32,7 +32,7 @@ def _flops(q: Tensor, k: Tensor, kv_len: Any, q_len: Any, cache_index: Any = Non
 
 
 def _segment(q: Tensor, k: Tensor, v: Tensor, kv_len: Tensor | None, q_len: Tensor | None, *rest: Any) -> int:
-    return _flops(q[: len(k)], k, kv_len, q_len, None, rest[-1])  # q may repeat, once for each split of the keys
+    return _flops(q[: len(k)], k, kv_len, q_len, None, rest[-2])  # q may repeat, once for each split of the keys
 
 
 def _varlen(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, kv_len: Any, cache_index: Any, *_: Any) -> int:
@@ -51,6 +51,7 @@ FORMULAS: dict[str, Callable[..., int]] = {
     "active_attention": lambda q, k, v, kv_len, q_len, bias, *rest: _flops(q, k, kv_len, q_len, *rest[:2]),
     "masked_attention": lambda q, k, v, active, kv_len, *_: _flops(q, k, kv_len, active.sum(1)),
     "varlen_attention": _varlen,
+    "cross_attention": lambda q, q_weight, k, v, kv_len, q_len, *_: _flops(q, k, kv_len, q_len),
     "merge_attention": lambda outs, *_: 2 * len(outs) * outs[0].numel(),
     "kv_refresh": _kv_refresh,
     "scaled_linear": lambda x, x_scales, weight, *_: 2 * x_scales.numel() * weight.numel(),

@@ -1,11 +1,11 @@
-"""An 8-bit KV cache: its storage and scales, its operators, and their definitions.
+"""An 8-bit KV cache: its storage, its operators, and their definitions.
 
 Q and K are int8, and P and V are e4m3. A layer has these:
 keys:         int8 [B, S, H, D]. A key is `keys * key_scale + key_mean`. A softmax ignores what all keys share
 values:       e4m3 [B, S rounded up to 16, H, D], stored channel by channel and in the order of `value_places`.
               A value is `values * value_scale`. None may be NaN, not even past the live ones
-key_mean, key_scale, value_scale:  float32 [B, H, D]
-counts:       int64 [2]: how many numbers have saturated, and how many have been written
+key_mean, key_scale, value_scale:  float32 [B, H, D], which follow the video as `int8_scales.py` describes
+counts:       int64 [2]: how many numbers did not fit, as they were not finite, and how many have been written
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .attention import builtin
+from ..utils.arithmetic import round_up
+from .attention import choice, hopper
 from .attention.api import check_scale
 from .attention.builtin import INT8_ON_CARD
 from .attention.operators import as_ranges, check_ranges, on_host
@@ -23,38 +24,59 @@ from .attention.reference import MAX_LOGITS, host_parts
 from .attention.registry import AttentionCall
 from .backends import kernels, like_first, pick_backend, register
 from .checks import FLOATS, INDICES, Arguments, check_int, check_type, check_width
+from .int8_scales import (
+    INT8_MAX,
+    KEY_HEADROOM,
+    LEAST_SCALE,
+    VALUE_HEADROOM,
+    rescale_keys,
+    rescale_values,
+    widen_extremes,
+)
 from .kv_cache import frame_channels, is_per_head, qk_rope_torch
-from .linear import E4M3, E4M3_MAX, LEAST_PEAK, OPS
+from .linear import E4M3, E4M3_MAX, OPS
 from .tuning import tuning_for
 
-INT8_MAX = 127
 VALUE_GROUP = 16  # slots whose values are stored in another order
 LARGEST_WEIGHT = 256  # of a softmax before it is rounded, so that small weights do not become zero
 BLOCK = 128  # keys whose weights are rounded beside their own largest
-# How far later numbers may exceed those that set the scales. It costs int8 precision, and e4m3 next to nothing.
-KEY_HEADROOM = 1.5
-VALUE_HEADROOM = 16
 
 
 class Int8Store:
-    """A slot is never written again for a new scale. So only a pass that writes every live slot may set the scales."""
+    """The layers of an 8-bit cache, whose scales grow to fit every write.
 
-    def __init__(self, layers: int, shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device) -> None:
+    spare_slots:  further slots of keys, which attention never reads, but which are rescaled with the others
+    """
+
+    is_final = False  # no keys will follow the first, so the scales need no room for them
+
+    def __init__(
+        self,
+        layers: int,
+        shape: tuple[int, int, int, int],
+        dtype: torch.dtype,
+        device: torch.device,
+        spare_slots: int = 0,
+    ) -> None:
         B, S, H, D = shape
         self.dtype = dtype
-        self.all_keys = keys = torch.empty((layers, B, H, S, D), dtype=torch.int8, device=device).transpose(2, 3)
-        self._value_bytes = keys.new_empty((layers, B, H, D, -(-S // VALUE_GROUP) * VALUE_GROUP), dtype=torch.uint8)
-        self.keys = list(keys)
+        codes = torch.empty((layers, B, H, S + spare_slots, D), dtype=torch.int8, device=device).transpose(2, 3)
+        self._key_codes = list(codes)
+        self.all_keys, self.spare_keys = codes.split([S, spare_slots], 2)
+        self._value_bytes = codes.new_empty((layers, B, H, D, round_up(S, VALUE_GROUP)), dtype=torch.uint8)
+        self.keys = list(self.all_keys)
         self.values = list(self._value_bytes.view(E4M3).permute(0, 1, 4, 2, 3))
-        self.counts = keys.new_empty(2, dtype=torch.int64)
-        tables = keys.new_empty((6, layers, B, H, D), dtype=torch.float32)
-        self.key_mean, self.key_scale, self.value_scale = tables[:3]
-        # The extremes of all the video's passes that have set scales, which differ from one timestep to the next.
-        self._key_low, self._key_high, self._value_peak = tables[3:]
+        self.counts = codes.new_empty(2, dtype=torch.int64)
+        self._scales, self._extremes = codes.new_empty((2, layers, 3, B, H, D), dtype=torch.float32)
+        self.key_mean, self.key_scale, self.value_scale = self._scales.unbind(1)
+        self._key_low, self._key_high, self._value_peak = self._extremes.unbind(1)
 
     def begin_video(self, row: int | None = None) -> None:
         rows = slice(None) if row is None else row
         self._value_bytes[:, rows].zero_()  # the kernel gives up to 15 slots past the live ones a weight of 0
+        self.key_mean[:, rows].zero_()
+        self.key_scale[:, rows].fill_(LEAST_SCALE)
+        self.value_scale[:, rows].fill_(LEAST_SCALE)
         self._key_low[:, rows].fill_(torch.inf)
         self._key_high[:, rows].fill_(-torch.inf)
         self._value_peak[:, rows].zero_()
@@ -68,52 +90,11 @@ class Int8Store:
         places: Sequence[Tensor],
         norm: tuple[Tensor | None, Tensor | None, float],
         backend: str,
-        sets_scales: Tensor | None = None,
     ) -> Tensor:
-        """`int8_write`, with its slots, cos and sin as `places`. The videos `sets_scales` first get new scales."""
-        if sets_scales is not None:
-            (_, k, v), (_, cos, sin), (_, k_weight, eps) = qkv, places, norm
-            self.set_scales(layer, qk_rope_torch(k.float(), cos, sin, k_weight, eps), v, sets_scales)
-        tables = self.key_mean[layer], self.key_scale[layer], self.value_scale[layer]
-        cache = self.keys[layer], self.values[layer], *tables, self.counts
-        return OPS.int8_write.default(*qkv, *cache, *places, *norm, backend)
-
-    def set_scales(self, layer: int, k: Tensor, v: Tensor, rows: Tensor, is_final: bool = False) -> None:
-        """From rotated keys and values [1, N, H, D] that hold as many tokens for each of the cache's `rows`.
-
-        is_final:  no other keys will come, so the scales need no room for them
-        """
-        H, D = self.key_mean.shape[2:]
-        k = k.reshape(len(rows), -1, H, D)
-        mean = k.mean(1, dtype=torch.float32)
-        low, high = (x.float() for x in k.aminmax(dim=1))
-
-        # RoPE turns some pairs with the frame. In a long video they point every way, so they have no mean to
-        # remove, and each can grow to its pair's length.
-        turning = 0 if is_final else frame_channels(D)
-        lengths = torch.hypot(k[..., 0:turning:2], k[..., 1:turning:2]).amax(1)
-        lengths = torch.stack([lengths, lengths], -1).flatten(-2)
-        mean[..., :turning].zero_()
-        low[..., :turning] = -lengths
-        high[..., :turning] = lengths
-
-        low = torch.minimum(self._key_low[layer][rows], low)
-        high = torch.maximum(self._key_high[layer][rows], high)
-        # An outlier channel would cost the others their bits, so those under half the head's peak get finer scales.
-        # q is multiplied by these before it is rounded and pays in turn, so the square root shares the loss out.
-        peaks = torch.maximum(high - mean, mean - low).clamp_min(LEAST_PEAK)
-        head_peak = peaks.amax(2, keepdim=True)
-        key_peak = head_peak * (2 * peaks / head_peak).clamp(1 / 64, 1).sqrt()
-        value_peak = torch.maximum(self._value_peak[layer][rows], v.reshape(k.shape).abs().amax(1).float())
-        for table, values in (
-            (self._key_low, low),
-            (self._key_high, high),
-            (self._value_peak, value_peak),
-            (self.key_mean, mean),
-            (self.key_scale, key_peak * ((1 if is_final else KEY_HEADROOM) / INT8_MAX)),
-            (self.value_scale, value_peak.clamp_min(LEAST_PEAK) * (VALUE_HEADROOM / E4M3_MAX)),
-        ):
-            table[layer].index_copy_(0, rows, values)
+        """Run `int8_write` on a layer, and return the rotated q. `places` are its slots, cos and sin."""
+        cache = self._key_codes[layer], self.values[layer], self._scales[layer], self._extremes[layer], self.counts
+        slots = self.all_keys.shape[2]
+        return OPS.int8_write.default(*qkv, *cache, *places, *norm, slots, self.is_final, backend)
 
     def attention(
         self,
@@ -124,13 +105,15 @@ class Int8Store:
         out: Tensor | None,
         backend: str,
         key_ranges: Tensor | None = None,
+        block_lists: Tensor | None = None,
     ) -> Tensor:
         """From q [1, N, H, D] to [1, N, H*D]. Its videos follow each other, with `q_len` rows or else equally many."""
         B, _, H, D = self.keys[layer].shape
         shape = (B, q.shape[1] // B, H, D) if q_len is None else q.shape
         out = q.new_empty(q.shape).flatten(2) if out is None else out
         cache = self.keys[layer], self.values[layer], kv_len, q_len, self.key_scale[layer], self.value_scale[layer]
-        OPS.int8_cached_attention.default(q.view(shape), *cache, D**-0.5, backend, out.view(shape), key_ranges)
+        ranges = key_ranges, block_lists
+        OPS.int8_cached_attention.default(q.view(shape), *cache, D**-0.5, backend, out.view(shape), *ranges)
         return out
 
     def read(self, layer: int, slots: int) -> tuple[Tensor, Tensor]:
@@ -143,7 +126,7 @@ class Int8Store:
     def state(self, row: int, slots: int) -> dict[str, Tensor]:
         return {
             "keys": self.all_keys[:, row, :slots],
-            "values": self._value_bytes[:, row, ..., : -(-slots // VALUE_GROUP) * VALUE_GROUP],
+            "values": self._value_bytes[:, row, ..., : round_up(slots, VALUE_GROUP)],
             "key_mean": self.key_mean[:, row],
             "key_scale": self.key_scale[:, row],
             "value_scale": self.value_scale[:, row],
@@ -166,11 +149,12 @@ def read_values(values: Tensor, slots: Tensor) -> Tensor:
     return values.view(torch.uint8).index_select(-3, value_places(slots)).view(E4M3).float()
 
 
-def saturate(x: Tensor, limit: float, counts: Tensor) -> Tensor:
-    """Cut x to ±limit, make NaN zero, and count."""
-    counts[0] += x.numel() - (x.abs() <= limit).sum()
+def zero_misfits(x: Tensor, limit: float, counts: Tensor) -> Tensor:
+    """Make NaN, and all that lies beyond ±limit, zero; and count them."""
+    fits = x.abs() <= limit
+    counts[0] += x.numel() - fits.sum()
     counts[1] += x.numel()
-    return x.nan_to_num().clamp(-limit, limit)
+    return x.where(fits, 0)
 
 
 def int8_attention_torch(q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
@@ -187,16 +171,15 @@ def int8_attention_torch(q: Tensor, keys: Tensor, values: Tensor, scale: float) 
     return out.transpose(0, 1)
 
 
-@register(like_first, mutates=("keys", "values", "counts"))
+@register(like_first, mutates=("keys", "values", "scales", "extremes", "counts"))
 def _int8_write(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     keys: Tensor,
     values: Tensor,
-    key_mean: Tensor,
-    key_scale: Tensor,
-    value_scale: Tensor,
+    scales: Tensor,
+    extremes: Tensor,
     counts: Tensor,
     slots: Tensor,
     cos: Tensor,
@@ -204,23 +187,43 @@ def _int8_write(
     q_weight: Tensor | None,
     k_weight: Tensor | None,
     eps: float,
+    S: int,
+    is_final: bool,
     backend: str,
 ) -> Tensor:
-    """`qk_rope_kv_write` for packed rows [1, N, H, D]. In `slots`, video b's slot s is b * S + s."""
+    """Fit the scales to packed rows [1, N, H, D], and then do what `qk_rope_kv_write` does.
+
+    In `slots`, video b's slot s is b * S + s. `keys` may have spare slots after those S.
+    """
     if is_per_head(k, q_weight, k_weight):
         raise ValueError("an 8-bit cache norms q and k over all heads; got a weight for each head alone")
+    if q.numel() == 0:
+        return q.new_empty(q.shape)
+    turning = 0 if is_final else frame_channels(k.shape[3])
+    headroom = 1.0 if is_final else KEY_HEADROOM
     if backend == "triton":
-        cache = keys, values, key_mean, key_scale, value_scale, counts
-        return kernels().int8_write(q, k, v, *cache, slots, cos, sin, q_weight, k_weight, eps)
-    B, S = keys.shape[:2]
-    written = (slots >= 0) & (slots < B * S)
-    videos = slots[written].long() // S
-    own_slots = slots[written].long() % S
-    k = qk_rope_torch(k.float(), cos, sin, k_weight, eps)[written]
-    k = ((k - key_mean[videos]) / key_scale[videos]).round()
-    keys[videos, own_slots] = saturate(k, INT8_MAX, counts).to(torch.int8)
-    v = saturate(v[written] / value_scale[videos], E4M3_MAX, counts).to(E4M3)
-    values.view(torch.uint8)[videos, value_places(own_slots)] = v.view(torch.uint8)
+        slots = slots.contiguous()
+        rule = S, turning, headroom, VALUE_HEADROOM
+        rows = kernels().fit_int8_scales(k, v, keys, values, scales, extremes, slots, cos, sin, k_weight, eps, *rule)
+        cache = keys[:, :S], values, scales, counts
+        return kernels().int8_write(q, k, v, *cache, slots, rows, cos, sin, q_weight, k_weight, eps)
+
+    k = qk_rope_torch(k.float(), cos, sin, k_weight, eps)
+    for b in range(len(keys)):
+        is_own = (slots >= b * S) & (slots < (b + 1) * S)
+        own_slots = slots[is_own].long() - b * S
+        if len(own_slots) == 0:
+            continue
+        own_k = k[is_own]
+        own_v = v[is_own].float()
+        widen_extremes(extremes[:, b], own_k, own_v, turning)
+        rescale_keys(keys[b], scales[:, b], extremes[:, b], headroom)
+        rescale_values(values[b], scales[:, b], extremes[:, b])
+
+        centre, key_scale, value_scale = scales[:, b]
+        keys[b, own_slots] = zero_misfits(((own_k - centre) / key_scale).round(), INT8_MAX, counts).to(torch.int8)
+        codes = zero_misfits(own_v / value_scale, E4M3_MAX, counts).to(E4M3)
+        values.view(torch.uint8)[b, value_places(own_slots)] = codes.view(torch.uint8)
     return qk_rope_torch(q, cos, sin, q_weight, eps)
 
 
@@ -237,14 +240,16 @@ def _int8_cached_attention(
     backend: str,
     out: Tensor,
     key_ranges: Tensor | None,
+    block_lists: Tensor | None,
 ) -> None:
     """q and out are [B, N, H, D]; or with `q_len`, [1, N, H, D] that holds video after video."""
     check_ranges(on_host(key_ranges))
     call: Any = {"kv_len": kv_len, "q_len": q_len, "packed": q_len is not None, "key_ranges": key_ranges}
+    call["block_lists"] = block_lists
     if pick_backend(backend, q.device) == "triton" and (backend != "auto" or INT8_ON_CARD.takes(q, keys, values)):
-        builtin.check_kernel(INT8_ON_CARD._replace(name=backend), "backend", q, keys, values)
+        choice.check_kernel(INT8_ON_CARD._replace(name=backend), "backend", q, keys, values)
         scales = {"k_scale": key_scale, "v_scale": value_scale}
-        builtin.launcher()(q, keys, values, out, scale, tiles=tuning_for(q.device).int8_tiles, **call, **scales)
+        hopper.launcher()(q, keys, values, out, scale, tiles=tuning_for(q.device).int8_tiles, **call, **scales)
         return
     out.zero_()
     for b, queries, (_, _, heads), ranges, _ in host_parts(AttentionCall(q, keys, values, scale, **call)):
@@ -257,7 +262,7 @@ def _int8_cached_attention(
 
 
 class Int8KV(Int8Store):
-    """Keys and values [B, N, H, D] in 8 bits, in the first N slots. They set the scales of all that come later.
+    """Keys and values [B, N, H, D] in 8 bits, in the first N slots.
 
     capacity:  the slots of a cache that `write` may change. Without it the cache is final, and its scales are tighter
     """
@@ -271,18 +276,19 @@ class Int8KV(Int8Store):
         self.backend = pick_backend(backend, k.device)
         super().__init__(1, (B, N if capacity is None else check_int("capacity", capacity, N), H, D), k.dtype, k.device)
         self.begin_video()
-        self.set_scales(0, k.detach(), v.detach(), torch.arange(B, device=k.device), capacity is None)
-        self.is_final = False
-        self.write(k, v, torch.arange(N, device=k.device).expand(B, N))
         self.is_final = capacity is None
+        self._write(k, v, torch.arange(N, device=k.device).expand(B, N))
         self.keys[0][:, N:] = 0
 
     def write(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
-        """As `kv_write`. A number beyond its scale is cut, and `saturation()` gives the share of those."""
+        """As `kv_write`. The scales grow to fit. NaN and infinity become zero, and `saturation()` counts them."""
         if self.is_final:
             raise ValueError("this cache has scales for its first keys alone; make it with a capacity to write others")
         args = self.check(k=k, v=v)
         args.add("B N", INDICES, slots=slots)
+        self._write(k, v, slots)
+
+    def _write(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
         B, S, H, D = self.keys[0].shape
         places = slots + S * torch.arange(B, device=k.device)[:, None]
         places = places.where((slots >= 0) & (slots < S), -1).reshape(1, -1)
@@ -327,7 +333,7 @@ def int8_cached_attention(
     out = q.new_empty(q.shape)
     codes = cache.keys[0][:, : keys if lengths is None else None], cache.values[0], lengths, None
     scales = cache.key_scale[0], cache.value_scale[0], check_scale(softmax_scale, q)
-    torch.ops.specforce.int8_cached_attention(q, *codes, *scales, backend, out, key_ranges)
+    torch.ops.specforce.int8_cached_attention(q, *codes, *scales, backend, out, key_ranges, None)
     return out
 
 

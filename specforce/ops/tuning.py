@@ -1,5 +1,6 @@
 """The kernels' settings for a card: their defaults, a measured attention table, and the record of `specforce tune`."""
 
+import hashlib
 import math
 import os
 import re
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from ..utils.arithmetic import round_up
 from ..utils.files import check_format, read_json
 
 if TYPE_CHECKING:
@@ -36,7 +38,7 @@ class AttentionChoice(NamedTuple):
 
 
 def bucket(rows: int) -> int:
-    return -(-rows // BUCKET) * BUCKET
+    return round_up(rows, BUCKET)
 
 
 def table_rows(rows: int) -> int:
@@ -120,12 +122,25 @@ def record_path(card: str) -> Path:
     return folder / f"tuning-{re.sub(r'[^a-z0-9]+', '-', card.lower())}.json"
 
 
+def kernel_source_hash(package: Path = Path(__file__).parents[1]) -> str:
+    """A hash of the Triton kernels' source, so that a rewritten kernel does not inherit the old one's verdict."""
+    digest = hashlib.blake2b(digest_size=8)
+    for file in sorted((package / "triton_kernels").rglob("*.py")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
 def machine(card: str, sms: int) -> dict[str, Any]:
     """All that a record's results depend on."""
     from .. import __version__
 
     triton = next((found.version for found in metadata.distributions(name="triton")), None)
-    versions = {"specforce": __version__, "torch": str(torch.__version__), "triton": triton}
+    versions = {
+        "specforce": __version__,
+        "kernels": kernel_source_hash(),
+        "torch": str(torch.__version__),
+        "triton": triton,
+    }
     driver = DRIVER.read_text().strip() if os.path.exists(DRIVER) else "unknown"  # some containers hide it
     return {"card": card, "sms": sms, "driver": driver, **versions, "cudnn": torch.backends.cudnn.version()}
 
@@ -138,7 +153,7 @@ def read_record(card: str, sms: int) -> list[Measurement]:
         now = machine(card, sms) if stored else {}
         ours = [Measurement(entry, path) for entry in stored if entry["machine"] == now]
         if stored and not ours:
-            then = stored[-1]["machine"]
+            then = {"kernels": "unknown"} | stored[-1]["machine"]  # release 0.1.0 did not record it
             changes = [f"{name} was {then[name]} and is now {now[name]}" for name in now if then[name] != now[name]]
             warnings.warn(f"{path} is ignored, as {'; '.join(changes)}: {CURE}", stacklevel=2)
     except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -1,13 +1,15 @@
 """What lies between two convolutions of a video VAE, and after its last. Pictures are [B, T, H, W, C]."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backends import register
+from .backends import kernels, pick_backend, register
 from .checks import FLOATS, Arguments, check_width
+from .winograd import HISTORY, TRANSFORMS
 
 MAX_PIXELS = 1 << 30  # of one video in one call
 
@@ -40,6 +42,33 @@ def norm_silu(
     args.add("C", FLOATS, bias=bias, gain=gain)
     args.writes("out", "total")
     torch.ops.specforce.norm_silu(x, bias, residual, gain, total, out, upsampled, backend)
+    return out
+
+
+def causal_norm_silu(
+    inputs: Sequence[Tensor],
+    bias: Tensor,
+    gain: Tensor | None,
+    out: Tensor,
+    *,
+    history: Tensor | None = None,
+    residual: Tensor | None = None,
+    total: Tensor | None = None,
+    upsampled: bool = False,
+    from_winograd: bool = False,
+    to_winograd: bool = False,
+    backend: str = "auto",
+) -> Tensor:
+    """Apply `norm_silu` to T frames between two causal convolutions, and return `out`. It checks no argument.
+
+    inputs:         T frames [B, H, W, C] with equal strides
+    history:        [B, 2, H, W, C], the two results before these. `out` then has T + 2 frames, which begin with
+                    those two, and `history` is overwritten with its last two
+    from_winograd:  `inputs` are the T + 2 products of a Winograd convolution, from which the frames are formed
+    to_winograd:    `out` gets the planes of a Winograd convolution, in place of the T + 2 frames
+    """
+    forms = upsampled, from_winograd, to_winograd
+    torch.ops.specforce.causal_norm_silu(list(inputs), bias, residual, gain, total, history, out, *forms, backend)
     return out
 
 
@@ -90,6 +119,55 @@ def norm_silu_torch(
         length = torch.linalg.vector_norm(summed, dim=4, keepdim=True).clamp_min(1e-12)
         normed = torch.mul(summed, C**0.5 / length, out=out if out.dtype == torch.float32 else None)
         out.copy_(F.silu(normed.mul_(gain), inplace=True))
+
+
+@register(mutates=("total", "history", "out"))
+def _causal_norm_silu(
+    inputs: Sequence[Tensor],
+    bias: Tensor,
+    residual: Tensor | None,
+    gain: Tensor | None,
+    total: Tensor | None,
+    history: Tensor | None,
+    out: Tensor,
+    upsampled: bool,
+    from_winograd: bool,
+    to_winograd: bool,
+    backend: str,
+) -> None:
+    output_transform = TRANSFORMS[len(inputs) - HISTORY].output if from_winograd else None
+    input_transform = TRANSFORMS[out.shape[1] - HISTORY].input if to_winograd else None
+    if pick_backend(backend, out.device) == "triton":
+        transforms = output_transform, input_transform
+        kernels().causal_norm_silu(inputs, bias, residual, gain, total, history, out, upsampled, *transforms)
+        return
+
+    frames = [] if history is None else list(history.split(1, 1))
+    for t in range(out.shape[1] - len(frames)):
+        x = inputs[t] if output_transform is None else _weighted_sum(output_transform[t], inputs)
+        own_residual = None if residual is None else residual[:, t, None]
+        own_total = None if total is None else total[:, t, None]
+        frame = torch.empty_like(frames[0]) if to_winograd else out[:, len(frames), None]
+        norm_silu_torch(x[:, None], bias, own_residual, gain, own_total, frame, upsampled)
+        frames.append(frame)
+    if history is None:
+        return
+    if input_transform is None:
+        out[:, :HISTORY] = history
+        history.copy_(out[:, -HISTORY:])
+        return
+    for plane, weights in zip(out.split(1, 1), input_transform, strict=True):
+        plane.copy_(_weighted_sum(weights, frames))
+    torch.cat(frames[-HISTORY:], 1, out=history)
+
+
+def _weighted_sum(weights: Sequence[float], planes: Sequence[Tensor]) -> Tensor:
+    """Sum in float32, a plane at a time. On a CPU that takes a quarter of the time of stacking them for a matmul."""
+    (weight, plane), *others = [pair for pair in zip(weights, planes, strict=True) if pair[0]]
+    total = plane.float() * weight
+    for weight, plane in others:
+        total.add_(plane, alpha=weight)
+    return total
 
 
 @register(mutates=("out",), kernel="clamp_pixels")

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from ..models.family import Decoder
-from ..rollout import Chunk
-from ..utils.codec_output import DecodedSoFar, PendingFrames
-from ..utils.progress import mark, seconds_between
+from ..sampling.rollout import Chunk
+from ..utils.clock import mark, seconds_between
+from ..utils.codec_output import ChunkDecoding, DecodedSoFar
 
 
 @dataclass
@@ -30,20 +30,22 @@ def decoded(
     done for the first, for which a viewer is waiting, nor for a `live` stream, whose caller may switch after any chunk.
     """
 
-    def finished(chunk: Chunk, frames: PendingFrames, began: Any, ended: Any) -> Chunk:
+    def finished(chunk: Chunk, decoding: ChunkDecoding, began: Any, ended: Any) -> Chunk:
         if spent is not None:
             spent.seconds += seconds_between(began, ended)
-        return replace(chunk, frames=frames.wait())
+        return replace(chunk, frames=decoding.frames())
 
     waiting: list[tuple[Any, ...]] = []
-    so_far = DecodedSoFar()
+    latest: ChunkDecoding | None = None
     with closing(chunks):  # type: ignore[type-var]
         for number in itertools.count():
             try:
                 chunk = next(chunks)
                 began = mark(device)
-                frames, so_far = so_far.frames(codec, chunk.latents)
-                waiting.append((chunk, frames, began, mark(device)))
+                # Generating this chunk has waited for the GPU, so the chunk before is decoded by now.
+                so_far = latest.progress() if latest else DecodedSoFar()
+                latest = ChunkDecoding(so_far, codec, chunk.latents)
+                waiting.append((chunk, latest, began, mark(device)))
             except BaseException as error:
                 yield from itertools.starmap(finished, waiting)  # a finished chunk is not lost with the next
                 if isinstance(error, StopIteration):

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from ..engine import Request, Schedule, Window, blank_request, free_workspaces
-from ..generation import Options, Result, Stream, check_result_fits, collect, prepare, start_stream, with_defaults
-from ..method import Method
+from ..methods.recipe import Recipe
 from ..models import load_model
 from ..models.families import PRESETS, family_of, family_of_preset
 from ..models.family import Codec, Decoder, Parts, Preset
@@ -23,8 +22,18 @@ from ..models.loading.hub import check_published
 from ..models.loading.lora import Loras
 from ..models.loading.sources import Source
 from ..models.offloading import OffloadedEncoder, video_bytes
-from ..recipe import Recipe
-from ..serving import Engine
+from ..sampling.generate import (
+    Options,
+    Result,
+    Stream,
+    check_result_fits,
+    collect,
+    prepare,
+    start_stream,
+    with_defaults,
+)
+from ..sampling.sampler import Method
+from ..utils.arithmetic import round_up
 from ..utils.checks import check_keywords
 from ..utils.codec_output import to_pixels
 from ..utils.memory import check_fits, usable_device
@@ -32,6 +41,7 @@ from ..verifiers import Learned, SafePlan, Verifier
 from . import demo as demo  # importing it adds its presets
 from .decoding import decoded
 from .media import leading_frames, read_image
+from .streams import Engine
 from .weights import checkpoint_window, known_preset, local_checkpoint, preset_weights
 
 PICTURES = ("image", "video", "camera", "leading_frame")  # a call's keywords beside those of `generate`
@@ -154,7 +164,7 @@ class Pipeline:
     def text_encoder(self) -> Callable[[Sequence[str]], Tensor]:
         encoder = self.family.text_encoder(self._parts)
         if isinstance(encoder, OffloadedEncoder):
-            frames = None if self.window.size else -(-self.frames // self.window.chunk) * self.window.chunk
+            frames = None if self.window.size else round_up(self.frames, self.window.chunk)
             usual = blank_request(self.model, 1, frames=frames, size=self.size, window=self.window, graphs=False)
             encoder.leave_room(video_bytes(self.model, usual.layout))
         return encoder

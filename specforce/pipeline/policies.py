@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from ..engine import Generator
-from ..generation import as_method
-from ..method import Method
 from ..methods.catalogue import CATALOGUE, Entry, Parsers, Target, Values, boolean, find_entry, find_function, shares
-from ..recipe import FIRST_LAYER, Recipe, invalid, named_files, named_refresh, wrapped
+from ..methods.recipe import FIRST_LAYER, Recipe, invalid, named_files, named_refresh, wrapped
+from ..sampling.generate import as_method
+from ..sampling.sampler import Method
 from ..utils.files import content_digest, file_digest
 from ..verifiers import Verifier
 from .pipeline import Pipeline

@@ -11,17 +11,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..bench import references
-from ..bench.cases import Maker, example_ranges
-from ..ops.attention import builtin
-from ..ops.attention.builtin import HEAD_DIMS
+from ..ops.attention import cudnn, hopper
+from ..ops.attention.hopper import HEAD_DIMS
 from ..ops.attention.registry import MAX_SPLITS, rank_splits
 from ..ops.backends import kernels
 from ..ops.int8_cache import Int8KV
 from ..ops.linear import Fp8Linear, tensor_core_problem
+from ..ops.testing import references
+from ..ops.testing.cases import Maker, example_ranges
 from ..ops.tuning import BUCKET, FEW_ROWS, Shape, bucket
 from ..triton_kernels import target
 from ..triton_kernels.attention.plan import FOR_FEW, FOR_HOPPER, FOR_MANY, HopperTiles, Tiles, pick_tiles
+from ..utils.arithmetic import cdiv
 from .trial import Call, Candidate, UnavailableError
 
 EDGE_LENGTHS = (0, 1, 128, 129)  # of the keys: none, and both sides of a tile
@@ -87,9 +88,9 @@ def triton_calls(shape: Shape, tiles: Any, row_counts: Sequence[int], device: to
 
 def hopper_calls(shape: Shape, tiles: Any, row_counts: list[int], repeats: int, device: torch.device) -> Iterator[Call]:
     """Every form in which `auto` would launch the kernel."""
-    _require(builtin.device_problem(device))
+    _require(hopper.device_problem(device))
     data = _Attention(shape, device)
-    launch = partial(builtin.launcher(), scale=data.scale, tiles=tiles)
+    launch = partial(hopper.launcher(), scale=data.scale, tiles=tiles)
     yield from _with_races_and_a_graph(data.ours(partial(launch, k_cache=data.k, v_cache=data.v), row_counts), repeats)
 
     q = data.q[:, : 2 * BUCKET + 2]
@@ -116,14 +117,14 @@ def hopper_calls(shape: Shape, tiles: Any, row_counts: list[int], repeats: int, 
 
 
 def int8_calls(shape: Shape, tiles: Any, row_counts: list[int], repeats: int, device: torch.device) -> Iterator[Call]:
-    _require(builtin.device_problem(device))
+    _require(hopper.device_problem(device))
     data = _Attention(shape, device)
 
     def launcher() -> Callable[..., None]:
         store = Int8KV(data.k, data.v, shape.keys, backend="triton")
         cache = {"k_cache": store.keys[0], "v_cache": store.values[0]}
         scales = {"k_scale": store.key_scale[0], "v_scale": store.value_scale[0]}
-        return partial(builtin.launcher(), **cache, **scales, scale=data.scale, tiles=tiles)
+        return partial(hopper.launcher(), **cache, **scales, scale=data.scale, tiles=tiles)
 
     calls = [*_with_races_and_a_graph(data.ours(launcher(), row_counts), repeats)]
     *_, ranged = data.ours(partial(launcher(), **data.ranges), row_counts[:1])
@@ -137,11 +138,11 @@ def int8_calls(shape: Shape, tiles: Any, row_counts: list[int], repeats: int, de
 def cudnn_calls(shape: Shape, splits: dict[int, int], device: torch.device) -> Iterator[Call]:
     """With these splits by row count. q is laid out beforehand, as the engine's cache write does that for nothing."""
     data = _Attention(shape, device)
-    _require(builtin.cudnn_problem(data.q, data.k, data.v))
+    _require(cudnn.cudnn_problem(data.q, data.k, data.v))
 
     def prepare(q: Tensor) -> Callable[[], Tensor]:
-        copies = builtin.padded_copies(q, splits[q.shape[1]])
-        return partial(builtin.attend_copies, copies, data.k, data.v, data.scale, q.shape[1])
+        copies = cudnn.padded_copies(q, splits[q.shape[1]])
+        return partial(cudnn.attend_copies, copies, data.k, data.v, data.scale, q.shape[1])
 
     return data.timed(prepare, list(splits))
 
@@ -239,7 +240,7 @@ def candidates_for(shape: Shape, device: torch.device, sms: int) -> list[Candida
 
 def few_candidates(shape: Shape, device: torch.device, sms: int) -> list[Candidate]:
     """For a short trial: the three kernels that `auto` chooses among, as they come, at up to four row counts."""
-    rows = sorted({min(bucket(-(-shape.rows // part)), shape.rows) for part in (16, 4, 2, 1)})
+    rows = sorted({min(bucket(cdiv(shape.rows, part)), shape.rows) for part in (16, 4, 2, 1)})
     splits = {count: _promising_splits(shape, count, sms)[0] for count in rows}
     return [
         _triton(shape, pick_tiles(_target(device, sms), rows[0], 2), rows),

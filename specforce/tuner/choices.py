@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from ..bench.report import table
 from ..ops.tuning import Shape, table_rows
+from ..utils.report import table
 from .trial import PASSED
 
 Result = dict[str, Any]

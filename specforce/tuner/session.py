@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..ops import tuning
-from ..ops.attention import builtin, registry
+from ..ops.attention import hopper, registry
 from ..ops.tuning import Measurement, Shape
 from ..utils.files import claimed, write_json
 from .choices import Result, choose
@@ -53,7 +53,7 @@ def tune_once(device: torch.device, dtype: torch.dtype, heads: int, head_dim: in
     this much work or more. A trial that fails is recorded too, so it is not repeated.
     """
     card = tuning.describe_card(device)
-    if card is None or dtype.itemsize != 2 or head_dim not in builtin.HEAD_DIMS or builtin.device_problem(device):
+    if card is None or dtype.itemsize != 2 or head_dim not in hopper.HEAD_DIMS or hopper.device_problem(device):
         return
     shape = Shape(heads, head_dim, keys, rows, str(dtype).removeprefix("torch."))
     for known in (measurement.shape for measurement in _read(card)):

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..bench.cases import TOLERANCES, relative_error
-from ..bench.timing import device_seconds
+from ..ops.testing.cases import TOLERANCES, relative_error
+from ..ops.testing.timing import device_seconds
 
 PASSED = "passed"
 UNAVAILABLE = "unavailable"

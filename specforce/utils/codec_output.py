@@ -20,11 +20,15 @@ class PendingFrames:
         cards = {x.device for x in (frames, latents) if x.is_cuda}
         self._copies = [torch.cuda.current_stream(card).record_event() for card in cards]
 
-    def wait(self) -> Tensor:
-        """uint8 [B, T, H, W, 3] on the CPU."""
+    def are_finite(self) -> bool:
+        """Wait for the frames, and return whether the pixels were finite."""
         for copy in self._copies:
             copy.synchronize()
-        if not self._finite.all():
+        return bool(self._finite.all())
+
+    def wait(self) -> Tensor:
+        """uint8 [B, T, H, W, 3] on the CPU."""
+        if not self.are_finite():
             cause = "finite latents" if self._latents.isfinite().all() else "latents that were not finite either"
             raise FloatingPointError(f"{self._origin} must return finite pixels; got NaN or infinity from {cause}")
         return self._frames.clone() if self._copies else self._frames  # out of pinned memory
@@ -44,7 +48,7 @@ class DecodedSoFar:
     size: tuple[int, ...] | None = None
 
     def advance(self, codec: Any, latents: Tensor) -> tuple[Tensor, "DecodedSoFar"]:
-        """The next chunk's pixels, of a checked shape, and the progress after them. Nothing here waits for a card."""
+        """The next chunk's pixels, of a checked shape, and the progress after them."""
         origin = _origin(codec)
         with torch.no_grad():
             returned = codec.decode(latents, self.state)
@@ -54,14 +58,10 @@ class DecodedSoFar:
         self._check_shape(origin, pixels, len(latents))
         return pixels, self._after(origin, pixels, latents, state)
 
-    def frames(self, codec: Any, latents: Tensor, again: bool = False) -> tuple[PendingFrames, "DecodedSoFar"]:
-        """As `advance`, with the pixels sent to the host as frames. It uses this progress up, unless `again`."""
-        if again or not hasattr(codec, "decode_frames"):
-            pixels, after = self.advance(codec, latents)
-            return PendingFrames(to_frames(pixels), pixels.isfinite().all(), latents, _origin(codec)), after
-        frames, finite, state = codec.decode_frames(latents, self.state)
-        after = self._after(_origin(codec), frames.movedim(4, 1), latents, state)
-        return PendingFrames(frames, finite, latents, _origin(codec)), after
+    def frames(self, codec: Any, latents: Tensor) -> tuple[PendingFrames, "DecodedSoFar"]:
+        """As `advance`, with the pixels sent to the host as frames."""
+        pixels, after = self.advance(codec, latents)
+        return PendingFrames(to_frames(pixels), pixels.isfinite().all(), latents, _origin(codec)), after
 
     def _after(self, origin: str, pixels: Tensor, latents: Tensor, state: Any) -> "DecodedSoFar":
         stride = self._checked_stride(origin, pixels.shape[2], latents.shape[2])
@@ -87,6 +87,45 @@ class DecodedSoFar:
             rule = "1 for a video's first, and equally many for each later one"
             expected = f"{rule}, such as {first + later * WAN_STRIDE} here with Wan's {WAN_STRIDE}"
         raise ValueError(f"{origin} returned {frames} frames for {latent_frames} latent frames; expected {expected}")
+
+
+class ChunkDecoding:
+    """The decoding of one chunk, launched without waiting for the GPU. It uses up the progress `before` it.
+
+    A codec with `launch_frames` writes uint8 itself, and leaves it to this class to notice an overflow.
+    """
+
+    def __init__(self, before: DecodedSoFar, codec: Any, latents: Tensor) -> None:
+        self._codec = codec
+        self._latents = latents
+        self._unchecked: Any = None
+        if hasattr(codec, "launch_frames"):
+            self._unchecked = codec.launch_frames(latents, before.state)
+            self._frames = PendingFrames(self._unchecked.pixels, self._unchecked.is_finite, latents, _origin(codec))
+            self._progress = before
+        else:
+            self._frames, self._progress = before.frames(codec, latents)
+
+    def progress(self) -> DecodedSoFar:
+        """Return the progress after the chunk. This may wait for the GPU."""
+        if self._unchecked is None:
+            return self._progress
+        before = self._progress
+        launched, self._unchecked = self._unchecked, None
+        if self._frames.are_finite():
+            if before.state:
+                before.state.clear()  # gigabytes, which the next state may now have
+            pixels = launched.pixels.movedim(4, 1)
+            self._progress = before._after(_origin(self._codec), pixels, self._latents, launched.state())
+        else:
+            del launched
+            self._frames, self._progress = before.frames(self._codec, self._latents)
+        return self._progress
+
+    def frames(self) -> Tensor:
+        """Wait for the chunk's frames: uint8 [B, T, H, W, 3] on the CPU."""
+        self.progress()
+        return self._frames.wait()
 
 
 def _origin(codec: Any) -> str:

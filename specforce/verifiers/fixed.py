@@ -147,7 +147,10 @@ class SafePlan(FixedBudget):
     """A quarter of the tokens in each middle step, and all in the last, on any schedule: 2.5 steps of four."""
 
     def __init__(self, verifier: Verifier, steps: int = 4) -> None:
-        super().__init__(verifier, [*[0.25] * (steps - 2), 1][: steps - 1])
+        shares = [0.25] * (steps - 1)  # of the tokens, in each step after the first
+        if shares:
+            shares[-1] = 1
+        super().__init__(verifier, shares)
 
     def for_steps(self, steps: int) -> "SafePlan":
         return SafePlan(self, steps)

@@ -1,7 +1,8 @@
 import pytest
 from support import save_folder
 
-from specforce.bench import runs, timing
+from specforce.bench import runs
+from specforce.ops.testing import timing
 
 
 @pytest.fixture

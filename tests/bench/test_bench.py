@@ -5,7 +5,7 @@ import sys
 import time
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial, partialmethod
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,17 +16,20 @@ from support import DEVICE, TINY, assert_near, naive_sampler, randn, save_folder
 from support import status as exit_status
 from torch.utils.flop_counter import FlopCounterMode
 
-from specforce import Stream, Window, stream
-from specforce.bench import end_to_end, runs, throughput, timing
+from specforce import Pipeline, Schedule, Stream, Window, stream
+from specforce.bench import end_to_end, runs, throughput
 from specforce.bench.flops import chunk_flops
 from specforce.bench.rollouts import measure
 from specforce.bench.workload import ReplayedDepths, Workload, clustered_depths
+from specforce.engine import Runner
 from specforce.engine.request import draw_noise
 from specforce.models.families import random_model
 from specforce.models.family import PROMPT_ROWS
 from specforce.models.wan.benchmark import plain_chunks
 from specforce.models.wan.tiny_decoder import TinyDecoder, random_weights
 from specforce.models.wan.vae import WanVae
+from specforce.ops.testing import timing
+from specforce.pipeline import WanDecoder
 from specforce.pipeline.decoding import decoded
 from specforce.pipeline.writing import video_writer
 
@@ -59,6 +62,14 @@ def test_the_plain_sampler_is_right(model, window):
     assert_near(latents, naive_sampler.sample(model, prompt, noise, window)[0], 2e-5)
 
 
+def test_the_plain_sampler_follows_any_schedule(model):
+    schedule = Schedule((900, 400), (0.8, 0.3), (1, 0.5), Schedule.shifted((1, 0.6, 0.2)), context_timestep=50)
+    prompt, window = randn(1, 4, 10), Window(2, 1, 5)
+    chunks = stream(model, prompt, frames=6, size=(4, 6), window=window, schedule=schedule, verifier=None)
+    for plain, chunk in zip(plain_chunks(model, prompt, 6, (4, 6), window, schedule=schedule), chunks, strict=True):
+        assert_near(plain, chunk.latents, 2e-5)
+
+
 @pytest.mark.quick
 def test_the_ideal_counts_the_flops_that_are_really_done(model):
     depths, window = clustered_depths(2, (2, 8, 2, 3), 2), Window(2, 1, 5)
@@ -84,7 +95,8 @@ def test_the_report_states_its_units_and_derives_its_figures(bench, workplace, m
         assert run["fps"] == {"whole_clip": 2 * 21 / 1, "full_window": 2 * 12 / 0.5}
         assert run["chunk_ms"] == {"median": 500, "p99": 500, "first": 500}
         assert run["full_window"]["realised_over_ideal"] == 1 / run["full_window"]["ideal"]
-    assert [round(run["mean_steps"], 1) for run in report["runs"]] == [4, 2.6, 1.7]
+    assert [round(run["mean_steps"], 1) for run in report["runs"]] == [4, 2.6, 1.7, 2.4]
+    assert [run["clip_mean_steps"] for run in report["runs"]] == [(4 + x["mean_steps"]) / 2 for x in report["runs"]]
     assert [stage["name"] for stage in report["ablation"]][1:] == [
         "+ compaction",
         "+ fused kernels",
@@ -130,8 +142,8 @@ def test_an_interrupted_run_keeps_its_checked_figures(bench, monkeypatch, stoppe
     assert status == 130 and all(words in out for words in ("cold start", "stopped early", "plain PyTorch"))
     report = json.loads(Path("report.json").read_text())
     assert not report["complete"] and "kernels" not in report and report["cold_start_s"] > 0
-    assert [run["repeats"] for run in report["runs"]] == [repeats] * 3
-    assert [check["ok"] for check in report["checks"]] == [True] * 3
+    assert [run["repeats"] for run in report["runs"]] == [repeats] * 4
+    assert [check["ok"] for check in report["checks"]] == [True] * 4
 
 
 def test_a_wrong_repeat_is_not_hidden_by_a_right_one(bench, change_plain):
@@ -175,9 +187,11 @@ def test_end_to_end_figures_on_a_made_up_clock(with_decoder, change_plain, monke
     monkeypatch.setattr(end_to_end, "video_writer", slow_writer)
     status, out, _ = with_decoder("--decoder tiny --batch 2 --json")
     rows = json.loads(out)["end_to_end"]["runs"]
-    assert status == 0 and [row["mean_steps"] for row in rows] == [4, 1] and set(frames_written) == {21}
+    assert status == 0 and [row["method"] or row["mean_steps"] for row in rows] == ["default", 4, 1]
+    assert set(frames_written) == {21}
     for row in rows:
         assert row["fps"] == 42 / (10 + 4 + 42)
+        assert row["on_device_fps"] == 42 / (10 + 4)
         assert row["first_frame_ms"] == 7000
         assert row["stages"] == {
             name: {"ms": 1000 * seconds, "share": seconds / 56}
@@ -195,7 +209,7 @@ def test_a_decoder_from_a_file_without_pyav_and_wrong_frames(with_decoder, monke
         return (replace(chunk, frames=chunk.frames.flip(3)) for chunk in decoded(*args))
 
     monkeypatch.setattr(end_to_end, "decoded", mirrored)
-    status, out, _ = with_decoder("")  # by default the fewest steps are decoded, and come first
+    status, out, _ = with_decoder("--decoder tiny")
     assert out.split("\n\n")[1].startswith("decoding counted")
     assert status == 1 and [line for line in out.splitlines() if "end to end" in line and "WRONG" in line]
 
@@ -204,13 +218,17 @@ def test_a_decoder_from_a_file_without_pyav_and_wrong_frames(with_decoder, monke
 def test_the_wan_vae_at_its_real_size(with_decoder):
     pytest.importorskip("diffusers")
     status, out, _ = with_decoder("--decoder wan")
-    assert status == 0 and "Wan VAE, random weights" in out and "our decoder against diffusers'" in out
+    assert status == 0 and "Wan VAE, random weights" in out and "ours, direct" in out
 
 
 @pytest.mark.parametrize(
     "mistake, message",
     [
         ("--mean-steps 5", "mean steps must be in [1, 4]; got 5"),
+        ("--timesteps 1000,500 --mean-steps 2.5", "mean steps must be in [1, 2]; got 2.5"),
+        ("--timesteps 1000 --refresh", "needs a replay with fewer steps"),
+        ("--shift 3", "need --timesteps"),
+        ("--frames 9 --mean-steps 2", "only one chunk"),
         ("--repeats 0", "--repeats must be at least 1"),
         ("--batch 0", "--batch must be at least 1"),
         ("--layers 2", "--layers changes a random --shape"),
@@ -238,12 +256,63 @@ def test_any_method_is_a_row_with_its_own_steps_and_check(workplace, monkeypatch
     methods = ["reuse:FRRF", "training-free:budget=2,refresh=first-layer", "none:clean_pass=no", "oracle:budget=2"]
     methods.append("training-free:keep=0/0.5/1")
     report = measure(methods=methods, **FEW)
-    assert [run["mean_steps"] for run in report["runs"][2:]] == pytest.approx([3, 3, 4, 3, 3.25], abs=0.06)
-    assert [check["ok"] for check in report["checks"]] == [True] * 7
+    assert [run["mean_steps"] for run in report["runs"][2:]] == pytest.approx([2, 2, 4, 2, 2.5, 2.5], abs=0.06)
+    assert [check["ok"] for check in report["checks"]] == [True] * 8
     assert all(f"\n{run['method']} " in str(report) for run in report["runs"][2:])
 
     monkeypatch.setitem(runs.BARE, "clean_pass", True)
-    assert [check["ok"] for check in measure(methods=["none:clean_pass=no"], **FEW)["checks"]] == [True, True, False]
+    checks = measure(methods=["none:clean_pass=no"], **FEW)["checks"]
+    assert [check["ok"] for check in checks] == [True, True, False, True]
+
+
+@pytest.mark.parametrize("name", ["demo", "longlive"])
+def test_the_first_row_is_what_generate_runs(hub, monkeypatch, name):
+    """The same passes, and the same kind of decoder."""
+    passes, run_pass = [], Runner.run
+    monkeypatch.setattr(timing, "kernel_split", lambda *args: [])
+    monkeypatch.setattr(WanDecoder, "random", partial(WanDecoder.random, base_dim=4))
+    monkeypatch.setattr(Runner, "run", lambda *x, **y: passes.append(rows_of(x[1:])) or run_pass(*x, **y))
+    first_runs, measure_run = [], end_to_end.EndToEnd.measure
+    monkeypatch.setattr(end_to_end.EndToEnd, "measure", lambda *x: first_runs.append(x) or measure_run(*x))
+
+    pipe = Pipeline.from_pretrained(name, device=DEVICE, dtype=torch.float32)
+    size = tuple(4 * pipe.preset.units.pixels for _ in "HW")
+    report = measure(**FEW | {"model": name, "size": size, "frames": pipe.preset.units.video_frames(6)})
+    assert str(report).split("\n\n")[1].splitlines()[1].startswith("default ")
+    stage, run = first_runs[0]
+    assert type(stage.codec) is type(pipe.codec)
+    passes.clear()
+    list(run.chunks())
+    replayed = list(passes)
+    passes.clear()
+    pipe(run.prompt(), frames=6, size=(4, 4))
+    assert passes == replayed
+
+
+def rows_of(segments):
+    return [segment.active.total if segment.active else segment.rows for segment in segments]
+
+
+def test_a_replay_gives_the_first_chunk_every_step_and_no_verifier(workplace, monkeypatch):
+    frames, score = [], ReplayedDepths.score
+    monkeypatch.setattr(ReplayedDepths, "score", lambda self, draft: frames.append(draft.frame) or score(self, draft))
+    replay = measure(**FEW)["runs"][1]
+    assert (replay["mean_steps"], replay["clip_mean_steps"]) == pytest.approx((2, 3), abs=0.06)
+    assert set(frames) == {3}
+
+
+@pytest.mark.parametrize(
+    "timesteps, steps, first",
+    [("1000", [1, 1], 1), ("1000,500", [2, 1.7, 2], 2), ("1000,500 --first-timesteps 1000,750,500", [2, 1.7, 2], 3)],
+)
+@pytest.mark.parametrize("mode", ["--no-ablation", "--estimate --dtype bfloat16"])
+def test_models_of_one_and_two_steps(bench, mode, timesteps, steps, first):
+    status, out, _ = bench(f"--size 32x48 --frames 21 --json {mode} --timesteps {timesteps}")
+    report = json.loads(out)
+    assert status == 0 and len(report["timesteps"]) == steps[0]
+    assert [run["mean_steps"] for run in report["runs"]] == pytest.approx(steps, abs=0.03)
+    assert report["runs"][0]["clip_mean_steps"] == (first + steps[0]) / 2
+    assert report["runs"][0]["ideal_long_video"] == 1
 
 
 @pytest.mark.parametrize("backend", ["eager", thorough("inductor")])
@@ -269,22 +338,18 @@ def test_the_plain_sampler_compiles_whole(workplace, monkeypatch, backend, shape
 
 @pytest.mark.thorough
 def test_the_decoder_stands_beside_diffusers_eager_and_compiled(monkeypatch):
-    diffusers = pytest.importorskip("diffusers")
-    monkeypatch.setattr(
-        diffusers, "AutoencoderKLWan", partial(diffusers.AutoencoderKLWan, base_dim=8, num_res_blocks=1)
-    )
+    pytest.importorskip("diffusers")
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-    decoders = end_to_end.EndToEnd(Workload(shape="small").pipeline(torch.device(DEVICE), torch.float32), "wan")
-    rows, errors = decoders.beside_diffusers(SimpleNamespace(latents=[randn(1, 16, 2, 2, 2)]), 1, compiles=True)
-    assert list(rows) == ["ours", "diffusers", "diffusers, compiled"] and rows["ours"]["over_ours"] == 1
-    assert len(errors) == 2 and 0 < max(errors) < (1e-4 if DEVICE == "cpu" else 1e-2)
+    decoders = end_to_end.EndToEnd(Workload(shape="small").pipeline(torch.device(DEVICE), torch.float32), None, "small")
+    rows, errors = decoders.beside_others(SimpleNamespace(latents=[randn(1, 16, 2, 2, 2)]), 1, compiles=True)
+    assert list(rows) == ["ours", "ours, direct", "diffusers", "diffusers, compiled"] and rows["ours"]["over_ours"] == 1
+    assert len(errors) == 3 and 0 < min(errors) <= max(errors) < (1e-4 if DEVICE == "cpu" else 1e-2)
 
 
 @pytest.mark.thorough
 def test_a_world_models_picture_is_encoded_within_each_timed_clip(workplace, monkeypatch):
-    diffusers = pytest.importorskip("diffusers")
-    monkeypatch.setattr(diffusers, "AutoencoderKLWan", narrow := type("Narrow", (diffusers.AutoencoderKLWan,), {}))
-    monkeypatch.setattr(narrow, "__init__", partialmethod(narrow.__init__, base_dim=4, num_res_blocks=1))
+    pytest.importorskip("diffusers")
+    monkeypatch.setattr(end_to_end, "_usual_decoder", lambda pipe: "wan")  # as on a GPU
     encode, clock = WanVae.encode, [0.0]
 
     def slow_encode(*args):
@@ -293,6 +358,6 @@ def test_a_world_models_picture_is_encoded_within_each_timed_clip(workplace, mon
 
     monkeypatch.setattr(WanVae, "encode", slow_encode)
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0] + time.perf_counter()))
-    world = {"model": None, "shape": "small-world", "layers": 1, "size": (16, 16), "frames": 13, "mean_steps": [1]}
-    for row in measure(**FEW | world, decoder="wan")["end_to_end"]["runs"]:
+    world = {"model": None, "shape": "small-world", "layers": 1, "size": (16, 16), "frames": 13, "mean_steps": None}
+    for row in measure(**FEW | world)["end_to_end"]["runs"]:
         assert row["stages"]["conditioning"]["share"] > 0.9 and row["fps"] < 13 / 1000 and row["first_frame_ms"] > 1e6

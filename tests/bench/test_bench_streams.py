@@ -6,7 +6,7 @@ import pytest
 from support import status
 
 from specforce import Engine, Stream
-from specforce.bench import timing
+from specforce.ops.testing import timing
 
 TOY = "bench --streams 3 --shape small --layers 1 --size 32x32 --window 1,0,2 --frames 5 --repeats 1 --mean-steps 2"
 TOY += " --backend torch --dtype float32 --json"

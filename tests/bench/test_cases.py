@@ -15,7 +15,7 @@ SMALL = kernel_cases("small")
 def test_ids_and_work_are_stable():
     cases = {case.id: case for case in kernel_cases()}
     attention = cases["active_attention/wan-1.3b/100"]
-    assert (len(cases), attention.flops, attention.bytes) == (118, 4 * 4680 * 18720 * 1536, 4 * 1536 * (4680 + 18720))
+    assert (len(cases), attention.flops, attention.bytes) == (122, 4 * 4680 * 18720 * 1536, 4 * 1536 * (4680 + 18720))
     assert cases["active_attention.ranges/wan-1.3b/100"].flops == 4 * 4680 * 8580 * 1536
     assert "hopper" in cases["segment_attention/wan-1.3b/11"].backends
     assert pickle.loads(pickle.dumps(attention)) == attention and kernel_cases(heads=12) == kernel_cases()
@@ -56,6 +56,10 @@ def assert_fails_wrong_kernels(case):
 
 def without_a_block(case, inputs):
     """What a kernel that skips the last 128 keys gives."""
+    if case.op == "cross_attention":  # which has fewer
+        return case.run(inputs | {"kv_len": inputs["kv_len"] - 16}, "torch")
+    if case.op == "merged_attention":
+        return case.run(inputs | {"kv_len": inputs["k_cache"].shape[1] - 128}, "torch")
     if "cache" in inputs:
         return case.run(inputs | {"kv_len": inputs["cache"].keys[0].shape[1] - 128}, "torch")
     return case.run(inputs | {x: inputs[x][:, :-128] for x in ("k", "v", "k_cache", "v_cache") if x in inputs}, "torch")
@@ -115,4 +119,4 @@ def test_a_bad_shape_is_named(changes):
 @pytest.mark.thorough
 def test_cases_import_without_a_test_framework():
     script = "import sys; sys.modules.update(pytest=None, scipy=None); from specforce.bench import kernel_cases"
-    assert python("-c", f"{script}; print(len(kernel_cases()))").stdout == "118\n"
+    assert python("-c", f"{script}; print(len(kernel_cases()))").stdout == "122\n"

@@ -13,7 +13,7 @@ from support import ROOT, TINY, randn, save_folder, status
 from torch.utils.flop_counter import FlopCounterMode
 
 from specforce import Window, stream
-from specforce.bench import tables, timing
+from specforce.bench import tables
 from specforce.bench.flops import ChunkWork, refresh_flops
 from specforce.bench.workload import ReplayedDepths, clustered_depths, random_refresh
 from specforce.context import ForcingKV
@@ -21,7 +21,8 @@ from specforce.engine.video import Video
 from specforce.models.families import random_model
 from specforce.models.wan.network import WanConfig
 from specforce.models.wan.tiny_decoder import random_decoder
-from specforce.utils import progress
+from specforce.ops.testing import timing
+from specforce.utils import clock as clock_module
 
 SMALL = "bench --model wan --dtype float32 --size 32x48 --frames 21 --mean-steps 2 --no-ablation"
 RELEASED = ROOT / "tests" / "release" / "first" / "bench-480x832.json"
@@ -105,25 +106,26 @@ def test_error_bars_shares_and_the_refreshs_time(monkeypatch, change_plain, caps
 
         return slow
 
-    for module in (timing, progress):
+    for module in (timing, clock_module):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     monkeypatch.setattr(Video, "step", taking(1, Video.step))
     change_plain(taking(1, torch.clone))
-    monkeypatch.setattr("specforce.refresh.recompute_first_layer", taking(0.5, lambda *args: None))
+    monkeypatch.setattr("specforce.sampling.refresh.recompute_first_layer", taking(0.5, lambda *args: None))
     assert status(f"{SMALL} --refresh --card h100 -o new.json --compare {RELEASED}") == 0
     out = capsys.readouterr().out
     report = json.loads(Path("new.json").read_text())
-    dense, sparse = report["runs"]
+    dense, sparse, _ = report["runs"]
     speeds = torch.tensor([21 / 8, 21 / 16, 21 / 32])
     assert dense["fps"]["whole_clip"] == 21 / 16
     assert dense["fps_error"]["whole_clip"] == pytest.approx(float(speeds.std()) / 3**0.5)
-    assert list(sparse["step_shares"].values()) == pytest.approx([1 / 5.5, 1.5 / 5.5, 1.5 / 5.5, 1.5 / 5.5, 0])
+    assert list(sparse["step_shares"].values()) == pytest.approx([2 / 9.5, *[2.5 / 9.5] * 3, 0])  # one chunk refreshes
     assert report["refresh"]["time_of_a_pass"] == pytest.approx(0.5)
     limit = dense["limit"]["whole_clip"]
     assert limit["share"] == 21 / 16 / limit["fps"]
     assert (
         re.search(r"1.312 +0.57", out) and "another setting: config.dim was 1536" in out and "precision was" not in out
     )
+    assert "first_chunk_timesteps was" in out and "setting: timesteps" not in out
     assert "4.00 steps, whole clip" in [figure["name"] for figure in report["comparison"]["figures"]]
 
 
@@ -175,11 +177,12 @@ def test_an_estimate_has_a_measurements_figures_and_stands_beside_them(capsys):
     measured, projected = (json.loads(Path(name).read_text()) for name in ("run.json", "limit.json"))
     assert measured["runs"][1].keys() - projected["runs"][1].keys() == {"limit"}
     assert measured["runs"][1]["limit"]["full_window"]["fps"] == projected["runs"][1]["fps"]["full_window"]
-    assert len(projected["comparison"]["figures"]) == 6 and not projected["comparison"]["settings"]
+    assert len(projected["comparison"]["figures"]) == 9 and not projected["comparison"]["settings"]
 
     with FlopCounterMode(display=False) as counter:
         random_decoder().decode(torch.zeros(1, 16, 6, 2, 4))
-    row = projected["end_to_end"]["runs"][1]
+    assert measured["runs"][2]["limit"]["whole_clip"]["fps"] == projected["runs"][2]["fps"]["whole_clip"]  # the default
+    row = projected["end_to_end"]["runs"][2]
     assert row["stages"]["decoding"]["ms"] == pytest.approx(counter.get_total_flops() / 989e9)
     assert 21 / row["fps"] == pytest.approx(
         21 / projected["runs"][1]["fps"]["whole_clip"] + row["stages"]["decoding"]["ms"] / 1e3
@@ -211,5 +214,5 @@ def test_the_plain_sampler_checks_the_engine_under_a_context_too(change_plain):
 def test_an_estimate_counts_wans_decoder_without_diffusers(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "diffusers", None)
     report = estimate(capsys, "--decoder wan")
-    generator, both = report["runs"][0]["fps"]["full_window"], report["end_to_end"]["runs"][0]["full_window_fps"]
-    assert (12 / both - 12 / generator) * 989 == pytest.approx(38.6, 0.02)  # TFLOP a chunk
+    generator, both = report["runs"][-1]["fps"]["full_window"], report["end_to_end"]["runs"][0]["full_window_fps"]
+    assert (12 / both - 12 / generator) * 989 == pytest.approx(22.4, 0.02)  # TFLOP a chunk

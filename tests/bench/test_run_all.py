@@ -3,17 +3,18 @@
 import importlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 
 import pytest
 from support import DEVICE, ROOT, thorough
+from support.fake_card import FAKE_CARD, needs_fake_card
 
 from specforce.tuner.candidates import Shape
 from specforce.tuner.choices import choose
 
-FAKE_CARD = ROOT.parent / "shared/tools/fake-cuda/run"
 MEASURED = {"rehearsal": False, "device": "x", "commit": "y", "versions": {}, "driver_and_clocks": "z", "stages": []}
 
 
@@ -87,8 +88,11 @@ def test_the_summary_is_there_while_a_stage_runs(run_all, tmp_path):
 
 @pytest.mark.parametrize("checks", [[True], [True, False], [], None])
 def test_verdicts_on_a_made_up_partial_report(run_all, tmp_path, checks):
-    runs = [{"mean_steps": steps, "fps": {"full_window": fps}} for steps, fps in ((4, 51.0), (2.551, 70.0))]
-    bench = {"complete": False, "runs": runs, "end_to_end": {"runs": [{"mean_steps": 1.699, "fps": 72.0}]}}
+    runs = [{"mean_steps": steps, "fps": {"full_window": fps}} for steps, fps in ((4, 51.0), (2.551, 63.0))]
+    default = {"method": "default", "mean_steps": 2.5, "fps": {"full_window": 99.0}}
+    runs.append(default)  # which is not the replay at 2.55 steps
+    default = default | {"fps": 48.0, "on_device_fps": 52.0}
+    bench = {"complete": False, "runs": runs, "end_to_end": {"runs": [default]}}
     if checks is not None:
         bench["checks"] = [{"ok": ok} for ok in checks]
     (tmp_path / "bench.json").write_text(json.dumps(bench))
@@ -96,9 +100,9 @@ def test_verdicts_on_a_made_up_partial_report(run_all, tmp_path, checks):
     (tmp_path / "benchmarks.jsonl").write_text(json.dumps(line) + '\n{"kind": "cut sho')
     run = MEASURED
     page = run_all.summary.page(run, tmp_path)
-    for verdict in ("≥ 50 | 51 | met |", "≥ 71 | 70 | **missed** |", "≥ 70 | 72 | met |"):
+    for verdict in ("≥ 47 | 51 | met |", "≥ 64 | 63 | **missed** |", "≥ 51 | 52 | met |", "≥ 49 | 48 | **missed** |"):
         assert (verdict in page) == (checks == [True])
-    assert "≥ 93 | not measured | |" in page and "≤ 20 | 21 | **missed** |" in page
+    assert "≥ 82 | not measured | |" in page and "≤ 20 | 21 | **missed** |" in page
 
 
 @pytest.mark.parametrize("outcome", ["passed", "wrong"])
@@ -117,25 +121,33 @@ def test_verdicts_on_a_made_up_tuning_record(run_all, tmp_path, outcome):
     by_name = {entry["kernel"]: entry for entry in results}
     record = {"shape": shape._asdict(), "results": by_name, "choices": choose(results, shape)}
     (tmp_path / "tuning-x.json").write_text(json.dumps(record))
-    bench = {"runs": [{"mean_steps": 1.7, "fps": {"full_window": 121.0}}], "checks": [{"ok": True}]}
+    bench = {"runs": [{"mean_steps": 1.7, "fps": {"full_window": 107.0}}], "checks": [{"ok": True}]}
     (tmp_path / "bench-8-bit.json").write_text(json.dumps(bench))
     run = MEASURED
     verdicts = {
         "passed": ["≥ 620 | 640 | met |", "< 1 | 0.75 | met |"],
         "wrong": ["≥ 620 | not measured | |", "< 1 | 1.5 | **missed** |", "- hopper: wrong: why"],
     }
-    for verdict in (*verdicts[outcome], "≥ 800 | 1024 | met |", "≥ 122 | 121 | **missed** |"):
+    for verdict in (*verdicts[outcome], "≥ 800 | 1024 | met |", "≥ 108 | 107 | **missed** |"):
         assert verdict in run_all.summary.page(run, tmp_path)
 
 
 def test_verdicts_on_a_made_up_report_with_wans_decoder(run_all, tmp_path):
-    decoded = [{"method": None, "fps": 99}, {"method": "a budget", "fps": 49.0, "full_window_fps": 62.5}]
-    runs = [{"fps": {"full_window": fps}} for fps in (70, 140, 12e3 / 92)]
-    decoders = {"ours": {"more_memory_bytes": 3}, "diffusers": {"more_memory_bytes": 4}}
-    bench = {"runs": runs, "end_to_end": {"runs": decoded}, "decoders": decoders, "checks": [{"ok": True}]}
-    (tmp_path / "bench-wan.json").write_text(json.dumps(bench))
+    clips = [
+        {"method": name, "on_device_fps": fps} for name, fps in (("default", 1), ("training-free:x", 62), (None, 2))
+    ]
+    runs = [{"method": name, "fps": {"full_window": fps}} for name, fps in ((None, 70), (None, 140), ("default", 90))]
+    decoders = {
+        "ours": {"ms": 64, "more_memory_bytes": 3},
+        "ours, direct": {"over_ours": 1.4},
+        "diffusers": {"more_memory_bytes": 4},
+    }
+    bench = {"runs": runs, "end_to_end": {"runs": clips}, "decoders": decoders, "checks": [{"ok": True}]}
+    for name in ("fastest", "unstep"):
+        (tmp_path / f"bench-{name}.json").write_text(json.dumps(bench))
     page = run_all.summary.page(MEASURED, tmp_path)
-    for verdict in ("60 | 62.5 | met", "49.8 | 49 | **missed", "110 | 100 | met", "1 | 0.75 | met", "135 | 140 | met"):
+    of_clips = "76 | 62 | **missed", "61 | 62 | met", "134 | 140 | met"
+    for verdict in (*of_clips, "65 | 64 | met", "1 | 1.4 | met", "1 | 0.75 | met"):
         assert verdict in page
 
 
@@ -164,7 +176,7 @@ def test_a_second_call_resumes_and_only_uses_the_tuning_record(run_all, tmp_path
     is_first = False
     assert call("all") == 0 and ran[:3] == ["bench", "streams", "kernels"]
     assert call("all") == 0 and not ran
-    assert (tmp_path / "all/summary.md").read_text("utf-8").count("| passed |") == 12
+    assert (tmp_path / "all/summary.md").read_text("utf-8").count("| passed |") == 13
     assert call("only", "--only", "bench") == 0 and (tmp_path / "only" / record.name).read_text() == "the user's"
     monkeypatch.setattr(run_all, "versions", lambda: {"torch": "another"})
     for folder in ("all", "."):
@@ -174,11 +186,21 @@ def test_a_second_call_resumes_and_only_uses_the_tuning_record(run_all, tmp_path
 
 @pytest.mark.thorough
 @pytest.mark.skipif(DEVICE == "cuda", reason="run_all.py runs these tests there")
-@pytest.mark.parametrize("launcher", [sys.executable, FAKE_CARD], ids=["cpu", "fake card"])
+@pytest.mark.parametrize(
+    "launcher", [sys.executable, pytest.param(FAKE_CARD, marks=needs_fake_card)], ids=["cpu", "fake card"]
+)
 def test_every_stage_passes_its_rehearsal_and_every_target_finds_its_figure(launcher, tmp_path):
-    if not os.path.exists(launcher):
-        pytest.skip("needs ../shared/tools/fake-cuda")
     result = subprocess.run([launcher, ROOT / "benchmarks/run_all.py", "--rehearse", tmp_path], capture_output=True)
     logs = "\n".join(log.read_text()[-1500:] for log in tmp_path.glob("*.log"))
     assert result.returncode == 0, logs
     assert "not measured | |" not in (tmp_path / "summary.md").read_text("utf-8")
+
+
+@pytest.mark.thorough
+def test_the_benchmarks_refuse_another_copy_of_the_package(tmp_path):
+    shutil.copytree(ROOT / "benchmarks", tmp_path / "benchmarks")
+    command = [sys.executable, "-m", "pytest", "--collect-only", "benchmarks"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert result.returncode == pytest.ExitCode.USAGE_ERROR
+    assert f"specforce comes from {ROOT}" in result.stderr

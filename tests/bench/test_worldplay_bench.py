@@ -27,7 +27,7 @@ def test_a_run_is_checked_against_the_plain_sampler(monkeypatch, capsys):
     assert status(f"bench --shape small-worldplay {options} --json") == 0
     report = json.loads(capsys.readouterr().out)
     assert report["pixels"] == [16, 48] and report["counted"]["memory_pass"]
-    assert len(report["checks"]) == 2 and max(check["error"] for check in report["checks"]) < 2e-5
+    assert len(report["checks"]) == 3 and max(check["error"] for check in report["checks"]) < 2e-5
 
 
 @pytest.mark.parametrize("option", ["--refresh", "--attention int8", "--window 4,0,8"])

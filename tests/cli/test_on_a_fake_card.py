@@ -1,4 +1,4 @@
-"""Every command and example with a card, at toy sizes: on a CPU, under ../shared/tools/fake-cuda."""
+"""Every command and example with a card, at toy sizes: on a CPU, under tests/tools/fake-cuda."""
 
 import json
 import os
@@ -7,9 +7,9 @@ import sys
 
 import pytest
 from support import ROOT
+from support.fake_card import FAKE_CARD, needs_fake_card
 
-FAKE_CARD = ROOT.parent / "shared/tools/fake-cuda/run"
-pytestmark = [pytest.mark.thorough, pytest.mark.skipif(not FAKE_CARD.exists(), reason="needs ../shared/tools")]
+pytestmark = [pytest.mark.thorough, needs_fake_card]
 SMALL = "--size 16x16 --frames 6"
 CLIP = "--size 32x32 --layers 2 --repeats 1 --mean-steps 2"
 COMMANDS = [
@@ -26,8 +26,8 @@ COMMANDS = [
     f"train-predictor {SMALL} --videos 1 --updates 2 --batch 1 --own-rounds 1",
     f"fit-refresh {SMALL} --videos 1",
     f"bench --shape small {CLIP} --window 3,0,3 --frames 21 --method reuse --refresh random --plot p.png",
-    f"bench --shape small {CLIP} --window 3,0,3 --frames 9 --streams 2 --method training-free:budget=2",
-    f"bench --shape small-world {CLIP} --size 16x16 --frames 13 --no-ablation",
+    f"bench --shape small {CLIP} --window 3,0,3 --frames 21 --streams 2 --method training-free:budget=2",
+    f"bench --shape small-world {CLIP} --size 16x16 --frames 29 --no-ablation",
     f"bench --shape small-worldplay {CLIP} --frames 29 --no-ablation",
 ]
 SCRIPT = """

@@ -17,7 +17,7 @@ from specforce.jobs import rendering
 from specforce.jobs.job import make_jobs, vbench_names
 from specforce.jobs.journal import Journal
 from specforce.jobs.rendering import interruptible_writer
-from specforce.pipeline import writing as mp4
+from specforce.pipeline import mp4
 from specforce.pipeline.media import read_video
 from specforce.pipeline.policies import Policy
 from specforce.utils.files import claimed

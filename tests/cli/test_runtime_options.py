@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 from support import status
 
-from specforce.engine import request
+from specforce.engine import arguments
 from specforce.jobs.journal import Journal
+from specforce.jobs.runner import JobRunner
 from specforce.ops.attention.registry import KERNELS
 from specforce.pipeline import Pipeline, demo
 
@@ -26,13 +27,13 @@ COMMANDS = {
 @pytest.fixture(autouse=True)
 def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("specforce.bench.timing.kernel_split", lambda *args: [])  # the profiler is slow
+    monkeypatch.setattr("specforce.ops.testing.timing.kernel_split", lambda *args: [])  # the profiler is slow
 
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_rollout_gets_the_attention_kernel(command, monkeypatch, capsys):
     monkeypatch.setitem(KERNELS, "mine", KERNELS["torch"]._replace(name="mine"))
-    resolve_kernels = request.resolve_kernels
+    resolve_kernels = arguments.resolve_kernels
     used = set()
 
     def watched(model, backend, attention):
@@ -41,7 +42,7 @@ def test_every_rollout_gets_the_attention_kernel(command, monkeypatch, capsys):
             used.add(kernels.attention.name)
         return kernels
 
-    monkeypatch.setattr(request, "resolve_kernels", watched)
+    monkeypatch.setattr(arguments, "resolve_kernels", watched)
     assert status(f"{COMMANDS[command]} --attention Mine --json") == 0
     report = json.loads(capsys.readouterr().out)
     assert report.get("setting", report)["attention"] == "mine"
@@ -100,3 +101,12 @@ def test_a_video_to_continue_is_encoded_once(monkeypatch, capsys):
     assert status(f"generate --video start.mp4 --prompts prompts.txt {options}") == 0
     assert json.loads(capsys.readouterr().out)["latent_frames"] == 3 + Pipeline.from_pretrained("demo").frames
     assert calls == [3]
+
+
+def test_a_jobs_settings_reach_its_request():
+    pipe = Pipeline.from_pretrained("demo")
+    runner = JobRunner(pipe, frames=6, new_sink=True, relative=True, backend="torch", graphs=False)
+    (job,) = runner.jobs(["a red ball"], 0, 1)
+    request = runner.request(job)
+    assert (request.config.keep_sink, request.config.backend, request.config.graphs) == (False, "torch", False)
+    assert request.layout.window.relative

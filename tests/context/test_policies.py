@@ -7,8 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, TINY, assert_near, naive_sampler, randn, thorough
+from support.tape import Tape
 
-from specforce import Engine, Window, generate
+from specforce import Engine, Window, generate, open_video
 from specforce.context import (
     ForcingKV,
     Recent,
@@ -122,6 +123,40 @@ def test_streams_at_different_positions_each_have_their_own_ranges(model):
         assert_near(chunk.latents, alone.latents[:, :, -3:], 1e-4)
 
 
+@pytest.mark.parametrize("given", [0, 15])
+def test_strips_are_chosen_once_a_chunk(model, monkeypatch, given):
+    """A given chunk has no step, so its clean pass chooses."""
+    starts = []
+    choose = ForcingKV.choose
+    monkeypatch.setattr(ForcingKV, "choose", lambda *args: starts.append(int(args[1].ages[0, 0])) or choose(*args))
+    initial = randn(1, 3, given, 6, 8)
+    generate(model, randn(1, 3, 10), frames=21, initial_latents=initial, context=ForcingKV(HEADS), graphs=False)
+    assert starts == list(range(0, 21, 3))
+
+
+def test_streams_that_take_turns_keep_their_own_strips(model):
+    """A newcomer's first chunk runs between another stream's steps and its clean pass."""
+    prompt = randn(1, 3, 10)
+    options = {"context": ForcingKV(HEADS), "size": (6, 8), "window": WINDOW, "verifier": None}
+    with Engine(model, max_streams=2, **options) as engine:
+        engine.add(prompt, 0)
+        for number in range(7):
+            if number == 5:
+                engine.add(prompt, 1)
+            chunks = engine.step()
+    assert_near(chunks[0].latents, generate(model, prompt, frames=21, **options).latents[:, :, -3:], 1e-4)
+
+
+def test_a_pass_lists_the_blocks_of_all_layers_at_once(model):
+    with open_video(model, randn(1, 3, 10), size=(4, 4), context=ForcingKV(), backend="triton", graphs=False) as video:
+        launches = []
+        for _ in range(2):
+            with Tape() as tape:
+                video.step(randn(*video.shape), 1000)
+            launches.append(tape.names.count("list_key_blocks"))
+    assert launches == [2, 1]  # a chunk's first pass lists them again, once it has chosen the strips
+
+
 @pytest.mark.thorough
 def test_one_graph_serves_every_chunk(model, taped):
     options = {"prompt_embeds": randn(1, 3, 10), "frames": 21, "size": (6, 8), "context": ForcingKV(HEADS)}
@@ -199,3 +234,12 @@ def test_a_retrieved_memory_takes_no_policy():
     scene = family_of(model).random_scene(model, 4, (4, 4), 4)
     with pytest.raises(ValueError, match="takes no context"):
         generate(model, randn(1, 3, model.config.text_dim), conditioning=scene, context=ShortCleanPass())
+
+
+def test_forcing_kv_keeps_the_first_frame_in_a_window_without_a_sink(model):
+    prompt = randn(1, 3, 10)
+    asked, meant = (
+        generate(model, prompt, frames=12, size=(4, 6), window=Window(2, sink, 6), context=ForcingKV()).latents
+        for sink in (0, 1)
+    )
+    assert torch.equal(asked, meant)

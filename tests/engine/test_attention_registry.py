@@ -7,11 +7,11 @@ import torch
 from support import DEVICE, TINY, assert_near, ints, naive_sampler, randn
 
 from specforce import Window, generate, open_video, ops, stream, warm_up
-from specforce.bench import references
 from specforce.engine import workspace
 from specforce.models.families import random_model
 from specforce.ops import tuning
 from specforce.ops.attention import registry
+from specforce.ops.testing import references
 from specforce.triton_kernels.attention.plan import Tiles
 from specforce.verifiers import FixedDepths
 
@@ -112,7 +112,7 @@ def test_the_tuning_record_sets_the_kernels_tiles(monkeypatch):
 
     record = tuning.Tuning(few_row_tiles=Tiles(64, 32, 4, 2, 1, job_cost=0))
     seen, launch = [], triton_kernels.plain_attention
-    monkeypatch.setattr("specforce.ops.attention.builtin.tuning_for", lambda device: record)
+    monkeypatch.setattr("specforce.ops.attention.plain.tuning_for", lambda device: record)
     monkeypatch.setattr(triton_kernels, "plain_attention", lambda *a, **k: seen.append(k["tiles"]) or launch(*a, **k))
     q, k, v = (randn(1, n, 1, 32, dtype=torch.float16) for n in (5, 200, 200))
     assert_near(ops.active_attention(q, k, v, backend="triton"), *references.active_attention(q, k, v))

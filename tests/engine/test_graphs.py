@@ -11,16 +11,16 @@ from support.tape import HOST_TRAFFIC, Tape
 
 from specforce import Schedule, Window, generate, open_video, stream, warm_up
 from specforce.engine import layout
-from specforce.engine.request import check_request
-from specforce.generation import prepare
+from specforce.engine.arguments import check_request
 from specforce.methods import NaiveSteps, TaylorSeer
 from specforce.models.families import random_model
 from specforce.models.wan.network import Wan
 from specforce.ops import tuning
 from specforce.ops.linear import epilogue_is_tanh
-from specforce.rollout import start_video
+from specforce.sampling.generate import prepare
+from specforce.sampling.rollout import start_video
+from specforce.sampling.warmup import warm_up_for
 from specforce.verifiers import FixedBudget, FixedDepths, TrainingFree
-from specforce.warmup import warm_up_for
 from specforce.world import Camera, Scene, poses_from_actions
 
 # A tape freezes the same arguments whichever backend is behind an operator, and the interpreter is slow.
@@ -117,7 +117,8 @@ def test_a_merged_pass_copies_no_q_and_joins_nothing(eager_cudnn):
         return Counter(tape.names)
 
     a_layer = operators(3) - operators(2)
-    assert a_layer["segment_attention"] == 4 and not {"cat", "copy_", "clone"} & set(a_layer)
+    assert a_layer["segment_attention"] == a_layer["cross_attention"] == 2
+    assert not {"cat", "copy_", "clone"} & set(a_layer)
     assert set(eager_cudnn) == {(2, 140, 70), (2, 140, 140)}  # q has its own rows, and the keys are split
 
 
@@ -197,7 +198,9 @@ def test_graphs_that_cannot_run_are_refused(model):
 
 
 @torch.inference_mode()
-def test_a_layer_is_13_operators():
+def test_a_layer_is_12_operators(seeded_and_poisoned):
+    seeded_and_poisoned.undo()  # it fills each new buffer
+
     def launches(layers):
         model = random_model(replace(TINY, num_layers=layers), device=DEVICE)
         video = start_video(model, check_request(model, randn(1, 3, 10), size=(4, 6), graphs=False))
@@ -207,7 +210,7 @@ def test_a_layer_is_13_operators():
             video.step(randn(1, 18, 12), 1000.0, video.first_rows(5))
         return sum(not operator.is_view and operator._opname != "new_empty" for operator, *_ in tape.calls)
 
-    assert launches(3) - launches(2) == 13
+    assert launches(3) - launches(2) == 12
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from support import DEVICE, TINY, WORLD, assert_near, randn
 from torch import nn
 
 from specforce import Window, generate
-from specforce.engine.request import check_request
+from specforce.engine.arguments import check_request
 from specforce.models.families import outline, random_model
 from specforce.verifiers import FixedDepths
 from specforce.world import Camera, Scene, poses_from_actions

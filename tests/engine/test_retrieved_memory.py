@@ -6,12 +6,12 @@ from support import DEVICE, assert_near, randn
 from support.worldplay import BAR, TINY, random_prompt, random_scene
 
 from specforce import Engine, KVRefresh, Schedule, Window, generate, methods, open_video, verifiers, warm_up
-from specforce.engine.config import FOUR_STEPS
+from specforce.engine.schedule import FOUR_STEPS
 from specforce.models.families import random_model
 from specforce.models.hy_worldplay.benchmark import plain_chunks
 from specforce.models.hy_worldplay.scene import random_pose_string
-from specforce.models.shared import with_precision
-from specforce.speculative import SpeculativeForcing
+from specforce.models.precision import with_precision
+from specforce.sampling.speculative import SpeculativeForcing
 from specforce.verifiers import FixedBudget, FixedDepths, TrainingFree
 from specforce.world import Camera, PosedScene, Scene, poses_from_actions
 

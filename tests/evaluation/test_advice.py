@@ -10,11 +10,11 @@ import torch
 from support import assert_near, randn, status
 
 from specforce import Schedule, generate, open_video
-from specforce.bench.report import write_csv
-from specforce.dense_oracle import FreshKeys
 from specforce.evaluation import evaluate, summary
-from specforce.evaluation.calibration import uniform_plans
-from specforce.method import Method
+from specforce.evaluation.plan_search import uniform_plans
+from specforce.sampling.oracle import with_fresh_keys
+from specforce.sampling.sampler import Method
+from specforce.utils.report import write_csv
 from specforce.verifiers import FixedDepths
 
 
@@ -61,7 +61,7 @@ def test_fresh_keys_equal_a_dense_sampler_that_keeps_committed_drafts(model):
 
     class Fresh(Method):
         def denoise(self, video, noise, schedule):
-            return FreshKeys(video, noise, schedule, FixedDepths(depths)).run()
+            return with_fresh_keys(video, noise, schedule, FixedDepths(depths))
 
     draft, per_latent = torch.zeros_like(noise[0]), depths.repeat_interleave(2, 2).repeat_interleave(2, 3)[:, None]
     with open_video(model, prompt, size=(4, 6)) as video:

@@ -16,9 +16,8 @@ from support import DEVICE, WORLD, assert_near, randn, status
 from specforce import Window, generate
 from specforce.engine.auxiliary import model_identity
 from specforce.evaluation import metrics
-from specforce.evaluation.calibration import solve
+from specforce.evaluation.calibrator import solve
 from specforce.evaluation.comparison import Comparison, even_depths
-from specforce.generation import Result
 from specforce.jobs.runner import JobRunner
 from specforce.learning import training
 from specforce.learning.head import auroc
@@ -26,6 +25,7 @@ from specforce.learning.predictor import _Recording, predict
 from specforce.methods.predictors import Predictor
 from specforce.models.families import random_model
 from specforce.pipeline.policies import Policy
+from specforce.sampling.generate import Result
 from specforce.verifiers import FixedDepths
 from specforce.world import Camera, Scene, poses_from_actions
 

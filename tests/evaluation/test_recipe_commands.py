@@ -16,12 +16,12 @@ from specforce.context import Recent, ShortCleanPass, write_heads
 from specforce.engine import model_identity
 from specforce.evaluation import evaluate, metrics
 from specforce.evaluation.metrics import SameHistory
-from specforce.generation import Result
 from specforce.jobs import write_videos
 from specforce.jobs.runner import JobRunner
 from specforce.methods import NaiveSteps
-from specforce.recipe import Recipe
-from specforce.speculative import SpeculativeForcing
+from specforce.methods.recipe import Recipe
+from specforce.sampling.generate import Result
+from specforce.sampling.speculative import SpeculativeForcing
 from specforce.verifiers import FixedBudget, SafePlan
 
 SMALL = "--size 16x16 --frames 6 --dtype float32"
@@ -59,7 +59,7 @@ def chunk_error(demo, seed, **options):
 
 
 def test_the_search_resumes_and_reports_on_videos_that_it_did_not_see(command, demo, monkeypatch):
-    monkeypatch.setattr("specforce.evaluation.calibration.MOVES", (0.2,))
+    monkeypatch.setattr("specforce.evaluation.plan_search.MOVES", (0.2,))
     seeds, run = [], JobRunner.run
 
     def counted(runner, job, *more):
@@ -164,7 +164,7 @@ def test_a_setting_that_cannot_be_applied_is_refused(write, capsys, entries, mes
     ],
 )
 def test_every_command_takes_a_recipe(command, write, monkeypatch, line):
-    monkeypatch.setattr("specforce.bench.timing.kernel_split", lambda *args: [])
+    monkeypatch.setattr("specforce.ops.testing.timing.kernel_split", lambda *args: [])
     write(context=["recent:1,1"])
     report = command(f"{line} {SMALL} --recipe r.json")
     assert report["context"] == ["recent:1,1"]

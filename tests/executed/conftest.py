@@ -1,5 +1,6 @@
-"""Compiled kernels, executed: on a card, or on a CPU by ../shared/tools, as `bash .ci/executed` does."""
+"""Compiled kernels, executed: on a card, or on a CPU by tests/tools, as `bash .ci/executed` does."""
 
+import os
 import sys
 from contextlib import nullcontext
 
@@ -12,8 +13,10 @@ from specforce.ops.attention import registry
 
 @pytest.fixture(autouse=True)
 def a_card_without_a_record(monkeypatch, tmp_path):
+    if "FAKE_CUDA_KERNELS" in os.environ:
+        assert "ptx_run" in sys.modules and torch.cuda.is_available(), "the simulated card did not start"
     if not torch.cuda.is_available():
-        pytest.skip("needs a card, or ../shared: bash .ci/executed")
+        pytest.skip("needs a card, or: bash .ci/executed")
     monkeypatch.setenv("SPECFORCE_CACHE", str(tmp_path / "cache"))
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper card")

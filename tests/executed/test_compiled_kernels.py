@@ -9,9 +9,11 @@ from support import assert_near, ints, randn, thorough
 from support.hard_inputs import AWKWARD_RANGES, HARD_INPUTS, filled_store, hard_inputs, int8_call, poison_outside
 
 from specforce import ops, triton_kernels
-from specforce.bench import kernel_cases, references
-from specforce.bench.cases import example_ranges, relative_error
-from specforce.ops.attention import builtin
+from specforce.bench import kernel_cases
+from specforce.ops.attention import hopper
+from specforce.ops.int8_cache import Int8Store
+from specforce.ops.testing import references
+from specforce.ops.testing.cases import example_ranges, relative_error
 from specforce.triton_kernels import target
 from specforce.triton_kernels.attention.plan import FOR_FEW, FOR_HOPPER, FOR_MANY
 
@@ -57,7 +59,7 @@ def test_attention(under_two_schedules, sms, backend, rows):
 )
 def test_the_tiles_that_tuning_may_choose(under_two_schedules, sms, tiles):
     q, k, v, kv_len, q_len = ragged_inputs()
-    launch = builtin.launcher() if tiles in FOR_HOPPER else triton_kernels.plain_attention
+    launch = hopper.launcher() if tiles in FOR_HOPPER else triton_kernels.plain_attention
 
     def call():
         launch(q, k, v, out := torch.zeros_like(q), 128**-0.5, kv_len=kv_len, q_len=q_len, tiles=tiles)
@@ -122,6 +124,55 @@ def test_ranges_cost_what_as_many_keys_in_a_row_do(sms, kernel):
     assert 1 < ratio < 1.1
 
 
+@pytest.mark.parametrize("heads, head_dim", [(12, 128), (3, 24)])
+def test_8_bit_scales_follow_dense_and_sparse_writes(under_two_schedules, heads, head_dim):
+    """Two videos whose frames end inside a group of values. The last rows are larger, and lie far from the first."""
+    S, width = 150, heads * head_dim
+    slots = [torch.arange(2 * S), torch.randperm(2 * S)[:41], torch.arange(8, 80)]
+    slots[1][5] = -1
+    weight = 1 + randn(width, dtype=torch.bfloat16) / 4
+    writes = []
+    for number, own in enumerate(slots):
+        qkv = randn(1, len(own), 3, heads, head_dim)
+        qkv[:, :, 1:, :, -3:] += 2 * number
+        qkv[:, :, 2, 0] *= 30**number
+        angles = ops.rope_angles(torch.randint(50, (1, len(own), 3)).cuda(), head_dim)
+        writes.append((qkv.bfloat16().unbind(2), (own[None].cuda(), *angles), (weight, weight, 1e-6)))
+
+    def call():
+        cache = Int8Store(1, (2, S, heads, head_dim), torch.float32, torch.device("cuda"))
+        cache.begin_video()
+        queries = [cache.store(0, *write, "triton") for write in writes]
+        return queries, cache.read(0, S), cache.counts
+
+    queries, (keys, values), counts = under_two_schedules(call)
+    want = torch.zeros(2, 1, 2 * S, heads, head_dim, dtype=torch.float64, device="cuda")
+    for ((q, k, v), (own, cos, sin), _), got_q in zip(writes, queries, strict=True):
+        write = {"v": v, "k_cache": want[0], "v_cache": want[1], "slots": own}
+        want_q, *want = references.qk_rope_kv_write(q, k, cos, sin, weight, weight, **write)
+        assert_near(got_q, want_q)
+    assert counts.tolist() == [0, 2 * width * (2 * S + 40 + 72)]
+    assert worst_video(keys.flatten(0, 1), want[0][0]) < 0.04
+    assert worst_video(values.flatten(0, 1), want[1][0]) < 0.07
+
+
+@whole_and_split
+def test_cross_attention_on_packed_videos(under_two_schedules, sms):
+    lengths, counts = [61, 1, 300], [70, 3, 33]
+    q, k, v = (randn(3, n, 12, 128, dtype=torch.bfloat16) for n in (70, 512, 512))
+    q[..., 3::64] += 20
+    for video, keys in enumerate(lengths):
+        k[video, keys:] = v[video, keys:] = torch.nan
+    others = 1 + randn(1536, dtype=torch.bfloat16) / 4, k, v + 1, ints(lengths), randn(3) + 4
+
+    def pack(x):
+        return torch.cat([rows[:n] for rows, n in zip(x, counts, strict=True)])[None]
+
+    got = under_two_schedules(lambda: ops.cross_attention(pack(q), *others, q_len=ints(counts)))
+    want = pack(*references.cross_attention(q, *others))
+    assert worst_video(got.split(counts, 1), want.split(counts, 1)) < 4e-3
+
+
 def test_top_k_on_a_full_chunk_with_ties(under_two_schedules):
     scores, active = (4 * randn(2, 3, 30, 52)).round(), randn(2, 3, 30, 52) > 0
     scores[:, 0, 0, :9] = torch.nan
@@ -140,7 +191,11 @@ def test_a_full_window(under_two_schedules, sms, kind):
     errors = [relative_error(ops.active_attention(q, k, v, backend=name), want) for name in ("triton", "hopper")]
     error = relative_error(under_two_schedules(int8_call(q, k, v, "triton")), want)
     print(f"{kind}: {max(errors):.4f} in bfloat16, {error:.4f} in 8 bits")
-    assert max(errors) < 3e-3 and error < HARD_INPUTS[kind]
+    assert max(errors) < 3e-3
+    if "sink" in kind:  # how that one key happens to round decides the error, and the definition rounds it alike
+        assert error < 1.1 * relative_error(int8_call(q, k, v, "torch")(), want) < 0.1
+    else:
+        assert error < HARD_INPUTS[kind]
 
 
 @pytest.mark.parametrize(

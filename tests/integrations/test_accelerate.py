@@ -10,7 +10,7 @@ from from_longlive import faster_video
 from safetensors import safe_open
 from safetensors.torch import load_file
 from support import DEVICE, TINY, assert_near, randn
-from support.golden import GOLDEN, needs_golden
+from support.golden import GOLDEN
 from their_pipelines import CausalForcing, InteractiveLongLive, LongLive, SelfForcing
 
 from specforce import KVRefresh, Schedule, Window, accelerate, generate, load_model
@@ -41,7 +41,6 @@ def draws(monkeypatch):
     return deal
 
 
-@needs_golden
 @pytest.mark.parametrize(
     "name, kind",
     [

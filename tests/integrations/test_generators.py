@@ -66,7 +66,7 @@ def test_replayed_graphs_give_the_same(model, taped):
     generator = Generator(model, 3, 9)
     expected = own_loop(generator)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("specforce.engine.attention.pick_backend", lambda *_: "triton")
+        patch.setattr("specforce.engine.kernels.pick_backend", lambda *_: "triton")
         assert_near(own_loop(accelerate(generator, graphs=True)), expected, 1e-4)
 
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from support import checkpoint_of
 from torch import nn
 
-from specforce.bench import references
+from specforce.ops.testing import references
 
 
 class Attention(nn.Module):

@@ -189,7 +189,10 @@ def test_surprise_forcing_skips_the_middle_of_calm_chunks(model):
     assert_near(run(model, methods.SurpriseForcing(2)).latents, run(model, NaiveSteps(2)).latents, 1e-5)
 
 
-@pytest.mark.parametrize("name", [name for name in methods.__all__ if name != "ImageReward"])
+NOT_METHODS = ("Entry", "ImageReward", "Method", "Sampler", "add_entry")
+
+
+@pytest.mark.parametrize("name", [name for name in methods.__all__ if name not in NOT_METHODS])
 @pytest.mark.thorough
 def test_each_method_on_triton_and_in_a_batch(model, tmp_path, taped, name):
     make = {

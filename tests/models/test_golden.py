@@ -6,11 +6,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support import DEVICE, assert_near, checkpoint_of, randn, thorough
-from support.golden import GOLDEN, LINGBOT, golden_error, needs_golden
+from support.golden import GOLDEN, LINGBOT, golden_error
 
 from specforce import Schedule, generate, load_model
-from specforce.bench.cases import relative_error
 from specforce.models.families import PRESETS
+from specforce.ops.testing.cases import relative_error
 from specforce.world import Camera, Scene
 
 SAMPLERS = ["self-forcing", "framewise", "longlive", "longlive-depths"]
@@ -22,13 +22,11 @@ def routes(names):
     return [thorough(*route, unless=route[0] == "torch") for route in every]
 
 
-@needs_golden
 @pytest.mark.parametrize("backend, name, merge", routes(SAMPLERS + LONG_VIDEO))
 def test_float32(backend, name, merge):
     assert golden_error(name, backend=backend, merge=merge) < 1e-4
 
 
-@needs_golden
 @pytest.mark.parametrize("backend, name, merge", routes(["case"]))
 def test_lingbot(backend, name, merge):
     case, preset = load_file(LINGBOT / f"{name}.safetensors", DEVICE), PRESETS["lingbot-world"]
@@ -40,7 +38,6 @@ def test_lingbot(backend, name, merge):
     assert relative_error(result.latents, case["latents"].double()) < 1e-4
 
 
-@needs_golden
 def test_lingbots_camera():
     case = load_file(LINGBOT / "case.safetensors")
     camera = Camera(case["poses"], case["intrinsics"])
@@ -48,7 +45,6 @@ def test_lingbots_camera():
     assert (camera.rays(5, 28, (8, 12)) - case["plucker"][:, :, 5:]).abs().max() < 1e-5
 
 
-@needs_golden
 def test_the_example_inside_diffusers():
     diffusers = pytest.importorskip("diffusers")
     from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
@@ -70,7 +66,6 @@ def test_the_example_inside_diffusers():
     assert relative_error(merged, case["latents"].double()) < 1e-4
 
 
-@needs_golden
 @pytest.mark.parametrize("name, backend", [*((name, "torch") for name in SAMPLERS), thorough("self-forcing", "triton")])
 def test_bfloat16(name, backend):
     assert golden_error(name, torch.bfloat16, backend=backend) < 1.2e-2

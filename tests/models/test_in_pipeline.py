@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 from support import DEVICE, checkpoint_of, save_folder, status
 
 from specforce import Pipeline
-from specforce.engine.config import Schedule, Window
+from specforce.engine.schedule import Schedule
+from specforce.engine.window import Window
 from specforce.models.families import PRESETS
 from specforce.models.wan.text import TextEncoder
 from specforce.models.wan.vae import WanVae

@@ -6,15 +6,15 @@ from dataclasses import replace
 import pytest
 import torch
 from support import DEVICE, TINY, assert_near, randn, save_folder, thorough
-from support.golden import golden_error, needs_golden
+from support.golden import golden_error
 from support.tape import Tape
 
 from specforce import Window, generate, load_model, open_video
-from specforce.bench.cases import relative_error
 from specforce.models.families import outline, random_model
-from specforce.models.shared import with_precision
+from specforce.models.precision import with_precision
 from specforce.models.wan.network import WanConfig
 from specforce.ops.linear import Fp8Linear
+from specforce.ops.testing.cases import relative_error
 from specforce.verifiers import FixedDepths
 
 
@@ -53,7 +53,9 @@ def test_a_token_does_not_depend_on_which_others_are_active(fp8):
         assert_near(video.step(x, 900, some)[1], dense * some[..., None], 1e-4)
 
 
-def test_a_layer_is_16_operators():
+def test_a_layer_is_15_operators(seeded_and_poisoned):
+    seeded_and_poisoned.undo()  # it fills each new buffer
+
     def launches(layers):
         model = with_precision(random_model(replace(TINY, num_layers=layers), device=DEVICE), "fp8")
         with open_video(model, randn(1, 3, 10), size=(4, 6), graphs=False) as video:
@@ -62,7 +64,7 @@ def test_a_layer_is_16_operators():
                 video.step(randn(*video.shape), 1000)
         return sum(not operator.is_view and operator._opname != "new_empty" for operator, *_ in tape.calls)
 
-    assert launches(3) - launches(2) == 16
+    assert launches(3) - launches(2) == 15
 
 
 def test_the_weights_of_the_1_3b_model_nearly_halve():
@@ -86,6 +88,5 @@ def test_another_precision_is_refused_before_loading():
         load_model("nowhere", precision="int4")
 
 
-@needs_golden
 def test_its_error_on_a_golden():
     assert 0.01 < golden_error("longlive-depths", precision="fp8") < 0.06

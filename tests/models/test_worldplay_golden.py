@@ -3,14 +3,12 @@
 import pytest
 import torch
 from support import DEVICE, thorough
-from support.worldplay import BAR, GOLDEN, golden_case, needs_golden
+from support.worldplay import BAR, GOLDEN, golden_case
 
 from specforce import generate, load_model, open_video
-from specforce.bench.cases import relative_error
+from specforce.ops.testing.cases import relative_error
 from specforce.verifiers import FixedDepths
 from specforce.world import join_prompt
-
-pytestmark = needs_golden
 
 
 @pytest.fixture(scope="module")

@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from support import DEVICE, DTYPES, assert_near, ints, randn, strided, thorough
 
 from specforce import ops
-from specforce.bench import references
+from specforce.ops.testing import references
 from specforce.triton_kernels.attention.plan import best_splits
+from specforce.utils.arithmetic import cdiv, round_up
 
 
 def inputs(B, N, S, H=2, D=32, dtype=torch.float32):
@@ -55,13 +56,14 @@ def test_ragged_batches(backend, data):
     poison(kv_len, k, v)
     poison(q_len, q)
     bias = 3 * randn(B)
-    want = check(backend, q, k, v, kv_len, q_len=q_len, last_key_bias=bias)
+    check(backend, q, k, v, kv_len, q_len=q_len, last_key_bias=bias)
+    (want,) = references.active_attention(q, k, v, kv_len, q_len)
 
     def pack(x):
         return torch.cat([rows[:n] for rows, n in zip(x, q_len.tolist(), strict=True)])[None]
 
     assert_near(
-        torch.ops.specforce.segment_attention(pack(q), k, v, kv_len, q_len, bias, 0, backend, None, None), pack(want)
+        torch.ops.specforce.segment_attention(pack(q), k, v, kv_len, q_len, 0, backend, None, None, None), pack(want)
     )
 
 
@@ -138,6 +140,6 @@ def test_other_head_widths_run_on_torch_only():
 
 @pytest.mark.parametrize("rows", [1, 128, 300, 1000, 2000, 4680])
 def test_splits_fill_an_h100(rows):
-    units = 12 * -(-rows // 128)
+    units = 12 * cdiv(rows, 128)
     jobs = units * best_splits(units, 18720, 128, 132)
-    assert jobs / (-(-jobs // 132) * 132) > 0.9
+    assert jobs / (round_up(jobs, 132)) > 0.9

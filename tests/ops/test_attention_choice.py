@@ -10,9 +10,10 @@ from torch.backends import cuda
 from torch.utils.flop_counter import FlopCounterMode
 
 from specforce import ops
-from specforce.bench import references
 from specforce.ops import tuning
-from specforce.ops.attention import builtin, registry
+from specforce.ops.attention import cudnn, registry
+from specforce.ops.testing import references
+from specforce.utils.arithmetic import cdiv, round_up
 
 pytestmark = pytest.mark.quick
 ENTRY = {"rows": 128, "heads": 2, "head_dim": 64, "keys": 600, "backend": "cudnn", "splits": 3}
@@ -36,8 +37,8 @@ def table(tmp_path, monkeypatch, as_a_card):
 def test_cudnn_with_padded_rows_and_split_keys(as_a_card, B, N, splits):
     q, k, v = inputs(N, 700, B)
     k[:, :100] *= 4  # so that the splits weigh very differently
-    got = builtin.attend_copies(builtin.padded_copies(q, splits), k[:, :600], v[:, :600], 0.125, N)
-    assert got.is_contiguous() and as_a_card == [(B * splits, -(-N // 128) * 128, 600 // splits)]
+    got = cudnn.attend_copies(cudnn.padded_copies(q, splits), k[:, :600], v[:, :600], 0.125, N)
+    assert got.is_contiguous() and as_a_card == [(B * splits, round_up(N, 128), 600 // splits)]
     assert_near(got, *references.active_attention(q, k, v, 600))
 
 
@@ -59,7 +60,7 @@ def test_the_rule(as_a_card):
 
 @pytest.mark.parametrize("rows, uneven", [(4680, True), (1536, True), (1408, False), (2816, False)])
 def test_an_h100_splits_only_uneven_waves(rows, uneven):
-    tiles = 12 * -(-rows // 128)
+    tiles = 12 * cdiv(rows, 128)
     splits = registry.rank_splits(tiles, 18720, 132)[0]
     assert (splits > 1) == uneven and tiles * splits / (-(-tiles * splits // 132) * 132) > 0.9
 

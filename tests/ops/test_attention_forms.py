@@ -10,10 +10,10 @@ from support import DEVICE, DTYPES, assert_near, ints, randn, strided, thorough
 from torch.utils.flop_counter import FlopCounterMode
 
 from specforce import ops
-from specforce.bench import references
 from specforce.ops.attention import operators
 from specforce.ops.attention.registry import KERNELS
 from specforce.ops.checks import check_apart, may_overlap_itself
+from specforce.ops.testing import references
 
 
 def inputs(B, N, S, H=4, kv_heads=2, D=16, caches=None, dtype=torch.float32):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from support import DEVICE, DTYPES, assert_near, ints, randn, scipy_smooth, strided
 
 from specforce import ops
-from specforce.bench import references
+from specforce.ops.testing import references
 
 pytestmark = pytest.mark.quick
 GRIDS = [(1, 1, 1), (3, 1, 2), (2, 3, 4), (4, 5, 9), (3, 30, 52)]

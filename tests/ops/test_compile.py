@@ -16,7 +16,7 @@ SCALAR_LOADS = {
     "clamp_pixels_kernel": 16,  # a pixel of three channels is not aligned
     "prope_kv_write_kernel": 2,  # the two gains, which are only a head wide
 }
-IN_OTHER_JOBS = {"hopper_attention_kernel", "int8_write_kernel", "list_blocks_kernel"}
+IN_OTHER_JOBS = {"hopper_attention_kernel", "list_blocks_kernel"}
 # Another compiler may choose other registers and instructions. With one, the kernels must still compile and fit.
 GATED = ("3.6.", "3.8.")
 gated = pytest.mark.skipif(
@@ -130,6 +130,32 @@ def test_every_form_of_the_hopper_kernel():
     for label, found in loops.items():
         most = 545 if "int8" in label or label == "tiles" else 480  # three stages cost a division
         assert max(loop["instructions"] for loop in found) <= most, (label, found)
+
+
+def issue_over_memory(launch):
+    """The time to issue a launch's instructions on an H100, over the time to move its bytes at 2.7 TB/s.
+
+    Each of 528 schedulers issues 0.75 instructions a cycle at 1.7 GHz. A special function or a conversion to an integer
+    takes 8 cycles of its unit, and a shuffle 4.
+    """
+
+    def count(*prefixes):
+        return sum(n for name, n in launch["mix"].items() if name.startswith(prefixes))
+
+    cycles = max(count("") / 0.75, 8 * count("MUFU", "F2I", "FRND"), 4 * count("SHFL"))
+    return launch["warps"] * cycles / (528 * 1.7e9) / (launch["bytes"] / 2.7e12)
+
+
+@gated
+@pytest.mark.thorough  # .ci/run has it
+def test_small_kernels_are_bound_by_memory():
+    result = dry_run("memory_bound")
+    ratios = {launch["label"]: round(issue_over_memory(launch), 2) for launch in result["events"]}
+    print(result["triton"], ratios)
+    assert len(ratios) == 9 and max(ratios.values()) < 1
+    assert not any(variant["STACK"] for variant in result["variants"])
+    for launch in result["events"]:
+        assert not [name for name in launch["mix"] if re.match(r"STG.*[US](8|16)", name)], launch
 
 
 def test_the_counter_sees_an_operand_overwritten_in_flight():

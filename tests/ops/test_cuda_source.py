@@ -30,8 +30,8 @@ def build(folder, sanitizer, source=SOURCE):
     return [*fixed, str(folder / "run")]
 
 
-def launch(program, threads, scores, active, threshold, smooth):
-    command = [*program, *map(str, (threads, *scores.shape, threshold, int(smooth)))]
+def launch(program, threads, scores, active, threshold, smooth, top_k=-1):
+    command = [*program, *map(str, (threads, *scores.shape, threshold, int(smooth), top_k))]
     data = scores.numpy().tobytes() + active.numpy().tobytes()
     return subprocess.run(
         command, input=data, capture_output=True, env={**os.environ, "TSAN_OPTIONS": "halt_on_error=1"}
@@ -61,6 +61,12 @@ def test_the_kernel_matches_scipy_under_a_sanitizer(tmp_path, sanitizer, pytestc
         kept = (active & ~(judged <= 0.05)).flatten(1).numpy()
         index = [np.pad(np.flatnonzero(row), (0, (~row).sum()), constant_values=-1) for row in kept]
         assert result.stdout == kept.tobytes() + np.int32(index).tobytes() + np.int32(kept.sum(1)).tobytes()
+
+    scores = torch.randn(2, 2, 9, 13)
+    result = launch(program, 64, scores, torch.ones_like(scores, dtype=torch.bool), 0.0, True, top_k=50)
+    assert result.returncode == 0, result.stderr.decode()
+    judged = scipy_smooth(scores).flatten(1)
+    assert result.stdout.startswith((judged >= judged.topk(50).values[:, -1:]).numpy().tobytes())
 
 
 @needs_compiler

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from support import DEVICE, DTYPES, assert_near, ints, randn, strided
 from torch import nn
 
-from specforce.bench import references
-from specforce.bench.cases import relative_error
 from specforce.ops.linear import Fp8Linear, Fp8Rows
+from specforce.ops.testing import references
+from specforce.ops.testing.cases import relative_error
 
 pytestmark = pytest.mark.quick
 OPS = torch.ops.specforce

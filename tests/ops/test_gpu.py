@@ -5,7 +5,8 @@ import torch
 from support import assert_near, ints, randn
 
 from specforce import generate, ops
-from specforce.bench import kernel_cases, references
+from specforce.bench import kernel_cases
+from specforce.ops.testing import references
 
 pytestmark = pytest.mark.gpu
 

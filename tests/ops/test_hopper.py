@@ -9,10 +9,10 @@ import triton
 from support import DEVICE, TINY, assert_near, ints, naive_sampler, python, randn, strided
 
 from specforce import Window, generate, ops
-from specforce.bench import references
 from specforce.models.families import random_model
 from specforce.ops import tuning
-from specforce.ops.attention import builtin, registry
+from specforce.ops.attention import hopper, registry
+from specforce.ops.testing import references
 from specforce.triton_kernels.attention.plan import HopperTiles
 from specforce.verifiers import FixedDepths
 
@@ -52,13 +52,14 @@ def test_ragged_and_packed_rows(on_hopper):
     q, k, v, kv_len = inputs([1300, 50, 9, 257], 150, 1300, H=2, D=32)
     q_len = ints([150, 0, 128, 65])
     bias = 3 * randn(4)
-    want = check(q, k, v, kv_len, q_len=q_len, last_key_bias=bias)
+    check(q, k, v, kv_len, q_len=q_len, last_key_bias=bias)
+    (want,) = references.active_attention(q, k, v, kv_len, q_len)
 
     def pack(x):
         return torch.cat([rows[:n] for rows, n in zip(x, q_len.tolist(), strict=True)])[None]
 
     assert_near(
-        torch.ops.specforce.segment_attention(pack(q), k, v, kv_len, q_len, bias, 0, "hopper", None, None), pack(want)
+        torch.ops.specforce.segment_attention(pack(q), k, v, kv_len, q_len, 0, "hopper", None, None, None), pack(want)
     )
 
 
@@ -99,7 +100,7 @@ def test_what_it_cannot_take_is_named(on_hopper):
 def test_other_devices_are_named(monkeypatch):
     with pytest.raises(RuntimeError, match=r"needs a Hopper card .* the tensors are on cpu"):
         check(*inputs([9], 5, 9))
-    problem = builtin.device_problem.__wrapped__
+    problem = hopper.device_problem.__wrapped__
     monkeypatch.setattr("specforce.ops.backends.triton_problem", lambda device: None)
     assert "unset TRITON_INTERPRET" in problem(torch.device("cuda"))
     monkeypatch.setattr("specforce.triton_kernels.INTERPRETED", False)
@@ -111,7 +112,7 @@ def test_other_devices_are_named(monkeypatch):
 @pytest.mark.skipif(not triton.__version__.startswith("3.5."), reason="needs Triton 3.5, as in .ci/floor")
 def test_an_older_triton_refuses_it_by_name():
     script = "import torch, specforce.ops as o; o.active_attention(*torch.empty(3, 1, 1, 1, 32), backend='hopper')"
-    setup = "import torch; from specforce.ops.attention import builtin as b; p = b.device_problem"
+    setup = "import torch; from specforce.ops.attention import hopper as b; p = b.device_problem"
     result = python("-c", f"{setup}; b.device_problem = lambda _: p(torch.device('meta')); {script}")
     assert "backend='hopper' cannot run: it needs Triton 3.6 or later" in result.stderr
 

@@ -1,25 +1,26 @@
 """The 8-bit cache: its kernels and their definitions against float64, and whole videos on it."""
 
-import warnings
+import statistics
 from dataclasses import replace
 
 import pytest
 import torch
 from support import DEVICE, TINY, ints, naive_sampler, randn, status, strided, thorough
-from support.golden import golden_error, needs_golden
+from support.golden import golden_error
 from support.hard_inputs import HARD_INPUTS, filled_store, hard_inputs, int8_call
 
 from specforce import KVRefresh, Window, generate, open_video, ops, stream, warm_up
-from specforce.bench import references
-from specforce.bench.cases import INT8_TOLERANCE, relative_error
 from specforce.engine import workspace
+from specforce.engine.cache import Int8Cache
+from specforce.engine.segments import SinkRotation
 from specforce.models.families import random_model
-from specforce.ops.attention import builtin
+from specforce.ops.attention import hopper
 from specforce.ops.attention.registry import KERNELS
 from specforce.ops.int8_cache import Int8Store
+from specforce.ops.testing import references
+from specforce.ops.testing.cases import INT8_TOLERANCE, relative_error
 from specforce.verifiers import FixedDepths
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*8-bit cache's numbers saturated")
 ERROR = 0.045  # of attention on Gaussian data: e4m3 loses 2.7 % of the weights, and as much of the values
 WINDOW = Window(2, 1, 5, relative=True)
 SIZE = (8, 12)
@@ -39,7 +40,7 @@ def filled(backend, B, S, H=2, D=32, dtype=torch.bfloat16):
     gains = torch.linspace(0.5, 1.2, B * H, device=DEVICE).view(B, 1, H, 1)
     k, v = ((randn(B, S, H, D) * gains).to(dtype).view(1, -1, H, D) for _ in range(2))
     rows = rows_at(list(range(B * S)), D=D)
-    cache.store(0, (k, k, v), rows, (None, None, 1e-6), backend, sets_scales=torch.arange(B, device=DEVICE))
+    cache.store(0, (k, k, v), rows, (None, None, 1e-6), backend)
     return cache, rotated(k, rows).view(B, S, H, D), v.double().view(B, S, H, D)
 
 
@@ -73,9 +74,12 @@ def test_attention_against_float64(on_hopper, backend, lengths, counts):
 def test_offsets_outliers_and_sinks(on_hopper, backend, kind):
     if backend == "triton":
         on_hopper(sms=1)
-    q, k, v = hard_inputs(kind, rows=16, keys=4096)
-    got = filled_store(k, v, "torch").attention(0, q, ints([4096]), None, None, backend).view(q.shape)
-    assert relative_error(got, *references.active_attention(q, k, v)) < HARD_INPUTS[kind]
+    errors = []
+    for _ in range(8 if "sink" in kind else 1):  # how that one key happens to round gives from 0.015 to 0.1
+        q, k, v = hard_inputs(kind, rows=16, keys=4096)
+        got = filled_store(k, v, "torch").attention(0, q, ints([4096]), None, None, backend).view(q.shape)
+        errors.append(relative_error(got, *references.active_attention(q, k, v)))
+    assert statistics.mean(errors) < HARD_INPUTS[kind]
 
 
 @pytest.mark.parametrize("kind", HARD_INPUTS)
@@ -95,7 +99,7 @@ def test_a_cache_that_is_written_later(on_hopper, backend):
     for kv_len in (None, 33, 0, ints([40, 7])):
         got = ops.int8_cached_attention(q, cache, kv_len, softmax_scale=-0.1, backend=backend)
         assert relative_error(got, *references.active_attention(q, k, v, kv_len, softmax_scale=-0.1)) < ERROR
-    assert cache.saturation() < 0.01 and not ops.int8_attention(q, k[:, :0], v[:, :0]).any()
+    assert cache.saturation() == 0 and not ops.int8_attention(q, k[:, :0], v[:, :0]).any()
     for call, message in [
         (lambda: ops.Int8KV(k, v).write(k, v, slots), "with a capacity"),
         (lambda: ops.Int8KV(k, v, 39), "capacity must be at least 40"),
@@ -128,7 +132,7 @@ def test_a_write_stores_its_rows_and_counts_what_does_not_fit(backend):
 
     rows = rows_at([9, -1, 79, 80, 42])
     q, new_k, new_v = randn(1, 5, 3, 3, 32).unbind(2)
-    new_v[0, 0, 0, :3] = ints([1e6, -torch.inf, torch.nan], torch.float32)
+    new_v[0, 0, 0, :3] = ints([torch.inf, -torch.inf, torch.nan], torch.float32)
     new_v[0, 1] = torch.nan  # padding
     weight = torch.full((96,), 0.5, device=DEVICE)
     got_q = cache.store(0, (q, new_k, new_v), rows, (weight, weight, 1e-12), backend)
@@ -141,10 +145,49 @@ def test_a_write_stores_its_rows_and_counts_what_does_not_fit(backend):
         assert (new != old.flatten(0, 1)).flatten(1).any(1).nonzero().flatten().tolist() == [9, 42, 79]
     assert relative_error(keys[[9, 79, 42]], want_k[0, ::2]) < 0.04
     assert relative_error(values[[79, 42]], new_v[0, 2::2].double()) < 0.04
-    assert (values[9, 0, :3] / cache.value_scale[0, 0, 0, :3]).tolist() == pytest.approx([448, -448, 0])
+    assert values[9, 0, :3].tolist() == [0, 0, 0]
 
-    cache.store(0, (q[:, :1], 1e4 * new_k[:, :1].sign(), new_v[:, 2:3]), rows_at([0]), (None, None, 0.0), backend)
-    assert set(cache.keys[0][0, 0].abs().flatten().tolist()) == {127} and cache.counts[0] == 3 + 96
+
+def test_the_scales_grow_for_any_rows_and_keep_what_is_stored(backend):
+    cache, k, v = filled(backend, 2, 40, dtype=torch.float32)
+    other_video = [x[1].clone() for x in cache.read(0, 40)]
+    codes = cache.keys[0].clone()
+
+    rows = rows_at([7, -1, 33])
+    new_k, new_v = randn(2, 1, 3, 2, 32) / 4
+    new_k[0, 0, 0, -1] = -12
+    new_v[0, 2, 1] *= 3000
+    new_k[0, 1] = new_v[0, 1] = 1e9  # padding
+    cache.store(0, (new_k, new_k, new_v), rows, (None, None, 0.0), backend)
+    k[0, [7, 33]] = rotated(new_k, rows)[0, ::2]
+    v[0, [7, 33]] = new_v[0, ::2].double()
+
+    keys, values = cache.read(0, 40)
+    assert cache.saturation() == 0 and (keys - k).abs().max() < 0.1
+    assert max(map(relative_error, values[0], v[0])) < 0.04
+    assert torch.equal(keys[1], other_video[0]) and torch.equal(values[1], other_video[1])
+    assert torch.equal(cache.keys[0][0, 8:33, 1], codes[0, 8:33, 1])  # the head whose keys still fit
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_kernels_follow_a_growing_video_as_the_definition_does(card, seed):
+    card(sms=2)
+    torch.manual_seed(seed)
+    B, S, H, D = 2, 70, 3, 24
+    caches = {name: Int8Store(1, (B, S, H, D), torch.float32, torch.device(DEVICE), 5) for name in ("torch", "triton")}
+    for cache in caches.values():
+        cache.begin_video()
+        cache.spare_keys.fill_(50)
+    for number, count in enumerate((B * S, 1, 50, 90)):
+        rows = rows_at(torch.randperm(B * S)[:count].tolist(), frame=40 * number, D=D)
+        k, v = randn(2, 1, count, H, D) * (4 * randn(2, 1, 1, H, D)).exp().clamp(0.2, 6**number) + number
+        for name, cache in caches.items():
+            cache.store(0, (k, k, v), rows, (None, None, 0.0), name)
+    want, got = caches.values()
+    assert got.counts.tolist() == want.counts.tolist() == [0, 2 * (B * S + 141) * H * D]
+    torch.testing.assert_close(got._scales, want._scales, rtol=1e-4, atol=1e-4)
+    assert (got._key_codes[0].int() - want._key_codes[0]).abs().float().mean() < 0.01
+    assert relative_error(got.read(0, S)[1], want.read(0, S)[1].double()) < 1e-3
 
 
 def test_keys_with_large_offsets_fit_at_any_frame():
@@ -156,9 +199,7 @@ def test_keys_with_large_offsets_fit_at_any_frame():
         k[..., 42:44] += 6
         k[..., 126:] += 60
         rows = rows_at(list(range(200)), frame=frame, D=128)
-        cache.store(
-            0, (k, k, randn(1, 200, 1, 128)), rows, (None, None, 0.0), "torch", None if frame else ints([0]).long()
-        )
+        cache.store(0, (k, k, randn(1, 200, 1, 128)), rows, (None, None, 0.0), "torch")
         assert (cache.read(0, 200)[0] - rotated(k, rows)).abs().max() < 0.08
     assert cache.saturation() == 0
 
@@ -169,9 +210,10 @@ def test_the_operators_declare_what_they_write(seeded_and_poisoned):
     q, places = randn(1, 3, 2, 32), rows_at([0, 1, 2])
     tensors = cache.keys[0], cache.values[0].view(torch.uint8)  # opcheck cannot compare e4m3
     scales = cache.key_scale[0], cache.value_scale[0]
+    tables = cache._scales[0].clone(), cache._extremes[0].clone(), cache.counts
     for name, arguments in {
-        "int8_write": (q, q, q, *tensors, cache.key_mean[0], *scales, cache.counts, *places, None, None, 0.0, "torch"),
-        "int8_cached_attention": (q, *tensors, ints([20]), None, *scales, 0.2, "torch", q.clone(), None),
+        "int8_write": (q, q, q, *tensors, *tables, *places, None, None, 0.0, 20, False, "torch"),
+        "int8_cached_attention": (q, *tensors, ints([20]), None, *scales, 0.2, "torch", q.clone(), None, None),
     }.items():
         checks = ("test_schema", "test_faketensor")
         torch.library.opcheck(getattr(torch.ops.specforce, name).default, arguments, test_utils=checks)
@@ -260,18 +302,34 @@ def test_a_refresh_of_the_first_layer_writes_to_it(model):
     assert relative_error(run(model, *video, refresh=KVRefresh()).latents, fresh) < relative_error(stale, fresh) / 2
 
 
-def test_saturation_is_reported(model):
-    prompt, noise = randn(1, 3, 10), randn(4, 1, 3, 6, *SIZE)
-    options = {"window": WINDOW, "attention": "int8"}
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert generate(model, prompt, noise=noise, **options).saturation == 0
-        assert generate(model, prompt, noise=noise, window=WINDOW).saturation is None
-
+@pytest.mark.parametrize("window", [WINDOW, Window(2, 2, 6)])
+def test_the_scales_follow_the_video_after_a_blank_first_chunk(model, window):
+    prompt, noise = randn(1, 3, 10), randn(4, 1, 3, 8, *SIZE)
     blank = torch.zeros_like(noise[0, :, :, :2])  # so every token of the first chunk has the same values
-    with pytest.warns(UserWarning, match="% of the 8-bit cache's numbers saturated") as caught:
-        shares = [float(c.saturation) for c in stream(model, prompt, noise=noise, initial_latents=blank, **options)]
-    assert shares[0] == 0 < shares[-1] and str(caught[0].message).startswith(f"{100 * shares[-1]:.2g} %")
+
+    options = {"noise": noise, "initial_latents": blank, "window": window}
+    exact = generate(model, prompt, **options)
+    result = generate(model, prompt, attention="int8", **options)
+    assert exact.saturation is None and result.saturation == 0
+    assert relative_error(result.latents[:, :, 2:], exact.latents[:, :, 2:].double()) < 0.01
+
+
+def test_a_trained_model_after_a_blank_first_chunk(demo):
+    blank = torch.zeros(1, demo.model.config.out_dim, 3, *demo.size, device=DEVICE)
+    options = {"initial_latents": blank, "frames": 6, "verifier": None}
+    exact, rounded = (demo(demo.prompts[0], attention=name, **options).latents[:, :, 3:] for name in ("auto", "int8"))
+    assert relative_error(rounded, exact.double()) < 0.08
+
+
+def test_a_saved_sink_is_rescaled_with_the_cache():
+    cache = Int8Cache(1, (1, 20, 1, 32), torch.float32, torch.device(DEVICE), sink_slots=10)
+    cache.begin_video()
+    k, rows = randn(1, 10, 1, 32), rows_at(list(range(10)))
+    cache.store(0, (k, k, k), rows, (None, None, 0.0), "torch")
+    cache.save_sink(0)
+    cache.store(0, (k, 3 * k, k), rows_at(list(range(10, 20))), (None, None, 0.0), "torch")
+    cache.rotate_sink(0, SinkRotation(*ops.rope_angles(ints([[[0, 0, 0]]]), 32)))
+    assert relative_error(cache.read(0, 10)[0], rotated(k, rows)) < 0.04
 
 
 def test_the_cache_is_half_the_size():
@@ -283,7 +341,7 @@ def test_where_it_cannot_run_it_says_why(model, monkeypatch):
     q = randn(1, 3, 1, 32)
     with pytest.raises(ValueError, match="needs an 8-bit cache"):
         ops.masked_attention(q, q, q, q[..., 0, 0] > 0, backend="int8")
-    monkeypatch.setattr(builtin, "device_problem", lambda device: "it needs another card")
+    monkeypatch.setattr(hopper, "device_problem", lambda device: "it needs another card")
     with pytest.raises(RuntimeError, match="attention='int8' cannot run: it needs another card"):
         stream(model, randn(1, 3, 10), size=SIZE, attention="int8", backend="triton")
     monkeypatch.setattr("specforce.engine.layout.graph_problem", lambda layout: None)
@@ -305,7 +363,6 @@ def test_commands_take_it_or_refuse_it(command, code, tmp_path, monkeypatch, cap
     assert not code or "int8" in capsys.readouterr().err
 
 
-@needs_golden
 @pytest.mark.parametrize("name", ["longlive-depths", *map(thorough, ["longlive-endless", "longlive-switch-new-sink"])])
 def test_the_goldens(name):
     assert golden_error(name, attention="int8") < 0.015

@@ -9,9 +9,11 @@ from support.hard_inputs import AWKWARD_RANGES, poison_outside
 from torch.utils.flop_counter import FlopCounterMode
 
 from specforce import ops
-from specforce.bench import references
-from specforce.bench.cases import relative_error
 from specforce.ops.attention import operators
+from specforce.ops.attention.operators import list_key_blocks
+from specforce.ops.attention.registry import KERNELS
+from specforce.ops.testing import references
+from specforce.ops.testing.cases import relative_error
 from specforce.triton_kernels.attention import jobs
 
 
@@ -46,7 +48,7 @@ def test_awkward_ranges_beside_nan(kernel, card, sms):
 def test_heads_get_splits_by_their_totals(card, monkeypatch):
     card(sms=5)  # ten programs at a time
     tables, kernel = [], jobs.list_blocks_kernel
-    monkeypatch.setattr(kernel, "run", lambda *x, run=kernel.run, **y: tables.append(x[5]) or run(*x, **y))
+    monkeypatch.setattr(kernel, "run", lambda *x, run=kernel.run, **y: tables.append(x[6][0]) or run(*x, **y))
     check("triton", *inputs(1, 2, 4096, H=3), key_ranges=ints([[[(0, 4096)], [(9, 400)], [(3584, 4096)]]]))
     assert tables[0][:4].diff().tolist() == [7, 1, 1]
 
@@ -99,10 +101,24 @@ def test_the_engines_packed_rows(kernel):
     q, k, v = inputs(2, 7, 200, H=1)
     ranges, q_len = ints([[[[0, 9], [50, 999]]], [[[150, 151], [0, 0]]]]), ints([7, 3])
     (want,) = references.active_attention(q, k, v, key_ranges=ranges)
-    arguments = q.flatten(0, 1)[None, :10], k, v, None, q_len, None, 0, kernel, None, ranges
+    arguments = q.flatten(0, 1)[None, :10], k, v, None, q_len, 0, kernel, None, ranges, None
     with FlopCounterMode(display=False) as counter:
         assert_near(torch.ops.specforce.segment_attention(*arguments), want.flatten(0, 1)[None, :10])
     assert counter.get_total_flops() == 4 * 32 * (7 * 159 + 3)
+
+
+@pytest.mark.parametrize("name", ["triton", "hopper"])
+def test_one_launch_lists_the_blocks_of_every_layer(on_hopper, name):
+    on_hopper(sms=16)
+    q, k, v = inputs(1, 7, 1500, H=4)
+    q, k, v = q.half(), k.half(), v.half()
+    kv_len = ints([1403])
+    layers = torch.stack([ints(AWKWARD_RANGES).roll(layer, 1) for layer in range(3)])
+    block_lists = list_key_blocks(KERNELS[name], q, k, kv_len, None, layers)
+    for ranges, lists in zip(layers, block_lists, strict=True):
+        unread = torch.zeros_like(ranges)  # so the lists alone can give the result
+        got = torch.ops.specforce.segment_attention(q, k, v, kv_len, None, 0, name, None, unread, lists)
+        assert_near(got, *references.active_attention(q, k, v, kv_len, key_ranges=ranges))
 
 
 def test_a_list_and_the_flops_of_each_head():

@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from specforce import ops
 from specforce.bench import kernel_cases
-from specforce.bench.cases import WRITTEN
 from specforce.ops.backends import IMPLEMENTATIONS
+from specforce.ops.testing.cases import WRITTEN
 
 SMALL = [case for case in reversed(kernel_cases("small")) if case.id.endswith(("/100", "/11"))]
 CASES = {case.op: case for case in SMALL if case.op in ops.__all__}
@@ -40,7 +40,7 @@ def test_every_public_op_is_registered_and_has_a_case():
     assert (
         set(CASES)
         == {name for name in ops.__all__ if name.islower()} - {"attention_choice", "register_attention"}
-        <= set(IMPLEMENTATIONS)
+        <= {*IMPLEMENTATIONS, "merged_attention"}  # which is a sequence of other ops
     )
 
 
@@ -50,7 +50,8 @@ def test_opcheck_and_fullgraph(unpoisoned, op, backend):
     inputs = case.inputs(DEVICE)
     with Calls() as seen:
         case.run(inputs, backend)
-    ((operator, args),) = seen.calls
+    operator, args = seen.calls[-1]
+    assert len(seen.calls) == (4 if op == "merged_attention" else 1)
     if op == "int8_cached_attention":
         args = (*args[:2], args[2].view(torch.uint8), *args[3:])  # opcheck cannot compare e4m3
     if backend == "triton":  # the compiler sees only an operator's schema and its fake, whichever backend runs
@@ -66,11 +67,14 @@ def test_opcheck_and_fullgraph(unpoisoned, op, backend):
 
 
 def test_opcheck_of_the_engines_own_operators(unpoisoned, backend):
-    packed = randn(1, 5, 2, 32), randn(2, 9, 2, 32), randn(2, 9, 2, 32), ints([9, 4]), ints([2, 3]), None, 0, backend
+    packed = randn(1, 5, 2, 32), randn(2, 9, 2, 32), randn(2, 9, 2, 32), ints([9, 4]), ints([2, 3]), 0, backend
+    between = randn(8), None, randn(8), None, randn(1, 2, 2, 3, 8), randn(1, 4, 2, 3, 8)
     gelu = randn(5, 8), randn(16, 8), randn(16), randn(5, 16), backend
     for name, args in [
-        ("segment_attention", (*packed, None, None)),
-        ("segment_attention", (*packed, randn(1, 5, 2, 32), None)),
+        ("segment_attention", (*packed, None, None, None)),
+        ("segment_attention", (*packed, randn(1, 5, 2, 32), None, None)),
+        ("cross_attention", (packed[0], randn(64), *packed[1:5], randn(2), 1e-6, randn(1, 5, 2, 32), backend)),
+        ("causal_norm_silu", (list(randn(4, 1, 2, 3, 8)), *between, False, True, True, backend)),
         ("linear_gelu", gelu),
         ("compact", (randn(2, 9) > 0, backend)),
     ]:
@@ -114,8 +118,9 @@ def test_a_backward_pass_raises(op):
     inputs = CASES[op].inputs(DEVICE)
     source = inputs[{"draft_update": "flow", "project_heads": "matrices"}.get(op, next(iter(inputs)))]
     (source[-1] if op == "merge_attention" else source).requires_grad_()
+    raising = "(active_attention|qk_rope_kv_write)" if op == "merged_attention" else op
     for output in CASES[op].run(inputs):
-        with pytest.raises(RuntimeError, match=f"{op} is for inference"):
+        with pytest.raises(RuntimeError, match=f"{raising} is for inference"):
             output.sum().backward()
 
 
@@ -160,7 +165,7 @@ OUTS = {"active_attention": "out", "masked_attention": "out", "varlen_attention"
 WRITES = [
     *OUTS.items(),
     *((op, "out") for op in ("draft_scores", "norm_silu", "clamp_pixels")),
-    *((op, name) for op, names in WRITTEN.items() for name in names),
+    *((op, name) for op, names in WRITTEN.items() if op in CASES for name in names),
 ]
 
 

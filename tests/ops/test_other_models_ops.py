@@ -6,7 +6,7 @@ from support import DEVICE, DTYPES, assert_near, ints, randn, strided
 from test_row_kernels import agree, write_arguments
 
 from specforce import ops
-from specforce.bench import references
+from specforce.ops.testing import references
 
 CACHES = ("k_cache", "v_cache")
 

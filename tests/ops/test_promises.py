@@ -7,7 +7,7 @@ import torch
 from support import DEVICE, assert_near, ints, randn
 
 from specforce import ops
-from specforce.bench import references
+from specforce.ops.testing import references
 
 pytestmark = pytest.mark.quick
 

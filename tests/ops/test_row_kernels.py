@@ -3,7 +3,7 @@ import torch
 from support import DEVICE, DTYPES, assert_near, ints, randn, strided, thorough
 
 from specforce import ops
-from specforce.bench import references
+from specforce.ops.testing import references
 
 HEADS = [(3, 32), (5, 64), (12, 128), thorough(40, 128)]
 LAYOUTS = [torch.clone, strided]

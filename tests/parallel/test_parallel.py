@@ -14,9 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from support import ROOT, python, status, thorough
-from support.golden import needs_golden
 
-from specforce.parallel import deal
+from specforce.engine.parallel import deal
 
 SMALL = "--size 16x16 --frames 6 --dtype float32 --json" + " --device cpu" * (torch.cuda.device_count() < 2)
 
@@ -52,7 +51,7 @@ def test_rows_are_dealt_evenly(segments, ranks):
 
 @pytest.mark.parametrize(
     "job, count",
-    [("same", 2), thorough("same", 4), pytest.param("golden", 2, marks=[needs_golden, pytest.mark.thorough])],
+    [("same", 2), thorough("same", 4), thorough("golden", 2)],
 )
 def test_one_stream(job, count):
     outcomes = [

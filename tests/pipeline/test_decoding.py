@@ -20,7 +20,7 @@ from support import DEVICE, status
 from specforce import Chunk, Pipeline
 from specforce.jobs import rendering
 from specforce.methods import SDVG
-from specforce.models.wan.tiny_decoder import tiny_dtype
+from specforce.models.wan.vae_weights import decoder_dtype
 from specforce.pipeline import TinyDecoder, decoding, pipeline, writing
 from specforce.pipeline import writing as background
 from specforce.pipeline.media import read_video
@@ -61,10 +61,10 @@ def test_a_world_model_runs_with_the_tiny_decoder(hub):
     assert len(read_video("specforce.mp4", (16, 16))) == 29
 
 
-def test_the_tiny_decoder_is_float16_on_a_card_unless_float32_is_asked_for():
+def test_a_decoder_is_float16_on_a_card_unless_float32_is_asked_for():
     dtypes = (torch.bfloat16, torch.float16, torch.float32)
-    assert [tiny_dtype(torch.device("cuda"), dtype) for dtype in dtypes] == [torch.float16] * 2 + [torch.float32]
-    assert tiny_dtype(torch.device("cpu"), torch.bfloat16) == torch.float32
+    assert [decoder_dtype(torch.device("cuda"), dtype) for dtype in dtypes] == [torch.float16] * 2 + [torch.float32]
+    assert decoder_dtype(torch.device("cpu"), torch.bfloat16) == torch.float32
 
 
 def test_a_bad_decoder_is_refused_before_the_generator_is_fetched(hub, monkeypatch):

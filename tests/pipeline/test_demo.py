@@ -18,9 +18,9 @@ from train_demo import save_model, train, with_fewer_layers
 from specforce import Pipeline, Schedule, generate, load_model
 from specforce.engine.segments import to_latents
 from specforce.evaluation.metrics import SameHistory, psnr
-from specforce.generation import as_method
 from specforce.methods import SDVG
 from specforce.pipeline.demo import HILL_WORDS, PAN_WORDS, SHIPPED, sprite_match
+from specforce.sampling.generate import as_method
 from specforce.utils.codec_output import to_frames
 
 

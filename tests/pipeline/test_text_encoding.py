@@ -8,7 +8,7 @@ import torch
 from support import DEVICE, status
 
 from specforce import Pipeline
-from specforce.engine.request import blank_request
+from specforce.engine.arguments import blank_request
 from specforce.jobs import runner
 from specforce.jobs.runner import PromptCache
 from specforce.models import offloading

@@ -13,7 +13,7 @@ from support import DEVICE, ROOT
 from specforce.models.wan.tiny_decoder import random_decoder, random_weights
 from specforce.pipeline import TinyDecoder
 
-GOLDEN = ROOT.parent / "shared/golden/tiny-decoder/case.safetensors"
+GOLDEN = ROOT / "tests/golden/tiny-decoder/case.safetensors"
 BAR = 2e-5  # on frames in [0, 1]
 
 
@@ -36,8 +36,6 @@ def decoder(file):
 
 @pytest.fixture(scope="module")
 def golden(weights):
-    if not GOLDEN.exists():
-        pytest.skip(f"the original's output is not at {GOLDEN}")
     case = load_file(GOLDEN)
     sums = torch.stack([weights[name].double().abs().sum() for name in sorted(weights)])
     torch.testing.assert_close(sums, case["weight_checksums"], rtol=1e-6, atol=0)

@@ -11,11 +11,11 @@ from support import DEVICE, TINY, WORLD, assert_near, naive_sampler, randn, stat
 from support.tape import HOST_TRAFFIC, Tape
 
 from specforce import Engine, KVRefresh, Schedule, Window, generate, methods, ops, stream, warm_up
-from specforce.bench import references
 from specforce.engine.auxiliary import model_identity, save_auxiliary
 from specforce.learning import refresh as fitting
 from specforce.models.families import random_model
-from specforce.refresh import FORMAT, RefreshMaps
+from specforce.ops.testing import references
+from specforce.sampling.refresh import FORMAT, RefreshMaps
 from specforce.verifiers import FixedBudget, FixedDepths, Oracle, TrainingFree
 from specforce.world import Camera, Scene, poses_from_actions
 

@@ -1,4 +1,5 @@
-"""The commands and calls with which the releases wrote their files: `first/` at 55e4a36, and `second/` at a17be05.
+"""The commands and calls with which the releases wrote their files: `first/` at 55e4a36, `second/` at a17be05, and
+`third/` at ae07aab.
 
 The timings in those files are no results.
 """
@@ -31,6 +32,7 @@ JOURNALS = {
 }
 FIRST = Path(__file__).with_name("first")
 SECOND = Path(__file__).with_name("second")
+THIRD = Path(__file__).with_name("third")
 
 
 def run(command):
@@ -76,6 +78,12 @@ def demo_head_scores(folder):
 
 def verifier_scores(folder):
     return head_scores(folder / "verifier.safetensors")
+
+
+def demo_predictor_latents(folder):
+    pipe = specforce.Pipeline.from_pretrained("demo", device="cpu", dtype=torch.float32)
+    method = methods.DisCa(folder / "predictor.safetensors")
+    return pipe("a red ball", noise=pattern(4, 1, 12, 6, 8, 8), method=method).latents
 
 
 def predictor_latents(folder):

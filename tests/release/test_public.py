@@ -5,10 +5,10 @@ import json
 import re
 
 import pytest
-from stored import SECOND
+from stored import THIRD
 from support import status
 
-RELEASED = json.loads((SECOND / "surface.json").read_text())
+RELEASED = json.loads((THIRD / "surface.json").read_text())
 
 
 @pytest.mark.parametrize("module", RELEASED["names"])

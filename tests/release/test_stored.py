@@ -11,12 +11,13 @@ import stored
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
-from stored import FIRST, SECOND
+from stored import FIRST, SECOND, THIRD
 
 from specforce.bench import tables
-from specforce.bench.report import Report, device_name
+from specforce.jobs.environment import device_name
 from specforce.jobs.journal import Journal
 from specforce.ops.tuning import load_table
+from specforce.utils.report import Report
 
 CPU = torch.device("cpu")
 
@@ -32,7 +33,7 @@ def assert_same_tensors(path, released):
     assert safe_open(released, "pt").metadata().items() <= safe_open(path, "pt").metadata().items()
 
 
-@pytest.fixture(params=[FIRST, SECOND], ids=["first", "second"])
+@pytest.fixture(params=[FIRST, SECOND, THIRD], ids=lambda folder: folder.name)
 def files(request):
     return request.param
 
@@ -114,12 +115,21 @@ def test_a_calibration_sets_the_thresholds(files, tmp_path, monkeypatch):
     assert from_file["mean_steps"] == by_hand["mean_steps"] < 4
 
 
-@pytest.mark.parametrize("name", stored.OUTPUTS)
-def test_weights_give_what_they_gave(name):
+@pytest.mark.parametrize(
+    "files, name",
+    [*((FIRST, name) for name in stored.OUTPUTS), (THIRD, "verifier_scores"), (THIRD, "drafter_logits")],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_weights_give_what_they_gave(files, name):
     if name == "drafter_logits":
         pytest.importorskip("transformers")
-    released = load_file(FIRST / "outputs.safetensors")[name]
-    torch.testing.assert_close(stored.OUTPUTS[name](FIRST), released, atol=1e-4, rtol=1e-3)
+    released = load_file(files / "outputs.safetensors")[name]
+    torch.testing.assert_close(stored.OUTPUTS[name](files), released, atol=1e-4, rtol=1e-3)
+
+
+def test_a_predictor_for_the_demo_gives_what_it_gave():
+    released = load_file(THIRD / "outputs.safetensors")["predictor_latents"]
+    torch.testing.assert_close(stored.demo_predictor_latents(THIRD), released, atol=1e-3, rtol=0)
 
 
 def test_bench_replays_saved_depths(monkeypatch):
@@ -127,12 +137,14 @@ def test_bench_replays_saved_depths(monkeypatch):
     report = stored.run("bench --device cpu --model model --depths latents.safetensors --repeats 1 --no-ablation")
     depths = load_file("latents.safetensors")["depths"]
     assert report["latent_frames"] == 6
-    assert report["runs"][-1]["mean_steps"] == depths.double().mean() < 4
+    assert report["runs"][1]["clip_mean_steps"] == pytest.approx(depths.double().mean().item())
+    assert report["runs"][1]["clip_mean_steps"] < 4
 
 
 REPORTS = [
     *(FIRST / name for name in ("bench", "bench-480x832", "eval")),
     *(SECOND / name for name in ("bench", "bench-estimate", "bench-streams", "eval")),
+    *(THIRD / name for name in ("bench", "bench-estimate", "bench-streams", "eval")),
 ]
 
 
@@ -146,6 +158,14 @@ def test_a_report_opens_whole(path):
         changes = tables.compare(tables.read_report(path), released)
         assert changes["figures"][0]["old_fps"] == released["plain"]["fps"]["whole_clip"]
         assert len(changes["figures"]) > len(released["runs"]) and not changes["unmatched"] and not changes["settings"]
+
+
+def test_an_attention_table_with_cudnns_splits_is_read(monkeypatch):
+    table = read(THIRD / "attention-table.json")
+    monkeypatch.setenv("SPECFORCE_ATTENTION_TABLE", str(THIRD / "attention-table.json"))
+    choices = load_table(table["card"])
+    assert len(choices) == len(table["entries"])
+    assert choices[128, 1, 128, 240][:2] == ("cudnn", 1)
 
 
 def test_an_attention_table_is_read(monkeypatch):

@@ -21,7 +21,7 @@ OPTIONS["backend"] = "triton" if DEVICE == "cuda" else "torch"
 RESUME = """
 import sys, torch
 from specforce import *
-from specforce.models.wan.config import WanConfig
+from specforce.models.wan.network import WanConfig
 from specforce.models.families import random_model
 from specforce.verifiers import *
 torch.set_num_threads({threads})

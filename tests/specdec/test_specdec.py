@@ -11,7 +11,7 @@ from knowing import Knowing
 from support import DEVICE, DTYPES, ints, strided
 
 from specforce import ops, specdec
-from specforce.bench import references
+from specforce.ops.testing import references
 from specforce.specdec import verifying
 from specforce.specdec.drafter import Source
 from specforce.specdec.training import glance

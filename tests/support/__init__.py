@@ -13,9 +13,9 @@ import torch
 from safetensors.torch import save_file
 from scipy import ndimage
 
-from specforce.bench.cases import TOLERANCES, relative_error
 from specforce.models import family_of
 from specforce.models.wan.network import WanConfig
+from specforce.ops.testing.cases import TOLERANCES, relative_error
 
 ROOT = Path(__file__).resolve().parents[2]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -1,8 +1,9 @@
 // Runs csrc/commit.cuh on CPU threads, one a CUDA thread, so that the sanitizers can watch it.
 //
-// Arguments: threads B F H W threshold smooth. Reads scores and active; writes kept, index and count.
+// Arguments: threads B F H W threshold smooth top_k. Reads scores and active; writes kept, index and count.
 #include <barrier>
 #include <bit>
+#include <cfloat>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -16,6 +17,7 @@
 #define __shared__ static
 #define __launch_bounds__(threads)
 #define __popc std::popcount
+#define __float_as_uint std::bit_cast<uint32_t>
 
 struct Index { unsigned x; };
 thread_local Index threadIdx;
@@ -66,7 +68,7 @@ int main(int, char** argv) {
   const specforce::CommitArgs args{scores.data(), active.data(), scratch.empty() ? nullptr : scratch.data(),
                                    kept.data(),   index.data(),  count.data(),
                                    F, H, W, B % 2 ? NAN : thresholds[0], std::atoi(argv[7]) != 0,
-                                   B % 2 ? thresholds.data() : nullptr};
+                                   B % 2 ? thresholds.data() : nullptr, std::atoi(argv[8]), FLT_MAX, nullptr};
 
   warps.resize(blockDim.x / 32);
   block_barrier.emplace(blockDim.x);

@@ -10,6 +10,7 @@ import json
 import re
 import sys
 import types
+from functools import partial
 
 import sass
 import torch
@@ -20,19 +21,20 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime import _allocation
 
 from specforce import generate, ops, warm_up
-from specforce.engine import layout, request, workspace
+from specforce.engine import graphs, layout, request
+from specforce.engine.arguments import check_request
 from specforce.engine.cache import TextCache
-from specforce.engine.request import check_request
 from specforce.engine.runner import Runner
 from specforce.engine.video import Video
 from specforce.engine.workspace import Workspace
 from specforce.models.families import outline
 from specforce.models.wan.network import WanConfig
 from specforce.ops import backends, tuning
-from specforce.ops.attention import builtin
-from specforce.ops.attention.builtin import launcher
+from specforce.ops.attention import cudnn
+from specforce.ops.attention.hopper import launcher
 from specforce.ops.backends import IMPLEMENTATIONS
 from specforce.ops.int8_cache import Int8Store
+from specforce.sampling import rollout, warmup
 from specforce.triton_kernels.attention.plan import HopperTiles
 from specforce.verifiers import FixedBudget, FixedDepths, TrainingFree
 
@@ -45,6 +47,7 @@ class StandInDriver:
     def __init__(self, arch):
         self.arch, self.utils = arch, self
         self.label, self.variants, self.events = "", [], []
+        self.launches = None  # a list gets each one's name, warps and cubin
 
     def get_current_device(self):
         return self.arch
@@ -68,7 +71,9 @@ class StandInDriver:
         return object(), cubin, 0, 0, 1024
 
     def launcher_cls(self, source, metadata):
-        def launch(*_):
+        def launch(x, y, z, stream, cubin, *_):
+            if self.launches is not None:
+                self.launches.append((metadata.name, x * y * z * metadata.num_warps, cubin))
             if metadata.global_scratch_size:
                 assert _allocation._allocator.get()(128, 128, 0) is not None
 
@@ -133,7 +138,7 @@ def engine(driver):
     ops.commit_top_k(scores, mask, 1170, backend="triton")
     q, cache = empty(1, 4680, 12, 128), empty(1, 18720, 12, 128)
     ops.kv_write(q, q, cache, cache, video.all_tokens.index, backend="triton")
-    builtin.attend_copies(builtin.padded_copies(q, 2), cache, cache, 0.1, 4680)
+    cudnn.attend_copies(cudnn.padded_copies(q, 2), cache, cache, 0.1, 4680)
 
     ops.spec_verify(empty(8, 26, 256000), empty(8, 25, dtype=torch.int64), backend="triton")
 
@@ -155,6 +160,8 @@ def engine(driver):
 
     picture, gains = empty(1, 4, 480, 832, 96), empty(96, dtype=torch.float32)
     ops.norm_silu(picture, gains, gains, picture, residual=picture, total=picture, backend="triton")
+    ops.rms_norm(rows, table[0], backend="triton")
+    int8_write(1, 4680, 12, 128, torch.bfloat16)
     ops.clamp_pixels(empty(1, 4, 480, 832, 3), gains[:3], empty(1, 4, 480, 832, 3, dtype=torch.uint8), backend="triton")
 
     driver.label = "masked"
@@ -170,6 +177,37 @@ def refresh_call():
     ops.kv_refresh(caches, caches, *tokens, *maps, backend="triton")
 
 
+def memory_bound(driver):
+    """The small kernels at full size, each with the cycles that its instructions and its bytes would take."""
+
+    def count(label, moved, call, working=1.0):
+        """`working` is the share of the last launch's instructions that its warps execute."""
+        driver.label, driver.launches = label, []
+        call()
+        _, warps, cubin = driver.launches[-1]
+        mix = sass.instruction_mix(sass.dump(cubin, "-sass"))
+        driver.events.append({"label": label, "warps": warps * working, "bytes": moved, "mix": mix})
+
+    rows = empty(1, 4680, 8960)
+    count("gelu", 3 * rows.numel(), lambda: ops.quantise_rows(rows, True, backend="triton"))
+    narrow = empty(1, 4680, 1536)
+    count("quantise", 3 * narrow.numel(), lambda: ops.quantise_rows(narrow, False, backend="triton"))
+
+    # Two rows' program runs one half of the kernel, and a tile of values the other. Tiles without rows run a tenth.
+    row_programs, tiles, tiles_with_rows = 4680 // 2, 147 * 24, 38 * 24
+    working = (row_programs + tiles_with_rows + tiles / 10) / (row_programs + tiles) / 2
+    count("int8 write", 10 * narrow.numel(), lambda: int8_write(1, 4680, 12, 128, torch.bfloat16), working)
+
+    for T, H, W, C in ((4, 480, 832, 96), (4, 240, 416, 192), (2, 120, 208, 384)):
+        frames, history, out = (empty(1, n, H, W, C, dtype=torch.float16) for n in (T, 2, T + 2))
+        vector = empty(C, dtype=torch.float32)
+        forms = {"history": history, "from_winograd": True, "to_winograd": True, "backend": "triton"}
+        between = partial(ops.causal_norm_silu, out.unbind(1), vector, vector, out, **forms)
+        count(f"winograd {C}", 2 * (out.nbytes + history.nbytes), between)
+        alone = partial(ops.norm_silu, frames, vector, vector, frames, backend="triton")
+        count(f"norm_silu {C}", 2 * frames.nbytes, alone)
+
+
 def largest(driver):
     """The two kernels that need much shared memory."""
     ops.active_attention(empty(1, 4680, 12, 128), *empty(2, 1, 18720, 12, 128), backend="triton")
@@ -182,6 +220,8 @@ def corners(driver):
     run_chunk(start_video(batch=3), 1000)
     driver.label = "14B"
     run_chunk(start_video(dim=5120, ffn_dim=13824, num_heads=40))
+    int8_write(1, 4680, 40, 128, torch.bfloat16)
+    ops.quantise_rows(empty(1, 4680, 13824), True, backend="triton")
     for D, dtype in ((32, torch.bfloat16), (64, torch.float16)):
         driver.label = f"D={D}"
         q, cache = empty(2, 300, 3, D, dtype=dtype), empty(2, 4096, 3, D, dtype=dtype)
@@ -242,12 +282,18 @@ def ranged(driver):
     hopper(driver, empty(1, 12, 12, 2, dtype=torch.int32))
 
 
+def int8_write(B, N, H, D, dtype):
+    """Return an 8-bit cache, and the q of a write to it."""
+    cache = Int8Store(1, (B, 18720, H, D), dtype, torch.device("meta"))
+    angles = empty(1, N, D // 2, dtype=torch.float32)
+    qkv, places = empty(1, N, 3, H, D, dtype=dtype).unbind(2), (empty(1, N, dtype=torch.int64), angles, angles)
+    return cache, cache.store(0, qkv, places, (*empty(2, H * D, dtype=dtype), 1e-6), "triton")
+
+
 def int8_layer(B, N, H, D, dtype, key_ranges=None):
     """A layer's write and attention on an 8-bit cache."""
-    cache = Int8Store(1, (B, 18720, H, D), dtype, torch.device("meta"))
-    lengths, angles = empty(B, dtype=torch.int32), empty(1, N, D // 2, dtype=torch.float32)
-    qkv, places = empty(1, N, 3, H, D, dtype=dtype).unbind(2), (empty(1, N, dtype=torch.int64), angles, angles)
-    q = cache.store(0, qkv, places, (*empty(2, H * D, dtype=dtype), 1e-6), "triton", empty(B, dtype=torch.int64))
+    cache, q = int8_write(B, N, H, D, dtype)
+    lengths = empty(B, dtype=torch.int32)
     cache.attention(0, q, lengths, lengths if B > 1 else None, None, "triton", key_ranges)
 
 
@@ -299,11 +345,9 @@ def warm(driver, every_way=False):
     tuning.describe_card = lambda device: ("stand-in", 132)
     layout.graph_problem = lambda layout: None
     request.draw_noise = lambda seeds, frames, step, shape, device: empty(len(seeds), 16, len(frames), *shape[1:])
-    sys.modules["specforce.rollout"].inference = sys.modules["specforce.warmup"].inference = lambda model: (
-        contextlib.nullcontext()
-    )
-    builtin.cudnn_problem = lambda q, k, v: None
-    plans, launch = set(), builtin.launch
+    rollout.inference = warmup.inference = lambda model: contextlib.nullcontext()
+    cudnn.cudnn_problem = lambda q, k, v: None
+    plans, launch = set(), cudnn.launch
 
     def planning(q, k, *args):
         if (q.shape, q.stride(), k.shape) not in plans:
@@ -319,7 +363,7 @@ def warm(driver, every_way=False):
             driver.events.append([driver.label, "capture"])
             return types.SimpleNamespace(replay=lambda: None)
 
-    builtin.launch, workspace.Recorder = planning, Recorder
+    cudnn.launch, graphs.Recorder = planning, Recorder
     model, prompt = meta_model(), empty(1, 20, 4096)
     switching = dict.fromkeys((0, 6, 9, 12, 18), prompt)
     for use_graphs in (True, False) if every_way else (True,):

@@ -16,7 +16,7 @@ import torch
 import triton
 from torch import Tensor
 
-from specforce.ops.attention import builtin
+from specforce.ops.attention import hopper
 
 MODULES = [
     f"specforce.triton_kernels.{name}"
@@ -185,6 +185,7 @@ class Kernel:
             self.constants |= {
                 name: x.value for name, x in vars(module).items() if type(x) is triton.language.constexpr
             }
+            self.constants |= {name: x for name, x in vars(module).items() if hasattr(x, "_fields")}  # named tuples
             tree = ast.parse(Path(module.__file__).read_text())
             tree.body = [node for node in tree.body if is_jitted(node)]
             self.code.append(compile(ast.fix_missing_locations(AsPython().visit(tree)), module.__file__, "exec"))
@@ -206,5 +207,5 @@ def install(monkeypatch: Any) -> Kernel:
     """Make the CPU pass for a Hopper card. The merge of the splits runs in Triton's interpreter."""
     kernel = Kernel()
     monkeypatch.setattr(f"{MODULES[-1]}.hopper_attention_kernel", kernel)
-    monkeypatch.setattr(builtin, "device_problem", lambda device: None)
+    monkeypatch.setattr(hopper, "device_problem", lambda device: None)
     return kernel

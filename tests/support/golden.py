@@ -2,19 +2,17 @@
 
 import json
 
-import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
 from specforce import Window, generate, load_model
-from specforce.bench.cases import relative_error
+from specforce.ops.testing.cases import relative_error
 from specforce.verifiers import FixedDepths
 from support import DEVICE, ROOT
 
-GOLDEN = ROOT.parent / "shared" / "golden" / "wan-tiny"
+GOLDEN = ROOT / "tests/golden/wan-tiny"
 LINGBOT = GOLDEN.with_name("lingbot-tiny")
-needs_golden = pytest.mark.skipif(not GOLDEN.is_dir(), reason="needs the golden outputs in ../shared/golden/wan-tiny")
 
 
 def golden_error(name, dtype=torch.float32, precision="native", **options):

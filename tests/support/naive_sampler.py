@@ -7,7 +7,7 @@ that are rotated anew in every pass; a committed token is computed, and its resu
 import torch
 import torch.nn.functional as F
 
-from specforce.bench import references
+from specforce.ops.testing import references
 from support import checkpoint_of, scipy_smooth
 
 FOUR_STEPS = [(1000 * sigma, sigma, sigma) for sigma in (1, 15 / 16, 5 / 6, 5 / 8)]

@@ -11,9 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from specforce import Window, generate, parallel, stream
+from specforce import Window, generate, stream
 from specforce.context import Recent
-from specforce.engine import workspace
+from specforce.engine import parallel, workspace
 from specforce.methods import MotionCache, TaylorSeer
 from specforce.models.families import random_model
 from specforce.verifiers import FixedBudget, FixedDepths, Oracle, TrainingFree, Verifier

@@ -1,8 +1,9 @@
-"""What a cubin's SASS says about an attention loop: its length, and whether its softmax runs under a wgmma."""
+"""What a cubin's SASS says about its instructions, and whether an attention loop's softmax runs under a wgmma."""
 
 import re
 import subprocess
 import tempfile
+from collections import Counter
 from typing import NamedTuple
 
 import triton
@@ -21,6 +22,12 @@ def dump(cubin, option):
         file.write(cubin)
         file.flush()
         return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+
+
+def instruction_mix(sass):
+    """Count the instructions by their full names, such as STG.E.128."""
+    names = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?([A-Z][\w.]*)", sass)
+    return Counter(name for name in names if name != "NOP")
 
 
 def loop_bodies(sass):

@@ -1,6 +1,5 @@
 """HY-WorldPlay: the original's outputs, and a small random model."""
 
-import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
@@ -13,7 +12,6 @@ from support.golden import GOLDEN as WAN
 
 GOLDEN = WAN.with_name("hy-worldplay-tiny")
 BAR = 2e-5
-needs_golden = pytest.mark.skipif(not GOLDEN.is_dir(), reason=f"needs the outputs in ../shared/golden/{GOLDEN.name}")
 TINY = WorldPlayConfig(
     dim=64, ffn_dim=48, num_heads=2, num_layers=2, out_dim=3, words_dim=6, glyph_dim=4, glyph_hidden_dim=8,
     vision_dim=5, text_len=8, glyph_len=4, vision_len=4, rope_split=(4, 14, 14),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from functools import partial
 from types import SimpleNamespace
@@ -9,11 +10,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 from misbehaving import one_that
-from support import DEVICE, randn, status
+from support import DEVICE, ROOT, randn, status
 
 from specforce import ops
 from specforce.ops import tuning
-from specforce.ops.attention import builtin, registry
+from specforce.ops.attention import hopper, registry
 from specforce.ops.tuning import Shape
 from specforce.triton_kernels import target
 from specforce.triton_kernels.attention.plan import HopperTiles, Tiles
@@ -56,7 +57,7 @@ def made_up(as_a_card, monkeypatch):
     real = candidates.candidates_for
     monkeypatch.setattr(candidates, "_target", lambda device, sms: target.Target(90, sms, 0))
     monkeypatch.setattr(candidates, "candidates_for", lambda shape, _, sms: real(shape, torch.device("cuda"), sms))
-    monkeypatch.setattr(builtin, "device_problem", lambda device: None)
+    monkeypatch.setattr(hopper, "device_problem", lambda device: None)
     monkeypatch.setattr(trial.Child, "examine", examine)
     monkeypatch.setattr(tuning, "UNSAVED", {})
     return SimpleNamespace(verdicts=verdicts, tried=tried)
@@ -156,7 +157,7 @@ def test_the_budget_ends_the_run_and_blames_no_candidate(monkeypatch, record_fil
     assert (clock[0], record["untried"]) == (91, ["c", "d"])
 
 
-@pytest.mark.parametrize("changed", ["card", "sms", "driver", "specforce", "torch", "triton", "version"])
+@pytest.mark.parametrize("changed", ["card", "sms", "driver", "specforce", "kernels", "torch", "triton", "version"])
 def test_another_machines_record_is_ignored_with_a_notice(made_up, record_file, changed):
     status(TUNE)
     record = json.loads(record_file.read_text())
@@ -217,6 +218,14 @@ def test_a_second_shape_or_machine_keeps_the_first(made_up, monkeypatch):
     assert (auto(128), auto(300), auto(128, head_dim=64)) == ("cudnn", "hopper", "cudnn")
 
 
+def test_any_change_to_a_kernel_changes_the_records_key(tmp_path):
+    copy = shutil.copytree(ROOT / "triton_kernels", tmp_path / "triton_kernels")
+    assert tuning.kernel_source_hash(tmp_path) == tuning.machine(*CARD)["kernels"]
+    with (copy / "attention/hopper.py").open("a") as file:
+        file.write("\n")
+    assert tuning.kernel_source_hash(tmp_path) != tuning.machine(*CARD)["kernels"]
+
+
 def first_run(dtype=torch.bfloat16, heads=12, head_dim=128, rows=2048, keys=4096):
     tune_once(HERE, dtype, heads, head_dim, rows, keys)
 
@@ -265,7 +274,7 @@ def test_the_first_run_is_repeated_only_for_what_it_did_not_show(made_up, monkey
         made_up.tried.clear()
         first_run(**change)
         assert bool(made_up.tried) == is_tried, change
-    monkeypatch.setattr(builtin, "device_problem", lambda device: "another card")
+    monkeypatch.setattr(hopper, "device_problem", lambda device: "another card")
     made_up.tried.clear()
     first_run(head_dim=64)
     assert not made_up.tried
@@ -281,7 +290,7 @@ def test_an_unwritable_cache_costs_one_trial(made_up, monkeypatch, tmp_path, cap
 
 
 def test_a_trial_that_cannot_start_fails_no_job(as_a_card, monkeypatch, record_file):
-    monkeypatch.setattr(builtin, "device_problem", lambda device: None)
+    monkeypatch.setattr(hopper, "device_problem", lambda device: None)
     monkeypatch.setattr(sys, "executable", os.devnull)
     first_run()
     assert {result["outcome"] for result in json.loads(record_file.read_text())["results"].values()} == {"crashed"}
@@ -355,8 +364,8 @@ def test_a_kernel_that_is_wrong_at_one_length_is_rejected(monkeypatch, keys):
     def launch(q, k_cache, v_cache, out, scale, kv_len, tiles):
         out.copy_(ops.active_attention(q, k_cache, v_cache, kv_len, backend="torch") + (int(kv_len) == keys))
 
-    monkeypatch.setattr(builtin, "device_problem", lambda device: None)
-    monkeypatch.setattr(builtin, "launcher", lambda: launch)
+    monkeypatch.setattr(hopper, "device_problem", lambda device: None)
+    monkeypatch.setattr(hopper, "launcher", lambda: launch)
     verdict = verdict_of(candidates.hopper_calls, None, [8], 1)
     assert verdict.outcome == "wrong" and verdict.detail.startswith(f"{keys} keys")
 

@@ -6,8 +6,8 @@ from support import DEVICE, assert_near, naive_sampler, randn, scipy_smooth
 
 import specforce
 from specforce import Engine, KVRefresh, Schedule, Window, generate, methods
-from specforce.bench import references
 from specforce.models.families import random_model, shapes
+from specforce.ops.testing import references
 from specforce.verifiers import FixedBudget, FixedDepths, Oracle, SafePlan, TrainingFree
 
 RISING = (0.15, 0.25, 0.6)

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from scipy.spatial.transform import Rotation
 from support import assert_near
-from support.worldplay import BAR, GOLDEN, golden_case, needs_golden, random_scene
+from support.worldplay import BAR, GOLDEN, golden_case, random_scene
 
 from specforce.models.hy_worldplay.memory import candidate_overlaps, recall
 from specforce.models.hy_worldplay.scene import poses_from_string, random_pose_string
@@ -27,13 +27,11 @@ def assert_is_the_originals(scene, golden):
     assert chosen == [[frame for frame in frames if frame >= 0] for frames in golden["memory"].tolist()]
 
 
-@needs_golden
 def test_the_originals_pose_string():
     case, _, scene = golden_case()
     assert_is_the_originals(scene, case)
 
 
-@needs_golden
 def test_the_originals_pose_file(tmp_path):
     golden = load_file(GOLDEN / "path.safetensors")
     pairs = zip(golden["poses"].tolist(), golden["pixel_intrinsics"].tolist(), strict=True)

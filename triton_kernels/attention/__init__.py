@@ -4,5 +4,6 @@ plain.py    the Triton kernel, for every card
 plan.py     how rows, heads and splits of the keys become programs; `jobs.py` is its host side
 ranges.py   turns key ranges into lists of blocks
 merge.py    joins the results of the splits
+cross.py    attention to a prompt, with the query's norm
 hopper.py   the warp-specialised Gluon kernel for sm_90
 """

@@ -11,7 +11,7 @@ its p is relative to its own maximum, or one large logit would round all later p
 added in float32, as an FP8 wgmma cuts its sums at 13 bits.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from triton.experimental import gluon
@@ -22,7 +22,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from ..common import LOG2_E, find_cache
 from .jobs import launch_jobs
 from .merge import store_lse
-from .plan import HOPPER_KEYS, HOPPER_ROWS, MAX_SPLITS, HopperTiles, Tiles, quickest
+from .plan import HOPPER_KEYS, HOPPER_ROWS, MAX_SPLITS, HopperTiles, quickest
 from .ranges import count_parts, find_part, open_list, read_block
 
 KEYS = gl.constexpr(HOPPER_KEYS)
@@ -33,6 +33,67 @@ WEIGHT_BITS = gl.constexpr(8.0)  # e4m3 weights are at most 2 ** 8, which keeps 
 MAX_DROP = gl.constexpr(32.0)  # bits by which an 8-bit row_max may fall in a step, while float32 has room for the sums
 DROP_FACTOR = gl.constexpr(2.0**MAX_DROP.value)
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # its name in Triton 3.6
+
+
+class Ring(NamedTuple):
+    """The stages through which tiles of keys, or of values, reach the consumers."""
+
+    tiles: Any
+    landed: Any  # a barrier for each tile: its copy is complete
+    free: Any  # and another: both consumers are done with it
+
+
+class Blocks(NamedTuple):
+    """Where a job's blocks of keys lie: in a list, with key ranges, or else backwards from the last."""
+
+    entry_ptr: Any
+    splits: Any
+    last: Any  # the first slot of the job's last block
+    kv_len: Any
+
+
+class Queries(NamedTuple):
+    """One head of one video's q."""
+
+    ptr: Any
+    row_stride: Any
+    column_stride: Any
+    scale: Any  # the softmax scale, in base 2
+    k_scale_ptr: Any  # of an 8-bit cache
+
+
+class TileRows(NamedTuple):
+    first: Any
+    existing: Any  # how many rows exist from the first on
+    index_ptr: Any  # their places in q and out, if they are listed
+
+
+class OutputLse(NamedTuple):
+    ptr: Any  # None unless the caller wants the log-sum-exp
+    stride: Any
+    video: Any
+    head: Any
+
+
+class Output(NamedTuple):
+    """One head of one video's result, and the scratch that takes its place if the keys are split."""
+
+    ptr: Any
+    row_stride: Any
+    column_stride: Any
+    partial_ptr: Any
+    lse_ptr: Any
+    job: Any
+    splits: Any
+    lse: OutputLse
+
+
+class KeyLoop(NamedTuple):
+    blocks: Blocks
+    edges: Any  # the first steps, whose blocks need a mask
+    steps: Any
+    kv_len: Any
+    bias: Any  # of the last key, in base 2
 
 
 @gluon.jit
@@ -50,7 +111,7 @@ def open_ring(ptr, shape, strides, BOX: gl.constexpr, STAGES: gl.constexpr):
     matrix = describe(ptr, shape, strides, BOX, gl.NVMMASharedLayout.get_default_for(BOX, dtype))
     layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([BOX[-2], BOX[-1]], dtype)
     tiles = gl.allocate_shared_memory(dtype, [STAGES, BOX[-2], BOX[-1]], layout)
-    return matrix, (tiles, new_barriers(STAGES, 1), new_barriers(STAGES, 2))
+    return matrix, Ring(tiles, new_barriers(STAGES, 1), new_barriers(STAGES, 2))
 
 
 @gluon.jit
@@ -72,13 +133,13 @@ def find_block(blocks, step, ring):
         return last - step * KEYS, 0, kv_len
     else:
         begin, end = read_block(entry_ptr, step, splits)
-        top = (end + 15) & -16 if ring[0].dtype == gl.int8 or ring[0].dtype == gl.float8e4nv else end
+        top = (end + 15) & -16 if ring.tiles.dtype == gl.int8 or ring.tiles.dtype == gl.float8e4nv else end
         return top - KEYS, begin, end
 
 
 @gluon.jit
 def slot_and_parity(ring, step):
-    stages: gl.constexpr = ring[0].shape[0]
+    stages: gl.constexpr = ring.tiles.shape[0]
     return step % stages, step // stages & 1
 
 
@@ -167,7 +228,7 @@ def narrow_weights(p, dtype: gl.constexpr, by_column: gl.constexpr):
 
 @gluon.jit
 def acquire_values(v_ring, step):
-    if v_ring[0].dtype == gl.float8e4nv:  # an 8-bit wgmma cannot transpose, so these are stored channel by channel
+    if v_ring.tiles.dtype == gl.float8e4nv:  # an 8-bit wgmma cannot transpose, so these are stored channel by channel
         return acquire(v_ring, step).permute((1, 0))
     else:
         return acquire(v_ring, step)
@@ -194,8 +255,8 @@ def store_rows(out, lse, target, place, by_column: gl.constexpr, ME: gl.constexp
         rows, exists = find_rows(within, first, count, index_ptr)
         pointers = out_ptr + rows[:, None] * row_stride + columns.to(gl.int64) * column_stride
         gl.store(pointers, out.to(out_ptr.dtype.element_ty), exists[:, None])
-        if out_lse[0] is not None:
-            store_lse(out_lse[0], out_lse[1], out_lse[2], out_lse[3], rows, lse, exists)
+        if out_lse.ptr is not None:
+            store_lse(out_lse.ptr, out_lse.stride, out_lse.video, out_lse.head, rows, lse, exists)
     else:
         mine = job * 2 * ROWS + within
         gl.store(partial_ptr + mine[:, None] * D + columns, out, (within < count)[:, None])
@@ -214,9 +275,9 @@ def store_nothing(target, place, D: gl.constexpr):
 @gluon.jit
 def mask_edge(x, columns, blocks, step, k_ring):
     start, begin, end = find_block(blocks, step, k_ring)
-    if blocks[0] is None:
+    if blocks.entry_ptr is None:
         live = start + columns < end
-    elif k_ring[0].dtype == gl.int8:
+    elif k_ring.tiles.dtype == gl.int8:
         # Bits 1 and 2 of a column are its thread's. Apart from them it is a constant, and needs no register.
         live = ((columns & ~6) + ((columns & 6) + start - begin)).to(gl.uint32) < (end - begin).to(gl.uint32)
     else:
@@ -230,8 +291,9 @@ def consume(
     q_tiles, k_ring, v_ring, turns, source, target, place, span, v_scale_ptr,
     ME: gl.constexpr, TURNS: gl.constexpr, NEGATE: gl.constexpr,
 ):
+    """Run the online softmax for consumer ME's 64 rows. With TURNS, the consumers alternate at the tensor cores."""
     blocks, edges, steps, kv_len, bias = span
-    RANGED: gl.constexpr = blocks[0] is not None
+    RANGED: gl.constexpr = blocks.entry_ptr is not None
     D: gl.constexpr = q_tiles.shape[2]
     EIGHT_BIT: gl.constexpr = q_tiles.dtype == gl.int8
     DEPTH: gl.constexpr = 32 if EIGHT_BIT else 16  # of one wgmma
@@ -263,7 +325,7 @@ def consume(
     for WHOLE in gl.static_range(0 if RANGED else 1, 2):
         for step in range(edges if WHOLE else 1, steps if WHOLE else edges):
             # Narrowed here: values narrower than a register would be unpacked and repacked around the loop.
-            narrow_p = narrow_weights(p, v_ring[0].dtype, by_column)
+            narrow_p = narrow_weights(p, v_ring.tiles.dtype, by_column)
             k = acquire(k_ring, step)  # [KEYS, D]
             if TURNS:
                 mbarrier.wait(turns.index(ME), (step & 1) ^ ME)  # consumer 0 goes first
@@ -296,7 +358,7 @@ def consume(
             else:
                 acc = pv * by_rows[:, None]
 
-    narrow_p = narrow_weights(p, v_ring[0].dtype, by_column)
+    narrow_p = narrow_weights(p, v_ring.tiles.dtype, by_column)
     v = acquire_values(v_ring, steps - 1)
     pv = hopper.warpgroup_mma(narrow_p, v, pv if EIGHT_BIT else acc, use_acc=not EIGHT_BIT, is_async=True)
     pv = await_output(pv, narrow_p)
@@ -359,6 +421,12 @@ def hopper_attention_kernel(
     PACKED: gl.constexpr, NEGATE: gl.constexpr, GROUP: gl.constexpr, STAGES: gl.constexpr, TURNS: gl.constexpr,
     D: gl.constexpr, BD: gl.constexpr, BM: gl.constexpr, BN: gl.constexpr, VIDEOS: gl.constexpr, OVERHEAD: gl.constexpr,
 ):
+    """Compute one job, as `plain.attention_kernel` does, which describes the parameters that they share.
+
+    k_scale, v_scale:  float32 [B, H, D], for an 8-bit cache
+    STAGES:            the tiles in each ring
+    TURNS:             whether the two consumers take turns at the tensor cores
+    """
     tiles, splits = plan(q_len_ptr, kv_len_ptr, B, N, S, H, lanes, capacity, OVERHEAD)
     job = gl.program_id(0)
     if job >= tiles * count_parts(parts_ptr, H, splits):
@@ -368,19 +436,19 @@ def hopper_attention_kernel(
     video, first, count = find_tile(job % tiles, q_len_ptr, N, PACKED, BM)
     if index_ptr is not None:
         index_ptr += video * N
-    place = (first, count, index_ptr)
+    place = TileRows(first, count, index_ptr)
     out_ptr += video * out_stride[0] + head * out_stride[2]
-    out_lse = (out_lse_ptr, out_lse_stride, video, head)
-    target = (out_ptr, out_stride[1], out_stride[3], partial_ptr, lse_ptr, job, splits, out_lse)
+    out_lse = OutputLse(out_lse_ptr, out_lse_stride, video, head)
+    target = Output(out_ptr, out_stride[1], out_stride[3], partial_ptr, lse_ptr, job, splits, out_lse)
 
     cache_row, kv_len = find_cache(cache_index_ptr, caches, video, read_length(kv_len_ptr, video, S))
     if lists_ptr is None:
         end = gl.cdiv(kv_len, KEYS) * (split + 1) // splits
         steps = end - gl.cdiv(kv_len, KEYS) * split // splits
-        blocks = (None, None, (end - 1) * KEYS, kv_len)
+        blocks = Blocks(None, None, (end - 1) * KEYS, kv_len)
     else:
         entry_ptr, edges, steps = open_list(lists_ptr + (video * H + head) * 2 * room, split, splits)
-        blocks = (entry_ptr, splits, None, None)
+        blocks = Blocks(entry_ptr, splits, None, None)
     if steps == 0:  # a descriptor cannot be empty
         store_nothing(target, place, D)
         return
@@ -396,11 +464,11 @@ def hopper_attention_kernel(
     q_layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, D], k_ptr.dtype.element_ty)
     q_tiles = gl.allocate_shared_memory(k_ptr.dtype.element_ty, [2, ROWS, D], q_layout)
     turns = new_barriers(2, 1) if TURNS else 0  # unused barriers would share bytes with the partitions' arguments
-    source = (q_ptr + video * q_stride[0] + head * q_stride[2], q_stride[1], q_stride[3], scale, k_scale_ptr)
+    source = Queries(q_ptr + video * q_stride[0] + head * q_stride[2], q_stride[1], q_stride[3], scale, k_scale_ptr)
     bias = 0.0
     if bias_ptr is not None:
         bias = gl.load(bias_ptr + video) * LOG2_E
-    span = (blocks, 1 if lists_ptr is None else gl.maximum(edges, 1), steps, kv_len, bias)
+    span = KeyLoop(blocks, 1 if lists_ptr is None else gl.maximum(edges, 1), steps, kv_len, bias)
     gl.warp_specialize(
         [
             (consume, (q_tiles, k_ring, v_ring, turns, source, target, place, span, v_scale_ptr, 0, TURNS, NEGATE)),
@@ -418,8 +486,7 @@ def hopper_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor, s
 
     k_scale, v_scale:  contiguous float32 [B, H, D]. `specforce.ops.int8_cache` describes that cache
     """
-    stages, turns, job_cost = call.pop("tiles", None) or HopperTiles()
+    tiles = call.pop("tiles", None) or HopperTiles()
     scales = {f"{name}_ptr": call.pop(name, None) for name in ("k_scale", "v_scale")}
-    tiles = Tiles(HOPPER_ROWS, HOPPER_KEYS, 4, stages, 1, job_cost)
-    own = {"STAGES": stages, "TURNS": turns, **scales}
-    launch_jobs(hopper_attention_kernel, tiles, own, q, k_cache, v_cache, out, scale, **call)
+    own = {"STAGES": tiles.stages, "TURNS": tiles.turns, **scales}
+    launch_jobs(hopper_attention_kernel, tiles.as_tiles(), own, q, k_cache, v_cache, out, scale, **call)

@@ -50,6 +50,7 @@ def attention_merge_kernel(
     PACKED: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, VIDEOS: tl.constexpr,
     OVERHEAD: tl.constexpr,
 ):
+    """Combine the splits of MERGE_ROWS rows of one head. The parameters are those of `plain.attention_kernel`."""
     q_lens = read_lengths(q_len_ptr, N, B, VIDEOS)
     tiles, splits = plan(q_lens, read_lengths(kv_len_ptr, S, B, VIDEOS), H, lanes, capacity, BM, BN, OVERHEAD)
     if tl.program_id(0) >= tiles * H:
@@ -82,6 +83,7 @@ def merge_parts_kernel(
     part_ptrs, part_strides, lse_ptrs, lse_strides, out_ptr, out_stride, out_lse_ptr, out_lse_stride, N, H,
     PARTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):
+    """Combine PARTS results [B, N, H, WIDTH] with their log-sum-exps [B, H, N], for ROWS rows of one head."""
     video_head, rows = my_rows(N, ROWS)
     video = video_head // H
     head = video_head % H

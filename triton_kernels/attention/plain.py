@@ -1,6 +1,6 @@
 """Flash attention of a ragged set of rows against a cache, with the keys split so that few rows fill the card."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -12,6 +12,17 @@ from .jobs import launch_jobs
 from .merge import EMPTY_MAX, in_head, store_lse
 from .plan import find_rows, pick, pick_tiles, plan, read_lengths
 from .ranges import count_parts, find_part, open_list, read_block
+
+
+class Operands(NamedTuple):
+    """What stays the same over one program's loop."""
+
+    q: Any  # [BM, BD]
+    k_cache: Any  # from `open_cache`
+    k_stride: Any
+    v_cache: Any
+    v_stride: Any
+    scale: Any  # the softmax scale, in base 2
 
 
 @triton.jit
@@ -62,7 +73,7 @@ def load_keys(cache, stride, corner, live, TMA: tl.constexpr, BN: tl.constexpr, 
 
 @triton.jit
 def attend(source, state, corner, live, bias, TMA: tl.constexpr, BN: tl.constexpr, D: tl.constexpr, BD: tl.constexpr):
-    """One step of the online softmax, in base 2."""
+    """One step of the online softmax, in base 2. Its state is each row's maximum, sum and accumulator."""
     q, k_cache, k_stride, v_cache, v_stride, scale = source
     row_max, row_sum, acc = state
     qk = dot(q, load_keys(k_cache, k_stride, corner, live, TMA, BN, D, BD).T, None)  # [BM, BN]
@@ -86,6 +97,24 @@ def attention_kernel(
     PACKED: tl.constexpr, TMA: tl.constexpr, NEGATE: tl.constexpr, GROUP: tl.constexpr, EIGHTS: tl.constexpr,
     D: tl.constexpr, BD: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, VIDEOS: tl.constexpr, OVERHEAD: tl.constexpr,
 ):
+    """Compute one job: a tile of BM rows of one head, against one split of the keys.
+
+    q, out:         [B, N, H, D]; if PACKED, [1, N, H, D] with the videos' rows one after another
+    k, v:           [caches, S, H / GROUP, D]; `cache_index` [B] picks each video's entry
+    q_len, kv_len:  [B], the rows and the keys that exist. Without a tensor, all do
+    index:          [B, N], the rows' places in q and out, if they are not the first `q_len`
+    bias:           [B], added to the logit of each video's last key
+    scale:          the softmax scale's magnitude times log2(e); NEGATE holds its sign
+    lists, room:    with key ranges, each head's blocks of keys, and the entries that a list has room for
+    parts:          with key ranges, each head's share of the splits. `ranges.py` describes both tables
+    partial, lse:   scratch for split jobs, [capacity, BM, D] and [capacity, BM], which the merge kernel combines
+    out_lse:        [B, H, N], the result's log-sum-exp, if it is wanted
+    lanes:          the CTAs that are resident at once, which the split-K schedule tries to fill
+    capacity:       the most jobs that a split launch may have
+    TMA, EIGHTS:    whether the caches are read by TMA; whether all strides are multiples of 8
+    BN, BD, VIDEOS: the keys of a tile; D and B, padded to powers of two
+    OVERHEAD:       the cost of starting a job, in keys
+    """
     if EIGHTS:
         q_stride = in_eights(q_stride)
         k_stride = in_eights(k_stride)
@@ -115,7 +144,7 @@ def attention_kernel(
     v_ptr += cache_row * v_stride[0] + head // GROUP * v_stride[2]
     k_cache = open_cache(k_ptr, k_stride, kv_len, TMA, lists_ptr is not None, BN, D, BD)
     v_cache = open_cache(v_ptr, v_stride, kv_len, TMA, lists_ptr is not None, BN, D, BD)
-    source = (q, k_cache, k_stride, v_cache, v_stride, scale)
+    source = Operands(q, k_cache, k_stride, v_cache, v_stride, scale)
     state = (tl.full((BM,), EMPTY_MAX, tl.float32), tl.zeros((BM,), tl.float32), tl.zeros((BM, BD), tl.float32))
 
     if lists_ptr is None:

@@ -35,6 +35,9 @@ class HopperTiles(NamedTuple):
     turns: bool = True  # whether the two warpgroups take turns at the tensor cores
     job_cost: int = JOB_COST
 
+    def as_tiles(self) -> Tiles:
+        return Tiles(HOPPER_ROWS, HOPPER_KEYS, 4, self.stages, 1, self.job_cost)
+
 
 HOPPER_ROWS = 128
 HOPPER_KEYS = 128
@@ -116,7 +119,7 @@ def plan(q_lens, kv_lens, H, lanes, capacity, BM: tl.constexpr, BN: tl.constexpr
 
 @triton.jit
 def quickest(splits, jobs, keys, lanes, capacity, OVERHEAD: tl.constexpr):
-    """Of these splits, which make so many `jobs` of so many `keys`."""
+    """Return the split-K factor with the lowest estimated time. `jobs` and `keys` hold each factor's work."""
     time = tl.cdiv(jobs, lanes).to(tl.int64) * (keys + OVERHEAD) + (splits > 1).to(tl.int64) * OVERHEAD
     ranked = tl.where((jobs <= capacity) | (splits == 1), time * MAX_SPLITS + splits - 1, 1 << 62)
     return (tl.min(ranked, 0) % MAX_SPLITS).to(tl.int32) + 1

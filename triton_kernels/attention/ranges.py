@@ -68,13 +68,20 @@ def cut_ranges(source, video, heads, kv_len, BN: tl.constexpr, ALIGN: tl.constex
 
 
 # fmt: off
-@triton.jit(do_not_specialize=["R", "room", "caches", "B", "N", "S", "H", "lanes", "capacity"])
+@triton.jit(
+    do_not_specialize=["layer_stride", "R", "room", "layer_words", "caches", "B", "N", "S", "H", "lanes", "capacity"]
+)
 def list_blocks_kernel(
-    ranges_ptr, ranges_stride, R, lists_ptr, room, parts_ptr, q_len_ptr, kv_len_ptr, cache_index_ptr, caches,
+    ranges_ptr, layer_stride, ranges_stride, R, lists_ptr, room, parts_ptr, layer_words,
+    q_len_ptr, kv_len_ptr, cache_index_ptr, caches,
     B, N, S, H, lanes, capacity, ALIGN: tl.constexpr, HEADS: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, VIDEOS: tl.constexpr, OVERHEAD: tl.constexpr,
 ):
-    source = (ranges_ptr, ranges_stride, R, H)
+    """List one head's blocks. Axis 1 of the grid is the layer, whose lists and parts are `layer_words` apart."""
+    layer = tl.program_id(1).to(tl.int64)
+    lists_ptr += layer * layer_words
+    parts_ptr += layer * layer_words
+    source = (ranges_ptr + layer * layer_stride, ranges_stride, R, H)
     kv_lens = read_lengths(kv_len_ptr, S, B, VIDEOS)
     if tl.program_id(0) == B * H:  # the last program gives each head splits of about one size
         heads = tl.arange(0, HEADS)[:, None]

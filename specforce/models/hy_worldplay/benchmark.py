@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine import FOUR_STEPS, Window, draw_noise, to_latents, to_tokens, token_positions
+from ...engine import FOUR_STEPS, Schedule, Window, draw_noise, to_latents, to_tokens, token_positions
 from ...ops.kv_cache import rope_angles, rotate
 from ..family import PROMPT_ROWS, Benchmark, Terms
 from .config import CHUNK, WorldPlayConfig
@@ -54,15 +54,17 @@ def plain_chunks(
     window: Window | None,
     scene: PosedScene,
     wrap: Callable[..., Any] = lambda block: block,
+    schedule: Schedule = FOUR_STEPS,
 ) -> Iterator[Tensor]:
     """Like the original, it takes a video at a time. The scene sets the size, and the model the window."""
-    videos = [_video(model, wrap(_block), prompt[seed, None], frames, scene, seed) for seed in range(len(prompt))]
+    run_block = wrap(_block)
+    videos = [_video(model, run_block, own[None], frames, scene, schedule, seed) for seed, own in enumerate(prompt)]
     for chunks in zip(*videos, strict=True):
         yield torch.cat(chunks)
 
 
 def _video(
-    model: WorldPlay, run_block: Any, prompt: Tensor, frames: int, scene: PosedScene, seed: int
+    model: WorldPlay, run_block: Any, prompt: Tensor, frames: int, scene: PosedScene, schedule: Schedule, seed: int
 ) -> Iterator[Tensor]:
     def forward(latents: Tensor, timestep: float, frames: Frames, cache: Cache) -> tuple[Tensor, Cache]:
         """The flow, and these frames' keys and values. The residual stream is [F, tokens, width]."""
@@ -93,7 +95,7 @@ def _video(
             ]
         own = _frames(model, scene, list(chunk), len(recalled))
         x = to_tokens(draw_noise([seed], chunk, 0, (model.config.out_dim, *scene.size), model.device), 1)
-        for step in FOUR_STEPS:
+        for step in schedule.for_chunk(start, 0):
             flow, _ = forward(x, step.timestep, own, cache)
             x = x + ((step.next_sigma or 0) - step.sigma) * flow.float()
         finished += x.chunk(CHUNK, 1)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ...ops.checks import MAX_WIDTH
 from ...ops.kv_cache import check_split
-from ..shared import check_sizes
+from ..sizes import check_sizes
 
 CHUNK = 4  # frames that are denoised together
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from ...engine import LONGLIVE, EngineConfig, KVCache, Layout, Norm, Request, Runner, TextCache, Window
-from ...engine.history import Conditioning, History, Track, frames_of
+from ...engine.conditioning import Conditioning
+from ...engine.history import History, Track, frames_of
 from ...engine.segments import OPS, Segment, on_device, packed, to_tokens, token_positions
 from ...ops.checks import check_shape
 from .config import CHUNK

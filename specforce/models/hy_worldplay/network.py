@@ -11,7 +11,7 @@ from ...engine import PassOps, Traits
 from ...ops.attention.reference import attend_torch
 from ...ops.linear import linear_float32
 from ...ops.norm import rms_norm_torch
-from ..shared import Network, Residual, attend
+from ..network import Network, Residual, attend
 from .config import WorldPlayConfig
 from .memory import RetrievedMemory
 

@@ -10,7 +10,8 @@ from ...utils.files import check_tensors
 from ...utils.memory import usable_device
 from ..families import FAMILIES, family_of, outline
 from ..family import Shapes
-from ..shared import allocate, check_precision, with_precision
+from ..precision import check_precision, with_precision
+from ..weights import allocate
 from .lora.reader import Loras, as_loras, read_lora, split_own_lora, with_held_lora
 from .lora.updates import merge
 from .sources import GENERATORS, Source, Weights

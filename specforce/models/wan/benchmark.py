@@ -11,12 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...engine import FOUR_STEPS, Conditioning, Window, draw_noise, to_latents, to_tokens, token_positions
+from ...engine import FOUR_STEPS, Conditioning, Schedule, Window, draw_noise, to_latents, to_tokens, token_positions
 from ...ops.kv_cache import rope_angles, rotate
 from ..family import PROMPT_ROWS, Benchmark, Terms
 from .network import WanConfig
 
-CLEAN_PASS = -1  # in place of a step's index: the modulation's last row is for timestep 0
 SMALL = WanConfig(dim=256, ffn_dim=1472, num_heads=2, num_layers=2, text_dim=64)
 Pair = tuple[Tensor, Tensor]
 
@@ -40,11 +39,13 @@ def plain_chunks(
     window: Window,
     conditioning: Conditioning | None = None,
     wrap: Callable[..., Any] = lambda block: block,
+    schedule: Schedule = FOUR_STEPS,
 ) -> Iterator[Tensor]:
     config = model.config
     grid = (size[0] // 2, size[1] // 2)
-    times = torch.tensor([*FOUR_STEPS.timesteps, 0.0], dtype=torch.float64, device=model.device)
-    modulation = model.modulation(times).to(model.dtype)
+    timesteps = [*schedule.timesteps, *schedule.for_chunk(0, 0).timesteps, schedule.context_timestep]
+    table = model.modulation(torch.tensor(timesteps, dtype=torch.float64, device=model.device)).to(model.dtype)
+    modulation = dict(zip(timesteps, table, strict=True))
     run_block = wrap(_block)
     text = model.embed_text(F.pad(prompt, (0, 0, 0, config.text_len - prompt.shape[1])))
     texts = []
@@ -53,16 +54,16 @@ def plain_chunks(
         texts.append((_heads(config, k, block.text_k_norm), _heads(config, v)))
     cache = [(k[:, :0], v[:, :0]) for k, v in texts]
 
-    def forward(x: Tensor, step: int) -> Tensor:
+    def forward(x: Tensor, timestep: float, is_clean: bool = False) -> Tensor:
         if scene:  # LingBot's camera branch runs in every pass, like the original's
             x = torch.cat([x.unflatten(2, (4, -1)), scene[0].unflatten(2, (4, -1))], 3).flatten(2)
             embedding = model.camera.embed(scene[1])
         x = model.patch_in(x.to(model.dtype))
-        vectors = modulation[step].split(6)
+        vectors = modulation[timestep].split(6)
         for i, block in enumerate(model.blocks):
             camera = model.camera.blocks[i](embedding) if scene else None
             x, k, v = run_block(config, block, x, vectors[i], angles, cache[i], texts[i], camera)
-            if step == CLEAN_PASS:
+            if is_clean:
                 cache[i] = extended(cache[i][0], k), extended(cache[i][1], v)
         shift, scale = vectors[-1]
         return model.patch_out(F.layer_norm(x, (config.dim,), eps=config.eps) * scale + shift)
@@ -82,13 +83,15 @@ def plain_chunks(
         angles = rope_angles(positions, config.head_dim)
         inputs = () if conditioning is None else conditioning.inputs(chunk.start, chunk.stop)
         scene = [to_tokens(x).to(model.dtype).expand(len(prompt), -1, -1) for x in inputs]
-        for step, sigma in enumerate(FOUR_STEPS.sigmas):
-            noise = to_tokens(draw_noise(range(len(prompt)), chunk, step, (config.out_dim, *size), model.device))
-            x = (1 - sigma) * draft + sigma * noise
-            draft = x - sigma * forward(x, step).float()
+        noise_sigma = 1.0
+        for k, step in enumerate(schedule.for_chunk(start, 0)):
+            noise = to_tokens(draw_noise(range(len(prompt)), chunk, k, (config.out_dim, *size), model.device))
+            x = (1 - noise_sigma) * draft + noise_sigma * noise
+            draft = x - step.sigma * forward(x, step.timestep).float()
+            noise_sigma = step.next_sigma or 0
         yield to_latents(draft, grid)
         if chunk.stop < frames:
-            forward(draft, CLEAN_PASS)
+            forward(draft, schedule.context_timestep, is_clean=True)
 
 
 def _block(

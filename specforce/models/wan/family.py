@@ -18,10 +18,11 @@ from .benchmark import BENCHMARK
 from .checkpoint import checkpoint_views
 from .decoder import WanDecoder
 from .network import Wan, WanConfig
-from .text import PARTS, TextEncoder, find_part, has_part
-from .tiny_decoder import TinyDecoder, tiny_dtype
+from .parts import PARTS, find_part, has_part
+from .text import TextEncoder
+from .tiny_decoder import TinyDecoder
 from .vae import WanVae
-from .vae_weights import read_config, uncovered
+from .vae_weights import decoder_dtype, read_config, uncovered
 
 BASE = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 TEXT_ENCODER = ("Wan-AI/Wan2.1-T2V-1.3B", PARTS["text_encoder"])  # in bfloat16, and so half the size of the base's
@@ -97,9 +98,11 @@ class WanFamily(Family):
 
     def codec(self, parts: Parts) -> Codec:
         source = find_part(parts.folder("vae"), "vae")
-        kind = WanVae if uncovered(read_config(source)) else WanDecoder
-        return kind.load(source, parts.model.device, parts.model.dtype)
+        model = parts.model
+        if uncovered(read_config(source)):
+            return WanVae.load(source, model.device, model.dtype)
+        return WanDecoder.load(source, model.device, decoder_dtype(model.device, model.dtype))
 
     def small_decoder(self, name: str | Path, device: torch.device, dtype: torch.dtype) -> TinyDecoder:
         file = fetch_file(*TINY_DECODER, "decoder") if name == "tiny" else name
-        return TinyDecoder.load(file, device, tiny_dtype(device, dtype))
+        return TinyDecoder.load(file, device, decoder_dtype(device, dtype))

@@ -12,7 +12,8 @@ from ...engine import PassOps
 from ...ops.checks import MAX_WIDTH
 from ...ops.linear import linear_float32
 from ...ops.norm import rms_norm_torch
-from ..shared import Network, Residual, attend, check_sizes
+from ..network import Network, Residual, attend
+from ..sizes import check_sizes
 
 
 @dataclass(frozen=True)

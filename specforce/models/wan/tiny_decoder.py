@@ -88,11 +88,6 @@ class TinyDecoder:
         return video.clamp_(0, 1).mul_(2).sub_(1).permute(1, 2, 0, 3, 4), state
 
 
-def tiny_dtype(device: torch.device, model_dtype: torch.dtype) -> torch.dtype:
-    """The decoder's dtype beside a generator. In float16 it is nine times more exact than in bfloat16."""
-    return torch.float16 if device.type == "cuda" and model_dtype != torch.float32 else torch.float32
-
-
 def random_weights() -> dict[str, Tensor]:
     """Seeded weights under the published names, scaled so that every layer's output has a deviation near 1."""
     generator = torch.Generator().manual_seed(0)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .text import load_vae, vae_source
+from .parts import vae_source
+from .vae_loading import load_vae
 
 
 class WanVae:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...ops.checks import check_shape
 from ...utils.files import read_json
-from .text import read_tensors
+from .parts import read_tensors
 
 CONFIG: dict[str, Any] = {  # Wan 2.1's, whose own file has none
     "base_dim": 96,
@@ -49,6 +49,14 @@ def uncovered(config: Mapping[str, Any]) -> str | None:
     """The setting for which a VAE needs diffusers' own decoder, if it has one."""
     odd = [name for name, usual in UNCOVERED.items() if config.get(name, usual) != usual]
     return f"{odd[0]}={config[odd[0]]}" if odd else None
+
+
+def decoder_dtype(device: torch.device, model_dtype: torch.dtype) -> torch.dtype:
+    """Return a decoder's dtype beside a generator: float16 on a GPU, unless the generator is in float32.
+
+    Float16 is eight times as exact as bfloat16, and cuDNN has tiles for 96 and 192 channels only in it.
+    """
+    return torch.float16 if device.type == "cuda" and model_dtype != torch.float32 else torch.float32
 
 
 def check_latents(latents: Tensor, channels: int) -> None:

@@ -21,7 +21,7 @@ from ..checks import (
     check_width,
 )
 from ..tuning import AttentionChoice
-from .builtin import auto_choice
+from .choice import auto_choice
 from .operators import Integers, as_ranges, as_tensor, check_cache_index, check_offsets
 from .registry import AttentionCall
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ..backends import kernels, register
 from ..checks import INDICES, Arguments, check_apart, check_int, check_type
-from .builtin import kernel_for
+from .choice import kernel_for
 from .reference import attend_torch, host_lengths
-from .registry import KERNELS, AttentionCall
+from .registry import KERNELS, AttentionCall, AttentionKernel
 
 MAX_RANGES = 16
 Integers = Tensor | Sequence[int]
@@ -160,7 +160,7 @@ def _masked_attention(
 
 
 def _fake_segment(q: Tensor, *arguments: Any) -> Tensor:
-    copies, _, out = arguments[5:8]
+    copies, _, out = arguments[4:7]
     return q.new_empty((q.shape[0] // (copies or 1), *q.shape[1:]) if out is None else 0)
 
 
@@ -171,25 +171,56 @@ def _segment_attention(
     v_cache: Tensor,
     kv_len: Tensor | None,
     q_len: Tensor | None,
-    last_key_bias: Tensor | None,
     copies: int,
     backend: str,
     out: Tensor | None,
     key_ranges: Tensor | None,
+    block_lists: Tensor | None,
 ) -> Tensor:
     """Runs a kernel that the engine has chosen and checked already.
 
     q:       [B, N, H, D]; or with `q_len`, [1, N, H, D] that holds video after video
     copies:  how often q repeats along its first axis, once for each split of the keys. 0 leaves that to the kernel
     """
-    call = AttentionCall(q, k_cache, v_cache, q.shape[3] ** -0.5, kv_len, q_len, last_key_bias, q_len is not None)
+    call = AttentionCall(q, k_cache, v_cache, q.shape[3] ** -0.5, kv_len, q_len, packed=q_len is not None)
     if copies:
         call = call._replace(q=q[: len(q) // copies], q_copies=q)
-    result = KERNELS[backend].function(call._replace(key_ranges=key_ranges), out)
+    result = KERNELS[backend].function(call._replace(key_ranges=key_ranges, block_lists=block_lists), out)
     return result if out is None else q.new_empty(0)
 
 
 def segment_attention(q: Any, k_cache: Any, v_cache: Any, kv_len: Any, q_len: Any, backend: str = "auto") -> Any:
     """The engine's call on a ragged batch, for its case in `specforce.bench`."""
     name = kernel_for(backend, AttentionCall(q, k_cache, v_cache, 1.0, kv_len, q_len)).name
-    return torch.ops.specforce.segment_attention(q, k_cache, v_cache, kv_len, q_len, None, 0, name, None, None)
+    return torch.ops.specforce.segment_attention(q, k_cache, v_cache, kv_len, q_len, 0, name, None, None, None)
+
+
+def list_key_blocks(
+    kernel: AttentionKernel, q: Tensor, k_cache: Tensor, kv_len: Tensor, q_len: Tensor | None, key_ranges: Tensor
+) -> Tensor:
+    """Cut the ranges [layers, B or 1, H or 1, R, 2] of all layers into the kernel's tiles, in one launch.
+
+    The other arguments are those that `segment_attention` will get. Returns each layer's `block_lists`.
+    """
+    assert kernel.tiles is not None
+    tiles = kernel.tiles(q)
+    block_lists = kernels().new_block_lists(tiles, len(key_ranges), len(k_cache), q.shape[2], k_cache)
+    torch.ops.specforce.list_key_blocks.default(q, k_cache, kv_len, q_len, key_ranges, tiles, block_lists, "triton")
+    return block_lists
+
+
+@register(mutates=("block_lists",))
+def _list_key_blocks(
+    q: Tensor,
+    k_cache: Tensor,
+    kv_len: Tensor,
+    q_len: Tensor | None,
+    key_ranges: Tensor,
+    tiles: Sequence[int],
+    block_lists: Tensor,
+    backend: str,
+) -> None:
+    """Only the Triton backend has lists to fill. The reference implementation of attention reads the ranges."""
+    if backend == "triton" and q.numel():
+        lengths = {"kv_len": kv_len, "q_len": q_len, "packed": q_len is not None}
+        kernels().list_blocks(kernels().Tiles(*tiles), q, k_cache, key_ranges, block_lists, **lengths)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...utils.arithmetic import cdiv
 from ..tuning import BUCKET, FEW_ROWS, AttentionChoice, Tuning, bucket, table_rows, tuning_for
 
 MAX_SPLITS = 8
@@ -31,6 +32,7 @@ class AttentionCall(NamedTuple):
     cache_index: Tensor | None = None  # [B]
     lse: Tensor | None = None  # float32 [B, H, N], for the kernel to fill
     key_ranges: Tensor | None = None  # [B or 1, H or 1, R, 2]: the slots that each head reads
+    block_lists: Tensor | None = None  # from the engine: those ranges, as `list_key_blocks` has cut them into tiles
 
     @property
     def extension(self) -> str | None:
@@ -60,6 +62,7 @@ class AttentionKernel(NamedTuple):
     capturable: bool = True
     on_card: "AttentionKernel | None" = None  # the kernel that the engine takes for this definition, where it can run
     takes_ranges: bool = False  # and on a cache of floats, `lse`, `cache_index` and grouped heads
+    tiles: Callable[[Tensor], Any] | None = None  # the `Tiles` that it runs such a q in, if it reads `block_lists`
 
     @property
     def head_dims_text(self) -> str:
@@ -127,7 +130,7 @@ def rank_splits(tiles: int, keys: int, sms: int) -> list[int]:
 
     def time(splits: int) -> float:
         jobs = tiles * splits
-        waves = -(-jobs // sms)
+        waves = cdiv(jobs, sms)
         merge = MERGE_COST + PART_COST * jobs if splits > 1 else 0
         return waves * (keys / splits + JOB_COST) + merge
 

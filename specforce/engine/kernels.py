@@ -1,0 +1,50 @@
+"""Which kernels a rollout may use."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from ..ops.attention.builtin import CUDNN, HOPPER, TORCH, TRITON
+from ..ops.attention.choice import check_kernel
+from ..ops.attention.registry import AttentionKernel, find_kernel
+from ..ops.backends import pick_backend
+from ..ops.tuning import BUCKET
+from .generator import Generator, traits_of
+
+if TYPE_CHECKING:
+    pass
+
+
+class Kernels(NamedTuple):
+    backend: str  # of the row-wise ops: "triton" or "torch"
+    attention: AttentionKernel
+    alternatives: tuple[AttentionKernel, ...]  # they take the shapes on which they are faster than `attention`
+    text_attention: AttentionKernel  # "triton" or "torch": its name is the backend of `cross_attention`
+    cache_dtype: torch.dtype
+    cache_backend: str  # of the cache's own ops: `backend`, unless an 8-bit cache runs on its definition
+
+
+def resolve_kernels(model: Generator, backend: str = "auto", attention: str = "auto") -> Kernels:
+    """A kernel that was named is checked here, so that it runs or the call raises."""
+    head_dim = model.config.head_dim
+    row_backend = pick_backend(backend, model.device)
+    if backend == "triton" and not TRITON.takes_head_dim(head_dim):
+        raise ValueError(f"backend='triton' takes heads of {TRITON.head_dims_text}; the model's are {head_dim}")
+    default = TRITON if row_backend == "triton" and TRITON.takes_head_dim(head_dim) else TORCH
+    chosen = default if attention == "auto" else find_kernel(attention, "attention")
+    if chosen.cache != "float" and traits_of(model).rope_split:
+        raise ValueError(f"{type(model).__name__} takes no attention={attention!r}, whose scales follow Wan's RoPE")
+
+    cache_dtype = chosen.cache_dtype or model.dtype
+    sample = torch.empty((1, BUCKET, model.config.num_heads, head_dim), dtype=cache_dtype, device=model.device)
+    cache_backend = row_backend
+    if chosen.on_card is not None:
+        if backend == "triton" or (row_backend == "triton" and chosen.on_card.takes(sample, sample, sample)):
+            chosen = chosen.on_card
+        else:
+            cache_backend = "torch"
+    if chosen is not default:
+        check_kernel(chosen, "attention", sample, sample, sample)
+    others = (HOPPER, CUDNN) if backend == attention == "auto" and chosen is TRITON else ()
+    alternatives = tuple(kernel for kernel in others if kernel.takes(sample, sample, sample))
+    return Kernels(row_backend, chosen, alternatives, default, cache_dtype, cache_backend)

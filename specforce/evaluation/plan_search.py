@@ -1,0 +1,150 @@
+"""The search for the step plan with the lowest error for its cost."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..methods.recipe import BEST_REFRESH, FIRST_LAYER
+from ..pipeline.policies import NO_REFRESH, Policy
+from ..utils.report import titled_table
+from ..verifiers.fixed import geometric_shares
+from .calibrator import (
+    Calibrator,
+    Choice,
+)
+from .metrics import estimate, ratio_estimate
+from .summary import cell
+
+MAX_SEARCHED_STEPS = 6
+MOVES = (0.2, 0.1, 0.05)  # the share that passes from one step to another, in each round of the search
+HALVINGS = 4  # of the range of mean steps, in a search for the cheapest
+
+
+def uniform_plans(count: int, steps: int) -> list[tuple[float, ...]]:
+    """The shares of the schedules of `count` steps. Of a long one's, only the first steps with or without the last."""
+    choices = list(itertools.islice(itertools.combinations(range(1, steps), count - 1), MAX_SEARCHED_STEPS**2))
+    if steps > MAX_SEARCHED_STEPS and count > 1:
+        choices = [choices[0], (*choices[0][:-1], steps - 1)]
+    return [tuple(float(step in chosen) for step in range(1, steps)) for chosen in choices]
+
+
+class Trial(NamedTuple):
+    keep: tuple[float, ...]
+    refresh: str = NO_REFRESH
+    approximations: tuple[str, ...] = ()
+
+
+@dataclass(eq=False)
+class Search:
+    """It judges plans by their error on the chunks of exact rollouts. It is deterministic, so a journal resumes it."""
+
+    videos: Calibrator
+    scorer: Policy
+    refresh: str | None
+    mean_steps: float
+    max_error: float | None
+
+    def __post_init__(self) -> None:
+        self.steps = len(self.videos.runner.pipe.schedule.timesteps)
+        self.under = cache(self.videos.runner.under)
+        self.errors: dict[Trial, np.ndarray] = {}  # of each video
+        self.costs: dict[Trial, float] = {}
+        self.uniform: list[Trial] = []  # the best schedule for each count of steps
+
+    def run(self, consider: Sequence[str], checks: Calibrator) -> Choice:
+        """Each option to consider stays if the best trial then has it."""
+        counts = [list(map(Trial, uniform_plans(count, self.steps))) for count in range(1, self.steps + 1)]
+        self._measure(itertools.chain(*counts), "uniform schedules")
+        self.uniform = [min(same, key=lambda trial: self.errors[trial].mean()) for same in counts]
+        best = self._explore(tuple(self.videos.runner.approximations))
+        for option in consider:
+            best = min(best, self._explore((*best.approximations, option)), key=self._rank)
+
+        self.videos = checks
+        self.errors = {}
+        self._measure([best, *self.uniform], "held out")
+        uniform = self.uniform[round(sum(best.keep))]
+        numbers = [str(step) for step, share in enumerate((1, *uniform.keep), 1) if share]
+        rows = {"recipe": self._figures(best), f"best uniform: steps {', '.join(numbers)}": self._figures(uniform)}
+        cells = [(label, dict(cell(*figure) for figure in row.items())) for label, row in rows.items()]
+        choice = " ".join([self._policy(best).text(), *best.approximations])
+        lines = [choice, titled_table(f"{len(checks.jobs)} videos held out", cells), "cost: FLOPs over every step's"]
+        if self.max_error and self.errors[best].mean() > self.max_error:
+            lines.append(f"on these videos the error is above {self.max_error:g}: ask for less, or for more --videos")
+        figures = {"max_error": self.max_error, "steps": 1 + sum(best.keep), "held_out": rows}
+        return self.under(best.approximations), self._policy(best), figures, lines
+
+    def _explore(self, approximations: tuple[str, ...]) -> Trial:
+        if not self.max_error:
+            return self._climbed(self._first(self.mean_steps, approximations))
+        low, high = 1.0, float(self.steps)
+        for _ in range(HALVINGS):
+            middle = (low + high) / 2
+            is_within = self.errors[self._first(middle, approximations)].mean() <= self.max_error
+            low, high = (low, middle) if is_within else (middle, high)
+        return min(self._first(high, approximations), self._climbed(self._first(low, approximations)), key=self._rank)
+
+    def _first(self, mean: float, approximations: tuple[str, ...]) -> Trial:
+        """Among falling, rising and even shares, and the uniform schedules with one step thinned to fit."""
+        falling = geometric_shares(mean, self.steps)
+        plans = [_changed(x, {}) for x in (falling, falling[::-1], [(mean - 1) / len(falling) for _ in falling])]
+        for whole in uniform_plans(math.ceil(mean), self.steps):
+            plans += [_changed(whole, {step: mean - math.ceil(mean)}) for step in np.flatnonzero(whole)[-3:]]
+        trials = [Trial(plan, NO_REFRESH, approximations) for plan in plans]
+        runner = self.under(approximations)
+        for refresh in [self.refresh] if self.refresh else [BEST_REFRESH, FIRST_LAYER]:
+            with suppress(ValueError):  # the model, its schedule or an 8-bit cache does not take it
+                runner.check(self.videos.jobs[0], runner.method(self._policy(trials[0]._replace(refresh=refresh))))
+                trials += [trial._replace(refresh=refresh) for trial in trials]
+                break
+        self._measure(trials, f"plans of {mean:.2f} steps")
+        return min(trials, key=self._rank)
+
+    def _climbed(self, best: Trial) -> Trial:
+        pairs = [(a, b) for a, b in itertools.permutations(range(self.steps - 1), 2) if abs(a - b) <= 2]
+        for move in MOVES:
+            plans = [_changed(best.keep, {a: -move, b: move}) for a, b in pairs]
+            near = [best._replace(keep=plan) for plan in plans if 0 <= min(plan) <= max(plan) <= 1]
+            self._measure(near, f"moving shares by {move}")
+            best = min([best, *near], key=self._rank)
+        return best
+
+    def _rank(self, trial: Trial) -> tuple[float, float]:
+        """The least error for its cost; or the least cost within the error."""
+        if self.max_error:
+            return max(self.errors[trial].mean() - self.max_error, 0), self.costs[trial]
+        return self.errors[trial].mean() / max(self._uniform_errors(trial).mean(), 1e-9), self.costs[trial]
+
+    def _uniform_errors(self, trial: Trial) -> np.ndarray:
+        """Each video's under the best uniform schedules, interpolated to the trial's cost."""
+        by_video = zip(*map(self.errors.__getitem__, self.uniform), strict=True)
+        return np.array([np.interp(self.costs[trial], [self.costs[x] for x in self.uniform], row) for row in by_video])
+
+    def _figures(self, trial: Trial) -> dict[str, Any]:
+        errors = self.errors[trial].tolist()
+        known = {"steps": estimate([1 + sum(trial.keep)]), "cost": estimate([self.costs[trial]])}
+        over_best = ratio_estimate(errors, self._uniform_errors(trial).tolist())
+        return known | {"error": estimate(errors), "error_over_best": over_best}
+
+    def _measure(self, trials: Iterable[Trial], label: str) -> None:
+        new = [trial for trial in dict.fromkeys(trials) if trial not in self.errors]
+        for approximations, same in itertools.groupby(new, lambda trial: trial.approximations):
+            policies = {trial: self._policy(trial) for trial in same}
+            found = self.videos.same_history(self.under(approximations), list(policies.values()), label)
+            for trial, figures in zip(policies, zip(*found, strict=True), strict=True):
+                self.errors[trial] = np.array([video["error"] for video in figures])
+                self.costs[trial] = figures[0]["cost"]
+
+    def _policy(self, trial: Trial) -> Policy:
+        unused = [0.0] * (self.videos.runner.pipe.schedule.steps - self.steps)  # a first chunk may have more steps
+        return self.scorer.updated(keep=[*trial.keep, *unused]).with_refresh(trial.refresh)
+
+
+def _changed(plan: Sequence[float], changes: dict[Any, float]) -> tuple[float, ...]:
+    return tuple(round(share + changes.get(step, 0), 3) + 0.0 for step, share in enumerate(plan))  # and never -0.0

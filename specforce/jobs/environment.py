@@ -1,0 +1,60 @@
+"""What a report says of the machine, the versions and the arithmetic."""
+
+import platform
+import re
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import __version__
+from ..engine.kernels import resolve_kernels
+from ..models.precision import precision_of
+from ..ops.backends import kernels
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
+
+
+def backend_name(backend: str) -> str:
+    """Says so if Triton only interprets, as its timings then tell nothing."""
+    return "triton (interpreter)" if backend == "triton" and kernels().INTERPRETED else backend
+
+
+def versions() -> dict[str, Any]:
+    try:
+        triton = metadata.version("triton")
+    except metadata.PackageNotFoundError:
+        triton = None
+    ours = {"specforce": __version__, "python": platform.python_version()}
+    return {**ours, "torch": str(torch.__version__), "triton": triton, "cuda": torch.version.cuda}
+
+
+def running_on(model: Any, backend: str, attention: str) -> dict[str, str]:
+    """What every command's report says of the device and the arithmetic."""
+    try:
+        kernels = resolve_kernels(model, backend, attention)
+    except RuntimeError as error:  # to a command, a kernel that cannot run here is a mistake in its arguments
+        raise ValueError(error) from None
+    return {
+        "device": device_name(model.device),
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "precision": precision_of(model),
+        "backend": backend_name(kernels.backend),
+        "attention": attention,
+    }
+
+
+def kernels_text(report: Mapping[str, Any]) -> str:
+    """The dtype and the backend that a command ran on, and its attention kernel if one was named."""
+    linears = " with FP8 linear layers" if report["precision"] == "fp8" else ""
+    attention = "" if report["attention"] == "auto" else f", attention {report['attention']}"
+    context = "".join(f", context {name}" for name in report.get("context", ()))
+    return f"{report['dtype']}{linears}, backend {report['backend']}{attention}{context}"

@@ -1,0 +1,188 @@
+"""`generate` and `stream`."""
+
+import threading
+from collections import abc
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, TypedDict, TypeVar
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from ..engine import LONGLIVE, Generator, Prompts, Request, VideoOptions, check_request
+from ..engine.parallel import check_same
+from ..ops.checks import check_type
+from ..utils.checks import check_keywords
+from ..utils.memory import check_fits
+from ..verifiers.base import Verifier
+from .oracle import DenseOracle
+from .refresh import KVRefresh
+from .rollout import Chunk, rollout, start_video
+from .sampler import Method
+from .speculative import SpeculativeForcing
+
+Prompt = TypeVar("Prompt")
+
+
+@dataclass(frozen=True)
+class Result:
+    latents: Tensor  # float32 [B, C, F, H, W]
+    depths: Tensor  # int64 [B, F, H/2, W/2], how often the generator computed each token; 0 in given frames
+    chunk: int = LONGLIVE.chunk
+    given: int = 0  # frames that head the video
+    cheap_passes: float = 0  # of a method's predictor or drafter, a video
+    frames: Tensor | None = None  # from a Pipeline: uint8 [B, T, H, W, 3] on the CPU
+    saturation: float | None = None  # with attention="int8": the share of the cache's numbers that did not fit
+
+    @property
+    def mean_steps(self) -> float:
+        """Denoising evaluations a generated token, without the clean pass."""
+        return int(self.depths.sum()) / self.depths[:, self.given :].numel()
+
+    @property
+    def full_passes(self) -> float:
+        """Denoising passes a video. A partial pass counts its share of a chunk's tokens, and a clean pass nothing."""
+        return int(self.depths.sum()) / self.depths[:, : self.chunk].numel()
+
+
+class Stream(Iterator[Chunk], Generic[Prompt]):
+    """The chunks of a running video."""
+
+    def __init__(self, chunks: abc.Generator[Chunk, None, None], switch: Callable[[Prompt], None]) -> None:
+        self._chunks = chunks
+        self._switch = switch
+        self._running = threading.Lock()
+        self._is_closed = False
+
+    def __next__(self) -> Chunk:
+        try:
+            with self._running:
+                if self._is_closed:
+                    raise StopIteration
+                return next(self._chunks)
+        finally:
+            if self._is_closed:  # by another thread, which could not wait for this chunk
+                self.close()
+
+    def switch(self, prompt: Prompt) -> None:
+        """Use another prompt from the next chunk that starts. It may be called from any thread."""
+        self._switch(prompt)
+
+    def close(self) -> None:
+        """End the video, and give its cache back. If another thread is making a chunk, that chunk is the last."""
+        self._is_closed = True
+        if self._running.acquire(blocking=False):
+            try:
+                self._chunks.close()
+            finally:
+                self._running.release()
+
+
+class MethodOptions(TypedDict, total=False):
+    verifier: Verifier | None
+    method: Method | None
+    refresh: KVRefresh | None
+
+
+class Options(MethodOptions, VideoOptions, total=False):
+    """The keywords of `generate`."""
+
+
+def generate(model: Generator, prompt_embeds: Prompts, **options: Unpack[Options]) -> Result:
+    """Generate a batch of videos as latents. Frames and sizes are in latent units; tensors are on the model's device.
+
+    prompt_embeds:    [B, L, text_dim], or {first frame: embeds} to switch prompts. One prompt serves a whole batch
+    frames:           a multiple of the chunk, given frames included. By default those of `noise`, or 21 new ones
+    size:             even (height, width). By default that of `noise` or `initial_latents`, or (60, 104)
+    verifier:         decides which tokens commit early; None runs every step
+    method:           one of `specforce.methods`, in place of a verifier
+    refresh:          a `KVRefresh`, which keeps committed tokens' keys and values fresh; it needs a verifier
+    seed:             an int (video b gets seed + b), or one a video
+    noise:            [steps, B, C, F, H, W] in place of seeds, for the generated frames only. For a model that
+                      draws noise once, `steps` is 1
+    initial_latents:  [B, C, F, H, W], that head the video: whole chunks, or one frame and then whole chunks
+    conditioning:     a world model's image and camera, from `specforce.world`. It sets the size, and the default length
+
+    The other keywords are the fields of `EngineConfig`, such as `window`, `schedule` and `attention`.
+    """
+    request, method = prepare(model, prompt_embeds, 21, options)
+    check_result_fits(model, request)
+    return collect(start_stream(model, request, method), request)
+
+
+def stream(model: Generator, prompt_embeds: Prompts, **options: Unpack[Options]) -> Stream[Tensor]:
+    """Yield each chunk as soon as its last token commits. Without `frames` or `noise` the stream never ends.
+
+    The arguments are those of `generate`, and are checked by this call, not by the first `next`.
+    """
+    return start_stream(model, *prepare(model, prompt_embeds, None, options))
+
+
+def prepare(model: Generator, prompts: Prompts, default_frames: int | None, options: Any) -> tuple[Request, Method]:
+    check_keywords("generate", options, Options.__annotations__)
+    method = pop_method(options)
+    return check_request(model, prompts, default_frames, **options), method
+
+
+def with_defaults(defaults: dict[str, Any], options: Any) -> dict[str, Any]:
+    """A `method`, or a `verifier` of None, also sets the default verifier and its refresh aside."""
+    aside = ("verifier", "refresh") if options.get("method") or options.get("verifier", True) is None else ()
+    return {name: value for name, value in defaults.items() if name not in aside} | options
+
+
+def pop_method(options: Any) -> Method:
+    """Take the `MethodOptions` out of a call's keywords."""
+    return as_method(**{name: options.pop(name, None) for name in MethodOptions.__annotations__})
+
+
+def as_method(verifier: Verifier | None, method: Method | None = None, refresh: KVRefresh | None = None) -> Method:
+    check_type("verifier", verifier, Verifier | None, "None or an instance from specforce.verifiers")
+    check_type("method", method, Method | None, "None or an instance from specforce.methods")
+    if method is not None and verifier is not None:
+        raise ValueError(f"a method takes the place of a verifier; got both {method!r} and {verifier!r}")
+    check_type("refresh", refresh, KVRefresh | None, "None or a specforce.KVRefresh")
+    if refresh is not None and (verifier is None or verifier.reads_final):
+        raise ValueError(f"refresh needs a verifier that leaves tokens out of passes; got {verifier or method!r}")
+    if method is not None:
+        return method
+    return DenseOracle(verifier) if verifier and verifier.reads_final else SpeculativeForcing(verifier, refresh)
+
+
+def start_stream(model: Generator, request: Request, method: Method) -> Stream[Tensor]:
+    if request.config.ranks > 1:
+        check_same({"the method": method}, request.config.group, model.device)
+    method.check(model, request)
+    chunks = rollout(start_video(model, request), request, method)
+    return Stream(chunks, lambda prompt: request.switch(model, prompt))
+
+
+def check_result_fits(model: Generator, request: Request, cure: str = "use stream") -> None:
+    frames = request.frames or 0
+    token_bytes = request.layout.traits.patch**2 * request.channels * 4 + 8  # float32 latents, and an int64 depth
+    size = request.layout.batch * frames * request.layout.frame_tokens * token_bytes
+    check_fits(size, model.device, f"a result of {frames} frames", cure)
+
+
+def collect(chunks: Iterable[Chunk], request: Request) -> Result:
+    """The whole of a finite stream."""
+    layout = request.layout
+    rows, columns = layout.grid
+    total = request.frames or 0
+    latent_shape = layout.batch, request.channels, total, *layout.size
+    latents = torch.empty(latent_shape, dtype=torch.float32, device=layout.device)
+    depths = torch.empty((layout.batch, total, rows, columns), dtype=torch.int64, device=layout.device)
+    cheap_passes = 0.0
+    saturation = None
+    frames = []
+    for chunk in chunks:
+        span = slice(chunk.start, chunk.start + chunk.latents.shape[2])
+        latents[:, :, span] = chunk.latents
+        depths[:, span] = chunk.depths
+        cheap_passes += chunk.cheap_passes
+        saturation = chunk.saturation
+        if chunk.frames is not None:
+            frames.append(chunk.frames)
+    pixels = torch.cat(frames, 1) if frames else None
+    share = None if saturation is None else float(saturation)
+    return Result(latents, depths, layout.window.chunk, request.given, cheap_passes, pixels, share)
