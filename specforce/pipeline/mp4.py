@@ -10,7 +10,8 @@ from torch import Tensor
 from ..utils.checks import VIDEO, need
 
 Write = Callable[[Tensor], None]
-ENCODER = {"crf": "17", "preset": "veryfast", "bf": "0", "x264-params": "stitchable=1"}
+# Without cpu-independent, x264 on AVX-512 can encode the same frames differently from run to run.
+ENCODER = {"crf": "17", "preset": "veryfast", "bf": "0", "x264-params": "stitchable=1:cpu-independent=1"}
 MUXER = {
     "movflags": "empty_moov+default_base_moof+frag_custom+frag_discont+skip_trailer",
     "use_editlist": "0",

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 from support import DEVICE, assert_near, randn, status
 
 from specforce import Pipeline, generate
@@ -69,10 +70,12 @@ def test_the_command_writes_an_mp4_from_a_string_or_a_file(still, tmp_path):
     entries = {str(i): {"extrinsic": pose.tolist(), "K": K} for i, pose in enumerate(poses_from_string("w-3,up-4"))}
     (tmp_path / "pose.json").write_text(json.dumps(entries))
     assert status(f"{COMMAND} --mean-steps 2 --actions w-3,up-4 -o string.mp4") == 0
-    assert status(f"{COMMAND} --mean-steps 2 --poses pose.json -o file.mp4") == 0
+    assert status(f"{COMMAND} --mean-steps 2 --poses pose.json -o file.safetensors") == 0
+    assert status(f"{COMMAND} --mean-steps 2 --actions w-3,up-4 -o string.safetensors") == 0
     assert status(f"{COMMAND} --method reuse --frames 13 -o random.mp4") == 0
-    videos = [read_video(name, (16, 48)) for name in ("string.mp4", "file.mp4", "random.mp4")]
-    assert [len(video) for video in videos] == [29, 29, 13] and torch.equal(*videos[:2])
+    videos = [read_video(name, (16, 48)) for name in ("string.mp4", "random.mp4")]
+    assert [len(video) for video in videos] == [29, 13]
+    torch.testing.assert_close(load_file("file.safetensors"), load_file("string.safetensors"))
     with av.open("string.mp4") as container:
         assert container.streams.video[0].average_rate == 24
 
