@@ -20,7 +20,8 @@ def peaks(rehearse: bool) -> dict[str, float]:
     n, dtype = (8192, torch.bfloat16) if ON_CARD else (1536, torch.float32)
     n = 64 if rehearse else n
     a, b = torch.randn(2, n, n, device=DEVICE, dtype=dtype)
-    source = torch.randn(1 << (10 if rehearse else 28 if ON_CARD else 26), device=DEVICE)
+    elements = 1 << 28 if ON_CARD else 1 << 26
+    source = torch.randn(1024 if rehearse else elements, device=DEVICE)
     copy = torch.empty_like(source)
     return {
         "tflops": 2 * n**3 / device_seconds(lambda: a @ b, DEVICE, 5) / 1e12,

@@ -231,7 +231,8 @@ def _read(path: Path, by_line: bool) -> list[Any]:
     """The whole JSON values in a file, which a stage that was cut short may have left unfinished."""
     text = path.read_text() if path.exists() else ""
     values = []
-    for part in text.splitlines() if by_line else [text]:
+    parts = text.splitlines() if by_line else [text]
+    for part in parts:
         with contextlib.suppress(ValueError):
             values.append(json.loads(part))
     return values

@@ -15,8 +15,8 @@ from specforce import ops
 from specforce.bench import Case, kernel_cases
 from specforce.jobs.environment import backend_name
 from specforce.ops.attention import cudnn
+from specforce.ops.attention.cudnn import rank_splits
 from specforce.ops.attention.hopper import device_problem
-from specforce.ops.attention.registry import rank_splits
 from specforce.ops.backends import extension_problem, triton_problem
 from specforce.ops.testing.cases import INT8_TOLERANCE, PLAIN_PYTORCH
 from specforce.ops.testing.timing import time_call
@@ -33,6 +33,12 @@ class DeviceClock:
     @classmethod
     def read(cls) -> float:
         return cls.seconds
+
+
+def choice_text(choice: Any) -> str | None:
+    if choice is None:
+        return None
+    return f"{choice.backend}, {choice.splits} splits" if choice.splits else choice.backend
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -123,7 +129,7 @@ def test_kernel(benchmark: Any, report: Callable[..., None], rehearse: bool, cas
         "kernels",
         case=case.id,
         implementation=backend_name(name),
-        picked=picked and picked.backend + (f", {picked.splits} splits" if picked.splits else ""),
+        picked=choice_text(picked),
         device_us=1e6 * seconds,
         host_us=1e6 * host,
         tflops=tflops or None,

@@ -98,8 +98,8 @@ def test_ten_times_the_length(benchmark: Any, report: Report, rehearse: bool, mo
         early_chunk_ms=1e3 * statistics.median(early),
         late_chunk_ms=1e3 * statistics.median(late),
         time_ratio=statistics.median(late) / statistics.median(early),
-        short_peak_gb=short_peak and short_peak / 1e9,
-        long_peak_gb=long_peak and long_peak / 1e9,
+        short_peak_gb=short_peak / 1e9 if short_peak else None,
+        long_peak_gb=long_peak / 1e9 if long_peak else None,
     )
 
 

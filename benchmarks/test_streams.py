@@ -27,7 +27,9 @@ def replaying(size: tuple[int, int], chunk: int) -> ReplayedDepths:
 
 def test_four_streams_beside_four_in_turn(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
     """The streams join one step apart. Each step takes turns with the same chunks made alone, the joins included."""
-    size = (4, 4) if rehearse else (30, 52) if ON_CARD else (20, 32)
+    size = (30, 52) if ON_CARD else (20, 32)
+    if rehearse:
+        size = (4, 4)
     steps = STREAMS + (1 if rehearse else 8)
     options: dict[str, Any] = {"size": size, "verifier": replaying(size, 3), "backend": "torch" if rehearse else "auto"}
     prompts = torch.randn(STREAMS, 1, 32, model.config.text_dim, device=DEVICE)
@@ -93,4 +95,6 @@ def test_memory_over_a_thousand_joins(benchmark: Any, report: Report, rehearse: 
     benchmark.pedantic(peak_over, (range(joins // 4, joins - joins // 4),), rounds=1)
     late = peak_over(range(joins - joins // 4, joins))
     engine.close()
-    report("joins", joins=joins, early_peak_gb=early and early / 1e9, late_peak_gb=late and late / 1e9)
+    report(
+        "joins", joins=joins, early_peak_gb=early / 1e9 if early else None, late_peak_gb=late / 1e9 if late else None
+    )

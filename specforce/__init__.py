@@ -14,8 +14,10 @@ def __getattr__(name: str) -> Any:
     is_public = name == "__all__" or not name.startswith("_")
     if is_public and importlib.util.find_spec(f"{__name__}.{name}"):
         return importlib.import_module(f"{__name__}.{name}")
-    if is_public and hasattr(api := importlib.import_module(f"{__name__}.api"), name):
-        return getattr(api, name)
+    if is_public:
+        api = importlib.import_module(f"{__name__}.api")
+        if hasattr(api, name):
+            return getattr(api, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -11,15 +11,14 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
-import triton
 from hypothesis import HealthCheck, settings
-from support import DEVICE, TINY, emulator, interpreter_checks, tape
+from support import DEVICE, TINY, interpreter_checks, tape
 
 from specforce import Pipeline
 from specforce.engine import graphs, kernels, layout
 from specforce.models.families import random_model
 from specforce.ops import backends, tuning
-from specforce.ops.attention import cudnn, hopper, registry
+from specforce.ops.attention import choice, cudnn, hopper, registry
 from specforce.triton_kernels import target
 
 CACHE = tempfile.TemporaryDirectory()
@@ -40,7 +39,12 @@ def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="without a GPU, also run the slow variants of tests")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        needs_executor = "on_hopper" in item.fixturenames or item.path.parent.name == "executed"
+        if needs_executor and not item.get_closest_marker("gpu"):  # those are too large for a CPU
+            item.add_marker(pytest.mark.executed)
     if config.getoption("quick"):
         items[:] = [x for x in items if x.get_closest_marker("quick") and not x.get_closest_marker("thorough")]
     has_real_card = torch.cuda.is_available() and "fake_cuda" not in sys.modules
@@ -63,7 +67,7 @@ def seeded_and_poisoned(monkeypatch):
         def poisoned(*args, **kwargs):
             x = allocate(*args, **kwargs)
             if type(x) is torch.Tensor and x.numel() < 1 << 26:
-                x.fill_(torch.nan if x.is_floating_point() else True if x.dtype == torch.bool else 113)
+                x.fill_(torch.nan if x.is_floating_point() else 113)  # which is True in a mask
             return x
 
         return poisoned
@@ -91,17 +95,16 @@ def card(monkeypatch):
 
 
 @pytest.fixture
-def on_hopper(monkeypatch, card):
-    """Call it to run the Hopper kernel: on such a card itself, and without a GPU in the emulator, which it returns."""
+def on_hopper(monkeypatch):
+    """Call it before using the Hopper kernel, which Triton's interpreter cannot run. It plans for `sms` SMs."""
 
     def start(sms=4):
-        if triton.__version__.startswith("3.5."):
-            pytest.skip("the Hopper kernel needs Triton 3.6")
         if DEVICE == "cpu":
-            card(sms=sms)
-            return emulator.install(monkeypatch)
+            pytest.skip("needs a Hopper GPU, or: bash .ci/executed")
         if problem := hopper.device_problem(torch.device(DEVICE)):
             pytest.skip(problem)
+        if sms is not None:
+            monkeypatch.setattr(target, "current", lambda: target.Target(90, sms, 2048))
 
     return start
 
@@ -136,7 +139,7 @@ def as_a_card(monkeypatch):
         return out, lse[..., None] if with_lse else None
 
     def forget():
-        registry.choose.cache_clear()
+        choice.choose.cache_clear()
         tuning.tuning_for.cache_clear()
 
     if DEVICE == "cpu":

@@ -55,7 +55,8 @@ def draw_clips(
     In the `first` chunk the sprite is "anywhere" or "centred"; or it is anywhere, and the chunk is only "history".
     """
     starts = [0, *(jump + CHUNK * i for i in range(1, chunks))]
-    scored = [i for i in range(chunks) if (i != 1 or not jump) and (i or first != "history")]
+    only_history = {0: first == "history", 1: jump > 0}  # by chunk
+    scored = [i for i in range(chunks) if not only_history.get(i)]
     scenes = [scenery.scene.random(rng, 4 * side, starts[-1] + CHUNK, first == "centred") for _ in range(batch)]
     spans = [slice(start, start + CHUNK) for start in starts]
 

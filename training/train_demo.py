@@ -121,7 +121,9 @@ def next_clips(rng: np.random.Generator, phase: Phase, scenery: Scenery) -> Clip
     chunks = 1 + "FABC".index(rng.choice(list(phase.clips)))
     if chunks == 1:
         return draw_clips(rng, 2, FULL_SIDE, chunks, first="centred", scenery=scenery)
-    jump = int(rng.integers(3, 118 if rng.random() < 0.3 else 16)) if chunks == 4 else 0
+    jump = 0
+    if chunks == 4:
+        jump = int(rng.integers(3, 118 if rng.random() < 0.3 else 16))
     first = str(rng.choice(phase.firsts)) if phase.firsts else "anywhere"
     if chunks == 4 and scenery is PHOTOGRAPHS:  # as in every rollout, the sink is the opening view
         first = "centred"

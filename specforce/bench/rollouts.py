@@ -88,7 +88,8 @@ def measure(
         task()
         if old and "runs" in figures:
             figures["comparison"] = {"file": str(compare), **tables.compare(old, figures)}
-        watch(report := Report(copy.deepcopy(figures) | {"complete": done == len(tasks)}, tables.as_text))
+        report = Report(copy.deepcopy(figures) | {"complete": done == len(tasks)}, tables.as_text)
+        watch(report)
     free_workspaces(dense.model)
     return report
 

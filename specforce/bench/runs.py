@@ -214,7 +214,9 @@ def time_runs(runs: list[Run]) -> None:
             yield seconds, steps, latents.cpu(), depths.cpu()
         next(chunks, None)  # ends it, so that its workspace is free for the next
 
-    for group in [runs] if runs[0].model.device.type == "cpu" else [[run] for run in runs]:
+    take_turns = runs[0].model.device.type == "cpu"
+    groups = [runs] if take_turns else [[run] for run in runs]
+    for group in groups:
         turns = list(zip(*map(timed_chunks, group), strict=True))
         for number, run in enumerate(group):
             seconds, steps, run.latents, depths = map(list, zip(*(turn[number] for turn in turns), strict=True))

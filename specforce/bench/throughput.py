@@ -59,11 +59,13 @@ class Throughput:
         # A CPU's speed drifts, so all its runs take turns. A model keeps few workspaces, so on a GPU each layout's
         # runs stay together, right after its warm-up.
         tasks = [self._cold_start, self._small_pass, *timed(main if self.on_gpu else main + others)]
-        for run in default_first(self.runs) if end_to_end.name else ():
-            if end_to_end.is_asked or run.name or run is self.fewest:
-                tasks.append(partial(self._end_to_end, end_to_end, run))
-        for run in others if self.on_gpu else ():
-            tasks += timed([run])
+        if end_to_end.name:
+            for run in default_first(self.runs):
+                if end_to_end.is_asked or run.name or run is self.fewest:
+                    tasks.append(partial(self._end_to_end, end_to_end, run))
+        if self.on_gpu:
+            for run in others:
+                tasks += timed([run])
         if end_to_end.choice == "wan" and end_to_end.is_asked:
             tasks.append(partial(self._decoders, end_to_end, repeats))
         return [*tasks, partial(self._profile, trace)]  # last, because the profiler's hooks can slow later launches
@@ -72,7 +74,8 @@ class Throughput:
         """The process's first clip, which also gives the engine's peak memory before anything else has run."""
         timing.reset_peak_memory(self.device)
         warm_up, _ = timing.timed(self.device, self.fewest.warm_up)
-        first, _ = timing.timed(self.device, next, chunks := self.fewest.start())
+        chunks = self.fewest.start()
+        first, _ = timing.timed(self.device, next, chunks)
         list(chunks)
         memory = timing.peak_memory(self.device)
         self.figures |= {"warm_up_s": warm_up, "cold_start_s": warm_up + first, "peak_memory_bytes": memory}

@@ -56,9 +56,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     for mode, others in NOT_WITH.items():
-        for flag in others.split() if getattr(args, mode) is not None else ():
-            if getattr(args, NAMES.get(flag, flag[2:])) not in (None, "auto"):
-                raise ValueError(f"--{mode} takes no {flag}")
+        if getattr(args, mode) is not None:
+            for flag in others.split():
+                if getattr(args, NAMES.get(flag, flag[2:])) not in (None, "auto"):
+                    raise ValueError(f"--{mode} takes no {flag}")
     args.schedule = options.schedule(args)
     if policy := options.read_recipe(args):
         args.methods = [policy, *(args.methods or ())]

@@ -25,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compare", action=argparse.BooleanOptionalAction, help=about)
     add("--parallel", ("prompts", "stream"), "what torchrun's ranks share (default: a file's prompts, or the stream)")
 
-    add = flags(group := parser.add_argument_group("what saves steps"))
+    group = parser.add_argument_group("what saves steps")
+    add = flags(group)
     options.add_method(group, "by default a plan of 2.5 steps, or a demo's calibrated thresholds")
     add("--mean-steps STEPS", float, "a fixed budget with this mean, which needs no calibration")
     add("--budget SHARES", options.numbers, "or the share of the tokens in each later step, such as 0.15,0.25,0.6")
@@ -45,7 +46,12 @@ def run(args: argparse.Namespace) -> int:
     if not sources and not examples:
         raise ValueError(f"{args.model} needs a prompt, as in: {EXAMPLE}")
 
-    format = args.format or ("safetensors" if args.prompt_embeds else "gif" if examples else "mp4")
+    if args.format:
+        format = args.format
+    elif args.prompt_embeds:
+        format = "safetensors"
+    else:
+        format = "gif" if examples else "mp4"
     stem = "latents" if format == "safetensors" else "specforce"
     output = args.output or Path("videos" if args.prompts else f"{stem}.{format}")
     if args.format and not args.prompts and output.suffix.lower() != f".{format}":

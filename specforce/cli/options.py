@@ -110,8 +110,9 @@ def _names(value: Any) -> Iterator[str | Path]:
         value = [value.path, *named_files(value.settings).values()]
     if isinstance(value, str | Path):
         yield value
-    for part in value if isinstance(value, list | tuple) else ():
-        yield from _names(part)
+    if isinstance(value, list | tuple):
+        for part in value:
+            yield from _names(part)
 
 
 def show(args: argparse.Namespace, report: Report, *last_lines: str) -> None:

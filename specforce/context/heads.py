@@ -52,7 +52,8 @@ class Heads:
 
 def read_heads(path: str | os.PathLike[str]) -> Tensor:
     """Bool [layers, heads], the static ones, from a file such as Forcing-KV's `configs_head/*.json`."""
-    content = read_json(path := Path(path).expanduser(), dict | list)
+    path = Path(path).expanduser()
+    content = read_json(path, dict | list)
     content = {"layers": content} if isinstance(content, list) else content
     try:
         first = content["layers"][0]

@@ -35,7 +35,8 @@ def check_request(
     config = replace(config, window=history.window(model, config.window))
     window = config.window
     kernels = resolve_kernels(model, config.backend, config.attention)
-    heads, spare = divmod(total := model.config.num_heads, config.ranks)
+    total = model.config.num_heads
+    heads, spare = divmod(total, config.ranks)
     if spare:
         fitting = ", ".join(str(n) for n in range(1, total + 1) if total % n == 0)
         raise ValueError(f"the ranks must divide the model's {total} heads, as {fitting} do; got {config.ranks}")

@@ -3,9 +3,12 @@
 import torch
 from torch import Tensor
 
-from ..ops.attention.registry import KERNELS, choose
+from ..ops.attention.call import AttentionCall
+from ..ops.attention.choice import choose
+from ..ops.attention.operators import attend_segment, segment_call
+from ..ops.attention.registry import KERNELS
 from .layout import Layout
-from .segments import OPS, AttentionPlan, Segment, on_device
+from .segments import AttentionPlan, Segment, on_device
 
 
 def plan_attention(segment: Segment, layout: Layout) -> AttentionPlan:
@@ -35,23 +38,53 @@ def by_video(k: Tensor, counts: Tensor | None) -> tuple[int, int, int, int]:
     return B if counts is None else 1, -1, H, D
 
 
-def attend_rows(
-    kernel: str,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor | None,
-    kv_len: Tensor | None = None,
-    counts: Tensor | None = None,
-    splits: int = 0,
-    ranges: Tensor | None = None,
-    block_lists: Tensor | None = None,
-) -> Tensor:
-    """From packed rows to packed rows [1, N, width], which are `out` if that is given."""
-    videos, _, H, D = by_video(k, counts)
-    if q.numel() == 0 and KERNELS[kernel].host_lengths:  # other libraries refuse an empty q
+def attend(segment: Segment, layer: int, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None) -> Tensor:
+    """Attend from a segment's packed rows, as its plan says. Returns [1, N, width], which is `out` if that is given."""
+    plan = segment.attention
+    videos, _, H, D = shape = by_video(k_cache, segment.counts)
+    if q.numel() == 0 and KERNELS[plan.kernel].host_lengths:  # other libraries refuse an empty q
         return q.new_empty((1, 0, H * D))
-    q = q.view(videos * max(splits, 1), -1, H, D)
-    heads = None if out is None else out.view(videos, -1, H, D)
-    result = OPS.segment_attention.default(q, k, v, kv_len, counts, splits, kernel, heads, ranges, block_lists)
+    key_ranges, block_lists = segment.key_ranges(layer, q) if segment.key_ranges else (None, None)
+    q_copies = None
+    if plan.splits:  # the cache's write has left q once for each split
+        q_copies = q.view(videos * plan.splits, -1, H, D)
+        q = q_copies[:videos]
+    call = segment_call(
+        q.view(shape),
+        k_cache,
+        v_cache,
+        q_len=segment.counts,
+        q_copies=q_copies,
+        key_ranges=key_ranges,
+        block_lists=block_lists,
+        out=None if out is None else out.view(shape),
+    )
+    if isinstance(plan.kv_len, Tensor):
+        result = attend_segment(plan.kernel, call._replace(kv_len=plan.kv_len))
+    elif isinstance(plan.kv_len, int):
+        live = slice(plan.kv_len)
+        result = attend_segment(plan.kernel, call._replace(k_cache=k_cache[:, live], v_cache=v_cache[:, live]))
+    else:
+        result = _attend_each_video(plan, plan.kv_len, call)
     return result.view(1, -1, H * D) if out is None else out
+
+
+def _attend_each_video(plan: AttentionPlan, kv_lens: tuple[int, ...], call: AttentionCall) -> Tensor:
+    """Run a ragged batch on a kernel that takes its lengths from the shapes: one call for each video."""
+    assert plan.video_rows is not None
+    out = call.new_out()
+    queries = call.q.flatten(0, 1)[None].split(plan.video_rows, 1)
+    results = out.flatten(0, 1)[None].split(plan.video_rows, 1)
+    for video, kv_len in enumerate(kv_lens):
+        if plan.video_rows[video] == 0:
+            continue
+        one = slice(video, video + 1)
+        own = segment_call(
+            queries[video],
+            call.k_cache[one, :kv_len],
+            call.v_cache[one, :kv_len],
+            key_ranges=None if call.key_ranges is None else call.key_ranges[one],
+            out=results[video],
+        )
+        attend_segment(plan.kernel, own)
+    return out

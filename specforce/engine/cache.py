@@ -10,7 +10,7 @@ from torch import Tensor
 from ..ops.int8_cache import Int8Store
 from ..ops.int8_scales import INT8_MAX
 from ..ops.kv_cache import rotate
-from .attention import attend_rows
+from .attention import attend
 from .segments import OPS, Segment, SinkRotation
 
 Shape = tuple[int, int, int, int]  # B, S, H, D
@@ -101,24 +101,7 @@ class KVCache(AttentionCache):
         return OPS.qk_rope_kv_write.default(*qkv, *caches, *rotation, *norm, None, copies, backend)
 
     def attend(self, layer: int, segment: Segment, q: Tensor, out: Tensor | None, backend: str) -> Tensor:
-        plan = segment.attention
-        k = self.keys[layer]
-        v = self.values[layer]
-        ranges, lists = segment.key_ranges(layer, q) if segment.key_ranges else (None, None)
-        if isinstance(plan.kv_len, Tensor):
-            return attend_rows(plan.kernel, q, k, v, out, plan.kv_len, segment.counts, ranges=ranges, block_lists=lists)
-        if isinstance(plan.kv_len, int):
-            live = slice(plan.kv_len)
-            return attend_rows(plan.kernel, q, k[:, live], v[:, live], out, splits=plan.splits, ranges=ranges)
-
-        assert plan.video_rows is not None
-        out = q.new_empty(q.shape).flatten(2) if out is None else out
-        videos = zip(q.split(plan.video_rows, 1), out.split(plan.video_rows, 1), plan.kv_len, strict=True)
-        for row, (video_q, video_out, kv_len) in enumerate(videos):
-            one = slice(row, row + 1)
-            own = None if ranges is None else ranges[one]
-            attend_rows(plan.kernel, video_q, k[one, :kv_len], v[one, :kv_len], video_out, ranges=own)
-        return out
+        return attend(segment, layer, q, self.keys[layer], self.values[layer], out)
 
     def read(self, layer: int, slots: int) -> tuple[Tensor, Tensor]:
         return self.keys[layer][:, :slots], self.values[layer][:, :slots]

@@ -42,7 +42,9 @@ class EngineConfig:
         check_type("window", self.window, Window, "a specforce.Window")
         check_type("schedule", self.schedule, Schedule, "a specforce.Schedule")
         check_type("graphs", self.graphs, bool | None, "True, False or None")
-        policies = self.context if isinstance(self.context, list | tuple) else [self.context] * bool(self.context)
+        policies = self.context or ()
+        if not isinstance(policies, list | tuple):
+            policies = [policies]
         for policy in policies:
             check_type("context", policy, ContextPolicy, "a policy from specforce.context, or a list of them")
             object.__setattr__(self, "window", policy.window(self.window))

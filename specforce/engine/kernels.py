@@ -1,6 +1,6 @@
 """Which kernels a rollout may use."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -10,9 +10,6 @@ from ..ops.attention.registry import AttentionKernel, find_kernel
 from ..ops.backends import pick_backend
 from ..ops.tuning import BUCKET
 from .generator import Generator, traits_of
-
-if TYPE_CHECKING:
-    pass
 
 
 class Kernels(NamedTuple):

@@ -1,12 +1,12 @@
 """`specforce calibrate`: it runs one of the two searches, and keeps the result as a recipe."""
 
-import math
 import os
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..jobs.job import Job
 from ..jobs.ranks import Ranks
 from ..jobs.runner import JobRunner, PathLike, Prompts
 from ..methods.recipe import FORMAT, VERSION, moved
@@ -15,11 +15,7 @@ from ..pipeline.policies import NO_REFRESH, TRAINING_FREE, Policy
 from ..utils.arithmetic import cdiv
 from ..utils.files import check_output
 from ..utils.report import Report
-from .calibrator import (
-    Calibrator,
-    check_mean_steps,
-    find_thresholds,
-)
+from .calibrator import Calibrator, Choice, check_mean_steps, find_thresholds
 from .plan_search import Search
 
 
@@ -44,7 +40,6 @@ def calibrate(
     With `method`, `full` or `ratio` it finds the thresholds that give `mean_steps`, or `full` passes a video.
     """
     policy = Policy.parse(method or TRAINING_FREE).on(pipe)
-    finds_plan = not (method or full or ratio)
     output = Path(output)
     check_output(output)
     if not policy.is_open:
@@ -53,39 +48,94 @@ def calibrate(
         raise ValueError(f"--ratio needs the training-free verifier; got {policy.name}")
     if [mean_steps, full, max_error].count(None) != 2:
         raise ValueError("give one aim: --mean-steps, --full or --max-error")
-    if not finds_plan and (max_error or consider or refresh):
-        raise ValueError("--max-error, --consider and --refresh are for plans: leave out --method, --full and --ratio")
-    runner = JobRunner(pipe, **settings)
-    window = runner.window
-    enough = runner.given + (math.ceil((window.size or pipe.frames) / window.chunk) + 1) * window.chunk
-    if finds_plan and runner.frames is None and enough < runner.options["frames"]:  # later chunks see no more history
-        runner = replace(runner, frames=pipe.preset.units.video_frames(enough))
-    held_out = videos if finds_plan else cdiv(videos, 2)
-    jobs = runner.jobs(prompts, seed, videos + held_out)
-    runner.expect_studied(jobs)
-    if full is not None:
-        whole = policy.options.get("full_first_chunk", True) and not runner.given  # chunks that take every step
-        chunks = (runner.options["frames"] - runner.given) // window.chunk
-        mean_steps = (full - whole * pipe.schedule.steps) / (chunks - whole)
-    wanted = 0 if mean_steps is None else check_mean_steps(mean_steps, pipe.schedule.steps)
-    guess = policy.turned(pipe, 0)
-    tried = guess.updated(budget=wanted or 1).with_refresh(refresh or NO_REFRESH) if finds_plan else guess
-    runner.check(jobs[0], runner.method(tried))
-    if finds_plan:  # a mistake should not wait for the search
-        runner.under(runner.approximations).request(jobs[0])
-        for option in consider:
-            runner.under([*runner.approximations, option]).request(jobs[0])
+    if method or full or ratio:
+        if max_error or consider or refresh:
+            raise ValueError(
+                "--max-error, --consider and --refresh are for plans: leave out --method, --full and --ratio"
+            )
+        study = _Study(JobRunner(pipe, **settings), prompts, seed, videos, output)
+        return _calibrate_thresholds(study, policy, mean_steps, full, ratio)
+    study = _Study(_shortened(JobRunner(pipe, **settings)), prompts, seed, videos, output)
+    return _calibrate_plan(study, policy, mean_steps, max_error, consider, refresh)
 
-    with runner.journal(output.with_name(f"{output.name}.work"), runner.description(seed=seed), Ranks()) as journal:
-        trials, checks = (Calibrator(runner, part, journal, Ranks()) for part in (jobs[:videos], jobs[videos:]))
-        if finds_plan:
-            runner, policy, figures, lines = Search(trials, guess, refresh, wanted, max_error).run(consider, checks)
-        else:
-            runner, policy, figures, lines = find_thresholds(policy, wanted, ratio, trials, checks)
-        options, context = moved(policy.options, runner.context, lambda file: os.path.relpath(file, output.parent))
-        entries = {"format": FORMAT, "version": VERSION, **runner.identity, "name": policy.name, "options": options}
-        entries |= {"context": context, "precision": runner.precision, "attention": runner.attention}
-        report = Report(entries | figures | {"setting": runner.setting}, lambda _: "\n".join(lines))
-        report.save(output)
-        journal.remove()
-    return report
+
+@dataclass
+class _Study:
+    """The videos that a search runs on, and the recipe that it writes."""
+
+    runner: JobRunner
+    prompts: Prompts | None
+    seed: int
+    videos: int  # for the trials. Further ones are held out, to check the result
+    output: Path
+
+    def jobs(self, held_out: int) -> Sequence[Job]:
+        jobs = self.runner.jobs(self.prompts, self.seed, self.videos + held_out)
+        self.runner.expect_studied(jobs)
+        return jobs
+
+    def run(self, jobs: Sequence[Job], search: Callable[[Calibrator, Calibrator], Choice]) -> Report:
+        """Call `search(trials, checks)` under a journal, which lets it resume, and save what it chooses."""
+        output = self.output
+        folder = output.with_name(f"{output.name}.work")
+        with self.runner.journal(folder, self.runner.description(seed=self.seed), Ranks()) as journal:
+            trials = Calibrator(self.runner, jobs[: self.videos], journal, Ranks())
+            checks = Calibrator(self.runner, jobs[self.videos :], journal, Ranks())
+            runner, policy, figures, lines = search(trials, checks)
+            options, context = moved(policy.options, runner.context, lambda file: os.path.relpath(file, output.parent))
+            entries = {"format": FORMAT, "version": VERSION, **runner.identity, "name": policy.name, "options": options}
+            entries |= {"context": context, "precision": runner.precision, "attention": runner.attention}
+            report = Report(entries | figures | {"setting": runner.setting}, lambda _: "\n".join(lines))
+            report.save(output)
+            journal.remove()
+        return report
+
+
+def _calibrate_thresholds(
+    study: _Study, policy: Policy, mean_steps: float | None, full: float | None, ratio: float | None
+) -> Report:
+    runner = study.runner
+    steps = runner.pipe.schedule.steps
+    jobs = study.jobs(held_out=cdiv(study.videos, 2))
+    if full is not None:
+        dense_chunks = int(policy.options.get("full_first_chunk", True) and not runner.given)
+        chunks = (runner.options["frames"] - runner.given) // runner.window.chunk
+        mean_steps = (full - dense_chunks * steps) / (chunks - dense_chunks)
+    assert mean_steps is not None
+    wanted = check_mean_steps(mean_steps, steps)
+    runner.check(jobs[0], runner.method(policy.turned(runner.pipe, 0)))
+    return study.run(jobs, lambda trials, checks: find_thresholds(policy, wanted, ratio, trials, checks))
+
+
+def _calibrate_plan(
+    study: _Study,
+    policy: Policy,
+    mean_steps: float | None,
+    max_error: float | None,
+    consider: Sequence[str],
+    refresh: str | None,
+) -> Report:
+    runner = study.runner
+    jobs = study.jobs(held_out=study.videos)
+    wanted = 0 if mean_steps is None else check_mean_steps(mean_steps, runner.pipe.schedule.steps)
+    scorer = policy.turned(runner.pipe, 0)
+
+    # A mistake should not wait for the search.
+    runner.check(jobs[0], runner.method(scorer.updated(budget=wanted or 1).with_refresh(refresh or NO_REFRESH)))
+    runner.under(runner.approximations).request(jobs[0])
+    for option in consider:
+        runner.under([*runner.approximations, option]).request(jobs[0])
+
+    def search(trials: Calibrator, checks: Calibrator) -> Choice:
+        return Search(trials, scorer, refresh, wanted, max_error).run(consider, checks)
+
+    return study.run(jobs, search)
+
+
+def _shortened(runner: JobRunner) -> JobRunner:
+    """Stop videos of the default length one chunk after their window is full: later chunks see no more history."""
+    window = runner.window
+    enough = runner.given + (cdiv(window.size or runner.pipe.frames, window.chunk) + 1) * window.chunk
+    if runner.frames is None and enough < runner.options["frames"]:
+        return replace(runner, frames=runner.pipe.preset.units.video_frames(enough))
+    return runner

@@ -98,7 +98,8 @@ class Search:
             plans += [_changed(whole, {step: mean - math.ceil(mean)}) for step in np.flatnonzero(whole)[-3:]]
         trials = [Trial(plan, NO_REFRESH, approximations) for plan in plans]
         runner = self.under(approximations)
-        for refresh in [self.refresh] if self.refresh else [BEST_REFRESH, FIRST_LAYER]:
+        refreshes = [self.refresh] if self.refresh else [BEST_REFRESH, FIRST_LAYER]
+        for refresh in refreshes:
             with suppress(ValueError):  # the model, its schedule or an 8-bit cache does not take it
                 runner.check(self.videos.jobs[0], runner.method(self._policy(trials[0]._replace(refresh=refresh))))
                 trials += [trial._replace(refresh=refresh) for trial in trials]

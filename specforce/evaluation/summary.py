@@ -63,7 +63,9 @@ def make_report(
 ) -> Report:
     summary = {label: _summary(results, label, runner.pipe.schedule.steps) for label in results[0]}
     for row in rows:  # the dense history hides what is lost without a clean pass
-        for label in () if row.policy.clean_pass else (row.label, *(row.baselines or ())):
+        if row.policy.clean_pass:
+            continue
+        for label in (row.label, *(row.baselines or ())):
             summary[label] |= {name: estimate([]) for name in summary[label] if "error" in name and name in COLUMNS}
     steps = {label: figures["steps"]["mean"] for label, figures in summary.items()}
     missed = [row.label for row in rows if row.level and abs(steps[row.label] - row.level) > MISS]

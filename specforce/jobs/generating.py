@@ -125,8 +125,8 @@ def _check_same_prompts(finished: dict[str, str], jobs: list[Job], folder: Path)
     """A prompt file may grow or shrink at its end. A video's number may not pass to another prompt or seed."""
     for key, name in sorted(finished.items(), key=lambda item: item[1]):
         number = int(name.partition("-")[0])
-        if number < len(jobs) and not key.startswith(now := jobs[number].key):
-            change = f"it was {key[:200]} and is now {now[:200]}"
+        if number < len(jobs) and not key.startswith(jobs[number].key):
+            change = f"it was {key[:200]} and is now {jobs[number].key[:200]}"
             cure = "remove it, or choose another output"
             raise ValueError(f"{folder / name} has another prompt or seed ({change}); {cure}")
 
@@ -156,7 +156,9 @@ def _text(report: Report) -> str:
     lines = [f"{what}; {kernels_text(report)}", steps]
     for name, counted in (("end_to_end_fps", "end to end, decoding counted"), ("fps", "decoding not counted")):
         if name in report:
-            line = f"{counted}: {report[name]:.1f} FPS" + " a rank" * ("each" in report and report["ranks"] > 1)
+            line = f"{counted}: {report[name]:.1f} FPS"
+            if "each" in report and report["ranks"] > 1:
+                line += " a rank"
             if dense := report.get(f"dense_{name}"):
                 line += f" against {dense:.1f} with every step, in turns: speed-up {report[name] / dense:.2f}x"
             lines.append(line)

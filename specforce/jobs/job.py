@@ -42,8 +42,10 @@ def read_prompts(path: Path) -> list[list[str]]:
 
 def _entries(text: str, path: Path) -> Entries:
     suffix = path.suffix.lower()
-    if isinstance(whole := _json(text), list | dict):
-        return ((f"entry {n}", entry) for n, entry in enumerate(whole if isinstance(whole, list) else [whole], 1))
+    whole = _json(text)
+    if isinstance(whole, list | dict):
+        entries = whole if isinstance(whole, list) else [whole]
+        return ((f"entry {n}", entry) for n, entry in enumerate(entries, 1))
     first = re.search(r"(?m)^(?!# )[ \t]*\S.*", text)  # a column may be named #
     for delimiter in ",;\t":
         if first and set(COLUMNS) & {name.strip('" ') for name in first[0].lower().split(delimiter)}:

@@ -137,7 +137,9 @@ class JobRunner:
             raise ValueError('the reference must be exact: load a native pipeline, and pass precision="fp8" here')
         if list(approximations) == self.approximations:
             return self
-        attention = "int8" if "int8" in approximations else "auto" if self.attention == "int8" else self.attention
+        attention = "auto" if self.attention == "int8" else self.attention
+        if "int8" in approximations:
+            attention = "int8"
         context = [name for name in approximations if name not in EIGHT_BITS]
         precision = "fp8" if "fp8" in approximations else "native"
         other = replace(self, attention=attention, context=context, precision=precision)
@@ -206,7 +208,10 @@ class JobRunner:
         """All that results depend on besides their own prompts and method. Work may resume on another device."""
         model = self.model
         base = self.pipe.base
-        parts = base and content_digest(*(part for name in BASE_PARTS for part in sorted(base.glob(name))))
+        parts = None
+        if base is not None:
+            files = [file for name in BASE_PARTS for file in sorted(base.glob(name))]
+            parts = content_digest(*files)
         setting = {name: value for name, value in self.setting.items() if name != "device"}
         return {"weights": weights_digest(model), "config": repr(model.config), "base": parts} | more | setting
 

@@ -49,7 +49,8 @@ class Training:
         files = [self.journal.path(f"{label} {job.key}", ".safetensors") for job in jobs]
         left = [(job, file) for job, file in zip(jobs, files, strict=True) if not file.exists()]
         for done, (job, file) in enumerate(tracked(left, len(left), label, "video"), 1):
-            self.runner.run(job, method := recording())
+            method = recording()
+            self.runner.run(job, method)
             tensors = {str(id(x)): x for sample in method.samples for x in sample.values()}  # a shared one is kept once
             names = [{name: str(id(x)) for name, x in sample.items()} for sample in method.samples]
             write_tensors(file, tensors, {"samples": json.dumps(names)})

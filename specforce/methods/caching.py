@@ -150,7 +150,7 @@ class MotionCache(TeaCache):
 
     def denoise(self, video: Video, noise: Noise, schedule: Schedule) -> Denoised:
         last = video.memory.get(self)
-        video.memory[self] = State(frame_before=last and last.g[:, -1:])
+        video.memory[self] = State(frame_before=None if last is None else last.g[:, -1:])
         return super().denoise(video, noise, schedule)
 
     @staticmethod

@@ -120,7 +120,8 @@ def find_function(name: str) -> Callable[..., Any]:
     module, _, function = name.replace(":", ".").rpartition(".")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    if not module or not callable(found := getattr(importlib.import_module(module), function, None)):
+    found = getattr(importlib.import_module(module), function, None) if module else None
+    if not callable(found):
         raise ValueError(f"a function must be named as module:function, and be there; got {name!r}")
     return found
 

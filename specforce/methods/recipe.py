@@ -83,7 +83,8 @@ def _check(path: Path, content: dict[str, Any]) -> None:
         if not isinstance(content.get(name), kind):
             raise ValueError(f"its {name} must be a {kind.__name__}; got {content.get(name)!r}")
     for name in ("smooth", "full_first_chunk", "chunk_wise", "other_weights"):
-        if not isinstance(value := content["options"].get(name, True), bool):
+        value = content["options"].get(name, True)
+        if not isinstance(value, bool):
             raise ValueError(f"{name} must be true or false; got {value!r}")
     if ":" in content["name"]:
         raise ValueError("it names a class, and a file may not run code")

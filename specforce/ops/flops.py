@@ -13,9 +13,9 @@ from torch.utils.flop_counter import register_flop_formula
 
 from . import int8_cache, kv_refresh, linear  # noqa: F401 (they define the operators)
 from .attention import api, cross  # noqa: F401
+from .attention.call import AttentionCall
 from .attention.operators import row_counts
 from .attention.reference import host_parts
-from .attention.registry import AttentionCall
 
 
 def _known(x: Tensor | None) -> Tensor | None:
@@ -32,7 +32,7 @@ def _flops(q: Tensor, k: Tensor, kv_len: Any, q_len: Any, cache_index: Any = Non
 
 
 def _segment(q: Tensor, k: Tensor, v: Tensor, kv_len: Tensor | None, q_len: Tensor | None, *rest: Any) -> int:
-    return _flops(q[: len(k)], k, kv_len, q_len, None, rest[-2])  # q may repeat, once for each split of the keys
+    return _flops(q, k, kv_len, q_len, key_ranges=rest[-2])
 
 
 def _varlen(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, kv_len: Any, cache_index: Any, *_: Any) -> int:

@@ -19,9 +19,9 @@ from ..utils.arithmetic import round_up
 from .attention import choice, hopper
 from .attention.api import check_scale
 from .attention.builtin import INT8_ON_CARD
+from .attention.call import AttentionCall
 from .attention.operators import as_ranges, check_ranges, on_host
 from .attention.reference import MAX_LOGITS, host_parts
-from .attention.registry import AttentionCall
 from .backends import kernels, like_first, pick_backend, register
 from .checks import FLOATS, INDICES, Arguments, check_int, check_type, check_width
 from .int8_scales import (
@@ -244,15 +244,14 @@ def _int8_cached_attention(
 ) -> None:
     """q and out are [B, N, H, D]; or with `q_len`, [1, N, H, D] that holds video after video."""
     check_ranges(on_host(key_ranges))
-    call: Any = {"kv_len": kv_len, "q_len": q_len, "packed": q_len is not None, "key_ranges": key_ranges}
-    call["block_lists"] = block_lists
+    call = AttentionCall(q, keys, values, scale, kv_len, q_len, packed=q_len is not None, out=out)
+    call = call._replace(key_ranges=key_ranges, block_lists=block_lists, k_scale=key_scale, v_scale=value_scale)
     if pick_backend(backend, q.device) == "triton" and (backend != "auto" or INT8_ON_CARD.takes(q, keys, values)):
         choice.check_kernel(INT8_ON_CARD._replace(name=backend), "backend", q, keys, values)
-        scales = {"k_scale": key_scale, "v_scale": value_scale}
-        hopper.launcher()(q, keys, values, out, scale, tiles=tuning_for(q.device).int8_tiles, **call, **scales)
+        hopper.launcher()(call, tuning_for(q.device).int8_tiles)
         return
     out.zero_()
-    for b, queries, (_, _, heads), ranges, _ in host_parts(AttentionCall(q, keys, values, scale, **call)):
+    for b, queries, (_, _, heads), ranges, _ in host_parts(call):
         if ranges:
             slots = torch.cat([torch.arange(x.start, x.stop, device=q.device) for x in ranges])
             codes = keys[b, slots, heads].float(), read_values(values[b, :, heads], slots)

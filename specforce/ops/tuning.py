@@ -48,7 +48,8 @@ def table_rows(rows: int) -> int:
 def load_table(card: str) -> dict[tuple[int, ...], AttentionChoice]:
     """The table that SPECFORCE_ATTENTION_TABLE names, or a shipped one of this card, by (rows, H, D, keys)."""
     named = os.environ.get("SPECFORCE_ATTENTION_TABLE")
-    for path in [Path(named)] if named else sorted(SHIPPED.glob("*.json")):
+    paths = [Path(named)] if named else sorted(SHIPPED.glob("*.json"))
+    for path in paths:
         table = read_json(path)
         found = {key: table.get(key) for key in TABLE_FORMAT}
         if found != TABLE_FORMAT or not isinstance(table.get("entries"), list):

@@ -19,7 +19,7 @@ def enlargement(height: int) -> int:
 def depth_frames(depths: Tensor, like: Tensor) -> Tensor:
     """Depths [F, H/2, W/2] as frames like those of the video that they belong to."""
     frames, height, width, _ = like.shape
-    stride = -(-frames // len(depths))  # a video's first latent frame may stand for fewer
+    stride = cdiv(frames, len(depths))  # a video's first latent frame may stand for fewer
     colours = torch.tensor(DEPTH_COLOURS, dtype=torch.uint8)[depths.cpu().clamp_max(len(DEPTH_COLOURS) - 1)]
     colours = colours.repeat_interleave(stride, 0)[-frames:]
     return colours.repeat_interleave(height // depths.shape[1], 1).repeat_interleave(width // depths.shape[2], 2)

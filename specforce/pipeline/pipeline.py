@@ -259,7 +259,8 @@ class Pipeline:
         for start, tensor in request.prompts.items():
             latest = max(frame for frame in prompts if frame <= start)
             request.texts[tensor] = _texts(prompts[latest], request)
-        if isinstance(encoder := vars(self).get("text_encoder"), OffloadedEncoder):
+        encoder = vars(self).get("text_encoder")  # without loading it
+        if isinstance(encoder, OffloadedEncoder):
             encoder.leave_room(video_bytes(self.model, request.layout))
         return replace(request, codec=lambda: self.codec), method
 

@@ -19,6 +19,7 @@ from ..engine import (
     check_size,
     traits_of,
 )
+from ..utils.arithmetic import cdiv
 from ..utils.checks import check_keywords
 from ..utils.progress import tracked
 from ..verifiers import FixedBudget, TrainingFree
@@ -74,9 +75,12 @@ def warm_up_mixes(runner: Runner, request: Request, method: Method) -> None:
     layout = request.layout
     videos = _every_kind(request, method)
     starts = layout.chunk_starts(_shortened(request).frames or 0)
-    for rehearsal in videos[:2] if layout.batch > 1 else ():
-        dense = rehearsal._replace(method=_AnyPass(sweeps=False))
-        videos += [dense._replace(lead=lead) for lead in starts[1:2] + starts[-2:-1]]  # before and after its sink turns
+    if layout.batch > 1:
+        for rehearsal in videos[:2]:
+            dense = rehearsal._replace(method=_AnyPass(sweeps=False))
+            videos += [
+                dense._replace(lead=lead) for lead in starts[1:2] + starts[-2:-1]
+            ]  # before and after its sink turns
     for count in reversed(range(1, layout.batch)):  # their sparse passes are those of a full house
         fewer = replace(request, seeds=request.seeds[:count], prompts={0: request.prompts[0][:count]})
         videos += _every_kind(fewer, method, sweeps=False)
@@ -162,7 +166,7 @@ class _AnyPass(Method):
 
     def denoise(self, video: Video, noise: Noise, schedule: Schedule) -> Denoised:
         layout = video.layout
-        number = -(-video.tracks[0].start // layout.window.chunk)  # from 0
+        number = cdiv(video.tracks[0].start, layout.window.chunk)  # from 0
         steps = list(schedule)
         denoised = Sampler(video, noise, schedule.only(range(1, min(2, len(steps)) + 1))).run()
         if self.verifies and number <= 1:

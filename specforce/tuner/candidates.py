@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ops.attention import cudnn, hopper
+from ..ops.attention.call import AttentionCall
+from ..ops.attention.cudnn import MAX_SPLITS, rank_splits
 from ..ops.attention.hopper import HEAD_DIMS
-from ..ops.attention.registry import MAX_SPLITS, rank_splits
 from ..ops.backends import kernels
 from ..ops.int8_cache import Int8KV
 from ..ops.linear import Fp8Linear, tensor_core_problem
@@ -49,6 +50,9 @@ class _Attention:
         self.ranges = {"key_ranges": example_ranges(shape.keys, shape.heads).to(device)}
         self.scale = shape.head_dim**-0.5
 
+    def call(self, **fields: Any) -> AttentionCall:
+        return AttentionCall(self.q, self.k, self.v, self.scale)._replace(**fields)
+
     def expected(self, q: Tensor, **options: Any) -> Tensor:
         return references.active_attention(q, self.k, self.v, **options)[0]
 
@@ -58,13 +62,14 @@ class _Attention:
         for rows in row_counts:
             yield Call(f"{rows} rows", prepare(self.q[:, :rows]), expected[:, :rows], timed_as=rows)
 
-    def ours(self, launch: Callable[..., None], row_counts: Sequence[int]) -> Iterator[Call]:
-        """With the key count on the device, as in the engine. `launch` takes q, `out` and `kv_len`."""
+    def ours(
+        self, launch: Callable[[AttentionCall], Tensor], row_counts: Sequence[int], **fields: Any
+    ) -> Iterator[Call]:
+        """Calls of one of our kernels, with the key count on the device as in the engine, and with these `fields`."""
+        call = self.call(**fields)
 
         def attend(q: Tensor, kv_len: Tensor) -> Tensor:
-            out = q.new_empty(q.shape)
-            launch(q, out=out, kv_len=kv_len)
-            return out
+            return launch(call._replace(q=q, kv_len=kv_len))
 
         q = self.q[:, : min(max(row_counts), BUCKET + 2)]
         for keys in (keys for keys in EDGE_LENGTHS if keys < self.shape.keys):
@@ -77,9 +82,9 @@ def triton_calls(shape: Shape, tiles: Any, row_counts: Sequence[int], device: to
 
     data = _Attention(shape, device)
 
-    def launch(q: Tensor, **options: Any) -> None:
+    def launch(call: AttentionCall) -> Tensor:
         try:
-            kernels().plain_attention(q, data.k, data.v, scale=data.scale, tiles=tiles, **options)
+            return kernels().plain_attention(call, tiles)
         except OutOfResources as error:
             raise UnavailableError(f"these tiles need more {error.name} than the card has") from None
 
@@ -90,22 +95,16 @@ def hopper_calls(shape: Shape, tiles: Any, row_counts: list[int], repeats: int, 
     """Every form in which `auto` would launch the kernel."""
     _require(hopper.device_problem(device))
     data = _Attention(shape, device)
-    launch = partial(hopper.launcher(), scale=data.scale, tiles=tiles)
-    yield from _with_races_and_a_graph(data.ours(partial(launch, k_cache=data.k, v_cache=data.v), row_counts), repeats)
+    launch = partial(hopper.launcher(), tiles=tiles)
+    yield from _with_races_and_a_graph(data.ours(launch, row_counts), repeats)
 
     q = data.q[:, : 2 * BUCKET + 2]
     rows = q.shape[1]
-
-    def attend(k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        out = torch.zeros_like(q)
-        launch(q, k, v, out, **options)
-        return out
-
     index = torch.arange(rows, dtype=torch.int32, device=device).flip(0)[None]
     listed = data.expected(q, **data.ranges)
     listed[:, :1] = 0
-    run = partial(attend, data.k, data.v, q_len=data.ints(rows - 1), index=index, **data.ranges)
-    yield Call("rows by index, on key ranges", run, listed)
+    call = data.call(q=q, q_len=data.ints(rows - 1), row_index=index, **data.ranges)
+    yield Call("rows by index, on key ranges", partial(launch, call), listed)
 
     keys = shape.keys // 2
     bias = torch.full((2,), 5.0, device=device)
@@ -113,24 +112,29 @@ def hopper_calls(shape: Shape, tiles: Any, row_counts: list[int], repeats: int, 
     videos = zip(q.split([rows // 3, rows - rows // 3], 1), k.split(1), v.split(1), strict=True)
     packed = torch.cat([references.active_attention(*video, keys, None, bias)[0] for video in videos], 1)
     lengths = {"kv_len": data.ints(keys, keys), "q_len": data.ints(rows // 3, rows - rows // 3)}
-    yield Call("packed videos with a bias", partial(attend, k, v, **lengths, last_key_bias=bias, packed=True), packed)
+    call = data.call(q=q, k_cache=k, v_cache=v, **lengths, last_key_bias=bias, packed=True)
+    yield Call("packed videos with a bias", partial(launch, call), packed)
 
 
 def int8_calls(shape: Shape, tiles: Any, row_counts: list[int], repeats: int, device: torch.device) -> Iterator[Call]:
     _require(hopper.device_problem(device))
     data = _Attention(shape, device)
+    launch = partial(hopper.launcher(), tiles=tiles)
 
-    def launcher() -> Callable[..., None]:
+    def in_8_bits() -> dict[str, Tensor]:
         store = Int8KV(data.k, data.v, shape.keys, backend="triton")
-        cache = {"k_cache": store.keys[0], "v_cache": store.values[0]}
-        scales = {"k_scale": store.key_scale[0], "v_scale": store.value_scale[0]}
-        return partial(hopper.launcher(), **cache, **scales, scale=data.scale, tiles=tiles)
+        return {
+            "k_cache": store.keys[0],
+            "v_cache": store.values[0],
+            "k_scale": store.key_scale[0],
+            "v_scale": store.value_scale[0],
+        }
 
-    calls = [*_with_races_and_a_graph(data.ours(launcher(), row_counts), repeats)]
-    *_, ranged = data.ours(partial(launcher(), **data.ranges), row_counts[:1])
+    calls = [*_with_races_and_a_graph(data.ours(launch, row_counts, **in_8_bits()), repeats)]
+    *_, ranged = data.ours(launch, row_counts[:1], **in_8_bits(), **data.ranges)
     calls.append(Call("key ranges", ranged.run, data.expected(data.q[:, : row_counts[0]], **data.ranges)))
     data.v = data.v + data.v[:, :1]  # sums that lose bits show only where they grow
-    *_, largest = data.ours(launcher(), [shape.rows])
+    *_, largest = data.ours(launch, [shape.rows], **in_8_bits())
     calls.append(largest._replace(label="an offset in v", timed_as=None))
     return (call._replace(tolerance=EIGHT_BIT_TOLERANCE) for call in calls)
 
@@ -231,8 +235,9 @@ def candidates_for(shape: Shape, device: torch.device, sms: int) -> list[Candida
             if importlib.util.find_spec(module.partition(".")[0]):
                 candidates.append(Candidate(name, KERNELS.get(name, name), {}, partial(rival_calls, shape, name)))
     if shape.head_dim == WIDEST_HEAD:
-        for kernel in ("hopper", "int8") if is_hopper else ():
-            candidates += [_gluon(kernel, shape, tiles, shape.row_counts) for tiles in FOR_HOPPER]
+        if is_hopper:
+            for kernel in ("hopper", "int8"):
+                candidates += [_gluon(kernel, shape, tiles, shape.row_counts) for tiles in FOR_HOPPER]
         candidates += [_triton(shape, tiles, many) for tiles in FOR_MANY if many]
         candidates += [_triton(shape, tiles, few) for tiles in FOR_FEW]
     return list({candidate.name: candidate for candidate in candidates}.values())
@@ -281,4 +286,4 @@ def _cudnn(shape: Shape, sms: int) -> list[Candidate]:
 
 
 def _promising_splits(shape: Shape, rows: int, sms: int) -> list[int]:
-    return rank_splits(shape.heads * bucket(rows) // BUCKET, shape.keys, sms)[:2]
+    return list(rank_splits(shape.heads * bucket(rows) // BUCKET, shape.keys, sms)[:2])

@@ -25,8 +25,8 @@ def choose(results: Iterable[Result], shape: Shape) -> dict[str, Any]:
     return {
         "few_row_tiles": few["options"] if few and is_narrow else None,
         "many_row_tiles": many["options"] if many and is_narrow else None,
-        "hopper_tiles": hopper and hopper["options"],
-        "int8_tiles": int8 and int8["options"],
+        "hopper_tiles": hopper["options"] if hopper else None,
+        "int8_tiles": int8["options"] if int8 else None,
         "hopper_min_rows": hopper_min_rows,
         "fp8_min_rows": _wins_from(fp8, bf16),
         "attention_table": _table(results, ours, shape),

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..ops import tuning
-from ..ops.attention import hopper, registry
+from ..ops.attention import choice, hopper
 from ..ops.tuning import Measurement, Shape
 from ..utils.files import claimed, write_json
 from .choices import Result, choose
@@ -115,7 +115,7 @@ def _read(card: Card) -> list[Measurement]:
 
 def _apply() -> None:
     tuning.tuning_for.cache_clear()
-    registry.choose.cache_clear()
+    choice.choose.cache_clear()
 
 
 def _tell(text: str) -> None:

@@ -34,8 +34,9 @@ def describe(name: str, value: Any, depth: int = MAX_DEPTH) -> Description:
     if hasattr(value, "__array_interface__"):  # NumPy's arrays
         return {name: hashlib.sha256(value.tobytes()).hexdigest()[:16]}
     description = {} if isinstance(value, Mapping | list | tuple) else {name: type(value).__qualname__}
-    for key, part in _parts(value).items() if depth else ():
-        description |= describe(f"{name}.{key}".lstrip("."), part, depth - 1)
+    if depth:
+        for key, part in _parts(value).items():
+            description |= describe(f"{name}.{key}".lstrip("."), part, depth - 1)
     return description
 
 

@@ -91,7 +91,8 @@ def check_format(path: Path, entries: dict[str, Any] | None, kind: str, version:
     """Require that a file's header names this format, in a version that this release reads."""
     if (found := (entries or {}).get("format")) != kind:
         raise ValueError(f"{path} must have the format {kind}; got {found or 'none'}")
-    if not str(found := (entries or {}).get("version")).isdecimal():
+    found = (entries or {}).get("version")
+    if not str(found).isdecimal():
         raise ValueError(f"{path} must have a whole number as its version; got {found!r}")
     if str(found) not in map(str, range(1, version + 1)):
         raise ValueError(f"{path} is {kind} version {found}, and this release reads up to {version}: upgrade specforce")

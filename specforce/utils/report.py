@@ -53,7 +53,8 @@ def titled_table(title: str, rows: Iterable[tuple[str, Mapping[str, object]]]) -
     rows = list(rows)
     headings = list({heading: None for _, cells in rows for heading, value in cells.items() if value is not None})
     lines = [[label, *(text(cells.get(heading)) for heading in headings)] for label, cells in rows]
-    return table([[title, *(heading.replace("_", " ") for heading in headings)], *lines]) if rows else ""
+    header = [title, *(heading.replace("_", " ") for heading in headings)]
+    return table([header, *lines]) if rows else ""
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:

@@ -16,7 +16,8 @@ def uninterrupted() -> Iterator[None]:
         return
     caught: list[int] = []
     numbers = [number for number in SIGNALS if callable(signal.getsignal(number))]
-    numbers += [signal.SIGTERM] * (signal.getsignal(signal.SIGTERM) == signal.SIG_DFL)
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        numbers.append(signal.SIGTERM)
     handlers = {number: signal.signal(number, lambda number, frame: caught.append(number)) for number in numbers}
     try:
         yield

@@ -24,7 +24,8 @@ def test_ids_and_work_are_stable():
 def faults(output, changed):
     """The output without one row, head or frame of those that the op should have changed."""
     place = changed.nonzero()[-1].tolist()
-    for axis in range(1, max(output.ndim - 1, 2)) if output.ndim > 1 else [0]:
+    axes = range(1, max(output.ndim - 1, 2)) if output.ndim > 1 else [0]
+    for axis in axes:
         yield (slice(None),) * axis + (place[axis],)
     if output.ndim > 2:
         yield tuple(place[:-1])
@@ -42,10 +43,11 @@ def assert_fails_wrong_kernels(case):
         written = [before[name] for name, x in inputs.items() if x is output]
         output = output.double() if output.is_floating_point() else output
         undone = written[0].double() if written else torch.zeros_like(output)
-        for place in faults(output, output != undone) if (output != undone).any() else ():
-            dropped = output.clone()
-            dropped[place] = undone[place]
-            wrong.append((*outputs[:i], dropped, *outputs[i + 1 :]))
+        if (output != undone).any():
+            for place in faults(output, output != undone):
+                dropped = output.clone()
+                dropped[place] = undone[place]
+                wrong.append((*outputs[:i], dropped, *outputs[i + 1 :]))
     if case.op.endswith("attention") and case.op != "merge_attention":
         wrong.append(without_a_block(case, before))
     assert len(wrong) > 1

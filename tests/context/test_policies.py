@@ -66,8 +66,9 @@ def forcing_kv(self, layer):
         self.places = [self.frames.tolist().index(f) for f in range(self.start - 4, self.start)]
         keys = self.keys[self.places][:, :, ~HEADS[1]].flatten(2)
         self.least = F.cosine_similarity(keys[:-1], keys[1:], 2).view(18, 2).mean(1).argsort()[:6].tolist()
-    for strip in self.least if layer and self.start >= 12 else ():
-        mask[~HEADS[layer], self.places[strip // 6], 2 * (strip % 6) : 2 * (strip % 6) + 2] = True
+    if layer and self.start >= 12:
+        for strip in self.least:
+            mask[~HEADS[layer], self.places[strip // 6], 2 * (strip % 6) : 2 * (strip % 6) + 2] = True
     return mask
 
 

@@ -113,7 +113,12 @@ def test_the_tuning_record_sets_the_kernels_tiles(monkeypatch):
     record = tuning.Tuning(few_row_tiles=Tiles(64, 32, 4, 2, 1, job_cost=0))
     seen, launch = [], triton_kernels.plain_attention
     monkeypatch.setattr("specforce.ops.attention.plain.tuning_for", lambda device: record)
-    monkeypatch.setattr(triton_kernels, "plain_attention", lambda *a, **k: seen.append(k["tiles"]) or launch(*a, **k))
+
+    def watched(call, tiles):
+        seen.append(tiles)
+        return launch(call, tiles)
+
+    monkeypatch.setattr(triton_kernels, "plain_attention", watched)
     q, k, v = (randn(1, n, 1, 32, dtype=torch.float16) for n in (5, 200, 200))
     assert_near(ops.active_attention(q, k, v, backend="triton"), *references.active_attention(q, k, v))
     assert seen == [record.few_row_tiles]

@@ -44,7 +44,7 @@ def eager_passes(monkeypatch):
 def eager_cudnn(as_a_card, monkeypatch):
     """cuDNN takes every shape that it may, in two splits."""
     monkeypatch.setattr(tuning, "Tuning", partial(tuning.Tuning, cudnn_min_tiles=1, cudnn_min_keys=1))
-    monkeypatch.setattr("specforce.ops.attention.registry.rank_splits", lambda *_: [2])
+    monkeypatch.setattr("specforce.ops.attention.cudnn.rank_splits", lambda *_: [2])
     return as_a_card
 
 

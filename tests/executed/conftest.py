@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from specforce.ops import tuning
-from specforce.ops.attention import registry
+from specforce.ops.attention import choice
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +22,7 @@ def a_card_without_a_record(monkeypatch, tmp_path):
         pytest.skip("needs a Hopper card")
     yield
     tuning.tuning_for.cache_clear()
-    registry.choose.cache_clear()
+    choice.choose.cache_clear()
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from support.hard_inputs import AWKWARD_RANGES, HARD_INPUTS, filled_store, hard_
 from specforce import ops, triton_kernels
 from specforce.bench import kernel_cases
 from specforce.ops.attention import hopper
+from specforce.ops.attention.call import AttentionCall
 from specforce.ops.int8_cache import Int8Store
 from specforce.ops.testing import references
 from specforce.ops.testing.cases import example_ranges, relative_error
@@ -60,12 +61,8 @@ def test_attention(under_two_schedules, sms, backend, rows):
 def test_the_tiles_that_tuning_may_choose(under_two_schedules, sms, tiles):
     q, k, v, kv_len, q_len = ragged_inputs()
     launch = hopper.launcher() if tiles in FOR_HOPPER else triton_kernels.plain_attention
-
-    def call():
-        launch(q, k, v, out := torch.zeros_like(q), 128**-0.5, kv_len=kv_len, q_len=q_len, tiles=tiles)
-        return out
-
-    assert worst_video(under_two_schedules(call), *references.active_attention(q, k, v, kv_len, q_len=q_len)) < 3e-3
+    got = under_two_schedules(lambda: launch(AttentionCall(q, k, v, 128**-0.5, kv_len, q_len), tiles))
+    assert worst_video(got, *references.active_attention(q, k, v, kv_len, q_len=q_len)) < 3e-3
 
 
 @whole_and_split

@@ -63,7 +63,7 @@ def test_ragged_batches(backend, data):
         return torch.cat([rows[:n] for rows, n in zip(x, q_len.tolist(), strict=True)])[None]
 
     assert_near(
-        torch.ops.specforce.segment_attention(pack(q), k, v, kv_len, q_len, 0, backend, None, None, None), pack(want)
+        torch.ops.specforce.segment_attention(pack(q), k, v, kv_len, q_len, None, backend, None, None, None), pack(want)
     )
 
 

@@ -1,6 +1,7 @@
 """`auto` between our kernel and cuDNN, and the FLOP counts of both."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from specforce import ops
 from specforce.ops import tuning
-from specforce.ops.attention import cudnn, registry
+from specforce.ops.attention import cudnn
 from specforce.ops.testing import references
 from specforce.utils.arithmetic import cdiv, round_up
 
@@ -61,8 +62,10 @@ def test_the_rule(as_a_card):
 @pytest.mark.parametrize("rows, uneven", [(4680, True), (1536, True), (1408, False), (2816, False)])
 def test_an_h100_splits_only_uneven_waves(rows, uneven):
     tiles = 12 * cdiv(rows, 128)
-    splits = registry.rank_splits(tiles, 18720, 132)[0]
-    assert (splits > 1) == uneven and tiles * splits / (-(-tiles * splits // 132) * 132) > 0.9
+    splits = cudnn.rank_splits(tiles, 18720, 132)[0]
+    waves = tiles * splits / 132
+    assert (splits > 1) == uneven
+    assert waves / math.ceil(waves) > 0.9
 
 
 def test_a_measured_table_overrides_the_rule(as_a_card, table):

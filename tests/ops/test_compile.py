@@ -31,10 +31,11 @@ def dry_run(job, arch=90):
 
 
 def assert_fast_on_hopper(variants):
-    for variant in variants if triton.__version__.startswith(GATED) else ():
-        assert variant["STACK"] == 0 and variant["LDG.E.U16"] == SCALAR_LOADS.get(variant["name"], 0), variant
-        if variant["name"] == "attention_kernel":
-            assert 0 < variant["WARPGROUP.DEPBAR"] < variant["HGMMA"] / 2 and variant["UTMALDG"], variant
+    if triton.__version__.startswith(GATED):
+        for variant in variants:
+            assert variant["STACK"] == 0 and variant["LDG.E.U16"] == SCALAR_LOADS.get(variant["name"], 0), variant
+            if variant["name"] == "attention_kernel":
+                assert 0 < variant["WARPGROUP.DEPBAR"] < variant["HGMMA"] / 2 and variant["UTMALDG"], variant
 
 
 @pytest.mark.thorough  # .ci/run has sm_90

@@ -1,4 +1,4 @@
-"""The warp-specialised kernel against float64: on a Hopper card, or its own source in the emulator."""
+"""The warp-specialised kernel against float64: on a Hopper GPU, or on a CPU under `bash .ci/executed`."""
 
 from dataclasses import replace
 from functools import partial
@@ -11,12 +11,25 @@ from support import DEVICE, TINY, assert_near, ints, naive_sampler, python, rand
 from specforce import Window, generate, ops
 from specforce.models.families import random_model
 from specforce.ops import tuning
-from specforce.ops.attention import hopper, registry
+from specforce.ops.attention import choice, hopper
 from specforce.ops.testing import references
 from specforce.triton_kernels.attention.plan import HopperTiles
 from specforce.verifiers import FixedDepths
 
-emulated = pytest.mark.skipif(DEVICE != "cpu", reason="looks into the emulator, which runs where there is no GPU")
+
+@pytest.fixture
+def launches(on_hopper, monkeypatch):
+    """The call and the tiles of each launch of the kernel."""
+    on_hopper()
+    seen = []
+    launch = hopper.launcher()
+
+    def watched(call, tiles):
+        seen.append((call, tiles))
+        return launch(call, tiles)
+
+    monkeypatch.setattr(hopper, "launcher", lambda: watched)
+    return seen
 
 
 def inputs(lengths, N, S, H=1, D=128, dtype=torch.bfloat16):
@@ -33,7 +46,6 @@ def check(*arguments, **options):
     return got
 
 
-@pytest.mark.quick
 def test_long_and_empty_splits(on_hopper):
     """Two splits of five blocks, so that each parity recurs, and a video that leaves one of its splits empty."""
     on_hopper()
@@ -59,7 +71,8 @@ def test_ragged_and_packed_rows(on_hopper):
         return torch.cat([rows[:n] for rows, n in zip(x, q_len.tolist(), strict=True)])[None]
 
     assert_near(
-        torch.ops.specforce.segment_attention(pack(q), k, v, kv_len, q_len, 0, "hopper", None, None, None), pack(want)
+        torch.ops.specforce.segment_attention(pack(q), k, v, kv_len, q_len, None, "hopper", None, None, None),
+        pack(want),
     )
 
 
@@ -96,7 +109,7 @@ def test_what_it_cannot_take_is_named(on_hopper):
         check(*inputs([9], 5, 9, D=48))
 
 
-@emulated
+@pytest.mark.skipif(DEVICE != "cpu", reason="needs a device without the kernel")
 def test_other_devices_are_named(monkeypatch):
     with pytest.raises(RuntimeError, match=r"needs a Hopper card .* the tensors are on cpu"):
         check(*inputs([9], 5, 9))
@@ -132,15 +145,12 @@ def check_rollout(batch, **options):
     assert_near(result.latents, naive_sampler.sample(model, prompt, noise, window, depths)[0], 2e-3)
 
 
-def test_the_engine_replays_it_on_a_ragged_batch(on_hopper, taped):
-    kernel = on_hopper()
+def test_the_engine_replays_it_on_a_ragged_batch(launches, taped):
     check_rollout(2, attention="hopper")
-    assert taped and (kernel is None or {launch["PACKED"] for launch in kernel.launches} == {False, True})
+    assert taped and {call.packed for call, _ in launches} == {False, True}
 
 
-@emulated
-def test_auto_takes_it_only_from_a_record(on_hopper, as_a_card, monkeypatch):
-    kernel = on_hopper()
+def test_auto_takes_it_only_from_a_record(launches, as_a_card, monkeypatch):
     q, k, v, kv_len = inputs([900], 140, 1000, D=32)
     assert ops.attention_choice(q, k, v, kv_len).backend == "triton"
 
@@ -151,22 +161,22 @@ def test_auto_takes_it_only_from_a_record(on_hopper, as_a_card, monkeypatch):
     monkeypatch.setattr(tuning, "Tuning", record)
     monkeypatch.setattr(tuning, "describe_card", lambda device: None)
     tuning.tuning_for.cache_clear()
-    registry.choose.cache_clear()
+    choice.choose.cache_clear()
     assert ops.attention_choice(q, k, v, kv_len).backend == "hopper"
     assert ops.attention_choice(q[:, :129], k, v, kv_len).backend == "triton"
     assert ops.attention_choice(q, strided(k), v, kv_len).backend == "triton"
     assert_near(ops.active_attention(q, k, v, kv_len), *references.active_attention(q, k, v, kv_len))
-    assert [(launch["STAGES"], launch["TURNS"]) for launch in kernel.launches] == [(3, False)]
+    assert [(tiles.stages, tiles.turns) for _, tiles in launches] == [(3, False)]
 
-    kernel.launches.clear()
-    check_rollout(1)
-    assert len(kernel.launches) == 2  # each chunk's dense step, and not its sparse one
+    launches.clear()
+    check_rollout(1, graphs=False)
+    assert len(launches) == 2  # each chunk's dense step, and not its sparse one
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 515, 4680])
 def test_full_size_gives_the_same_bits_a_thousand_times(on_hopper, rows):
-    on_hopper()
+    on_hopper(sms=None)
     arguments = inputs([14040], rows, 18720, H=12)
     first = check(*arguments)
     assert all(torch.equal(first, ops.active_attention(*arguments, backend="hopper")) for _ in range(1000))

@@ -222,7 +222,7 @@ def test_the_operators_declare_what_they_write(seeded_and_poisoned):
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 515, 4680])
 def test_full_size_gives_the_same_bits_a_thousand_times(on_hopper, rows):
-    on_hopper()
+    on_hopper(sms=None)
     q, k, v = (randn(1, n, 12, 128, dtype=torch.bfloat16) for n in (rows, 18720, 18720))
     call = int8_call(q, k, v, "triton")
     first = call()

@@ -30,7 +30,8 @@ def check(backend, *arguments, **options):
 
 @pytest.fixture(params=["torch", "triton", "hopper"])
 def kernel(request, on_hopper):
-    on_hopper(sms=12) if request.param == "hopper" else None
+    if request.param == "hopper":
+        on_hopper(sms=12)
     return request.param
 
 
@@ -89,7 +90,8 @@ def test_no_values_on_a_card_make_a_kernel_leave_its_buffers(kernel, monkeypatch
 
 @pytest.mark.parametrize("sms", [1, 24], ids=["whole", "split"])
 def test_8_bits(backend, on_hopper, sms):
-    on_hopper(sms=sms) if backend == "triton" else None
+    if backend == "triton":
+        on_hopper(sms=sms)
     q, k, v = inputs(1, 9, 1500, H=4)
     ranges = ints(AWKWARD_RANGES)
     got = ops.int8_cached_attention(q, ops.Int8KV(k, v, backend="torch"), 1403, key_ranges=ranges, backend=backend)
@@ -101,15 +103,17 @@ def test_the_engines_packed_rows(kernel):
     q, k, v = inputs(2, 7, 200, H=1)
     ranges, q_len = ints([[[[0, 9], [50, 999]]], [[[150, 151], [0, 0]]]]), ints([7, 3])
     (want,) = references.active_attention(q, k, v, key_ranges=ranges)
-    arguments = q.flatten(0, 1)[None, :10], k, v, None, q_len, 0, kernel, None, ranges, None
+    arguments = q.flatten(0, 1)[None, :10], k, v, None, q_len, None, kernel, None, ranges, None
     with FlopCounterMode(display=False) as counter:
         assert_near(torch.ops.specforce.segment_attention(*arguments), want.flatten(0, 1)[None, :10])
     assert counter.get_total_flops() == 4 * 32 * (7 * 159 + 3)
 
 
 @pytest.mark.parametrize("name", ["triton", "hopper"])
-def test_one_launch_lists_the_blocks_of_every_layer(on_hopper, name):
-    on_hopper(sms=16)
+def test_one_launch_lists_the_blocks_of_every_layer(on_hopper, card, name):
+    card(sms=16)
+    if name == "hopper":
+        on_hopper(sms=16)
     q, k, v = inputs(1, 7, 1500, H=4)
     q, k, v = q.half(), k.half(), v.half()
     kv_len = ints([1403])
@@ -117,7 +121,7 @@ def test_one_launch_lists_the_blocks_of_every_layer(on_hopper, name):
     block_lists = list_key_blocks(KERNELS[name], q, k, kv_len, None, layers)
     for ranges, lists in zip(layers, block_lists, strict=True):
         unread = torch.zeros_like(ranges)  # so the lists alone can give the result
-        got = torch.ops.specforce.segment_attention(q, k, v, kv_len, None, 0, name, None, unread, lists)
+        got = torch.ops.specforce.segment_attention(q, k, v, kv_len, None, None, name, None, unread, lists)
         assert_near(got, *references.active_attention(q, k, v, kv_len, key_ranges=ranges))
 
 

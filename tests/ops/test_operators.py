@@ -67,7 +67,7 @@ def test_opcheck_and_fullgraph(unpoisoned, op, backend):
 
 
 def test_opcheck_of_the_engines_own_operators(unpoisoned, backend):
-    packed = randn(1, 5, 2, 32), randn(2, 9, 2, 32), randn(2, 9, 2, 32), ints([9, 4]), ints([2, 3]), 0, backend
+    packed = randn(1, 5, 2, 32), randn(2, 9, 2, 32), randn(2, 9, 2, 32), ints([9, 4]), ints([2, 3]), None, backend
     between = randn(8), None, randn(8), None, randn(1, 2, 2, 3, 8), randn(1, 4, 2, 3, 8)
     gelu = randn(5, 8), randn(16, 8), randn(16), randn(5, 16), backend
     for name, args in [

@@ -14,7 +14,7 @@ def agree(op, backend, written, layout=torch.clone, **arguments):
     expected = getattr(references, op)(**arguments)
     passed = {name: layout(x) if torch.is_tensor(x) else x for name, x in arguments.items()}
     returned = getattr(ops, op)(**passed, backend=backend)
-    returned = [] if returned is None else [returned] if torch.is_tensor(returned) else returned
+    returned = [returned] if torch.is_tensor(returned) else returned or []
     for got, want in zip([*returned, *(passed[name] for name in written)], expected, strict=True):
         assert_near(got, want)
     for name, x in arguments.items():

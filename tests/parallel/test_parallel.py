@@ -17,7 +17,9 @@ from support import ROOT, python, status, thorough
 
 from specforce.engine.parallel import deal
 
-SMALL = "--size 16x16 --frames 6 --dtype float32 --json" + " --device cpu" * (torch.cuda.device_count() < 2)
+SMALL = "--size 16x16 --frames 6 --dtype float32 --json"
+if torch.cuda.device_count() < 2:
+    SMALL += " --device cpu"
 
 
 def devices(count):

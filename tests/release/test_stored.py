@@ -50,7 +50,10 @@ def resume(name):
     """The command's report, and the names of the journal's files that it rewrote and that it added."""
     journal = Path(stored.JOURNALS[name])
     before = {file.name: file.stat().st_mtime_ns for file in journal.iterdir()}
-    report = stored.run(stored.COMMANDS[name] + " --verifier training-free" * (name == "calibrate"))
+    command = stored.COMMANDS[name]
+    if name == "calibrate":
+        command += " --verifier training-free"
+    report = stored.run(command)
     after = {file.name: file.stat().st_mtime_ns for file in journal.iterdir()}
     rewritten = {file for file in before if after[file] != before[file]}
     return report, rewritten, after.keys() - before.keys()

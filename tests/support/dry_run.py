@@ -31,6 +31,7 @@ from specforce.models.families import outline
 from specforce.models.wan.network import WanConfig
 from specforce.ops import backends, tuning
 from specforce.ops.attention import cudnn
+from specforce.ops.attention.call import AttentionCall
 from specforce.ops.attention.hopper import launcher
 from specforce.ops.backends import IMPLEMENTATIONS
 from specforce.ops.int8_cache import Int8Store
@@ -314,7 +315,7 @@ def hopper_corners(driver):
     }.items():
         int8_layer(*shape)
     driver.label = "tiles"
-    launcher()(q, cache, cache, q, 0.1, kv_len=lengths, tiles=HopperTiles(stages=3, turns=False))
+    launcher()(AttentionCall(q, cache, cache, 0.1, lengths), HopperTiles(stages=3, turns=False))
 
 
 def skip_the_assembler():
@@ -366,12 +367,14 @@ def warm(driver, every_way=False):
     cudnn.launch, graphs.Recorder = planning, Recorder
     model, prompt = meta_model(), empty(1, 20, 4096)
     switching = dict.fromkeys((0, 6, 9, 12, 18), prompt)
-    for use_graphs in (True, False) if every_way else (True,):
+    graph_settings = (True, False) if every_way else (True,)
+    for use_graphs in graph_settings:
         driver.label = "warm-up"
         warm_up(model, graphs=use_graphs)
         driver.label = "later"
         for verifier in (TrainingFree(), FixedBudget(TrainingFree()), FixedDepths(2), None):
-            for merge in (True, False) if every_way else (verifier is not None,):
+            merge_settings = (True, False) if every_way else (verifier is not None,)
+            for merge in merge_settings:
                 generate(model, prompt, frames=27, verifier=verifier, merge=merge, graphs=use_graphs)
         for keep_sink in (True, False):
             generate(model, switching, frames=27, keep_sink=keep_sink, graphs=use_graphs)

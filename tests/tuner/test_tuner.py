@@ -14,7 +14,7 @@ from support import DEVICE, ROOT, randn, status
 
 from specforce import ops
 from specforce.ops import tuning
-from specforce.ops.attention import hopper, registry
+from specforce.ops.attention import choice, hopper
 from specforce.ops.tuning import Shape
 from specforce.triton_kernels import target
 from specforce.triton_kernels.attention.plan import HopperTiles, Tiles
@@ -66,7 +66,7 @@ def made_up(as_a_card, monkeypatch):
 def auto(rows, head_dim=128, dtype=torch.bfloat16, kv_len=None, heads=1, keys=240, reread=True):
     if reread:
         tuning.tuning_for.cache_clear()
-        registry.choose.cache_clear()
+        choice.choose.cache_clear()
     q, cache = (torch.empty(1, n, heads, head_dim, dtype=dtype, device=DEVICE) for n in (rows, keys))
     return ops.attention_choice(q, cache, cache, kv_len).backend
 
@@ -361,8 +361,9 @@ def test_the_gluon_kernels_pass_their_trials(on_hopper, make):
 
 @pytest.mark.parametrize("keys", [0, 1, 128, 129])
 def test_a_kernel_that_is_wrong_at_one_length_is_rejected(monkeypatch, keys):
-    def launch(q, k_cache, v_cache, out, scale, kv_len, tiles):
-        out.copy_(ops.active_attention(q, k_cache, v_cache, kv_len, backend="torch") + (int(kv_len) == keys))
+    def launch(call, tiles):
+        right = ops.active_attention(call.q, call.k_cache, call.v_cache, call.kv_len, backend="torch")
+        return right + (int(call.kv_len) == keys)
 
     monkeypatch.setattr(hopper, "device_problem", lambda device: None)
     monkeypatch.setattr(hopper, "launcher", lambda: launch)

@@ -11,7 +11,7 @@ its p is relative to its own maximum, or one large logit would round all later p
 added in float32, as an FP8 wgmma cuts its sums at 13 bits.
 """
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 from triton.experimental import gluon
@@ -22,8 +22,11 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from ..common import LOG2_E, find_cache
 from .jobs import launch_jobs
 from .merge import store_lse
-from .plan import HOPPER_KEYS, HOPPER_ROWS, MAX_SPLITS, HopperTiles, quickest
+from .plan import HOPPER_KEYS, HOPPER_ROWS, MAX_SPLITS, HopperTiles, even_splits
 from .ranges import count_parts, find_part, open_list, read_block
+
+if TYPE_CHECKING:
+    from specforce.ops.attention.call import AttentionCall
 
 KEYS = gl.constexpr(HOPPER_KEYS)
 load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # its name in Triton 3.6
@@ -384,14 +387,14 @@ def read_length(lengths_ptr, video, limit):
 # fmt: off
 @gluon.jit
 def plan(q_len_ptr, kv_len_ptr, B, N, S, H, lanes, capacity, OVERHEAD: gl.constexpr):
-    """`plan.plan` again, as Gluon's tensors need layouts. The merge uses that one, so the two must agree."""
+    """Return what `plan.plan` does. Gluon's tensors need layouts, so this reads the lengths one by one."""
     tiles = gl.to_tensor(0)
     keys = gl.to_tensor(0)
     for video in range(B):
         tiles += gl.cdiv(read_length(q_len_ptr, video, N), 2 * ROWS)
         keys = gl.maximum(keys, read_length(kv_len_ptr, video, S))
     splits = 1 + gl.arange(0, MAX_SPLITS, gl.BlockedLayout([1], [32], [4], [0]))
-    return tiles, quickest(splits, tiles * H * splits, gl.cdiv(keys, KEYS * splits) * KEYS, lanes, capacity, OVERHEAD)
+    return tiles, even_splits(splits, tiles * H, keys, lanes, capacity, KEYS, OVERHEAD)
 
 
 @gluon.jit
@@ -481,12 +484,16 @@ def hopper_attention_kernel(
 # fmt: on
 
 
-def hopper_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor, scale: float, **call: Any) -> None:
-    """`plain_attention` for caches in half precision that suit TMA, or with two more keywords, for an 8-bit cache.
-
-    k_scale, v_scale:  contiguous float32 [B, H, D]. `specforce.ops.int8_cache` describes that cache
-    """
-    tiles = call.pop("tiles", None) or HopperTiles()
-    scales = {f"{name}_ptr": call.pop(name, None) for name in ("k_scale", "v_scale")}
-    own = {"STAGES": tiles.stages, "TURNS": tiles.turns, **scales}
-    launch_jobs(hopper_attention_kernel, tiles.as_tiles(), own, q, k_cache, v_cache, out, scale, **call)
+def hopper_attention(call: "AttentionCall", tiles: HopperTiles | None = None) -> Tensor:
+    """Attend to caches in half precision that suit TMA, or to an 8-bit cache if the call has its scales."""
+    tiles = tiles or HopperTiles()
+    return launch_jobs(
+        hopper_attention_kernel,
+        call,
+        call.new_out(),
+        tiles.as_tiles(),
+        k_scale_ptr=call.k_scale,
+        v_scale_ptr=call.v_scale,
+        STAGES=tiles.stages,
+        TURNS=tiles.turns,
+    )

@@ -1,6 +1,6 @@
 """Flash attention of a ragged set of rows against a cache, with the keys split so that few rows fill the card."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -10,8 +10,11 @@ from .. import target
 from ..common import IN_INTERPRETER, LOG2_E, at, dot, find_cache, loop, narrow, store, strides
 from .jobs import launch_jobs
 from .merge import EMPTY_MAX, in_head, store_lse
-from .plan import find_rows, pick, pick_tiles, plan, read_lengths
+from .plan import Tiles, find_rows, pick, plan, read_lengths
 from .ranges import count_parts, find_part, open_list, read_block
+
+if TYPE_CHECKING:
+    from specforce.ops.attention.call import AttentionCall
 
 
 class Operands(NamedTuple):
@@ -188,16 +191,14 @@ def attention_kernel(
 # fmt: on
 
 
-def plain_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor, scale: float, **call: Any) -> None:
-    """It takes the keywords of `launch_jobs`, and `tiles` in place of the architecture's defaults."""
-    card = target.current()
-    tiles = call.pop("tiles", None) or pick_tiles(card, q.shape[1], q.element_size(), q.shape[3])
-    eights = q.shape[3] % 16 == 8 and all(step % 8 == 0 for x in (q, k_cache, v_cache, out) for step in x.stride()[:3])
-    by_tma = card.arch >= 90 and suits_tma(k_cache) and suits_tma(v_cache)
+def plain_attention(call: "AttentionCall", tiles: Tiles) -> Tensor:
+    out = call.new_out()
+    steps = [step for x in (call.q, call.k_cache, call.v_cache, out) for step in x.stride()[:3]]
+    eights = call.q.shape[3] % 16 == 8 and all(step % 8 == 0 for step in steps)
+    by_tma = target.current().arch >= 90 and suits_tma(call.k_cache) and suits_tma(call.v_cache)
     if target.INTERPRETED and triton.__version__.startswith("3.5."):  # it takes a stride's elements for its bytes
-        by_tma &= (k_cache.stride(1) | v_cache.stride(1)) % 16 == 0
-    own = {"TMA": by_tma, "EIGHTS": eights, "num_stages": tiles.stages}
-    launch_jobs(attention_kernel, tiles, own, q, k_cache, v_cache, out, scale, **call)
+        by_tma &= (call.k_cache.stride(1) | call.v_cache.stride(1)) % 16 == 0
+    return launch_jobs(attention_kernel, call, out, tiles, TMA=by_tma, EIGHTS=eights, num_stages=tiles.stages)
 
 
 def suits_tma(cache: Tensor) -> bool:

@@ -69,18 +69,31 @@ def pick_tiles(card: target.Target, rows: int, element_size: int, head_dim: int 
     if element_size == 4:
         return WIDE_FLOAT32 if head_dim > 128 else FLOAT32
     if head_dim > 128:
-        return WIDE_HOPPER[rows > FEW_ROWS] if card.arch == 90 else WIDE_PORTABLE
-    return HALF_PRECISION.get(card.arch, PORTABLE)[rows > FEW_ROWS]
+        for_few, for_many = WIDE_HOPPER if card.arch == 90 else (WIDE_PORTABLE, WIDE_PORTABLE)
+    else:
+        for_few, for_many = HALF_PRECISION.get(card.arch, PORTABLE)
+    return for_few if rows <= FEW_ROWS else for_many
+
+
+@triton.jit
+def launch_time(splits, jobs, keys, lanes, OVERHEAD: tl.constexpr):
+    """Estimate the time of `jobs` jobs of `keys` keys each, on `lanes` resident CTAs. The unit is one key.
+
+    This is the only cost model of the split-K schedule. It is plain arithmetic, so Triton, Gluon and the host share it.
+    """
+    waves = (jobs + lanes - 1) // lanes
+    merge = (splits > 1) * OVERHEAD
+    return waves * (keys + OVERHEAD) + merge
 
 
 def best_splits(units: int, keys: int, block: int, lanes: int, job_cost: int = JOB_COST) -> int:
-    """The key splits with which `units` (tile, head) pairs finish soonest on `lanes` concurrent programs."""
+    """Return, on the host, the split-K factor with which `units` (tile, head) pairs finish soonest."""
 
     def time(splits: int) -> int:
-        job = cdiv(keys, block * splits) * block + job_cost
-        return cdiv(units * splits, lanes) * job + (splits > 1) * job_cost
+        return launch_time.fn(splits, units * splits, cdiv(keys, block * splits) * block, lanes, job_cost)
 
-    return min(range(1, max(1, min(MAX_SPLITS.value, MAX_WAVES * lanes // units)) + 1), key=time)
+    most = max(1, min(MAX_SPLITS.value, MAX_WAVES * lanes // units))
+    return min(range(1, most + 1), key=time)
 
 
 @lru_cache(maxsize=4096)
@@ -110,17 +123,22 @@ def pick(values, video, VIDEOS: tl.constexpr):
 
 @triton.jit
 def plan(q_lens, kv_lens, H, lanes, capacity, BM: tl.constexpr, BN: tl.constexpr, OVERHEAD: tl.constexpr):
-    """The launch's count of row tiles, and `best_splits` for it within the capacity."""
+    """Return the launch's count of row tiles, and its split-K factor."""
     tiles = tl.sum(tl.cdiv(q_lens, BM))
     splits = 1 + tl.arange(0, MAX_SPLITS)
-    keys = tl.cdiv(tl.max(kv_lens), BN * splits) * BN
-    return tiles, quickest(splits, tiles * H * splits, keys, lanes, capacity, OVERHEAD)
+    return tiles, even_splits(splits, tiles * H, tl.max(kv_lens), lanes, capacity, BN, OVERHEAD)
+
+
+@triton.jit
+def even_splits(splits, units, keys, lanes, capacity, BN: tl.constexpr, OVERHEAD: tl.constexpr):
+    """Return the quickest of the factors `splits`, if each of `units` (tile, head) pairs reads `keys` keys."""
+    return quickest(splits, units * splits, tl.cdiv(keys, BN * splits) * BN, lanes, capacity, OVERHEAD)
 
 
 @triton.jit
 def quickest(splits, jobs, keys, lanes, capacity, OVERHEAD: tl.constexpr):
     """Return the split-K factor with the lowest estimated time. `jobs` and `keys` hold each factor's work."""
-    time = tl.cdiv(jobs, lanes).to(tl.int64) * (keys + OVERHEAD) + (splits > 1).to(tl.int64) * OVERHEAD
+    time = launch_time(splits, jobs, keys.to(tl.int64), lanes, OVERHEAD)
     ranked = tl.where((jobs <= capacity) | (splits == 1), time * MAX_SPLITS + splits - 1, 1 << 62)
     return (tl.min(ranked, 0) % MAX_SPLITS).to(tl.int32) + 1
 

@@ -7,6 +7,8 @@ loops stay as they are. Entry 0 has the list's own bounds, and the block of the 
 A part is one split of one head. `parts` holds each head's first part, the count of all, and then each part's head.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -15,6 +17,15 @@ from .plan import MAX_SPLITS, pick, quickest, read_lengths
 
 RANGES = tl.constexpr(16)
 EDGES = tl.constexpr(1 + 2 * RANGES.value)
+
+
+class KeyRanges(NamedTuple):
+    """One layer's ranges [B, H, R, 2]."""
+
+    ptr: Any
+    stride: Any
+    R: Any
+    H: Any
 
 
 @triton.jit
@@ -81,7 +92,7 @@ def list_blocks_kernel(
     layer = tl.program_id(1).to(tl.int64)
     lists_ptr += layer * layer_words
     parts_ptr += layer * layer_words
-    source = (ranges_ptr + layer * layer_stride, ranges_stride, R, H)
+    source = KeyRanges(ranges_ptr + layer * layer_stride, ranges_stride, R, H)
     kv_lens = read_lengths(kv_len_ptr, S, B, VIDEOS)
     if tl.program_id(0) == B * H:  # the last program gives each head splits of about one size
         heads = tl.arange(0, HEADS)[:, None]

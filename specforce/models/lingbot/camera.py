@@ -41,7 +41,9 @@ def poses_from_actions(actions: str) -> np.ndarray:
     Each part is an action, its video frames, and optionally its speed: distance or degrees a frame. The
     original's keys, such as "w-6,none-2,il-4", are read too.
     """
-    if all(keys := [KEYS.fullmatch(part) for part in re.split("[,\uff0c]", "".join(actions.lower().split()))]):
+    unspaced = "".join(actions.lower().split())
+    keys = [KEYS.fullmatch(part) for part in re.split("[,\uff0c]", unspaced)]
+    if all(keys):
         return _poses_from_keys([(match[1], int(match[2])) for match in keys if match])
     steps: list[np.ndarray] = []
     for part in [part for part in re.split(r"[,;\n]", actions.lower()) if part.strip()] or [""]:

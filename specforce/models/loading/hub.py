@@ -23,11 +23,13 @@ def check_published(repo: str, file: str | None, others: Mapping[str, Sequence[s
     """Unless a generator is in the cache already, find the files and folders of the `others` that it will need."""
     hub = need("huggingface_hub", VIDEO)
     is_cached = hub.try_to_load_from_cache(repo, file or "model.safetensors.index.json")
-    for other, names in () if is_cached or hub.constants.HF_HUB_OFFLINE else others.items():
-        with _hub(other, "base"):
-            found = {part for path in hub.list_repo_files(other) for part in (path, path.partition("/")[0])}
-            if missing := [name for name in names if name not in found]:
-                raise FileNotFoundError(f"it lacks {first_few(missing)}")
+    will_download = not (is_cached or hub.constants.HF_HUB_OFFLINE)
+    if will_download:
+        for other, names in others.items():
+            with _hub(other, "base"):
+                found = {part for path in hub.list_repo_files(other) for part in (path, path.partition("/")[0])}
+                if missing := [name for name in names if name not in found]:
+                    raise FileNotFoundError(f"it lacks {first_few(missing)}")
 
 
 @contextmanager

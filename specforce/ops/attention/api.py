@@ -21,9 +21,9 @@ from ..checks import (
     check_width,
 )
 from ..tuning import AttentionChoice
+from .call import AttentionCall
 from .choice import auto_choice
 from .operators import Integers, as_ranges, as_tensor, check_cache_index, check_offsets
-from .registry import AttentionCall
 
 MAX_PARTS = 32  # each is an argument of the kernel
 

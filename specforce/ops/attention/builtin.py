@@ -2,14 +2,15 @@
 
 from torch import Tensor
 
+from .call import AttentionCall
 from .cudnn import run_cudnn, tuned_cudnn_problem
 from .hopper import HEAD_DIMS, hopper_problem, hopper_tiles, int8_problem, int8_tiles, run_hopper
 from .plain import KERNEL_HEADS, run_triton, triton_problem, triton_tiles
 from .reference import attention_torch
-from .registry import KERNELS, AttentionCall, AttentionKernel, add_kernel
+from .registry import KERNELS, AttentionKernel, add_kernel
 
 
-def _refuse_floats(call: AttentionCall, out: Tensor | None) -> Tensor:
+def _refuse_floats(call: AttentionCall) -> Tensor:
     raise ValueError("backend='int8' needs an 8-bit cache: call int8_attention, or pass attention='int8' to generate")
 
 

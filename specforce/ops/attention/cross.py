@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ..backends import register
 from ..norm import rms_norm_torch
+from .call import AttentionCall
 from .reference import attention_torch
-from .registry import AttentionCall
 
 
 def cross_attention(
@@ -48,4 +48,4 @@ def cross_attention_torch(
 ) -> None:
     normed = rms_norm_torch(q.flatten(2), q_weight, eps).view(q.shape)
     call = AttentionCall(normed, k, v, q.shape[3] ** -0.5, kv_len, q_len, last_key_bias, packed=q_len is not None)
-    attention_torch(call, out)
+    attention_torch(call._replace(out=out))

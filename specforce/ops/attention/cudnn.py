@@ -1,12 +1,21 @@
 """The backend `cudnn`: SDPA's kernel, on padded rows and split keys."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
+from ...utils.arithmetic import cdiv
 from .. import backends
 from ..backends import kernels
-from ..tuning import BUCKET, bucket, tuning_for
-from .registry import AttentionCall, choose, deliver
+from ..tuning import BUCKET, FEW_ROWS, AttentionChoice, Tuning, bucket, table_rows, tuning_for
+from .call import AttentionCall
+from .registry import deliver
+
+MAX_SPLITS = 8
+JOB_COST = 384  # of starting one of cuDNN's programs. A cost is an estimated time, in keys on one SM
+MERGE_COST = 768  # of the launch that joins the splits
+PART_COST = 3  # of writing and reading one partial result
 
 
 def cudnn_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:
@@ -51,13 +60,42 @@ def launch(q: Tensor, k: Tensor, v: Tensor, scale: float, with_lse: bool) -> tup
     return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, with_lse, scale=scale)[:2]
 
 
-def run_cudnn(call: AttentionCall, out: Tensor | None) -> Tensor:
-    q, k, v = call.q, call.k, call.v
-    if call.q_copies is not None:
-        return attend_copies(call.q_copies, k, v, call.scale, q.shape[1], out)
-    can_merge = backends.has_kernels(q.device)  # a Triton kernel joins the splits
-    splits = choose(q.device, q.dtype, tuple(q.shape), k.shape[1], ("cudnn",)).splits if can_merge else None
-    return attend_copies(padded_copies(q, splits or 1), k, v, call.scale, q.shape[1], out)
+def run_cudnn(call: AttentionCall) -> Tensor:
+    q = call.q
+    q_copies = call.q_copies
+    if q_copies is None:
+        splits = None
+        if backends.has_kernels(q.device):  # a Triton kernel joins the splits
+            splits = cudnn_verdict(tuning_for(q.device), q.shape, call.k_cache.shape[1]).splits
+        q_copies = padded_copies(q, splits or 1)
+    return attend_copies(q_copies, call.k_cache, call.v_cache, call.scale, q.shape[1], call.out)
+
+
+def cudnn_verdict(tuning: Tuning, shape: tuple[int, ...], keys: int) -> AttentionChoice:
+    """Say whether cuDNN beats our kernel on q of `shape`, and with which splits: as measured, or else by a rule."""
+    B, rows, H, D = shape
+    if B == 1 and (measured := tuning.attention_table.get((table_rows(rows), H, D, keys))):
+        return measured
+    tiles = B * H * bucket(rows) // BUCKET
+    least_tiles = tuning.cudnn_wins_from.get(D, tuning.cudnn_min_tiles)
+    if rows <= FEW_ROWS or keys < tuning.cudnn_min_keys or tiles < least_tiles:
+        return AttentionChoice("triton", None, "rule: too few rows or keys for cuDNN to win")
+    splits = rank_splits(tiles, keys, tuning.sms)[0] if B == 1 else 1
+    return AttentionChoice("cudnn", splits, "rule: many rows")
+
+
+@lru_cache(maxsize=4096)
+def rank_splits(tiles: int, keys: int, sms: int) -> tuple[int, ...]:
+    """Return the splits of the keys that cuDNN could use, the most promising first."""
+
+    def time(splits: int) -> float:
+        jobs = tiles * splits
+        waves = cdiv(jobs, sms)
+        merge = MERGE_COST + PART_COST * jobs if splits > 1 else 0
+        return waves * (keys / splits + JOB_COST) + merge
+
+    divisors = [splits for splits in range(1, MAX_SPLITS + 1) if keys % splits == 0]
+    return tuple(sorted(divisors, key=time))
 
 
 def tuned_cudnn_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from ..checks import FLOATS
-from .builtin import (
-    RESERVED,
-)
-from .registry import AttentionCall, AttentionKernel, add_kernel, deliver
+from .builtin import RESERVED
+from .call import AttentionCall
+from .registry import AttentionKernel, add_kernel, deliver
 
 
 def register_attention(name: str, function: Callable[..., Tensor], *, dtype: torch.dtype | None = None) -> None:
@@ -30,13 +29,13 @@ def register_attention(name: str, function: Callable[..., Tensor], *, dtype: tor
     def problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:
         return None if dtype in (None, q.dtype) else f"it takes {dtype}; got {q.dtype}"
 
-    def run(call: AttentionCall, out: Tensor | None) -> Tensor:
+    def run(call: AttentionCall) -> Tensor:
         usual_scale = call.q.shape[3] ** -0.5
         q = call.q if call.scale == usual_scale else call.q * (call.scale / usual_scale)
-        result = function(q, call.k, call.v)
+        result = function(q, call.k_cache, call.v_cache)
         if (got := _describe(result)) != _describe(q):
             raise ValueError(f"the attention {name!r} must return a tensor like q, {_describe(q)}; got {got}")
-        return deliver(result.contiguous(), out)
+        return deliver(result.contiguous(), call.out)
 
     add_kernel(AttentionKernel(name, run, problem, host_lengths=True, cache_dtype=dtype, custom=True))
 

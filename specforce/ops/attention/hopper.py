@@ -10,8 +10,7 @@ from torch import Tensor
 from .. import backends
 from ..backends import kernels
 from ..tuning import tuning_for
-from .plain import launch_call
-from .registry import AttentionCall
+from .call import AttentionCall
 
 HEAD_DIMS = (32, 64, 128)
 
@@ -57,8 +56,8 @@ def int8_tiles(q: Tensor) -> Any:
     return (tuning_for(q.device).int8_tiles or kernels().HopperTiles()).as_tiles()
 
 
-def run_hopper(call: AttentionCall, out: Tensor | None) -> Tensor:
-    return launch_call(launcher(), call, out, tuning_for(call.q.device).hopper_tiles)
+def run_hopper(call: AttentionCall) -> Tensor:
+    return launcher()(call, tuning_for(call.q.device).hopper_tiles)
 
 
 def int8_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from ..backends import kernels, register
 from ..checks import INDICES, Arguments, check_apart, check_int, check_type
+from .call import AttentionCall
 from .choice import kernel_for
 from .reference import attend_torch, host_lengths
-from .registry import KERNELS, AttentionCall, AttentionKernel
+from .registry import KERNELS, AttentionKernel
 
 MAX_RANGES = 16
 Integers = Tensor | Sequence[int]
@@ -98,15 +99,15 @@ def _active_attention(
     scale: float,
     backend: str,
 ) -> Tensor:
-    call = AttentionCall(q, k_cache, v_cache, scale, kv_len, q_len, last_key_bias, cache_index=cache_index, lse=lse)
-    call = call._replace(key_ranges=key_ranges)
-    _check_memory(call, out)
+    call = AttentionCall(q, k_cache, v_cache, scale, kv_len, q_len, last_key_bias)
+    call = call._replace(cache_index=cache_index, key_ranges=key_ranges, out=out, lse=lse)
+    _check_memory(call)
     check_ranges(on_host(key_ranges))
     kernel = kernel_for(backend, call)
     for buffer, nothing in ((out, 0), (lse, -torch.inf)):
         if buffer is not None and q_len is not None:  # a kernel leaves the other rows alone
             buffer.fill_(nothing)
-    result = kernel.function(call, out)
+    result = kernel.function(call)
     return result if out is None else q.new_empty(0)
 
 
@@ -123,18 +124,18 @@ def _varlen_attention(
     scale: float,
     backend: str,
 ) -> None:
-    call = AttentionCall(q[None], k_cache, v_cache, scale, kv_len, packed=True, cache_index=cache_index)
-    _check_memory(call, out)
+    call = AttentionCall(q[None], k_cache, v_cache, scale, kv_len, packed=True, cache_index=cache_index, out=out[None])
+    _check_memory(call)
     check_offsets(on_host(cu_seqlens_q), len(q))
     call = call._replace(q_len=row_counts(cu_seqlens_q, len(q)), lse=None if lse is None else lse[None])
-    kernel_for(backend, call).function(call, out[None])
+    kernel_for(backend, call).function(call)
 
 
-def _check_memory(call: AttentionCall, out: Tensor | None) -> None:
+def _check_memory(call: AttentionCall) -> None:
     """The checks that need addresses or values, which a public op does not have while it is being compiled."""
-    if out is not None:
-        check_apart("out", out, {"q": call.q, "k_cache": call.k, "v_cache": call.v})
-    check_cache_index(on_host(call.cache_index), len(call.k))
+    if call.out is not None:
+        check_apart("out", call.out, {"q": call.q, "k_cache": call.k_cache, "v_cache": call.v_cache})
+    check_cache_index(on_host(call.cache_index), len(call.k_cache))
 
 
 @register(mutates=("out",))
@@ -148,7 +149,7 @@ def _masked_attention(
     scale: float,
     backend: str,
 ) -> None:
-    call = AttentionCall(q, k_cache, v_cache, scale, kv_len)
+    call = AttentionCall(q, k_cache, v_cache, scale, kv_len, out=out)
     kernel = kernel_for(backend, call._replace(q_len=active))  # the mask is a row count on the device
     if kernel.host_lengths:
         for b, keys in enumerate(host_lengths(kv_len, k_cache)):
@@ -156,43 +157,66 @@ def _masked_attention(
             out[b, active[b]] = attend_torch(q[None, b, active[b]], *caches, None, scale)[0]
     else:
         _, index, count = kernels().compact(active)
-        kernel.function(call._replace(q_len=count, row_index=index), out)
+        kernel.function(call._replace(q_len=count, row_index=index))
 
 
-def _fake_segment(q: Tensor, *arguments: Any) -> Tensor:
-    copies, _, out = arguments[4:7]
-    return q.new_empty((q.shape[0] // (copies or 1), *q.shape[1:]) if out is None else 0)
+def attend_segment(backend: str, call: AttentionCall) -> Tensor:
+    """Run the engine's call on a kernel that it has chosen and checked already.
+
+    The call passes through a registered operator, so that profilers, FLOP counters and `torch.compile` see it.
+    """
+    result = torch.ops.specforce.segment_attention.default(
+        call.q,
+        call.k_cache,
+        call.v_cache,
+        call.kv_len,
+        call.q_len,
+        call.q_copies,
+        backend,
+        call.out,
+        call.key_ranges,
+        call.block_lists,
+    )
+    return result if call.out is None else call.out
 
 
-@register(_fake_segment, mutates=("out",))
+def segment_call(q: Tensor, k_cache: Tensor, v_cache: Tensor, **fields: Any) -> AttentionCall:
+    """Build a call as the engine makes them: with the usual scale, and with packed rows if there is a `q_len`."""
+    return AttentionCall(q, k_cache, v_cache, q.shape[3] ** -0.5, packed=fields.get("q_len") is not None, **fields)
+
+
+@register(lambda q, *rest: q.new_empty(q.shape if rest[-3] is None else 0), mutates=("out",))
 def _segment_attention(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
     kv_len: Tensor | None,
     q_len: Tensor | None,
-    copies: int,
+    q_copies: Tensor | None,
     backend: str,
     out: Tensor | None,
     key_ranges: Tensor | None,
     block_lists: Tensor | None,
 ) -> Tensor:
-    """Runs a kernel that the engine has chosen and checked already.
-
-    q:       [B, N, H, D]; or with `q_len`, [1, N, H, D] that holds video after video
-    copies:  how often q repeats along its first axis, once for each split of the keys. 0 leaves that to the kernel
-    """
-    call = AttentionCall(q, k_cache, v_cache, q.shape[3] ** -0.5, kv_len, q_len, packed=q_len is not None)
-    if copies:
-        call = call._replace(q=q[: len(q) // copies], q_copies=q)
-    result = KERNELS[backend].function(call._replace(key_ranges=key_ranges, block_lists=block_lists), out)
+    call = segment_call(
+        q,
+        k_cache,
+        v_cache,
+        kv_len=kv_len,
+        q_len=q_len,
+        q_copies=q_copies,
+        out=out,
+        key_ranges=key_ranges,
+        block_lists=block_lists,
+    )
+    result = KERNELS[backend].function(call)
     return result if out is None else q.new_empty(0)
 
 
 def segment_attention(q: Any, k_cache: Any, v_cache: Any, kv_len: Any, q_len: Any, backend: str = "auto") -> Any:
     """The engine's call on a ragged batch, for its case in `specforce.bench`."""
-    name = kernel_for(backend, AttentionCall(q, k_cache, v_cache, 1.0, kv_len, q_len)).name
-    return torch.ops.specforce.segment_attention(q, k_cache, v_cache, kv_len, q_len, 0, name, None, None, None)
+    call = segment_call(q, k_cache, v_cache, kv_len=kv_len, q_len=q_len)
+    return attend_segment(kernel_for(backend, call).name, call)
 
 
 def list_key_blocks(
@@ -222,5 +246,5 @@ def _list_key_blocks(
 ) -> None:
     """Only the Triton backend has lists to fill. The reference implementation of attention reads the ranges."""
     if backend == "triton" and q.numel():
-        lengths = {"kv_len": kv_len, "q_len": q_len, "packed": q_len is not None}
-        kernels().list_blocks(kernels().Tiles(*tiles), q, k_cache, key_ranges, block_lists, **lengths)
+        call = segment_call(q, k_cache, k_cache, kv_len=kv_len, q_len=q_len)
+        kernels().list_blocks(call, kernels().Tiles(*tiles), key_ranges, block_lists)

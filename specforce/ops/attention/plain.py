@@ -1,6 +1,5 @@
 """The backend `triton`: the portable attention kernel's tiles, and its launch."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -8,7 +7,7 @@ from torch import Tensor
 from .. import backends
 from ..backends import kernels
 from ..tuning import FEW_ROWS, tuning_for
-from .registry import AttentionCall
+from .call import AttentionCall
 
 KERNEL_HEADS = range(8, 257, 8)
 WIDEST_TUNED_HEAD = 128  # a tuning record's tiles would not fit wider ones into shared memory
@@ -23,22 +22,10 @@ def triton_tiles(q: Tensor) -> Any:
     return kernels().pick_tiles(kernels().target.current(), N, q.element_size(), D)
 
 
-def run_triton(call: AttentionCall, out: Tensor | None) -> Tensor:
+def run_triton(call: AttentionCall) -> Tensor:
     if problem := tuning_for(call.q.device).problem("triton"):
         raise RuntimeError(f"the Triton attention kernel cannot run: {problem}, and backend='torch' does without it")
-    return launch_call(kernels().plain_attention, call, out, triton_tiles(call.q))
-
-
-def launch_call(launcher: Callable[..., None], call: AttentionCall, out: Tensor | None, tiles: object) -> Tensor:
-    q = call.q
-    if out is None:
-        leaves_rows = call.q_len is not None and not call.packed
-        out = q.new_zeros(q.shape) if leaves_rows else q.new_empty(q.shape)
-    rows = {"q_len": call.q_len, "index": call.row_index, "packed": call.packed, "lse": call.lse}
-    keys = {"kv_len": call.kv_len, "last_key_bias": call.last_key_bias, "cache_index": call.cache_index}
-    ranges = {"key_ranges": call.key_ranges, "block_lists": call.block_lists}
-    launcher(q, call.k, call.v, out, call.scale, **rows, **keys, **ranges, tiles=tiles)
-    return out
+    return kernels().plain_attention(call, triton_tiles(call.q))
 
 
 def triton_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:

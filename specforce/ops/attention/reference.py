@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .registry import AttentionCall, deliver
+from .call import AttentionCall
+from .registry import deliver
 
 MAX_LOGITS = 1 << 26  # that a definition holds at once
 FEW_KEYS = 32  # with less than a vector register of them, the CPU's fused attention turns NaN into zeros
@@ -29,11 +30,11 @@ class Part(NamedTuple):
 
 def host_parts(call: AttentionCall) -> Iterator[Part]:
     """What a kernel does with the lengths, indices and ranges, which this reads back from the device."""
-    caches, S, kv_heads, _ = call.k.shape
+    caches, S, kv_heads, _ = call.k_cache.shape
     H = call.q.shape[2]
     counts = host_lengths(call.q_len, call.q)
     cache_rows = range(len(counts)) if call.cache_index is None else call.cache_index.tolist()
-    lengths = [S] * len(counts) if call.kv_len is None else host_lengths(call.kv_len, call.k)
+    lengths = [S] * len(counts) if call.kv_len is None else host_lengths(call.kv_len, call.k_cache)
     given = [[[[0, S]]]] if call.key_ranges is None else call.key_ranges.tolist()
     group = H // max(kv_heads, 1)
     start = 0
@@ -52,14 +53,14 @@ def host_parts(call: AttentionCall) -> Iterator[Part]:
             yield Part(b, (*rows, slice(heads[0], heads[-1] + 1)), cache, ranges, has_last_key)
 
 
-def attention_torch(call: AttentionCall, out: Tensor | None = None) -> Tensor:
+def attention_torch(call: AttentionCall) -> Tensor:
     """The definition of every form. It fills the rows' part of `lse`."""
     q = call.q
     if all(x is None for x in (call.kv_len, call.q_len, call.cache_index, call.lse, call.key_ranges)):
-        return deliver(attend_torch(q, call.k, call.v, call.last_key_bias, call.scale), out)
-    out = q.new_zeros(q.shape) if out is None else out.zero_()
+        return deliver(attend_torch(q, call.k_cache, call.v_cache, call.last_key_bias, call.scale), call.out)
+    out = q.new_zeros(q.shape) if call.out is None else call.out.zero_()
     for part in host_parts(call):
-        k, v = (_join(x[part.cache], part.ranges) for x in (call.k, call.v))
+        k, v = (_join(x[part.cache], part.ranges) for x in (call.k_cache, call.v_cache))
         bias = call.last_key_bias[None, part.video] if part.has_last_key and call.last_key_bias is not None else None
         out[part.queries] = attend_torch(q[part.queries], k, v, bias, call.scale)
         if call.lse is not None:

@@ -301,7 +301,9 @@ def chunk_work(shape: Shape) -> Iterator[Work]:
 
 def works_at(shape: Shape, percent: int) -> dict[str, Work]:
     arguments = shape, max(1, math.ceil(math.prod(shape.chunk) * percent / 100)), percent in (11, 100)
-    works = *row_work(*arguments), *attention_work(*arguments), *(chunk_work(shape) if percent == 100 else ())
+    works = [*row_work(*arguments), *attention_work(*arguments)]
+    if percent == 100:
+        works += chunk_work(shape)
     return {work.name: work for work in works}
 
 

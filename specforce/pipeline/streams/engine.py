@@ -100,8 +100,9 @@ class Engine(AbstractContextManager["Engine"]):
             try:
                 for group in self._batches.groups([stream for stream in streams if stream.undelivered is None]):
                     self._batches.advance(group, streams)
-                for stream in streams if self._codec is not None else ():
-                    self._decode(stream)
+                if self._codec is not None:
+                    for stream in streams:
+                        self._decode(stream)
             finally:
                 self._table.drop_failed()
         return self._table.deliver()

@@ -157,7 +157,8 @@ class StreamFiles:
             wanted |= self._cache_views(0, start)
         others = PROMPT, DECODER, CHUNK, "position"
         tensors = {name: file.get_tensor(name) for name in shapes if not name.startswith(others)}
-        if len(shapes.get(scale := CACHE + "key_scale", ())) == 2:  # version 1 has one a head, not one a channel
+        scale = CACHE + "key_scale"
+        if len(shapes.get(scale, ())) == 2:  # version 1 has one a head, not one a channel
             tensors[scale] = tensors[scale][..., None].expand(-1, -1, self.model.config.head_dim)
         check_tensors(path, *({name: list(x.shape) for name, x in each.items()} for each in (tensors, wanted)))
         for name, x in tensors.items():

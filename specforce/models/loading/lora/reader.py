@@ -46,12 +46,13 @@ class Scales:
         self.lora = lora
         self.alpha = alpha
         self.config = _peft_config(lora)
-        for name, text in lora.metadata.items() if alpha is None else ():
-            if name in (*ALPHAS, DIFFUSERS_METADATA) or OF_TRAINING.search(name):
-                continue
-            neutral = ("", "none", "false") if "alpha" in name.lower() else ("", "none", "false", "1", "1.0")
-            if (SCALE_NAME.search(name) and text.lower() not in neutral) or INNER_ALPHA.search(text):
-                raise ValueError(f"{lora.origin} has {name}={text[:60]}, which may set its scale: {CURE}")
+        if alpha is None:
+            for name, text in lora.metadata.items():
+                if name in (*ALPHAS, DIFFUSERS_METADATA) or OF_TRAINING.search(name):
+                    continue
+                neutral = ("", "none", "false") if "alpha" in name.lower() else ("", "none", "false", "1", "1.0")
+                if (SCALE_NAME.search(name) and text.lower() not in neutral) or INNER_ALPHA.search(text):
+                    raise ValueError(f"{lora.origin} has {name}={text[:60]}, which may set its scale: {CURE}")
 
     def of(self, down: str, alpha_tensor: str | None) -> float:
         """The scale of the layer that has these entries."""

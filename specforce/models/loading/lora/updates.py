@@ -78,7 +78,8 @@ class PeftConfig:
             is_allowed = value in CHOICES[name] if name in CHOICES else name in known or not value
             if not is_allowed:
                 raise ValueError(f"{origin} sets {name}={value!r}, which cannot be applied: {MERGE_FIRST}")
-            if not isinstance(value, kind := CONTAINERS.get(name, object)):
+            kind = CONTAINERS.get(name, object)
+            if not isinstance(value, kind):
                 raise ValueError(f"{name} in {origin} must be a {kind.__name__}; got {value!r}")
 
     def scale(self, module: str, rank: int) -> float:
