@@ -69,7 +69,7 @@ def stages(on_card: bool, scratch: str, rehearse: bool = False) -> list[Stage]:
     short = f"{eager} --no-ablation"
     in_8_bits = "--precision fp8 --attention int8"
     ranges = f"{short} {filled} --context forcing-kv --mean-steps 1.7"
-    fastest = f"{ranges} {in_8_bits} --method training-free:budget=1.7 --decoder wan -o {{out}}/bench-fastest.json"
+    fastest = f"{ranges} {in_8_bits} --method training-free:mean_steps=1.7 --decoder wan -o {{out}}/bench-fastest.json"
     ranges += " --decoder tiny -o {out}/bench-ranges.json"
     # UnStep's published setting: steps 1 and 4 after a first chunk of four, on a window of 9 frames.
     unstep = short + " --window 3,3,9 --mean-steps 2 --method training-free:keep=0/0/1 -o {out}/bench-unstep.json"

@@ -9,7 +9,7 @@ import pytest
 import torch
 from measure import DEVICE, ON_CARD, dense_run
 
-from specforce import Window, free_workspaces, generate, stream, warm_up
+from specforce import Window, free_workspaces, generate, open_video, stream, warm_up
 from specforce.bench.flops import chunk_flops
 from specforce.bench.runs import TOLERANCES, Run
 from specforce.bench.workload import ReplayedDepths, clustered_depths
@@ -144,3 +144,49 @@ def test_realised_over_ideal(benchmark: Any, report: Report, rehearse: bool, mod
             realised_over_ideal=sum(seconds[4]) / sum(seconds[mean]) / ideal,
             standard_error=statistics.stdev(ratios) / rounds**0.5,
         )
+
+
+def test_a_callers_loop(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
+    """A re-noising sampler on `open_video`, with and without `mean_steps`: full-window chunks in turns."""
+    size = (60, 104) if ON_CARD else (30, 52)
+    if rehearse:
+        size = (8, 8)
+    rounds = 2 if rehearse else 4
+    prompt = dense_run(model, 12, size).prompt()
+    noise = torch.randn(4, 1, 16, 3, *size, device=DEVICE)
+
+    def depths_of_chunks(mean_steps: float | None) -> Iterator[torch.Tensor]:
+        with open_video(model, prompt, size=size, steps=4, mean_steps=mean_steps) as video:
+            for history in noise:
+                video.finish(history)
+            while True:
+                draft = noise[0]
+                depths = torch.zeros_like(video.active, dtype=torch.int64)
+                for step, fresh in zip(FOUR_STEPS, noise, strict=True):
+                    x = torch.lerp(draft, fresh, step.sigma)
+                    draft = x - step.sigma * video.step(x, step.timestep)[0]
+                    depths += video.active
+                assert draft.isfinite().all()
+                video.finish(draft)
+                yield depths
+
+    loops = {mean: depths_of_chunks(mean) for mean in (None, 2)}
+    flops = {}
+    for mean, chunks in loops.items():  # the first chunk is not timed
+        flops[mean] = chunk_flops(model.config, Window(), next(chunks).cpu().repeat(1, 6, 1, 1))[-1]
+    seconds: dict[float | None, list[float]] = {mean: [] for mean in loops}
+
+    def in_turns() -> None:
+        for mean, chunks in loops.items():
+            seconds[mean].append(timing.timed(DEVICE, next, chunks)[0])
+
+    benchmark.pedantic(in_turns, rounds=rounds)
+    ideal = flops[None] / flops[2]
+    ratios = [dense / sparse / ideal for dense, sparse in zip(seconds[None], seconds[2], strict=True)]
+    report(
+        "callers_loop",
+        pixels=f"{8 * size[0]}x{8 * size[1]}",
+        ideal=ideal,
+        realised_over_ideal=sum(seconds[None]) / sum(seconds[2]) / ideal,
+        standard_error=statistics.stdev(ratios) / rounds**0.5,
+    )

@@ -25,7 +25,7 @@ struct CommitArgs {
   int frames, height, width;
   float threshold;
   bool smooth;
-  const float* thresholds;  // [B] in place of `threshold`, or null
+  const float* thresholds;  // [B, F] in place of `threshold`, or null
   int top_k;                // how many tokens to keep, or kByThreshold
   float largest;            // the score that an infinity counts as in a top-k
   const int32_t* top_ks;    // [B] in place of `top_k`, each in [0, F * H * W], or null
@@ -145,7 +145,6 @@ __global__ void __launch_bounds__(kThreads) commit_kernel(const CommitArgs args)
     scores = across;
   }
 
-  const float threshold = args.thresholds ? args.thresholds[blockIdx.x] : args.threshold;
   const int wanted = args.top_ks ? args.top_ks[blockIdx.x] : args.top_k;
   const Ranking ranking{scores, args.active + first, tokens, args.largest};
   uint64_t least = 0;
@@ -161,6 +160,8 @@ __global__ void __launch_bounds__(kThreads) commit_kernel(const CommitArgs args)
     const bool exists = token < tokens;
     bool keep;
     if (wanted == kByThreshold) {
+      float threshold = args.threshold;
+      if (args.thresholds && exists) threshold = args.thresholds[blockIdx.x * args.frames + token / frame_tokens];
       keep = exists && args.active[first + token] && !(scores[token] <= threshold);  // not `>`: NaN stays active
     } else {
       const uint64_t rank = exists ? ranking.rank(token) : 0;

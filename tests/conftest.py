@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, settings
 from support import DEVICE, TINY, interpreter_checks, tape
 
 from specforce import Pipeline
-from specforce.engine import graphs, kernels, layout
+from specforce.engine import graphs, kernels, layout, runner
 from specforce.models.families import random_model
 from specforce.ops import backends, tuning
 from specforce.ops.attention import choice, cudnn, hopper, registry
@@ -121,6 +121,21 @@ def taped(monkeypatch):
     recorded, record = [], graphs.Recorder.record
     monkeypatch.setattr(graphs.Recorder, "record", lambda *args: recorded.append(record(*args)) or recorded[-1])
     return recorded
+
+
+@pytest.fixture
+def computed_rows(monkeypatch):
+    """The rows of each pass that the engine runs, without those of a clean pass that is merged with it."""
+    rows = []
+    run = runner.Runner.run
+
+    def counting(self, *segments, **options):
+        last = segments[-1]
+        rows.append(last.rows if last.active is None else last.active.total)
+        return run(self, *segments, **options)
+
+    monkeypatch.setattr(runner.Runner, "run", counting)
+    return rows
 
 
 @pytest.fixture

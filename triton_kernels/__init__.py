@@ -15,6 +15,7 @@ from .kv_cache import kv_write, qk_rope_kv_write
 from .kv_refresh import kv_refresh
 from .norm import residual_norm, residual_norm_fp8, rms_norm
 from .prope import project_heads, prope_kv_write
+from .rotate_keys import rotate_keys
 from .smooth import smooth
 from .spec_verify import spec_verify
 from .target import INTERPRETED

@@ -35,23 +35,24 @@ def select(active_ptr, scores_ptr, count, N, LARGEST: tl.constexpr, BLOCK: tl.co
 
 
 # fmt: off
-@triton.jit(do_not_specialize=["limit", "N"])
+@triton.jit(do_not_specialize=["limit", "N", "frame_tokens"])
 def compact_kernel(
-    active_ptr, scores_ptr, limit, limits_ptr, kept_ptr, index_ptr, count_ptr, N,
+    active_ptr, scores_ptr, limit, limits_ptr, kept_ptr, index_ptr, count_ptr, N, frame_tokens,
     TOP_K: tl.constexpr, LARGEST: tl.constexpr, BLOCK: tl.constexpr,
 ):
     """Select one video's tokens of the next step, and list their positions.
 
     active, scores, kept:  [B, N]. Without scores, the active tokens are kept
-    limit, limits:         the threshold, or with TOP_K the count to keep; a tensor [B] replaces the number
+    limit, limits:         the threshold, or with TOP_K the count to keep. A tensor replaces the number: thresholds
+                           [B, F] for frames of `frame_tokens` tokens, or counts [B]
     index, count:          [B, N], the kept positions and then -1; [B], how many there are
     LARGEST:               the score that an infinity counts as in a top-k
     """
     video = tl.program_id(0)
     first = video.to(tl.int64) * N
-    if limits_ptr is not None:
-        limit = tl.load(limits_ptr + video)
     if TOP_K:
+        if limits_ptr is not None:
+            limit = tl.load(limits_ptr + video)
         wanted = tl.minimum(tl.maximum(limit, 0), N).to(tl.int32)
         least, ties = select(active_ptr + first, scores_ptr + first, wanted, N, LARGEST, BLOCK)
     count = 0
@@ -65,7 +66,11 @@ def compact_kernel(
             ties -= tl.sum(tied)
         elif scores_ptr is not None:
             scores = tl.load(scores_ptr + first + tokens, tokens < N, 0.0).to(tl.float32)
-            keep &= (scores <= limit) == 0  # not `>`: a NaN score stays active
+            if limits_ptr is None:
+                threshold = limit
+            else:
+                threshold = tl.load(limits_ptr + video * (N // frame_tokens) + tokens // frame_tokens, tokens < N, 0.0)
+            keep &= (scores <= threshold) == 0  # not `>`: a NaN score stays active
         tl.store(kept_ptr + first + tokens, keep, tokens < N)
         ones = keep.to(tl.int32)
         tl.store(index_ptr + first + count + tl.cumsum(ones, 0) - 1, tokens, keep)
@@ -80,7 +85,7 @@ def compact_kernel(
 def compact(
     active: Tensor, scores: Tensor | None = None, limit: float = 0.0, limits: Tensor | None = None, top_k: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The fields of `Commit`. With scores, `limit` is the threshold or the `top_k` count, unless `limits` [B] are."""
+    """The fields of `Commit`. With scores, `limit` is the threshold or the `top_k` count, unless `limits` are."""
     B = active.shape[0]
     N = active.shape[1:].numel()
     kept = active.new_empty(active.shape)
@@ -88,7 +93,7 @@ def compact(
     count = active.new_empty(B, dtype=torch.int32)
     if B:
         compact_kernel[(B,)](
-            dense(active), dense(scores), limit, limits, kept, index, count, N,
+            dense(active), dense(scores), limit, dense(limits), kept, index, count, N, active.shape[2:].numel(),
             TOP_K=top_k, LARGEST=0.0 if scores is None else torch.finfo(scores.dtype).max, BLOCK=2048, num_warps=8,
         )
     return kept, index, count

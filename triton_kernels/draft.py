@@ -12,7 +12,7 @@ from .kv_cache import load_slots
 @triton.jit(do_not_specialize=["M", "N"])
 def draft_update_kernel(
     x_ptr, x_stride, draft_ptr, draft_stride, flow_ptr, flow_stride, noise_ptr, noise_stride,
-    index_ptr, index_stride, sigma, sigmas_ptr, next_sigma, next_sigmas_ptr,
+    index_ptr, index_stride, sigma, sigmas_ptr, sigmas_stride, next_sigma, next_sigmas_ptr, next_sigmas_stride,
     M, N,
     EULER: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):
@@ -20,16 +20,17 @@ def draft_update_kernel(
 
     flow, index:        [B, M, WIDTH], and [B, M], each row's token or -1
     x, draft, noise:    [B, N, WIDTH]. Without noise, EULER follows the flow to the next level
-    sigma, next_sigma:  the noise levels; a tensor [B] replaces the number before it
+    sigma, next_sigma:  the noise levels; a tensor [B, N] replaces the number before it
     """
     video, rows = my_rows(M, ROWS)
     columns = tl.arange(0, BLOCK)[None, :]
     tokens, written = load_slots(index_ptr, index_stride, video, rows, M, N)
     mask = written & (columns < WIDTH)
     if sigmas_ptr is not None:
-        sigma = tl.load(sigmas_ptr + video)
+        sigma = tl.load(sigmas_ptr + video * sigmas_stride[0] + tokens * sigmas_stride[1], written, 0.0)
     if next_sigmas_ptr is not None:
-        next_sigma = tl.load(next_sigmas_ptr + video)
+        places = video * next_sigmas_stride[0] + tokens * next_sigmas_stride[1]
+        next_sigma = tl.load(next_sigmas_ptr + places, written, 0.0)
 
     x_ptrs = at(x_ptr, x_stride, video, tokens, columns)
     flow = tl.load(at(flow_ptr, flow_stride, video, rows, columns), mask, 0.0).to(tl.float32)
@@ -51,7 +52,7 @@ def draft_update(
     grid, options = row_launch(*flow.shape)
     draft_update_kernel[grid](
         x, strides(x), draft, strides(draft), flow, strides(flow), noise, strides(noise),
-        index, strides(index), sigma, sigmas, next_sigma, next_sigmas,
+        index, strides(index), sigma, sigmas, strides(sigmas), next_sigma, next_sigmas, strides(next_sigmas),
         flow.shape[1], x.shape[1], EULER=euler, **options,
     )
 

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("what saves steps")
     add = flags(group)
     options.add_method(group, "by default a plan of 2.5 steps, or a demo's calibrated thresholds")
-    add("--mean-steps STEPS", float, "a fixed budget with this mean, which needs no calibration")
+    add("--mean-steps STEPS", float, "denoising steps per token after the first chunk; it needs no calibration")
     add("--budget SHARES", options.numbers, "or the share of the tokens in each later step, such as 0.15,0.25,0.6")
     add("--redundancy X", float, "the training-free threshold of step 1 (default: the model's)")
     add("--stability X", float, "and that of later steps")

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from ..context import parse
-from ..engine import Schedule, Window
+from ..engine import TRAINING_STEPS, Schedule, Window
 from ..jobs import read_prompts
 from ..jobs.ranks import TIMEOUT, joined
 from ..jobs.runner import JobRunner
@@ -39,7 +39,6 @@ MAX_COUNT = 1_000_000
 NO_INPUTS = ("output", "plot", "profile", "prompt", "command")  # flags
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 MAX_STEPS = 50
-TRAINING_STEPS = 1000  # Wan's scale of timesteps
 SHIFT = 5
 
 

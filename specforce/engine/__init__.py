@@ -11,10 +11,21 @@ from .graphs import Graphs
 from .history import Ring, Spans, Track
 from .kernels import resolve_kernels
 from .layout import Layout, no_graphs_reason, with_graphs
-from .request import Prompts, Request, draw_noise
+from .request import Prompts, Request, check_prompt, draw_noise
 from .runner import Pass, Runner
-from .schedule import FOUR_STEPS, Schedule, Step
-from .segments import OPS, ActiveTokens, Segment, StepOutput, packed, split_rows, to_latents, to_tokens, token_positions
-from .video import ChunkDraft, Noise, Video, read_back
+from .schedule import FOUR_STEPS, TRAINING_STEPS, Schedule, Step
+from .segments import (
+    OPS,
+    ActiveTokens,
+    Segment,
+    StepOutput,
+    on_device,
+    packed,
+    split_rows,
+    to_latents,
+    to_tokens,
+    token_positions,
+)
+from .video import ChunkDraft, Noise, Timestep, Video, read_back
 from .window import LONGLIVE, MAX_FRAMES, Window
 from .workspace import Workspace, cache_bytes, free_workspaces, lease

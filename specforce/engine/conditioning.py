@@ -1,12 +1,8 @@
 """A world model's inputs beside the prompt."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
 
 from torch import Tensor
-
-if TYPE_CHECKING:
-    pass
 
 
 class Conditioning(ABC):

@@ -22,6 +22,8 @@ from .merged_pass import attend_in_order, modulation_entries, stops
 from .segments import OPS, Segment, on_device, split_rows
 from .workspace import Workspace
 
+MAX_MODULATIONS = 128  # that a video keeps. One is a megabyte for the 1.3B model
+
 
 class Pass:
     """The engine's `PassOps`: the kernels, the caches, and which rows belong to which segment."""
@@ -151,7 +153,7 @@ class Runner:
         self.watch: Callable[[Tensor], object] | None = None  # see Pass.watch. A replay would not call it
         self.is_writing_history = False  # it stays so if a pass with clean rows is cut short
         self._weights = weights_version(model)
-        self._modulations: dict[tuple[float, ...], Tensor] = {}
+        self._modulations: dict[tuple[float, ...], Tensor] = {}  # the oldest first
 
     def run(self, *segments: Segment, recurs: bool = True) -> tuple[Tensor, Tensor]:
         """The flow and the hidden state of the rows that are not clean, valid until the next pass.
@@ -201,6 +203,8 @@ class Runner:
     def modulation(self, *numbers: float) -> Tensor:
         """The model's entry for a timestep, and for any further numbers that its `modulation` takes."""
         if numbers not in self._modulations:
+            if len(self._modulations) == MAX_MODULATIONS:
+                del self._modulations[next(iter(self._modulations))]
             tensors = [torch.full((1,), x, dtype=torch.float64, device=self.model.device) for x in numbers]
             self._modulations[numbers] = self.model.modulation(*tensors)
         return self._modulations[numbers]

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+TRAINING_STEPS = 1000  # the timestep of pure noise, whose sigma is 1
+
 
 class Step(NamedTuple):
     number: int  # from 1
@@ -78,7 +80,7 @@ class Schedule:
         if not shift > 0 or not all(0 < u <= 1 for u in levels):
             raise ValueError(f"levels must be in (0, 1] and shift positive; got {list(levels)} and {shift}")
         sigmas = [min(1.0, shift * u / (1 + (shift - 1) * u)) for u in levels]
-        return cls([1000 * sigma for sigma in sigmas], sigmas, sigmas, first_chunk)
+        return cls([TRAINING_STEPS * sigma for sigma in sigmas], sigmas, sigmas, first_chunk)
 
     @property
     def steps(self) -> int:

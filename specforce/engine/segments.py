@@ -38,7 +38,7 @@ class StepOutput(NamedTuple):
         return self._replace(index=torch.where(active.mask.view(1, -1), self.index, -1))
 
 
-def on_device(values: Sequence[int], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+def on_device(values: Sequence[float], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
     """A few of the host's numbers as a tensor, without waiting for the device."""
     if len(set(values)) == 1:
         return torch.full((len(values),), values[0], dtype=dtype, device=device)
@@ -111,7 +111,8 @@ class Segment(NamedTuple):
     modulation: Tensor | None = None  # the model's, for the timestep
     kv_lens: tuple[int, ...] = ()  # for each row of the cache; 0 where its video takes no part
     active: ActiveTokens | None = None  # None runs every row
-    clean: bool = False  # only its keys and values are wanted. A clean segment comes first
+    clean: bool = False  # it writes history. A clean segment comes first
+    keeps_output: bool = False  # of a clean segment, whose keys and values are usually all that is wanted
 
     # The runner puts these in place of `kv_lens` and `active`, whose Python values a graph would freeze.
     attention: AttentionPlan = AttentionPlan()

@@ -17,6 +17,7 @@ from .segments import ActiveTokens, Segment, StepOutput, packed, to_latents
 from .workspace import release
 
 Noise = Callable[[int], Tensor]  # noise(k): the tokens [B, N, 4C] that make the input of step k + 1
+Timestep = float | tuple[float, ...]  # of all tokens, or of each frame of each video
 
 
 class Video:
@@ -118,18 +119,15 @@ class Video:
             prompt = torch.cat([prompt.expand(self.batch, -1, -1)[b : b + 1] for b in only])
         self._history.set_prompt(tracks, prompt, keep_sink)
 
-    def step(self, x: Tensor, timestep: float, active: ActiveTokens) -> StepOutput:
+    def step(self, x: Tensor, timestep: Timestep, active: ActiveTokens) -> StepOutput:
         """Run the active rows of tokens x [B, N, 4C]. A chunk's first step must take them all."""
         total = self.all_tokens.total
         is_dense = active.total == total
         if not (self.begun or is_dense):
             raise ValueError(f"a chunk's first step must run all {total} tokens; got {active.total}")
 
-        history = self._history
-        segment = self._segment or history.open_chunk()
-        self._segment = history.revisited(segment)
-        work = self._work(segment, x, timestep, None if is_dense else active)
-        segments = with_deferred_clean_pass(history, work, self.config.merge)
+        work = self.next_pass(x, timestep)._replace(active=None if is_dense else active)
+        segments = with_deferred_clean_pass(self._history, work, self.config.merge)
         flow, hidden = self.runner.run(*segments)
         rows = min(flow.shape[1], total)  # the row buckets are those of a whole cache's videos
         return StepOutput(flow[:, :rows], hidden[:, :rows], active.index[:, :rows])
@@ -176,15 +174,31 @@ class Video:
 
     def open_pass(self, x: Tensor, timestep: float) -> Pass:
         """A pass on all tokens x of the current chunk, for a method that runs blocks of its own."""
-        return self.runner.open_pass(self._work(self.segment, x, timestep, None))
+        return self.runner.open_pass(self.with_inputs(self.segment, x, timestep))
 
     def modulation(self, timestep: float) -> Tensor:
         """That of a step on the current chunk: one entry, or those that `segment.entry_of_row` picks from."""
         return self._history.modulation(timestep)
 
-    def _work(self, segment: Segment, x: Tensor, timestep: float, active: ActiveTokens | None) -> Segment:
-        kv_lens = self._history.kv_lens()
-        return segment._replace(tokens=packed(x), modulation=self.modulation(timestep), kv_lens=kv_lens, active=active)
+    def next_pass(self, x: Tensor, timestep: Timestep) -> Segment:
+        """Return the segment of a pass on all tokens x of the current chunk, which has then begun."""
+        segment = self._segment or self._history.open_chunk()
+        work = self.with_inputs(segment, x, timestep)
+        self._segment = self._history.revisited(segment)
+        return work
+
+    def with_inputs(self, segment: Segment, x: Tensor, timestep: Timestep) -> Segment:
+        """Give a segment of the current chunk its tokens x, their modulation, and the keys that they see."""
+        segment = segment._replace(tokens=packed(x), kv_lens=self._history.kv_lens())
+        if not isinstance(timestep, tuple):
+            return segment._replace(modulation=self.modulation(timestep))
+        if segment.entry_of_row is not None:
+            raise ValueError(f"{type(self.model).__name__} takes one timestep for all frames; got {list(timestep)}")
+        rows = torch.arange(segment.rows, device=x.device)[None]
+        return segment._replace(
+            modulation=torch.cat([self.modulation(each) for each in timestep]),
+            entry_of_row=rows // self.layout.frame_tokens,
+        )
 
 
 class ChunkDraft:

@@ -15,7 +15,7 @@ from ..utils.files import check_output
 from ..utils.report import Report
 from .environment import kernels_text
 from .job import Job, digest, file_stem
-from .journal import Journal
+from .journal import Journal, begun_with
 from .ranks import Ranks
 from .rendering import COUNTS_DECODING, Renderer
 from .runner import JobRunner, PathLike, Prompts
@@ -62,6 +62,8 @@ def write_videos(
     if len(jobs) > 1 and not format:
         raise ValueError(f"a file holds one video, so give a folder and a format for {len(jobs)}; got {output}")
     runner.expect(jobs)
+    if format:
+        policy = _with_stored_shares(policy, output / ".journal")
     renderer = Renderer(runner, policy, compare, writes=ranks.rank == 0 or not shares_stream)
 
     entries = {"version": 1, "policy": str(policy)}
@@ -83,6 +85,14 @@ def write_videos(
         _tell_if_uncalibrated(policy, pipe)  # afterwards, so that an error is the only line printed
     counted = {name: counts for name, counts in COUNTS_DECODING.items() if name in figures}
     return Report(entries | runner.setting | {"ranks": ranks.count, **figures, "counts_decoding": counted}, _text)
+
+
+def _with_stored_shares(policy: Policy, journal: Path) -> Policy:
+    """Finish a folder with the shares that it was begun with. Release 0.1.0 stored `--mean-steps` as `budget`."""
+    if "mean_steps" not in policy.options:
+        return policy
+    falling = policy.without("mean_steps").updated(budget=policy.options["mean_steps"])
+    return falling if begun_with(journal).get("policy") == falling.key else policy
 
 
 def check_destination(output: Path, format: str | None, compare: bool) -> str:

@@ -69,6 +69,15 @@ class Journal:
             raise ValueError(f"{self.folder} holds work under other settings ({changes}); {cure}")
 
 
+def begun_with(folder: Path) -> dict[str, Any]:
+    """Return the settings of the work that a journal's folder holds; none if it holds no work."""
+    header = folder / "settings.json"
+    if not (header.is_file() and any(OWN_FILE.fullmatch(path.name) for path in folder.iterdir())):
+        return {}
+    settings = read_json(header).get("settings")
+    return settings if isinstance(settings, dict) else {}
+
+
 def _read_entry(path: Path) -> tuple[str, Any]:
     entry = read_json(path)
     if not isinstance(entry.get("key"), str) or "value" not in entry:

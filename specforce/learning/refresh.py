@@ -24,6 +24,7 @@ from ..engine import (
     save_auxiliary,
 )
 from ..evaluation.metrics import SameHistory
+from ..jobs.journal import begun_with
 from ..jobs.runner import JobRunner, PathLike, Prompts
 from ..methods.recipe import wrapped
 from ..ops.kv_refresh import read_unrotated
@@ -46,7 +47,8 @@ from ..utils.memory import check_fits
 from ..utils.progress import tracked
 from ..utils.report import Report
 from ..verifiers import Verifier
-from .training import Training, training
+from ..verifiers.fixed import rising_shares
+from .training import Training, training, work_folder
 
 SAVE_EVERY = 60  # seconds. At the 1.3B model's size the sums are 7 GB
 LEAST_SAVING = 0.1  # of mean steps
@@ -161,6 +163,8 @@ def fit_refresh(
         raise ValueError(f"--mean-steps must be at most {steps - LEAST_SAVING}, so that tokens commit")
     if (rank or 0) > 2 * config.dim:
         raise ValueError(f"--rank must be at most twice the model's width, {2 * config.dim}; got {rank}")
+    if not keep and begun_with(work_folder(output)).get("keep") != []:  # release 0.1.0 stored none: they were falling
+        keep = rising_shares(mean_steps, steps)
     verifier = wrapped(pipe.preset.verifier, {"keep": keep} if keep else {"budget": mean_steps}, steps)
     sizes = {"num_layers": config.num_layers, "channels": config.out_dim, "rank": rank or default_rank(config)}
     maps = RefreshMaps(steps, config.num_layers, config.dim, config.out_dim, sizes["rank"]).requires_grad_(False)

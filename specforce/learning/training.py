@@ -67,6 +67,10 @@ class Training:
         return Report(entries, lambda _: f"{table}\n{parameters:,} parameters")
 
 
+def work_folder(output: PathLike) -> Path:
+    return Path(output).with_name(f"{Path(output).name}.work")
+
+
 @contextmanager
 def training(
     runner: JobRunner, prompts: Prompts | None, videos: int, seed: int, output: PathLike, **recipe: Any
@@ -86,7 +90,7 @@ def training(
 
     recipe["seed"] = seed
     description = runner.description(**recipe, prompts=digest(repr(jobs + held_out)))
-    with runner.journal(output.with_name(f"{output.name}.work"), description, Ranks()) as journal:
+    with runner.journal(work_folder(output), description, Ranks()) as journal:
         yield Training(runner, jobs, held_out, journal, output, recipe)
         journal.remove()
 

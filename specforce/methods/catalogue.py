@@ -31,7 +31,14 @@ def shares(text: str) -> list[float]:
     return [float(share) for share in text.strip("[]").replace(",", "/").split("/") if text != "[]"]
 
 
-VERIFIER_WRAPPERS: Parsers = {"chunk_wise": boolean, "share": float, "budget": float, "keep": shares, "refresh": str}
+VERIFIER_WRAPPERS: Parsers = {
+    "chunk_wise": boolean,
+    "share": float,
+    "mean_steps": float,
+    "budget": float,
+    "keep": shares,
+    "refresh": str,
+}
 
 
 @dataclass(frozen=True)

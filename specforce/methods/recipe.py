@@ -11,7 +11,7 @@ from ..context import parse
 from ..engine import Generator, check_identity
 from ..sampling.refresh import KVRefresh
 from ..utils.files import check_format, read_json
-from ..verifiers import ChunkWise, FixedBudget, Learned, TrainingFree, Verifier
+from ..verifiers import ChunkWise, FixedBudget, Learned, RisingPlan, TrainingFree, Verifier
 
 FORMAT = "specforce-calibration"
 VERSION = 2
@@ -21,7 +21,8 @@ SHIPPED = Path(__file__).parents[1] / "pipeline" / "weights"
 IDENTITY = ("model", "fingerprint", "signs", "width")
 CHOICES = {"name": str, "options": dict, "context": list, "precision": str, "attention": str}
 FIGURES = ("wanted_steps", "max_error", "steps", "held_out_steps", "held_out", "r_squared", "setting")
-WRAPPERS = ("chunk_wise", "share", "budget", "keep", "refresh")
+PLANS = ("mean_steps", "budget", "keep")  # rising shares, falling shares, and given ones
+WRAPPERS = ("chunk_wise", "share", *PLANS, "refresh")
 VERIFIERS = {"training-free": TrainingFree, "learned": Learned}  # those that load outside the commands
 
 
@@ -108,14 +109,16 @@ def moved(options: dict[str, Any], context: list[str], move: Callable[[Path], An
 
 
 def wrapped(verifier: Verifier, options: dict[str, Any], steps: int) -> Verifier:
-    """Apply `chunk_wise`, `share`, `budget` and `keep`, which every verifier takes."""
+    """Apply `chunk_wise`, `share` and the `PLANS`, which every verifier takes."""
     is_chunk_wise = options.get("chunk_wise", "share" in options)
-    if is_chunk_wise + ("budget" in options) + ("keep" in options) > 1:
+    if is_chunk_wise + sum(plan in options for plan in PLANS) > 1:
         raise ValueError("a budget chooses single tokens, so it does not go with chunk_wise or with another budget")
     if is_chunk_wise:
         return ChunkWise(verifier, options.get("share"))
     if "share" in options:
         raise ValueError("share is a chunk-wise rule; got chunk_wise=no")
+    if "mean_steps" in options:
+        return RisingPlan(verifier, options["mean_steps"])
     if "keep" in options:
         return FixedBudget(verifier, options["keep"])
     return FixedBudget.for_mean_steps(verifier, options["budget"], steps) if "budget" in options else verifier

@@ -13,10 +13,10 @@ from .attention.cross import cross_attention  # noqa: F401
 from .attention.custom import register_attention
 from .attention.merged import merged_attention
 from .attention.operators import segment_attention  # noqa: F401
-from .commit import Commit, commit, commit_top_k, smooth_scores
+from .commit import Commit, commit, commit_top_k, compact, smooth_scores
 from .draft import draft_scores, draft_update
 from .int8_cache import Int8KV, int8_attention, int8_cached_attention
-from .kv_cache import kv_write, project_heads, prope_kv_write, qk_rope_kv_write, rope_angles
+from .kv_cache import kv_write, project_heads, prope_kv_write, qk_rope_kv_write, rope_angles, rotate_keys
 from .kv_refresh import kv_refresh
 from .linear import quantise_rows, residual_norm_fp8, scaled_linear  # noqa: F401
 from .norm import residual_norm, rms_norm
@@ -32,6 +32,7 @@ __all__ = [
     "clamp_pixels",
     "commit",
     "commit_top_k",
+    "compact",
     "draft_scores",
     "draft_update",
     "gather_rows",
@@ -50,6 +51,7 @@ __all__ = [
     "residual_norm",
     "rms_norm",
     "rope_angles",
+    "rotate_keys",
     "scatter_rows",
     "smooth_scores",
     "spec_verify",

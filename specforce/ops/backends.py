@@ -82,18 +82,18 @@ def extension_problem(device: torch.device) -> str | None:
     return f"the CUDA extension cannot run on {device} ({error}); build it with this driver's CUDA" if error else None
 
 
-class _NoBackward(torch.autograd.Function):
+class NoBackward(torch.autograd.Function):
     """Marks a result, so that a backward pass through it raises and does not silently lose the gradient."""
 
     @staticmethod
-    def forward(ctx: Any, result: Tensor, name: str, *sources: Tensor) -> Tensor:
-        ctx.op_name = name
+    def forward(ctx: Any, result: Tensor, subject: str, *sources: Tensor) -> Tensor:
+        ctx.subject = subject
         ctx.mark_dirty(result)
         return result
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> None:
-        raise RuntimeError(f"specforce.ops.{ctx.op_name} is for inference and has no backward pass")
+        raise RuntimeError(f"{ctx.subject} is for inference and has no backward pass")
 
 
 def like_first(first: Tensor, *_: Any) -> Tensor:
@@ -134,7 +134,7 @@ def register(
             if sources := [x for x in inputs if getattr(x, "requires_grad", False)]:
                 for x in tree_leaves((result, [args[i] for i in written])):
                     if x is not None and x.is_floating_point():
-                        _NoBackward.apply(x, name, *sources)
+                        NoBackward.apply(x, f"specforce.ops.{name}", *sources)
             return result
 
         LIBRARY.impl(name, run, "CompositeExplicitAutograd")

@@ -48,6 +48,15 @@ class Arguments:
         self.add("B", dtypes, **{name: value})
         return 0, (value.float() if value.is_floating_point() else value).contiguous()
 
+    def number_for_each(self, name: str, value: Any, axis: str) -> tuple[Any, Tensor | None]:
+        """Like `number`, but a tensor may also be [B or 1, axis]. Any tensor comes back as a float32 view [B, axis]."""
+        shape = self.sizes["B"], self.sizes[axis]
+        if isinstance(value, Tensor) and value.ndim == 2:
+            self.add(f"{broadcast_axes(value, 'B')} {axis}", (*FLOATS, torch.float64), **{name: value})
+            return 0, value.float().expand(shape)
+        value, values = self.number(name, value)
+        return value, None if values is None else values[:, None].expand(shape)
+
     def writes(self, *names: str) -> None:
         """These are written in place, so each of their values needs memory of its own."""
         for name in [name for name in names if name in self.tensors]:
@@ -57,6 +66,12 @@ class Arguments:
                 raise ValueError(f"{name} is written in place, so it {rule}; got strides {x.stride()}")
             if not torch.compiler.is_compiling():  # which has no addresses
                 check_apart(name, x, {other: y for other, y in self.tensors.items() if other != name})
+
+
+def broadcast_axes(x: Any, pattern: str) -> str:
+    """Return the pattern of a tensor's first axes, with "1" for each along which it broadcasts."""
+    shape = getattr(x, "shape", ())
+    return " ".join(["1" if shape[i : i + 1] == (1,) else letter for i, letter in enumerate(pattern.split())])
 
 
 def check_shape(sizes: dict[str, int], pattern: str, **tensors: Tensor | None) -> None:

@@ -36,10 +36,11 @@ def commit(
 
     scores:     [B, F, H, W]; committed tokens' scores take part in the smoothing. NaN never commits
     active:     bool [B, F, H, W]
-    threshold:  a number; or a tensor of one, or of one for each video, which is read on the device
+    threshold:  a number; or a tensor, which is read on the device: of one, of one for each video, or [B or 1, F] for
+                each frame
     backend:    also "cuda", a single launch, which "auto" takes where the extension is built
     """
-    threshold, thresholds = _check_scores(scores, active).number("threshold", threshold)
+    threshold, thresholds = _check_scores(scores, active).number_for_each("threshold", threshold, "F")
     if threshold != threshold:
         raise ValueError("threshold must be a number; got NaN")
     return Commit(*torch.ops.specforce.commit(scores, active, threshold, thresholds, smooth, backend))
@@ -58,6 +59,13 @@ def commit_top_k(
     if not 0 <= count <= math.prod(scores.shape[1:]):
         raise ValueError(f"count must be from 0 to the {math.prod(scores.shape[1:])} tokens of a video; got {count}")
     return Commit(*torch.ops.specforce.commit_top_k(scores, active, count, counts, smooth, backend))
+
+
+def compact(active: Tensor, *, backend: str = "auto") -> Commit:
+    """List the tokens of a mask, bool [B, N] or [B, F, H, W], as `commit` does. It reads nothing back to the host."""
+    Arguments("B N" if getattr(active, "ndim", 0) == 2 else "B F H W", BOOL, active=active)
+    _check_tokens("active", active)
+    return Commit(*torch.ops.specforce.compact(active, backend))
 
 
 @register(lambda scores, backend: scores.new_empty(scores.shape, dtype=torch.float32), kernel="smooth")
@@ -100,9 +108,13 @@ def _gaussian(distances: Tensor) -> Tensor:
 def _check_scores(scores: Tensor, active: Tensor | None = None) -> Arguments:
     args = Arguments("B F H W", FLOATS, scores=scores)
     args.add("B F H W", BOOL, active=active)
-    if math.prod(scores.shape[1:]) > MAX_TOKENS:
-        raise ValueError(f"scores must have at most {MAX_TOKENS} tokens a video; got {list(scores.shape)}")
+    _check_tokens("scores", scores)
     return args
+
+
+def _check_tokens(name: str, x: Tensor) -> None:
+    if math.prod(x.shape[1:]) > MAX_TOKENS:
+        raise ValueError(f"{name} must have at most {MAX_TOKENS} tokens a video; got {list(x.shape)}")
 
 
 def _takes_cuda(backend: str, device: torch.device) -> bool:
@@ -118,7 +130,7 @@ def _commit_cuda(
     top_k: int = BY_THRESHOLD,
     top_ks: Tensor | None = None,
 ) -> Fields:
-    """Smooth, select and compact in one launch. A tensor [B] takes the place of the number before it."""
+    """Smooth, select and compact in one launch. `thresholds` [B, F] and `top_ks` [B] replace the numbers."""
     if problem := extension_problem(scores.device):
         raise RuntimeError(f"backend='cuda' cannot run: {problem}")
     extension = load_extension()
@@ -126,6 +138,8 @@ def _commit_cuda(
     largest = torch.finfo(torch.float32 if smooth else scores.dtype).max
     scores = scores.float().contiguous()
     active = active.contiguous()
+    if thresholds is not None:
+        thresholds = thresholds.contiguous()
     if top_ks is not None:
         top_ks = top_ks.clamp(0, F * H * W).int().contiguous()
     kept, index, count = _empty_commit(scores)
@@ -147,7 +161,7 @@ def _commit(
     if pick_backend(backend, scores.device, ("cuda",)) == "triton":
         return kernels().compact(active, kernels().smooth(scores) if smooth else scores, threshold, thresholds)
     scores = smooth_scores_torch(scores) if smooth else scores.float()
-    return compact_torch(active & ~(scores <= (threshold if thresholds is None else thresholds.view(-1, 1, 1, 1))))
+    return compact_torch(active & ~(scores <= (threshold if thresholds is None else thresholds[..., None, None])))
 
 
 @register(_empty_commit)

@@ -31,7 +31,8 @@ def draft_update(
     x, draft, noise:  [B, N, C], every token of the chunk
     flow:             [B, M, C], the model's output for the active rows
     index:            integers [B, M], their tokens, distinct within a video; one outside [0, N) writes nothing
-    sigma:            a number; or a tensor of one, or of one for each video. So is `next_sigma`
+    sigma:            a number; or a tensor of one, of one for each video, or [B or 1, N] for each token. So is
+                      `next_sigma`
     euler:            follow the flow instead, with no noise: `x = draft + next_sigma * flow`
     """
     args = Arguments("B N C", FLOATS, x=x, draft=draft, noise=noise)
@@ -42,10 +43,11 @@ def draft_update(
         raise ValueError("an Euler step draws no noise; got both euler and noise")
     if not euler and (noise is None) != (next_sigma is None):
         raise ValueError(f"noise and next_sigma go together; got only {'next_sigma' if noise is None else 'noise'}")
-    levels = *args.number("sigma", sigma), *args.number("next_sigma", 0 if next_sigma is None else next_sigma)
+    now = args.number_for_each("sigma", sigma, "N")
+    then = args.number_for_each("next_sigma", 0 if next_sigma is None else next_sigma, "N")
     args.writes("x", "draft")
     follows = euler and next_sigma is not None
-    torch.ops.specforce.draft_update(x, draft, flow, index, noise, *levels, follows, backend)
+    torch.ops.specforce.draft_update(x, draft, flow, index, noise, *now, *then, follows, backend)
 
 
 def draft_scores(
@@ -103,8 +105,8 @@ def draft_update_torch(
 ) -> None:
     video, row = torch.where((index >= 0) & (index < x.shape[1]))
     tokens = video, index[video, row]
-    now = sigma if sigmas is None else sigmas[video, None]
-    then: Any = next_sigma if next_sigmas is None else next_sigmas[video, None]
+    now = sigma if sigmas is None else sigmas[tokens][:, None]
+    then: Any = next_sigma if next_sigmas is None else next_sigmas[tokens][:, None]
     clean = x[tokens].float() - now * flow[video, row].float()
     draft[tokens] = clean.to(draft.dtype)
     if noise is not None:

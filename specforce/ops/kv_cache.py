@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .attention.operators import Integers, as_tensor, check_cache_index, on_host
 from .backends import register
-from .checks import FLOAT32, FLOATS, INDICES, Arguments, check_groups, check_width
+from .checks import FLOAT32, FLOATS, INDICES, Arguments, broadcast_axes, check_groups, check_width
 from .norm import rms_norm_torch
 
 BASE = 10000.0  # Wan's
@@ -19,14 +19,14 @@ BASE = 10000.0  # Wan's
 def rope_angles(
     positions: Tensor, head_dim: int, *, base: float = BASE, split: Sequence[int] | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The cosines and sines, float32 [B, N, D/2], of integer positions [B, N, 3]: frame, row, column.
+    """The cosines and sines, float32 [B, N, D/2], of positions [B, N, 3]: frame, row, column. They may be fractional.
 
     split:  how many of a head's values follow each axis. By default it is Wan's: 2 * (D // 6) each for the row and
             the column, and the rest for the frame. Pair n of a part d wide turns by `position * base ** (-2n / d)`
 
     Angles are taken in float64, so a late frame is as exact as the first.
     """
-    Arguments("B N 3", INDICES, positions=positions)
+    Arguments("B N 3", (*INDICES, *FLOATS, torch.float64), positions=positions)
     if not isinstance(head_dim, int) or head_dim < 2 or head_dim % 2:
         raise ValueError(f"head_dim must be a positive even integer; got {head_dim!r}")
     if not isinstance(base, Real) or not 0 < float(base) < math.inf:
@@ -78,6 +78,34 @@ def _rope_angles(
         parts.append(positions[..., axis, None] * base**-exponents)
     angles = torch.cat(parts, -1).contiguous()
     return angles.cos().float(), angles.sin().float()
+
+
+def rotate_keys(k: Tensor, cos: Tensor, sin: Tensor, *, out: Tensor | None = None, backend: str = "auto") -> Tensor:
+    """Move keys that RoPE has rotated already to other positions, by the `rope_angles` of the difference.
+
+    k:         [B, N, H, D], usually some slots of a cache
+    cos, sin:  float32 [B or 1, N or 1, D/2]
+    out:       like k, and may be k itself. Each call rounds once, so keep a copy of keys that move many times
+    """
+    args = Arguments("B N H D", FLOATS, k=k)
+    B, N, H, D = k.shape
+    check_width("k", H * D)
+    if D % 2:
+        raise ValueError(f"k must have an even head width D, as pairs are rotated; got {D}")
+    args.sizes["D/2"] = D // 2
+    args.add(f"{broadcast_axes(cos, 'B N')} D/2", FLOAT32, cos=cos, sin=sin)
+    args.add("B N H D", out=out)
+    if out is k:  # in place: a row is read before it is written
+        del args.tensors["k"]
+    args.writes("out")
+    out = k.new_empty(k.shape) if out is None else out
+    torch.ops.specforce.rotate_keys(k, cos.expand(B, N, -1), sin.expand(B, N, -1), out, backend)
+    return out
+
+
+@register(mutates=("out",), kernel="rotate_keys")
+def rotate_keys_torch(k: Tensor, cos: Tensor, sin: Tensor, out: Tensor) -> None:
+    out.copy_(rotate(k.float(), cos, sin))
 
 
 def kv_write(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, *, backend: str = "auto") -> None:

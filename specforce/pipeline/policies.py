@@ -12,7 +12,7 @@ from typing import Any
 
 from ..engine import Generator
 from ..methods.catalogue import CATALOGUE, Entry, Parsers, Target, Values, boolean, find_entry, find_function, shares
-from ..methods.recipe import FIRST_LAYER, Recipe, invalid, named_files, named_refresh, wrapped
+from ..methods.recipe import FIRST_LAYER, PLANS, Recipe, invalid, named_files, named_refresh, wrapped
 from ..sampling.generate import as_method
 from ..sampling.sampler import Method
 from ..utils.files import content_digest, file_digest
@@ -112,7 +112,7 @@ class Policy:
 
     @property
     def has_budget(self) -> bool:
-        return self.is_verifier and ("budget" in self.options or "keep" in self.options)
+        return self.is_verifier and any(plan in self.options for plan in PLANS)
 
     @property
     def inputs(self) -> list[str]:
@@ -150,8 +150,8 @@ class Policy:
             raise ValueError(f"--mean-steps and --budget need a token-wise verifier; {cure}")
         if (self.has_budget and not self.recipe) or None not in (keep, mean_steps):
             raise ValueError("give one budget: --mean-steps or --budget")
-        free = self.without("budget", "keep")
-        return free.updated(keep=list(keep)) if keep else free.updated(budget=mean_steps)
+        free = self.without(*PLANS)
+        return free.updated(keep=list(keep)) if keep else free.updated(mean_steps=mean_steps)
 
     @property
     def entry(self) -> Entry:

@@ -15,7 +15,7 @@ from ..engine.parallel import check_same
 from ..ops.checks import check_type
 from ..utils.checks import check_keywords
 from ..utils.memory import check_fits
-from ..verifiers.base import Verifier
+from ..verifiers import RisingPlan, TrainingFree, Verifier
 from .oracle import DenseOracle
 from .refresh import KVRefresh
 from .rollout import Chunk, rollout, start_video
@@ -80,6 +80,7 @@ class Stream(Iterator[Chunk], Generic[Prompt]):
 
 
 class MethodOptions(TypedDict, total=False):
+    mean_steps: float | None
     verifier: Verifier | None
     method: Method | None
     refresh: KVRefresh | None
@@ -95,7 +96,9 @@ def generate(model: Generator, prompt_embeds: Prompts, **options: Unpack[Options
     prompt_embeds:    [B, L, text_dim], or {first frame: embeds} to switch prompts. One prompt serves a whole batch
     frames:           a multiple of the chunk, given frames included. By default those of `noise`, or 21 new ones
     size:             even (height, width). By default that of `noise` or `initial_latents`, or (60, 104)
-    verifier:         decides which tokens commit early; None runs every step
+    mean_steps:       the denoising steps of a mean token, in each chunk after the first. See `RisingPlan`
+    verifier:         decides which tokens commit early, or with `mean_steps` only ranks them. Without either, every
+                      step runs
     method:           one of `specforce.methods`, in place of a verifier
     refresh:          a `KVRefresh`, which keeps committed tokens' keys and values fresh; it needs a verifier
     seed:             an int (video b gets seed + b), or one a video
@@ -126,8 +129,12 @@ def prepare(model: Generator, prompts: Prompts, default_frames: int | None, opti
 
 
 def with_defaults(defaults: dict[str, Any], options: Any) -> dict[str, Any]:
-    """A `method`, or a `verifier` of None, also sets the default verifier and its refresh aside."""
-    aside = ("verifier", "refresh") if options.get("method") or options.get("verifier", True) is None else ()
+    """Return a call's keywords over the defaults. A `method` sets the default verifier and its refresh aside.
+
+    So does asking for every step: by `verifier=None`, or by `mean_steps=None` without a verifier.
+    """
+    runs_every_step = options.get("verifier", options.get("mean_steps", ...)) is None
+    aside = ("verifier", "refresh") if options.get("method") or runs_every_step else ()
     return {name: value for name, value in defaults.items() if name not in aside} | options
 
 
@@ -136,11 +143,20 @@ def pop_method(options: Any) -> Method:
     return as_method(**{name: options.pop(name, None) for name in MethodOptions.__annotations__})
 
 
-def as_method(verifier: Verifier | None, method: Method | None = None, refresh: KVRefresh | None = None) -> Method:
+def as_method(
+    verifier: Verifier | None,
+    method: Method | None = None,
+    refresh: KVRefresh | None = None,
+    mean_steps: float | None = None,
+) -> Method:
     check_type("verifier", verifier, Verifier | None, "None or an instance from specforce.verifiers")
     check_type("method", method, Method | None, "None or an instance from specforce.methods")
     if method is not None and verifier is not None:
         raise ValueError(f"a method takes the place of a verifier; got both {method!r} and {verifier!r}")
+    if mean_steps is not None:
+        if method is not None:
+            raise ValueError(f"a method chooses its own steps; got both {method!r} and mean_steps={mean_steps!r}")
+        verifier = RisingPlan(verifier or TrainingFree(), mean_steps)
     check_type("refresh", refresh, KVRefresh | None, "None or a specforce.KVRefresh")
     if refresh is not None and (verifier is None or verifier.reads_final):
         raise ValueError(f"refresh needs a verifier that leaves tokens out of passes; got {verifier or method!r}")

@@ -8,10 +8,37 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from .. import ops
-from ..engine import Generator, Request, Video, VideoOptions, check_batch_size, check_request, to_latents, to_tokens
+from ..engine import (
+    TRAINING_STEPS,
+    Generator,
+    Request,
+    StepOutput,
+    Timestep,
+    Video,
+    VideoOptions,
+    check_batch_size,
+    check_request,
+    packed,
+    to_latents,
+    to_tokens,
+)
 from ..ops.checks import FLOATS, check_dtype, check_int, check_same, check_shape
 from ..utils.checks import check_keywords
+from ..verifiers import Verifier
+from .generate import as_method
+from .refresh import KVRefresh
 from .rollout import Rollout, check_weights, inference, start_video
+from .skipping import (
+    Sigma,
+    SkippingChunk,
+    as_skipping,
+    by_frame,
+    check_skipping,
+    check_steps,
+    start_skipping,
+    without_backward,
+)
+from .speculative import SpeculativeForcing
 
 SAMPLERS_OWN = {"schedule", "seed", "noise", "initial_latents"}  # keywords of `stream` that only its sampler reads
 
@@ -19,32 +46,73 @@ SAMPLERS_OWN = {"schedule", "seed", "noise", "initial_latents"}  # keywords of `
 class OpenVideo:
     """A batch of videos in progress, from `open_video`. Tensors that it returns are the caller's."""
 
-    def __init__(self, video: Video, request: Request) -> None:
+    def __init__(self, video: Video, request: Request, method: SpeculativeForcing, steps: int) -> None:
         self._video = video
         self._request = request
+        self._method = method
+        self._steps = steps
         self._rollout = Rollout(request, video.tracks)
+        self._skipping: SkippingChunk | None = None
         self._open = True
         self.shape = (video.batch, request.channels, video.window.chunk, *video.layout.size)
+        self.active = video.all_tokens.mask.clone()  # bool [B, F, H/2, W/2]: the tokens that the last step computed
 
-    def step(self, latents: Tensor, timestep: float, active: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Run the current chunk's `active` tokens, bool [B, F, H/2, W/2]. A chunk's first step must run them all.
+    def step(
+        self,
+        latents: Tensor,
+        timestep: float | Tensor,
+        active: Tensor | None = None,
+        *,
+        sigma: float | Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Run a step of the current chunk. Returns the flow, like `latents`, and the last hidden state.
 
-        Returns the flow, like `latents`, and the last hidden state [B, F, H/2, W/2, width]. Both are zero at the other
-        tokens, which keep the keys of their last step.
+        timestep:  a number, or a tensor [F] or [B, F] with one for each frame
+        active:    bool [B, F, H/2, W/2], the tokens to compute. A chunk's first step must take them all. The others
+                   keep the keys of their last step, and their flow is zero. Without it, a verifier chooses the tokens,
+                   and each other one gets the flow that keeps its draft
+        sigma:     like `timestep`: the sigma in the sampler's `draft = x - sigma * flow`. By default timestep / 1000
+
+        The hidden state is [B, F, H/2, W/2, width], and zero at the tokens that were not computed.
         """
         video = self._checked(latents, active)
+        if active is not None and self._method.verifier is not None:
+            raise ValueError("this video's verifier chooses the active tokens: leave active out")
+        timesteps = by_frame("timestep", timestep, video.batch, video.window.chunk)
+        if sigma is None:
+            sigma = torch.as_tensor(timestep, dtype=torch.float64) / TRAINING_STEPS
+        sigmas = by_frame("sigma", sigma, video.batch, video.window.chunk)
+
         patch = video.layout.traits.patch
         with inference(video.model):
-            x = to_tokens(latents, patch)
-            rows = video.all_tokens.total
-            flow = x.new_zeros((1, rows, x.shape[2]))
-            hidden = x.new_zeros((1, rows, video.model.config.dim), dtype=video.model.dtype)
-            chosen = video.all_tokens if active is None else video.select(active)
-            if chosen.total:
-                output = video.step(x, float(timestep), chosen)
-                ops.scatter_rows(output.flow.float(), output.index, flow)
-                ops.scatter_rows(output.hidden, output.index, hidden)
-        return to_latents(flow.view_as(x), video.grid, patch), hidden.view(*video.all_tokens.mask.shape, -1).clone()
+            flow, chosen, output = self._run(to_tokens(latents, patch), timesteps, sigmas, active)
+            hidden = flow.new_zeros((*chosen.shape, video.model.config.dim), dtype=video.model.dtype)
+            if output is not None:
+                ops.scatter_rows(output.hidden, output.index, hidden.view(1, -1, hidden.shape[-1]))
+        self.active = torch.zeros_like(chosen) if output is None else chosen.clone()
+        flow = to_latents(flow, video.grid, patch)
+        return without_backward(flow, "video.step", latents), without_backward(hidden.clone(), "video.step", latents)
+
+    def _run(
+        self, x: Tensor, timestep: Timestep, sigma: Sigma, active: Tensor | None
+    ) -> tuple[Tensor, Tensor, StepOutput | None]:
+        """Return the flow of all tokens x, the mask of those that were to run, and their output if any did."""
+        video = self._video
+        if not video.begun:
+            self._skipping = start_skipping(self._method, video, self._steps)
+        skipping = self._skipping
+        if skipping is not None and skipping.steps_done < self._steps:
+            mask = skipping.active.mask
+            flow, output = skipping.step(x, timestep, sigma)
+            return flow, mask, output
+
+        flow = torch.zeros_like(x)
+        chosen = video.all_tokens if active is None else video.select(active)
+        if chosen.total == 0:
+            return flow, chosen.mask, None
+        output = video.step(x, timestep, chosen)
+        ops.scatter_rows(output.flow.float(), output.index, packed(flow))
+        return flow, chosen.mask, output
 
     def finish(self, latents: Tensor) -> None:
         """Close the current chunk with its clean latents, which become history."""
@@ -78,14 +146,34 @@ class OpenVideo:
 
 @contextmanager
 def open_video(
-    model: Generator, prompt_embeds: Tensor, *, batch: int | None = None, **options: Unpack[VideoOptions]
+    model: Generator,
+    prompt_embeds: Tensor,
+    *,
+    batch: int | None = None,
+    steps: int | None = None,
+    mean_steps: float | None = None,
+    verifier: Verifier | None = None,
+    refresh: KVRefresh | None = None,
+    **options: Unpack[VideoOptions],
 ) -> Iterator[OpenVideo]:
-    """Lease a cache for a `with` block. The keywords are those of `stream`; `batch` defaults to the prompt's."""
+    """Lease a cache for a `with` block. The keywords are those of `stream`; `batch` defaults to the prompt's.
+
+    steps:  how often the sampler calls `step` on a chunk. `mean_steps` or a `verifier` needs it to skip tokens, and any
+            further call computes every token
+    """
     check_keywords("open_video", options, VideoOptions.__annotations__.keys() - SAMPLERS_OWN)
+    method = as_skipping(as_method(verifier, None, refresh, mean_steps))
+    if method.verifier is not None and steps is None:
+        raise ValueError("mean_steps and a verifier need steps, the sampler's calls of `step` on each chunk")
+    steps = 1 if steps is None else check_int("steps", steps, 1)
+    if steps > TRAINING_STEPS:
+        raise ValueError(f"steps must be at most {TRAINING_STEPS}; got {steps}")
     if batch is not None:
         options["seed"] = range(check_batch_size(check_int("batch", batch, 1)))
     request = check_request(model, prompt_embeds, **options)
-    opened = OpenVideo(start_video(model, request), request)
+    check_skipping(method, model, request)
+    check_steps(method, request, steps)
+    opened = OpenVideo(start_video(model, request), request, method, steps)
     try:
         yield opened
     finally:

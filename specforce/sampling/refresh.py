@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..engine import AuxiliaryNetwork, ChunkDraft, KVCache, Pass, Request, Runner, Schedule, Step, Video
 from ..engine.generator import Config, Generator, traits_of
-from ..engine.segments import ActiveTokens, Segment, packed
+from ..engine.segments import ActiveTokens, Segment
 from ..ops.checks import check_int
 from ..ops.kv_refresh import MAX_RANK
 from ..utils.ranges import named_range
@@ -93,6 +93,15 @@ class KVRefresh:
             if list(schedule.timesteps) != fitted:
                 raise ValueError(f"{path} was fitted on the timesteps {fitted}; got {list(schedule.timesteps)}")
 
+    def check_step(self, number: int, steps: int, timestep: float) -> None:
+        """Raise unless the maps were fitted on this step of a caller's schedule, whose timesteps may be rounded."""
+        if self.maps is None:
+            return
+        fitted = timesteps_in(self.maps.metadata)
+        if len(fitted) != steps or abs(fitted[number - 1] - timestep) >= 1:
+            got = f"{timestep:g} in step {number} of {steps}"
+            raise ValueError(f"{self.maps.path} was fitted on the timesteps {fitted}; got {got}")
+
 
 def check_can_refresh(model: Generator) -> None:
     if traits_of(model).euler:
@@ -118,7 +127,7 @@ class ChunkRefresh:
         mask = active.mask.flatten(1)
         committed = (~mask & mask.any(1, keepdim=True)).view(1, -1)  # a video that is done does not follow the others
         with named_range("refresh", video.model.device):
-            noised = video.segment._replace(tokens=packed(chunk.renoised()), modulation=video.modulation(step.timestep))
+            noised = video.with_inputs(video.segment, chunk.renoised(), step.timestep)._replace(kv_lens=())
             runner.execute(recompute_first_layer, noised, committed)
             if self.refresh.maps is not None:
                 maps = self.refresh.maps.like(cast(KVCache, runner.workspace.cache).all_keys)

@@ -50,9 +50,13 @@ class SpeculativeForcing(Method):
     refresh: KVRefresh | None = None
 
     def denoise(self, video: Video, noise: Noise, schedule: Schedule) -> Denoised:
-        if self.verifier is None or (video.is_first_chunk and self.verifier.full_first_chunk):
+        if self.verifier is None or not self.verifies(video):
             return Sampler(video, noise, schedule).run()
         return self.verified(video, noise, schedule, self.verifier)
+
+    def verifies(self, video: Video) -> bool:
+        """Whether tokens of the video's current chunk may be committed."""
+        return self.verifier is not None and not (video.is_first_chunk and self.verifier.full_first_chunk)
 
     def verified(self, video: Video, noise: Noise, schedule: Schedule, verifier: Verifier) -> Denoised:
         """Denoise a chunk whose tokens may be committed."""

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from typing_extensions import Unpack
 
 from ..engine import (
     Generator,
+    Layout,
     Request,
     Ring,
     Runner,
@@ -38,15 +40,15 @@ def warm_up(
     """Allocate the cache, compile the kernels, plan cuDNN and capture the graphs for videos of this shape.
 
     Without it, each cost is paid by the first chunk that meets it. The keywords are those of `stream`; `frames`
-    matters only if the videos end before the window has been full for two chunks, or the window has no size. With a
-    `verifier` or a `method` it prepares what that needs, and otherwise all that any could.
+    matters only if the videos end before the window has been full for two chunks, or the window has no size. With
+    `mean_steps`, a `verifier` or a `method` it prepares what that needs, and otherwise all that any could.
 
     leading_frame:  for videos whose `initial_latents` are one frame and then whole chunks
     tune:           on a Hopper card without a tuning record, first try the attention kernels, for at most 30 s
     """
     check_keywords("warm_up", options, Options.__annotations__.keys() - CONTENT)
     check_model(model)
-    if not {"verifier", "method"} & options.keys():
+    if not {"mean_steps", "verifier", "method"} & options.keys():
         options["verifier"] = TrainingFree()  # its passes may have any size
     method = pop_method(options)
     if leading_frame:
@@ -59,15 +61,29 @@ def warm_up_for(model: Generator, request: Request, method: Method, tune: bool =
     """The same for a request that has been checked."""
     method.check(model, request)
     layout = request.layout
-    if tune and layout.kernels.alternatives:
-        from ..tuner import tune_once
-
-        sizes = layout.heads, model.config.head_dim, layout.chunk_tokens // layout.batch
-        tune_once(model.device, model.dtype, *sizes, layout.frames * layout.frame_tokens)
+    if tune:
+        tune_for(model, layout)
     request = replace(request, noise=None, conditioning=layout.history.blank(model, layout.size))
     videos = [_Rehearsal(_shortened(request), method)] if method.has_fixed_passes else _every_kind(request, method)
     with closing(start_video(model, request)) as video:
         _play(video.runner, videos)
+
+
+def tune_for(model: Generator, layout: Layout) -> None:
+    """Try the attention kernels that `auto` chooses among, unless this GPU has a tuning record."""
+    if layout.kernels.alternatives:
+        from ..tuner import tune_once
+
+        sizes = layout.heads, model.config.head_dim, layout.chunk_tokens // layout.batch
+        tune_once(model.device, model.dtype, *sizes, layout.frames * layout.frame_tokens)
+
+
+def run_every_bucket(video: Video, x: Tensor, timestep: float) -> None:
+    """Run a pass of each padded row count on a chunk that has had its first step. The largest goes first."""
+    layout = video.layout
+    if layout.chunk_tokens > 1:
+        for rows in (*reversed(layout.row_buckets), 1):
+            video.step(x, timestep, video.first_rows(min(rows, layout.chunk_tokens - 1)))
 
 
 def warm_up_mixes(runner: Runner, request: Request, method: Method) -> None:
@@ -78,9 +94,8 @@ def warm_up_mixes(runner: Runner, request: Request, method: Method) -> None:
     if layout.batch > 1:
         for rehearsal in videos[:2]:
             dense = rehearsal._replace(method=_AnyPass(sweeps=False))
-            videos += [
-                dense._replace(lead=lead) for lead in starts[1:2] + starts[-2:-1]
-            ]  # before and after its sink turns
+            leads = starts[1:2] + starts[-2:-1]  # before and after its sink turns
+            videos += [dense._replace(lead=lead) for lead in leads]
     for count in reversed(range(1, layout.batch)):  # their sparse passes are those of a full house
         fewer = replace(request, seeds=request.seeds[:count], prompts={0: request.prompts[0][:count]})
         videos += _every_kind(fewer, method, sweeps=False)
@@ -177,7 +192,6 @@ class _AnyPass(Method):
         # A sparse pass depends on the window's length only once it is full, unless its kernel needs that on the host.
         is_just_full = layout.window.size is not None and number + 1 == layout.window_lengths
         needs_length = layout.kernels.attention.host_lengths and number < layout.window_lengths
-        if self.sweeps and layout.chunk_tokens > 1 and (number == layout.lead or is_just_full or needs_length):
-            for rows in (*reversed(layout.row_buckets), 1):
-                video.step(noise(0), steps[0].timestep, video.first_rows(min(rows, layout.chunk_tokens - 1)))
+        if self.sweeps and (number == layout.lead or is_just_full or needs_length):
+            run_every_bucket(video, noise(0), steps[0].timestep)
         return denoised

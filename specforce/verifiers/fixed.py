@@ -2,12 +2,14 @@
 
 import copy
 import itertools
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from .. import ops
+from ..engine import TRAINING_STEPS
 from ..ops.checks import check_int, check_shape
 from .ablations import ChunkWise
 from .base import Draft, Verifier, Wrapper, check_threshold
@@ -58,11 +60,30 @@ class FixedDepths(Verifier):
         return step
 
 
-def geometric_shares(mean: float, steps: int) -> list[float]:
-    """p, p^2, ... for each step but the last, such that `mean = 1 + p + p^2 + ...`."""
+def _check_mean_steps(mean: float, steps: int) -> None:
     check_threshold("mean steps", mean)
     if not 1 <= mean <= steps:
         raise ValueError(f"mean steps must be in [1, {steps}]; got {mean}")
+
+
+def rising_shares(mean: float, steps: int) -> list[float]:
+    """Return the share of each step after the first, such that `mean = 1 + sum(shares)`.
+
+    The last step gets twice the share of each middle one: 1:1:2 of four steps. Once it has every token, the middle
+    steps get the rest.
+    """
+    _check_mean_steps(mean, steps)
+    later = mean - 1
+    middle_steps = steps - 2
+    if middle_steps < 1:
+        return [later] * (steps - 1)
+    last = min(2 * later / steps, 1)
+    return [*[(later - last) / middle_steps] * middle_steps, last]
+
+
+def geometric_shares(mean: float, steps: int) -> list[float]:
+    """p, p^2, ... for each step but the last, such that `mean = 1 + p + p^2 + ...`."""
+    _check_mean_steps(mean, steps)
     low = 0.0
     high = 1.0
     for _ in range(50):
@@ -141,6 +162,26 @@ class FixedBudget(Wrapper):
             scores = draft.first_scores
             active = active if last == draft.step else torch.zeros_like(active)
         return ops.commit_top_k(scores, active, count, smooth=self.smooth, backend=draft.backend)
+
+
+class RisingPlan(FixedBudget):
+    """The plan that `mean_steps` stands for everywhere: the last step computes twice the share of each middle one.
+
+    It follows each chunk's schedule. Its `keep` shows the shares for a schedule of `steps`, by default four.
+    """
+
+    def __init__(self, verifier: Verifier, mean_steps: float, steps: int | None = None) -> None:
+        check_threshold("mean steps", mean_steps)
+        if getattr(verifier, "reads_final", False):
+            cure = "use FixedBudget.for_mean_steps, or its option budget="
+            raise ValueError(f"{verifier!r} chooses among the dense drafts, so no token can rejoin: {cure}")
+        if steps is None:
+            steps = math.ceil(mean_steps) if 4 < mean_steps <= TRAINING_STEPS else 4
+        super().__init__(verifier, rising_shares(mean_steps, steps))
+        self.mean_steps: float = mean_steps
+
+    def for_steps(self, steps: int) -> "RisingPlan":
+        return RisingPlan(self, self.mean_steps, steps)
 
 
 class SafePlan(FixedBudget):

@@ -15,7 +15,7 @@ SMALL = kernel_cases("small")
 def test_ids_and_work_are_stable():
     cases = {case.id: case for case in kernel_cases()}
     attention = cases["active_attention/wan-1.3b/100"]
-    assert (len(cases), attention.flops, attention.bytes) == (122, 4 * 4680 * 18720 * 1536, 4 * 1536 * (4680 + 18720))
+    assert (len(cases), attention.flops, attention.bytes) == (124, 4 * 4680 * 18720 * 1536, 4 * 1536 * (4680 + 18720))
     assert cases["active_attention.ranges/wan-1.3b/100"].flops == 4 * 4680 * 8580 * 1536
     assert "hopper" in cases["segment_attention/wan-1.3b/11"].backends
     assert pickle.loads(pickle.dumps(attention)) == attention and kernel_cases(heads=12) == kernel_cases()
@@ -121,4 +121,4 @@ def test_a_bad_shape_is_named(changes):
 @pytest.mark.thorough
 def test_cases_import_without_a_test_framework():
     script = "import sys; sys.modules.update(pytest=None, scipy=None); from specforce.bench import kernel_cases"
-    assert python("-c", f"{script}; print(len(kernel_cases()))").stdout == "122\n"
+    assert python("-c", f"{script}; print(len(kernel_cases()))").stdout == "124\n"

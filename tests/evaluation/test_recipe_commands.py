@@ -107,7 +107,7 @@ def test_a_recipe_gives_what_its_keywords_give_and_flags_override_it(command, wr
     plan = FixedBudget(demo.verifier, PLAN["keep"])
     assert_gives("", verifier=plan, **rest)
     assert_gives("--context none --refresh no", verifier=plan)
-    assert_gives("--mean-steps 2.5", verifier=FixedBudget.for_mean_steps(plan, 2.5), **rest)
+    assert_gives("--mean-steps 2.5", verifier=FixedBudget(plan, (0.375, 0.375, 0.75)), **rest)
     assert_gives("--verifier training-free", **rest)
     assert_gives("--method naive:1", method=NaiveSteps(1), context=rest["context"])
 

@@ -170,6 +170,34 @@ def test_cross_attention_on_packed_videos(under_two_schedules, sms):
     assert worst_video(got.split(counts, 1), want.split(counts, 1)) < 4e-3
 
 
+def test_keys_are_rotated_in_place(under_two_schedules):
+    cache = randn(1, 12, 50, 128, dtype=torch.bfloat16).transpose(1, 2)
+    cache[..., 3::64] += 20
+    angles = ops.rope_angles(ints([[[7.5, 0, 0]]], torch.float32), 128)
+
+    def call():
+        sink = cache.clone()[:, 3:40]
+        return ops.rotate_keys(sink, *angles, out=sink)
+
+    assert_near(under_two_schedules(call), *references.rotate_keys(cache[:, 3:40], *angles))
+
+
+def test_a_sigma_for_each_token(under_two_schedules):
+    x, draft, noise = randn(3, 1, 200, 64)
+    flow, index = randn(1, 70, 64, dtype=torch.bfloat16), torch.randperm(200)[None, :70].cuda()
+    sigma = torch.rand(1, 200).cuda()
+
+    def call():
+        written = x.clone(), draft.clone()
+        ops.draft_update(*written, flow, index, sigma, noise=noise, next_sigma=sigma / 2)
+        return written
+
+    of_rows = sigma.gather(1, index)[..., None].double()
+    want = references.draft_update(x, draft, flow, index, of_rows, noise, of_rows / 2)
+    for got, expected in zip(under_two_schedules(call), want, strict=True):
+        assert_near(got, expected)
+
+
 def test_top_k_on_a_full_chunk_with_ties(under_two_schedules):
     scores, active = (4 * randn(2, 3, 30, 52)).round(), randn(2, 3, 30, 52) > 0
     scores[:, 0, 0, :9] = torch.nan

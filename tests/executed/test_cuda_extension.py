@@ -84,6 +84,16 @@ def test_smoothed_scores_by_count_and_by_threshold(under_two_schedules, shape):
         assert_lists(by_threshold, video, positions)
 
 
+@pytest.mark.parametrize("backend", ["cuda", "triton"])
+def test_a_threshold_for_each_frame(under_two_schedules, backend):
+    scores, active = randn(2, 3, 30, 52), randn(2, 3, 30, 52) > -1
+    thresholds = randn(3, 2).T
+    got = under_two_schedules(lambda: tuple(ops.commit(scores, active, thresholds, smooth=False, backend=backend)))
+    kept = active & (scores > thresholds[..., None, None])
+    for video in range(2):
+        assert_lists(got, video, kept[video].flatten().nonzero()[:, 0].tolist())
+
+
 @pytest.mark.skipif(not IS_SIMULATED, reason="only the stand-in counts its launches")
 def test_a_step_plan_takes_it_by_default():
     executed_extension.launches.clear()

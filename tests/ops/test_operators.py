@@ -113,7 +113,7 @@ def test_inductor_keeps_the_cache_write_for_any_row_count(unpoisoned):
         assert all(map(torch.equal, caches, copies))
 
 
-@pytest.mark.parametrize("op", sorted(set(CASES) - {"commit", "commit_top_k", "rope_angles", "spec_verify"}))
+@pytest.mark.parametrize("op", sorted(set(CASES) - {"commit", "commit_top_k", "compact", "rope_angles", "spec_verify"}))
 def test_a_backward_pass_raises(op):
     inputs = CASES[op].inputs(DEVICE)
     source = inputs[{"draft_update": "flow", "project_heads": "matrices"}.get(op, next(iter(inputs)))]
@@ -143,6 +143,7 @@ def test_each_bad_argument_is_refused_before_any_work(op, fault):
         ("gather_rows", "x", "dtype"),
         ("gather_rows", "x", "rank"),
         ("rms_norm", "x", "batch"),
+        ("rotate_keys", "k", "batch"),
         ("kv_refresh", "index", "batch"),
         ("varlen_attention", "cu_seqlens_q", "type"),
     }

@@ -178,3 +178,29 @@ def test_an_attention_table_is_read(monkeypatch):
     assert {shape: choice.backend for shape, choice in choices.items()} == {
         (rows, 1, 32, 128): "triton" for rows in (64, 128, 256)
     }
+
+
+@pytest.fixture
+def begun_with_mean_steps(tmp_path, monkeypatch):
+    """Work under `--mean-steps 2`, which made falling shares in the third release."""
+    shutil.copytree(stored.THIRD / "mean-steps", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_folder_keeps_the_shares_that_it_was_begun_with(begun_with_mean_steps):
+    command = f"generate {stored.SMALL} --prompts prompts.txt --format safetensors --mean-steps 2"
+    resumed = stored.run(f"{command} -o videos")
+    assert resumed["policy"] == "training-free:budget=2.0"
+    assert_same_tensors(resumed["each"][1]["output"], "second.safetensors")
+    assert stored.run(f"{command} -o new")["each"][1]["depth_shares"] != resumed["each"][1]["depth_shares"]
+
+
+@pytest.mark.parametrize("is_begun, rows", [(True, [26, 14, 8]), (False, [12, 12, 24])])
+def test_a_fit_keeps_the_shares_that_it_was_begun_with(begun_with_mean_steps, computed_rows, is_begun, rows):
+    if is_begun:
+        work = Path("refresh.safetensors.work")
+        work.mkdir()
+        shutil.copy("fit-refresh-settings.json", work / "settings.json")
+        (work / f"{24 * 'a'}.json").write_text('{"key": "", "value": 0}')  # for its sums, which take megabytes
+    stored.run(f"fit-refresh {stored.SMALL} --videos 1 --rank 4 --mean-steps 2 -o refresh.safetensors")
+    assert computed_rows[-3:] == rows

@@ -64,7 +64,7 @@ int main(int, char** argv) {
   receive(scores);
   receive(active);
   // An odd batch gets its threshold from memory, and the argument must then be ignored.
-  const std::vector<float> thresholds(B, std::strtof(argv[6], nullptr));
+  const std::vector<float> thresholds(B * F, std::strtof(argv[6], nullptr));
   const specforce::CommitArgs args{scores.data(), active.data(), scratch.empty() ? nullptr : scratch.data(),
                                    kept.data(),   index.data(),  count.data(),
                                    F, H, W, B % 2 ? NAN : thresholds[0], std::atoi(argv[7]) != 0,

@@ -50,7 +50,7 @@ def memory(address, size):
 def commit(*arguments):
     *pointers, videos, frames, height, width, threshold, top_k, largest, smooth, _stream = arguments
     tokens = videos * frames * height * width
-    sizes = 4 * tokens, tokens, 8 * tokens, tokens, 4 * tokens, 4 * videos, 4 * videos, 4 * videos
+    sizes = 4 * tokens, tokens, 8 * tokens, tokens, 4 * tokens, 4 * videos, 4 * videos * frames, 4 * videos
     reaches = [memory(address, size) for address, size in zip(pointers, sizes, strict=True) if address]
     *tensors, thresholds, top_ks = pointers
     packed = CommitArgs(*tensors, frames, height, width, threshold, smooth, thresholds, top_k, largest, top_ks)

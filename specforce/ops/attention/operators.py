@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..backends import kernels, register
-from ..checks import INDICES, Arguments, check_apart, check_int, check_type
+from ..checks import INDICES, Arguments, broadcast_axes, check_apart, check_int, check_type
 from .call import AttentionCall
 from .choice import kernel_for
 from .reference import attend_torch, host_lengths
@@ -61,11 +61,9 @@ def as_ranges(key_ranges: Any, args: Arguments) -> Tensor | None:
             raise ValueError(f"key_ranges must hold integers, with as many ranges for each head: {error}") from None
         check_ranges(key_ranges if listed.shape[3:] == (2,) else None)
         key_ranges = listed.to(args.tensors["q"].device)
-    shape = getattr(key_ranges, "shape", ())
-    axes = ["1" if shape[i : i + 1] == (1,) else letter for i, letter in enumerate("BH")]
-    args.add(" ".join([*axes, "R", "2"]), INDICES, key_ranges=key_ranges)
+    args.add(f"{broadcast_axes(key_ranges, 'B H')} R 2", INDICES, key_ranges=key_ranges)
     if args.sizes.get("R", 0) > MAX_RANGES:
-        raise ValueError(f"key_ranges must have at most {MAX_RANGES} ranges for a head; got {list(shape)}")
+        raise ValueError(f"key_ranges must have at most {MAX_RANGES} ranges for a head; got {list(key_ranges.shape)}")
     return key_ranges
 
 

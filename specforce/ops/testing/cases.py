@@ -264,6 +264,11 @@ def chunk_work(shape: Shape) -> Iterator[Work]:
         grid = torch.cartesian_prod(torch.arange(1000, 1000 + F), torch.arange(H), torch.arange(W))
         return {"positions": grid[None].to(make.device), "head_dim": shape.head_dim}
 
+    def moved_keys(make: Maker) -> Inputs:
+        """A sink of one chunk, which moves as a whole."""
+        keys = make.caches(tokens, shape.heads, shape.head_dim)["k_cache"]
+        return {"k": keys, **make.angles(1, 1, shape.head_dim // 2)}
+
     def drafted(make: Maker) -> Inputs:
         logits = make.uneven(*shape.logits)
         ranks = torch.randint(4, (*shape.logits[:2], 1), generator=make.generator).to(make.device)
@@ -296,6 +301,8 @@ def chunk_work(shape: Shape) -> Iterator[Work]:
     yield Work("smooth_scores", lambda make: make.named("scores", 1, F, H, W, dtype=F32), 8 * tokens)
     yield Work("commit", commit, 10 * tokens)
     yield Work("commit_top_k", partial(commit, top_k=True), 10 * tokens)
+    yield Work("compact", lambda make: {"active": make.mask(max(tokens // 3, 1), tokens).view(1, F, H, W)}, 6 * tokens)
+    yield Work("rotate_keys", moved_keys, 2 * tokens * shape.heads * shape.head_dim * shape.dtype.itemsize)
     yield Work("rope_angles", positions, tokens * (24 + 4 * shape.head_dim))
 
 

@@ -133,6 +133,10 @@ def merged_attention(
     return torch.cat(outputs, 1), k_cache, v_cache
 
 
+def rotate_keys(k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor]:
+    return (_turned(k.double(), cos, sin),)
+
+
 def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     even, odd = x[..., 0::2], x[..., 1::2]
     cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
@@ -272,6 +276,10 @@ def commit_top_k(scores: Tensor, active: Tensor, count: int | Tensor) -> tuple[T
         order = sorted(range(len(is_active)), key=lambda token: (not is_active[token], -smoothed[b][token]))
         kept[b, order[: count if isinstance(count, int) else int(count[b])]] = True
     return _listed(kept.view(active.shape))
+
+
+def compact(active: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return _listed(active)
 
 
 def _listed(kept: Tensor) -> tuple[Tensor, Tensor, Tensor]:
