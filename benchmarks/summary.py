@@ -68,6 +68,14 @@ class Results:
         hopper = times_of(fastest(results, "hopper"))
         return max(min(us, hopper.get(rows, us)) / cudnn[rows][0] for rows, us in triton.items() if rows < MANY_ROWS)
 
+    def int8_over_cudnn(self) -> float:
+        """On a full chunk, the rate of the Triton kernel for 8 bits over that of cuDNN's best splits in bfloat16."""
+        results = self.records[0]["results"].values()
+        if "rows" not in (fastest(results, "int8") or {"options": {}})["options"]:
+            raise LookupError("Hopper has another kernel")
+        rows = self.records[0]["shape"]["rows"]
+        return best_cudnn(results)[rows][0] / self.tuned("int8")[rows]
+
     def run(self, steps: float) -> dict[str, Any]:
         return _at_steps(self.bench["runs"], steps)
 
@@ -135,6 +143,8 @@ def targets() -> list[Target]:
         Target("our attention below 512 rows, worst time over cuDNN's", "<", 1, Results.over_cudnn, needs_card=True),
         Target("8-bit attention from 512 rows, least TFLOP/s", "≥", 800,
                lambda r: r.least_tflops("int8"), needs_card=True),
+        Target("on an RTX 4090 instead: 8-bit attention on a full chunk, rate over cuDNN's in bfloat16", "≥", 1.5,
+               Results.int8_over_cudnn, needs_card=True),
         Target("realised over ideal, the lower of the two", "≥", 0.97,
                lambda r: min(r.run(steps)["full_window"]["realised_over_ideal"] for steps in (2.55, 1.7))),
         Target("our four steps over the plain sampler under torch.compile", "≥", 1,

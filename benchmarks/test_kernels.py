@@ -14,7 +14,7 @@ from measure import DEVICE, ON_CARD, peaks
 from specforce import ops
 from specforce.bench import Case, kernel_cases
 from specforce.jobs.environment import backend_name
-from specforce.ops.attention import cudnn
+from specforce.ops.attention import cudnn, int8
 from specforce.ops.attention.cudnn import rank_splits
 from specforce.ops.attention.hopper import device_problem
 from specforce.ops.backends import extension_problem, triton_problem
@@ -69,11 +69,11 @@ def prepared(case: Case) -> tuple[dict[str, Any], tuple[torch.Tensor, ...]]:
 @torch.inference_mode()
 def test_kernel(benchmark: Any, report: Callable[..., None], rehearse: bool, case: Case, name: str) -> None:
     problems = {
-        "triton": device_problem(DEVICE) if "int8" in case.op else triton_problem(DEVICE),
+        "triton": int8.device_problem(DEVICE) if "int8" in case.op else triton_problem(DEVICE),
         "cuda": extension_problem(DEVICE),
         "cudnn": not ON_CARD and "needs a GPU",
         "hopper": device_problem(DEVICE),
-        "int8": ON_CARD and device_problem(DEVICE),  # a CPU runs its definition
+        "int8": ON_CARD and int8.device_problem(DEVICE),  # a CPU runs its definition
     }
     if rehearse and ON_CARD:  # which may be a stand-in that runs only operators
         problems |= dict.fromkeys(("cudnn", "flex"), "it launches kernels outside any operator")

@@ -18,7 +18,7 @@ from specforce import Pipeline
 from specforce.engine import graphs, kernels, layout, runner
 from specforce.models.families import random_model
 from specforce.ops import backends, tuning
-from specforce.ops.attention import choice, cudnn, hopper, registry
+from specforce.ops.attention import choice, cudnn, hopper, int8, registry
 from specforce.triton_kernels import target
 
 CACHE = tempfile.TemporaryDirectory()
@@ -42,7 +42,11 @@ def pytest_addoption(parser):
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        needs_executor = "on_hopper" in item.fixturenames or item.path.parent.name == "executed"
+        if "with_int8_kernel" in item.fixturenames:
+            item.add_marker(pytest.mark.any_gpu)
+        needs_executor = {"on_hopper", "with_int8_kernel"} & set(
+            item.fixturenames
+        ) or item.path.parent.name == "executed"
         if needs_executor and not item.get_closest_marker("gpu"):  # those are too large for a CPU
             item.add_marker(pytest.mark.executed)
     if config.getoption("quick"):
@@ -94,19 +98,29 @@ def card(monkeypatch):
     return pretend
 
 
+def compiled_only(monkeypatch, device_problem):
+    def start(sms=4):
+        if DEVICE == "cpu":
+            pytest.skip("needs a GPU, or: bash .ci/executed")
+        if problem := device_problem(torch.device(DEVICE)):
+            pytest.skip(problem)
+        if sms is not None:
+            card = target.current()._replace(sms=sms)
+            monkeypatch.setattr(target, "current", lambda: card)
+
+    return start
+
+
 @pytest.fixture
 def on_hopper(monkeypatch):
     """Call it before using the Hopper kernel, which Triton's interpreter cannot run. It plans for `sms` SMs."""
+    return compiled_only(monkeypatch, hopper.device_problem)
 
-    def start(sms=4):
-        if DEVICE == "cpu":
-            pytest.skip("needs a Hopper GPU, or: bash .ci/executed")
-        if problem := hopper.device_problem(torch.device(DEVICE)):
-            pytest.skip(problem)
-        if sms is not None:
-            monkeypatch.setattr(target, "current", lambda: target.Target(90, sms, 2048))
 
-    return start
+@pytest.fixture
+def with_int8_kernel(monkeypatch):
+    """The same for this GPU's kernel on an 8-bit cache."""
+    return compiled_only(monkeypatch, int8.device_problem)
 
 
 @pytest.fixture

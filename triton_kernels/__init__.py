@@ -5,7 +5,7 @@ from .attention.cross import cross_attention
 from .attention.jobs import list_blocks, new_block_lists
 from .attention.merge import merge_parts
 from .attention.plain import plain_attention, suits_tma
-from .attention.plan import HopperTiles, Tiles, pick_tiles
+from .attention.plan import FOR_INT8, HopperTiles, Tiles, pick_tiles
 from .commit import compact
 from .draft import draft_scores, draft_update
 from .fp8 import quantise_rows

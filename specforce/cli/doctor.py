@@ -12,7 +12,7 @@ from ..jobs.environment import backend_name, device_name, versions
 from ..models.wan.parts import vae_source
 from ..models.wan.vae_weights import read_config, uncovered
 from ..ops import attention_choice, tuning
-from ..ops.attention import cudnn, hopper
+from ..ops.attention import cudnn, hopper, int8
 from ..ops.backends import extension_problem, pick_backend, triton_problem
 from ..ops.linear import tensor_core_problem
 from ..tuner.choices import findings
@@ -20,6 +20,7 @@ from ..utils.report import table
 from . import options
 
 EXAMPLE = "TRITON_INTERPRET=1 specforce doctor    # checks the Triton kernels without a GPU"
+CHECKED_BY_TUNE = ("hopper", "int8", "fp8 tensor cores")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +33,8 @@ def run(args: argparse.Namespace) -> int:
     problems = {"torch": None, "triton": triton_problem(device), "cuda": extension_problem(device)}
     rows = torch.zeros((1, 128, 2, 64), dtype=torch.bfloat16, device=device)
     problems["cudnn"] = cudnn.cudnn_problem(rows, rows, rows)
-    problems["hopper"] = hopper.device_problem(device)  # and int8. Only `tune` launches it, where a hang does no harm
+    problems["hopper"] = hopper.device_problem(device)  # only `tune` launches these two, where a hang does no harm
+    problems["int8"] = int8.device_problem(device)
     problems["fp8 tensor cores"] = tensor_core_problem(rows.view(128, 128), rows.dtype)
     if args.base and not args.base.exists():
         raise FileNotFoundError(f"--base {args.base} does not exist")
@@ -53,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         print(", ".join(f"{name} {version}" for name, version in versions().items() if version))
         print(f"device: {device} ({device_name(device)})\n")
         for name, problem in problems.items():
-            state = "suits this card; `specforce tune` checks it" if name in ("hopper", "fp8 tensor cores") else "runs"
+            state = "suits this card; `specforce tune` checks it" if name in CHECKED_BY_TUNE else "runs"
             print(f"{name}: does not run: {problem}" if problem else f"{backend_name(name)}: {state}")
         print(f"decoder: {decoder}")
         choices = [[choice["rows"], choice["lengths"], choice["backend"], choice["reason"]] for choice in plan["auto"]]

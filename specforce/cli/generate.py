@@ -60,13 +60,14 @@ def run(args: argparse.Namespace) -> int:
     suffix = check_destination(output, given["format"], bool(args.compare))
     options.guard(args, *(output.glob(VIDEO_FILES) if args.prompts else [output]), more_inputs=given["method"])
 
+    given["compare"] = args.compare
     if args.compare is None:
         given["compare"] = bool(examples) and not args.prompts and suffix != ".safetensors"
     if args.prompt_embeds:
         given["prompts"] = _embeddings(args.prompt_embeds)
     elif not args.prompts:
         given["prompts"] = [[options.prompt(text) for text in args.prompt or examples[:1]]]
-    options.show(args, options.call(args, write_videos, **given))
+    options.show(args, options.call(args, write_videos, has_reference=given["compare"], **given))
     return 0
 
 

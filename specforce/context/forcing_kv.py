@@ -1,6 +1,6 @@
 """Forcing-KV: a window of five frames, and for the heads that follow motion, the strips that have changed most."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..engine import Config, ContextPolicy, View, Window, part_bounds
-from .heads import Heads
+from .heads import Heads, with_first_frame
 
 STRIPS = 6  # of a frame, and as many are read
 CHOOSING_LAYER = 1
@@ -32,7 +32,7 @@ class ForcingKV(ContextPolicy):
 
     def window(self, asked: Window) -> Window:
         """The first frame must stay in the cache."""
-        return asked if asked.sink or asked.size in (None, asked.chunk) else replace(asked, sink=1)
+        return with_first_frame(asked)
 
     def check(self, config: Config, window: Window, ranks: int) -> None:
         if window.size is not None and window.size - window.sink <= 2 * window.chunk:
@@ -82,4 +82,5 @@ def _strips(view: View, is_dynamic: Tensor | None) -> Tensor:
     least = likeness.argsort(dim=1, stable=True)[:, :STRIPS]  # a strip without tokens is NaN, and comes last
     chosen = places.gather(1, least // STRIPS) * STRIPS + least % STRIPS
     mask = ages.new_zeros((len(ages), ages.shape[1] * STRIPS), dtype=torch.bool).scatter_(1, chosen, True)
-    return mask.view(len(ages), -1, STRIPS) & (ages[:, :1, None] >= FIRST_CHUNK * chunk)
+    starts = ages[:, 0] if view.starts is None else view.starts  # they differ once a switch has moved the sink
+    return mask.view(len(ages), -1, STRIPS) & (starts[:, None, None] >= FIRST_CHUNK * chunk)

@@ -1,7 +1,7 @@
 """Labels of a model's heads: finding the static ones, and Forcing-KV's files of them."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..engine import Config, ContextPolicy, Generator, View
+from ..engine import Config, ContextPolicy, Generator, View, Window
 from ..sampling.generate import generate
 from ..utils.files import read_json, write_json
 
@@ -50,6 +50,11 @@ class Heads:
         return self._copies[device]
 
 
+def with_first_frame(window: Window) -> Window:
+    """The window with a sink of at least one frame, if frames ever leave it."""
+    return window if window.sink or window.size in (None, window.chunk) else replace(window, sink=1)
+
+
 def read_heads(path: str | os.PathLike[str]) -> Tensor:
     """Bool [layers, heads], the static ones, from a file such as Forcing-KV's `configs_head/*.json`."""
     path = Path(path).expanduser()
@@ -62,6 +67,8 @@ def read_heads(path: str | os.PathLike[str]) -> Tensor:
         if content.get("version", 1) != 1 or not 0 < layers * heads <= MAX_HEADS:
             raise ValueError("its version or its size is not supported")
         static = torch.zeros(layers, heads, dtype=torch.bool)
+        if len({entry["layer_idx"] for entry in content["layers"]}) < len(content["layers"]):
+            raise ValueError("it lists a layer twice")
         for entry in content["layers"]:
             if entry["layer_idx"] < 0 or sorted(entry["static_head"] + entry["dynamic_head"]) != list(range(heads)):
                 raise ValueError(f"layer {entry['layer_idx']} must name each head once")
@@ -84,7 +91,7 @@ def classify_heads(model: Generator, prompt_embeds: Tensor, **options: Any) -> T
     """Bool [layers, heads], from one rollout with `generate`'s keywords.
 
     A head is static if, in steps on a full cache, the last four frames of keys get at least 0.8 of the attention that
-    it gives outside the sink.
+    it gives outside the sink. The first frame always counts as a sink, since `ForcingKV` keeps it.
     """
     probe = _Probe()
     options |= {"context": probe, "graphs": False, "verifier": None}
@@ -100,13 +107,16 @@ class _Probe(ContextPolicy):
     def __init__(self) -> None:
         self.shares: dict[int, list[Tensor]] = {}  # by layer, [B, heads] for each step
 
+    def window(self, asked: Window) -> Window:
+        return with_first_frame(asked)
+
     def looks_at(self, layer: int) -> bool:
         return True
 
     def reads(self, view: View) -> Tensor:
         ages = view.ages[0]
         chunk = view.window.chunk
-        is_outside = view.places >= view.window.sink
+        is_outside = view.places >= max(view.window.sink, 1)
         if not view.clean and int(ages.min()) == 1 - chunk and int(is_outside.sum()) > RECENT_FRAMES:
             recent = _log_mass(view, is_outside & (ages <= RECENT_FRAMES - chunk))
             self.shares.setdefault(view.layer, []).append((recent - _log_mass(view, is_outside)).exp().mean(2))

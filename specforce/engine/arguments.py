@@ -22,6 +22,7 @@ from .window import Window
 DEFAULT_GRID = (30, 52)  # the tokens of 480x832
 MAX_SIDE = 1 << 16  # latents
 MAX_BATCH = 1 << 16
+MAX_SEED_BITS = 2048
 
 
 def check_request(
@@ -118,12 +119,18 @@ def _check_seeds(seed: Any, noise_batch: int | None, shared_batches: dict[str, i
     """Each video's seed, once it is known that all arguments have one batch size."""
     if isinstance(seed, Sequence) or getattr(seed, "ndim", 0) > 0:
         check_batch_size(len(seed))
-        seeds = [check_int("seed", one) for one in seed]
+        seeds = [_check_seed(one) for one in seed]
         check_batch({"noise": noise_batch, "seed": len(seeds)}, shared_batches)
         return seeds
-    first = check_int("seed", seed)
+    first = _check_seed(seed)
     batch = check_batch_size(check_batch({"noise": noise_batch}, shared_batches))
     return [first + video for video in range(batch)]
+
+
+def _check_seed(seed: Any) -> int:
+    if (bits := check_int("seed", seed).bit_length()) > MAX_SEED_BITS:
+        raise ValueError(f"seed must have at most {MAX_SEED_BITS} bits; got {bits}")
+    return check_int("seed", seed)
 
 
 def check_batch_size(batch: int) -> int:

@@ -23,6 +23,7 @@ class View(NamedTuple):
     cache: Any = None  # None, with `q`, where keys are only counted
     q: Tensor | None = None  # that layer's
     choice: Tensor | None = None  # what the policy's `choose` returned for this chunk, once it has been called
+    starts: Tensor | None = None  # [B]: the first frame of each video's chunk
 
     @property
     def places(self) -> Tensor:

@@ -93,6 +93,22 @@ class Recorder:
         return graph
 
 
+def replay_problem(function: Callable[[], Tensor], device: torch.device) -> str | None:
+    """Capture a function, and say how its replay differs from its call; None if it does not."""
+    expected = function().float()
+    recorder = Recorder(device)
+    results = []
+    try:
+        graph = recorder.record(lambda: results.append(function()))
+    except RuntimeError as error:
+        return f"cannot be captured ({error})"
+    results[0].fill_(torch.nan)
+    graph.replay()
+    if not (results[0] - expected).norm() <= 0.1 * expected.norm():  # an 8-bit kernel need not repeat its bits
+        return "gives another result when it is replayed, as it would if it launched on the default stream"
+    return None
+
+
 def _create_stream(device: torch.device) -> torch.cuda.ExternalStream:
     handle = ctypes.c_void_p()
     runtime = ctypes.CDLL(None)  # torch has loaded the CUDA runtime, but wraps no call that takes a stream's flags

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -182,16 +182,20 @@ class Ring(History):
         first_slots = (rows * layout.frames + frame_slots) * layout.frame_tokens
         slots = first_slots[..., None] + torch.arange(layout.frame_tokens, device=layout.device)
         angles = self.runner.angles(token_positions(frames.flatten(), layout.grid))
-        return Segment(slots.view(1, -1), *angles, sink_rotation=self._sink_rotation(spans), ages=self._ages(spans))
+        return Segment(slots.view(1, -1), *angles, sink_rotation=self._sink_rotation(spans), **self._context(spans))
 
-    def _ages(self, spans: Spans) -> Tensor | None:
+    def _context(self, spans: Spans) -> dict[str, Any]:
+        """The fields of a segment that only context policies read."""
         layout = self.layout
         if not layout.context:
-            return None
+            return {}
+        starts = [0] * layout.batch
         ages = [[0] * layout.frames] * layout.batch
         for track, own in spans.items():
             ages[track.row] = frame_ages(layout.window, layout.frames, own, track.sink_start)
-        return on_device([age for row in ages for age in row], layout.device).view(layout.batch, -1)
+            starts[track.row] = own.start
+        flat_ages = on_device([age for row in ages for age in row], layout.device)
+        return {"ages": flat_ages.view(layout.batch, -1), "starts": on_device(starts, layout.device)}
 
     def _sink_rotation(self, spans: Spans) -> SinkRotation | None:
         """In a relative window the sink appears to sit just before the oldest frame.

@@ -6,9 +6,10 @@ import torch
 
 from ..ops.attention.builtin import CUDNN, HOPPER, TORCH, TRITON
 from ..ops.attention.choice import check_kernel
+from ..ops.attention.int8 import takes_kernel
 from ..ops.attention.registry import AttentionKernel, find_kernel
 from ..ops.backends import pick_backend
-from ..ops.tuning import BUCKET
+from ..ops.tuning import BUCKET, tuning_for
 from .generator import Generator, traits_of
 
 
@@ -28,6 +29,10 @@ def resolve_kernels(model: Generator, backend: str = "auto", attention: str = "a
     if backend == "triton" and not TRITON.takes_head_dim(head_dim):
         raise ValueError(f"backend='triton' takes heads of {TRITON.head_dims_text}; the model's are {head_dim}")
     default = TRITON if row_backend == "triton" and TRITON.takes_head_dim(head_dim) else TORCH
+    if default is TRITON and (problem := tuning_for(model.device).problem("triton")):
+        if backend == "triton":
+            raise RuntimeError(f"backend='triton' cannot run its attention: {problem}")
+        default = TORCH
     chosen = default if attention == "auto" else find_kernel(attention, "attention")
     if chosen.cache != "float" and traits_of(model).rope_split:
         raise ValueError(f"{type(model).__name__} takes no attention={attention!r}, whose scales follow Wan's RoPE")
@@ -36,7 +41,7 @@ def resolve_kernels(model: Generator, backend: str = "auto", attention: str = "a
     sample = torch.empty((1, BUCKET, model.config.num_heads, head_dim), dtype=cache_dtype, device=model.device)
     cache_backend = row_backend
     if chosen.on_card is not None:
-        if backend == "triton" or (row_backend == "triton" and chosen.on_card.takes(sample, sample, sample)):
+        if takes_kernel(backend, model.device):
             chosen = chosen.on_card
         else:
             cache_backend = "torch"

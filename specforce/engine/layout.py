@@ -2,18 +2,21 @@
 
 import bisect
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..ops.attention.call import AttentionCall
+from ..ops.attention.registry import AttentionKernel
 from ..ops.backends import kernels
-from ..ops.linear import has_hooks, is_plain
+from ..ops.linear import Fp8Linear, has_hooks, is_plain, stream_problem
 from ..ops.tuning import BUCKET, bucket, tuning_for
 from ..utils.arithmetic import cdiv
 from .context import ContextPolicy
 from .generator import Generator, Traits
+from .graphs import replay_problem
 from .kernels import Kernels
 from .window import Window
 
@@ -123,6 +126,8 @@ def no_graphs_reason(model: Generator, layout: Layout, insisted: bool = False) -
         return "ranks share the passes"
     if problem := graph_problem(layout):
         return problem
+    if (problem := stream_problem(layout.device)) and any(isinstance(x, Fp8Linear) for x in model.modules()):
+        return problem
     if not attention.capturable:
         return f"{name} runs on its PyTorch definition here, which reads back to the host"
     if attention.host_lengths and layout.batch > 1:
@@ -133,7 +138,19 @@ def no_graphs_reason(model: Generator, layout: Layout, insisted: bool = False) -
         return f"{name} needs a graph for each length of the window, over {MAX_GRAPHS} in all"
     if not insisted and (code := name if attention.custom else _foreign_module(model)):
         return f"a replay would not call {code}"
+    if attention.custom:
+        shape = 1, BUCKET, layout.heads, model.config.head_dim
+        if problem := _replay_problem(attention, shape, layout.kernels.cache_dtype, layout.device):
+            return f"{name} {problem}"
     return None
+
+
+@lru_cache(maxsize=16)
+def _replay_problem(
+    attention: AttentionKernel, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> str | None:
+    q, k, v = torch.randn((3, *shape), generator=torch.Generator(device), dtype=dtype, device=device)
+    return replay_problem(lambda: attention.function(AttentionCall(q, k, v, shape[3] ** -0.5)), device)
 
 
 def graph_problem(layout: Layout) -> str | None:

@@ -160,6 +160,11 @@ class SharedRunner(Runner):
         dist.broadcast(decision, group=self.group, group_src=0)
         return decision
 
+    def ranks_differ(self, x: Tensor) -> bool:
+        differs = (~torch.isclose(x, self.agree(x), rtol=1e-4, atol=1e-4)).any().int()
+        dist.all_reduce(differs, group=self.group)
+        return bool(differs)
+
     def forward(self, tokens: Tensor, modulation: Tensor, segments: list[Segment]) -> tuple[Tensor, Tensor]:
         run = SharedPass(self.model.config, segments, self.workspace, self.group)
         own = [part[:, span] for part, span in zip(split_rows(tokens, segments), run.spans, strict=True)]

@@ -41,6 +41,8 @@ def check_prompt(model: Generator, name: str, prompt: Tensor) -> None:
     check_tensor(model, {"text_dim": model.config.text_dim}, "B L text_dim", name, prompt)
     if prompt.shape[1] > model.config.text_len:
         raise ValueError(f"{name} must have at most {model.config.text_len} rows; got {prompt.shape[1]}")
+    if hasattr(model, "check_prompt"):  # a model's own limits, which must not wait until the prompt takes effect
+        model.check_prompt(prompt)
 
 
 def check_tensor(model: Generator, sizes: dict[str, int], pattern: str, name: str, tensor: Tensor | None) -> None:

@@ -213,6 +213,10 @@ class Runner:
         traits = self.layout.traits
         return ops.rope_angles(positions, self.model.config.head_dim, base=traits.rope_base, split=traits.rope_split)
 
+    def ranks_differ(self, x: Tensor) -> bool:
+        """Whether ranks that share the videos hold other values here, beyond rounding. All get the same answer."""
+        return False
+
     def agree(self, decision: Tensor) -> Tensor:
         """Return rank 0's tensor. On one GPU, that is the argument."""
         return decision
@@ -276,6 +280,7 @@ class Runner:
         layout = self.layout
         if segment.ages is not None and layout.policies(segment.clean):
             view = View(self.model.config, layout.window, segment.ages, segment.clean, 0, self.workspace.cache)
+            view = view._replace(starts=segment.starts)
             segment = segment._replace(key_ranges=KeyRanges(segment, view, layout, self.workspace.choices))
         return layout.history.on_device(segment, self)
 

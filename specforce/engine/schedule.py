@@ -83,6 +83,11 @@ class Schedule:
         return cls([TRAINING_STEPS * sigma for sigma in sigmas], sigmas, sigmas, first_chunk)
 
     @property
+    def later_steps(self) -> int:
+        """The steps of each chunk after the first, which are those that a plan counts."""
+        return len(self.timesteps)
+
+    @property
     def steps(self) -> int:
         """The most steps that any chunk takes."""
         return max(len(self.timesteps), self.first_chunk.steps if self.first_chunk else 0)

@@ -104,6 +104,7 @@ class Segment(NamedTuple):
     entry_of_row: Tensor | None = None  # [1, N], if the modulation has several entries
     sink_rotation: SinkRotation | None = None  # applied before it attends
     ages: Tensor | None = None  # see `View`. Without them, no policy shortens what it reads
+    starts: Tensor | None = None  # see `View`
     chooses: bool = False  # it is its chunk's first pass, in which a context policy makes its choice
 
     # What is computed on them.

@@ -9,6 +9,7 @@ from typing import Any
 from ..jobs.job import Job
 from ..jobs.ranks import Ranks
 from ..jobs.runner import JobRunner, PathLike, Prompts
+from ..jobs.sparing import spares_inputs
 from ..methods.recipe import FORMAT, VERSION, moved
 from ..pipeline import Pipeline
 from ..pipeline.policies import NO_REFRESH, TRAINING_FREE, Policy
@@ -19,6 +20,7 @@ from .calibrator import Calibrator, Choice, check_mean_steps, find_thresholds
 from .plan_search import Search
 
 
+@spares_inputs()
 def calibrate(
     pipe: Pipeline,
     prompts: Prompts | None = None,
@@ -95,14 +97,15 @@ def _calibrate_thresholds(
     study: _Study, policy: Policy, mean_steps: float | None, full: float | None, ratio: float | None
 ) -> Report:
     runner = study.runner
-    steps = runner.pipe.schedule.steps
+    schedule = runner.pipe.schedule
+    first_steps = schedule.for_chunk(0, 0).later_steps
     jobs = study.jobs(held_out=cdiv(study.videos, 2))
     if full is not None:
         dense_chunks = int(policy.options.get("full_first_chunk", True) and not runner.given)
         chunks = (runner.options["frames"] - runner.given) // runner.window.chunk
-        mean_steps = (full - dense_chunks * steps) / (chunks - dense_chunks)
+        mean_steps = (full - dense_chunks * first_steps) / (chunks - dense_chunks)
     assert mean_steps is not None
-    wanted = check_mean_steps(mean_steps, steps)
+    wanted = check_mean_steps(mean_steps, schedule.later_steps)
     runner.check(jobs[0], runner.method(policy.turned(runner.pipe, 0)))
     return study.run(jobs, lambda trials, checks: find_thresholds(policy, wanted, ratio, trials, checks))
 
@@ -117,7 +120,7 @@ def _calibrate_plan(
 ) -> Report:
     runner = study.runner
     jobs = study.jobs(held_out=study.videos)
-    wanted = 0 if mean_steps is None else check_mean_steps(mean_steps, runner.pipe.schedule.steps)
+    wanted = 0 if mean_steps is None else check_mean_steps(mean_steps, runner.pipe.schedule.later_steps)
     scorer = policy.turned(runner.pipe, 0)
 
     # A mistake should not wait for the search.

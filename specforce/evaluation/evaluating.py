@@ -11,6 +11,7 @@ from typing import Any
 from ..jobs.job import Job, digest, vbench_names
 from ..jobs.ranks import Ranks
 from ..jobs.runner import FEWER_FRAMES, JobRunner, PathLike, Prompts
+from ..jobs.sparing import spares_inputs
 from ..methods.catalogue import find_function
 from ..methods.recipe import BEST_REFRESH
 from ..pipeline import Pipeline
@@ -30,6 +31,7 @@ SHARE = 0.7  # of a chunk's tokens that must have converged: the best rule of th
 WRITTEN_FILES = ("report.*", "videos/*/*", "side-by-side/*/*")  # in the output folder
 
 
+@spares_inputs(*WRITTEN_FILES)
 def evaluate(
     pipe: Pipeline,
     prompts: Prompts | None = None,
@@ -59,7 +61,7 @@ def evaluate(
     fidelities: dict[str, metrics.Fidelity] = {"psnr": metrics.psnr, "ssim": metrics.ssim}
     if lpips:
         fidelities["lpips"] = metrics.load_lpips(pipe.model.device)
-    steps = pipe.schedule.steps
+    steps = pipe.schedule.later_steps
     levels = mean_steps or (LEVELS if max(LEVELS) <= steps else [(1 + steps) / 2])
     levels = [check_mean_steps(level, steps) for level in dict.fromkeys(levels)]
 
@@ -184,7 +186,7 @@ def method_rows(
 def yardstick_rows(levels: Sequence[float], calibrator: Calibrator) -> list[Row]:
     """The best schedule for each whole count of steps, and the chunk-wise rule at each level of mean steps."""
     pipe = calibrator.runner.pipe
-    steps = len(pipe.schedule.timesteps)
+    steps = pipe.schedule.later_steps
     rows = []
     for count in range(1, steps):  # which steps to run on every token, for the least error on the calibration videos
         patterns = ["F" + "".join("F" if share else "-" for share in plan) for plan in uniform_plans(count, steps)]

@@ -125,7 +125,7 @@ def plan_of(method: Method | None, steps: int) -> Any:
 
 def at_random(method: Method, depths: Tensor, schedule: Schedule) -> Method:
     """The method's steps on other tokens, which `depths` ranks."""
-    plan = plan_of(method, schedule.steps)
+    plan = plan_of(method, schedule.later_steps)
     ranks = FixedDepths(depths)
     ranks.full_first_chunk = bool(plan and plan.full_first_chunk)
     return SpeculativeForcing(FixedBudget(ranks, plan.keep) if plan else ranks)

@@ -51,7 +51,7 @@ class Search:
     max_error: float | None
 
     def __post_init__(self) -> None:
-        self.steps = len(self.videos.runner.pipe.schedule.timesteps)
+        self.steps = self.videos.runner.pipe.schedule.later_steps
         self.under = cache(self.videos.runner.under)
         self.errors: dict[Trial, np.ndarray] = {}  # of each video
         self.costs: dict[Trial, float] = {}
@@ -66,8 +66,11 @@ class Search:
         for option in consider:
             best = min(best, self._explore((*best.approximations, option)), key=self._rank)
 
+        finalists = self._finalists(best)
         self.videos = checks
         self.errors = {}
+        if self.max_error:
+            best = self._first_within_error(finalists, self.max_error)
         self._measure([best, *self.uniform], "held out")
         uniform = self.uniform[round(sum(best.keep))]
         numbers = [str(step) for step, share in enumerate((1, *uniform.keep), 1) if share]
@@ -75,10 +78,29 @@ class Search:
         cells = [(label, dict(cell(*figure) for figure in row.items())) for label, row in rows.items()]
         choice = " ".join([self._policy(best).text(), *best.approximations])
         lines = [choice, titled_table(f"{len(checks.jobs)} videos held out", cells), "cost: FLOPs over every step's"]
-        if self.max_error and self.errors[best].mean() > self.max_error:
-            lines.append(f"on these videos the error is above {self.max_error:g}: ask for less, or for more --videos")
         figures = {"max_error": self.max_error, "steps": 1 + sum(best.keep), "held_out": rows}
         return self.under(best.approximations), self._policy(best), figures, lines
+
+    def _finalists(self, best: Trial) -> list[Trial]:
+        """The best trial, and then those that have its approximations and less error, the cheapest first."""
+        alike = [trial for trial in self.errors if trial.approximations == best.approximations]
+        finalists = [best]
+        for trial in sorted(alike, key=self.costs.__getitem__):
+            if self.errors[trial].mean() < self.errors[finalists[-1]].mean():
+                finalists.append(trial)
+        every_step = Trial((1.0,) * (self.steps - 1), NO_REFRESH, tuple(self.videos.runner.approximations))
+        return [*finalists, every_step]
+
+    def _first_within_error(self, finalists: list[Trial], most: float) -> Trial:
+        """A plan that only just met the bound in the search often misses it on other videos."""
+        for trial in finalists:
+            self._measure([trial], "held out")
+            if self.errors[trial].mean() <= most:
+                return trial
+        cause = (
+            f"with {' and '.join(trial.approximations) or 'rounding'}, every step has {self.errors[trial].mean():.3g}"
+        )
+        raise ValueError(f"no recipe has an error of at most {most:g}: {cause}")
 
     def _explore(self, approximations: tuple[str, ...]) -> Trial:
         if not self.max_error:
@@ -143,8 +165,7 @@ class Search:
                 self.costs[trial] = figures[0]["cost"]
 
     def _policy(self, trial: Trial) -> Policy:
-        unused = [0.0] * (self.videos.runner.pipe.schedule.steps - self.steps)  # a first chunk may have more steps
-        return self.scorer.updated(keep=[*trial.keep, *unused]).with_refresh(trial.refresh)
+        return self.scorer.updated(keep=list(trial.keep)).with_refresh(trial.refresh)
 
 
 def _changed(plan: Sequence[float], changes: dict[Any, float]) -> tuple[float, ...]:

@@ -61,7 +61,7 @@ KEY = (
 def make_report(
     runner: JobRunner, rows: list[Row], qualities: list[str], jobs: list[Job], results: Videos, levels: Sequence[float]
 ) -> Report:
-    summary = {label: _summary(results, label, runner.pipe.schedule.steps) for label in results[0]}
+    summary = {label: _summary(results, label, runner.pipe.schedule.later_steps) for label in results[0]}
     for row in rows:  # the dense history hides what is lost without a clean pass
         if row.policy.clean_pass:
             continue

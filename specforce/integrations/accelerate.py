@@ -127,10 +127,12 @@ def _settings(
 
 def _check_steps(ours: Accelerated, settings: Settings) -> None:
     """Refuse now what the first videos would."""
-    if settings.recipe:  # it needs our model
+    expected = ours.expected_steps()
+    if settings.recipe:  # the rest of it needs our model
+        if expected and not settings.options.keys() & {"verifier", "mean_steps"}:
+            settings.recipe.check_steps(len(expected.timesteps))
         return
     verifier = settings.resolve(None)[0].verifier
-    expected = ours.expected_steps()
     if verifier and expected:
         verifier.for_steps(len(expected.timesteps))
 

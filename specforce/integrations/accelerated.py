@@ -12,6 +12,7 @@ from ..engine import FOUR_STEPS, Generator, Traits, Window, free_workspaces, res
 from ..methods.recipe import Recipe
 from ..models import load_model
 from ..models.precision import with_precision
+from ..pipeline.recipes import keywords_for_model
 from ..sampling.generate import pop_method, with_defaults
 from ..sampling.rollout import inference
 from ..sampling.skipping import as_skipping
@@ -43,7 +44,9 @@ class Settings:
         """Return the method, and the engine's keywords. Without our model, only what does not need it is checked."""
         defaults: dict[str, Any] = {"verifier": SafePlan(TrainingFree())} if self.skips_by_default else {}
         if self.recipe and model:
-            defaults = self.recipe.options(model, self.other_weights)
+            defaults = keywords_for_model(self.recipe, model, None, self.other_weights)
+            if defaults.pop("method", None) or not defaults.get("clean_pass", True):
+                raise ValueError(f"{self.recipe.path} changes the sampling loop, and accelerate runs the caller's own")
         options = with_defaults(defaults, self.options)
         method = as_skipping(pop_method(options))
         if model:

@@ -86,7 +86,7 @@ class CallersWindow(Ring):
             slots.masked_fill(places == PROTECTED, -1).view(1, -1),
             *self.runner.angles(positions),
             sink_rotation=self._sink_rotation(spans),
-            ages=self._ages(spans),
+            **self._context(spans),
         )
 
     def _append(self, frames: range, attention: Attention, pinned: range | None) -> range | None:

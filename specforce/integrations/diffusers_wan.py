@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from .. import ops
@@ -9,6 +10,8 @@ from ..ops.attention.registry import find_kernel
 from ..ops.kv_cache import rotate
 
 TEXT_ROWS = 512  # an image's rows come before them
+KNOWN_LAYERS = ("WanAttention", "SkyReelsV2Attention")  # the second is a copy of the first
+ONE_RANK = "WanAttnProcessor attends on one rank, so it takes no context parallelism"
 
 
 class WanAttnProcessor:
@@ -25,6 +28,11 @@ class WanAttnProcessor:
         attention_mask: Tensor | None = None,
         rotary_emb: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
+        if not any(kind.__name__ in KNOWN_LAYERS for kind in type(attn).__mro__):
+            cure = "give set_attn_processor a dict that leaves that layer its own processor"
+            raise ValueError(f"WanAttnProcessor serves {KNOWN_LAYERS[0]}; got {type(attn).__name__}: {cure}")
+        if rotary_emb is not None and _is_shard(rotary_emb[0]):
+            raise ValueError(ONE_RANK)
         if attention_mask is not None:
             raise ValueError("WanAttnProcessor takes no attention_mask")
 
@@ -60,4 +68,13 @@ class WanAttnProcessor:
 
     @_parallel_config.setter
     def _parallel_config(self, config: object) -> None:
-        raise ValueError("WanAttnProcessor attends on one rank, so it takes no context parallelism")
+        raise ValueError(ONE_RANK)
+
+
+def _is_shard(table: Tensor) -> bool:
+    """Whether a RoPE table is one rank's part of a larger one.
+
+    A processor that is set after `enable_parallelism` is never told of it, and this is the only trace that it sees.
+    """
+    has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return has_ranks and table.untyped_storage().nbytes() > table.nbytes

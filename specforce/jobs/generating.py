@@ -19,6 +19,7 @@ from .journal import Journal, begun_with
 from .ranks import Ranks
 from .rendering import COUNTS_DECODING, Renderer
 from .runner import JobRunner, PathLike, Prompts
+from .sparing import spares_inputs
 
 FORMATS = (*SUFFIXES, ".safetensors")
 AVERAGES: dict[str, Any] = dict.fromkeys(("mean_steps", "later_mean_steps", "seconds"), statistics.fmean)
@@ -26,6 +27,7 @@ AVERAGES |= dict.fromkeys(("fps", "end_to_end_fps"), statistics.harmonic_mean)
 VIDEO_FILES = "[0-9][0-9][0-9][0-9][0-9]*-*"  # in a folder of videos
 
 
+@spares_inputs(VIDEO_FILES)
 def write_videos(
     pipe: Pipeline,
     prompts: Prompts | Tensor,
@@ -53,10 +55,12 @@ def write_videos(
     runner = JobRunner(pipe, **settings)
     if runner.is_endless and (format or suffix != ".mp4"):
         raise ValueError("--frames must be a length here, such as 81 or 5s; only one .mp4 can be endless")
-    if shares_stream:
-        runner.options["group"] = group
+    for each in (runner, runner.exact) if compare else (runner,):
+        if shares_stream:
+            each.options["group"] = group
+        if isinstance(prompts, Tensor):
+            each.embeds = prompts.to(pipe.model.device)
     if isinstance(prompts, Tensor):
-        runner.embeds = prompts.to(pipe.model.device)
         prompts = pipe.prompts[:1] or ["embeddings"]  # they need only a name
     jobs = runner.jobs(prompts, seed)
     if len(jobs) > 1 and not format:

@@ -4,6 +4,7 @@ import csv
 import hashlib
 import io
 import json
+import os
 import re
 import sys
 import unicodedata
@@ -19,13 +20,18 @@ MAX_BYTES = 64 << 20
 MAX_LINES = 1_000_000
 MAX_CHARACTERS = 100_000  # of one prompt, of which a text encoder reads a few thousand
 COLUMNS = ("prompt", "prompts", "caption")
-SETTINGS = re.compile("image|video_?(path|file)|pose|action|seed|frames|negative|switch")  # in a column's or key's name
+LABELS = ("", "#", "id", "idx", "index", "category", "dimension", "tags", "source", "note", "notes", "comment")
+MARKUP = {  # that would otherwise become part of a prompt
+    "a Markdown fence": re.compile(r"^(```|~~~)"),
+    "a length in brackets": re.compile(r"(?i)\[\s*\d+(\.\d+)?\s*s\s*#?\s*\]\s*(\||$)"),
+}
 Entries = Iterator[tuple[str, Any]]  # each video's place in the file, and its text or JSON
 MAX_NAME_BYTES = 220
 
 
-def read_prompts(path: Path) -> list[list[str]]:
+def read_prompts(path: str | os.PathLike[str]) -> list[list[str]]:
     """Each video's prompts, in the order of its switches."""
+    path = Path(path).expanduser()
     data = read_bytes(path, MAX_BYTES)
     try:
         text = data.decode(json.detect_encoding(data))
@@ -81,8 +87,9 @@ def _rows(text: str, delimiter: str, path: Path) -> Entries:
 def _prompts(entry: Any, place: str) -> list[str]:
     if isinstance(entry, dict):
         entry = {name.strip().lower(): value for name, value in entry.items()}
-        if setting := next(filter(SETTINGS.search, entry), None):
-            raise ValueError(f"{place} sets {setting}, which only a flag can, for all videos alike; remove it")
+        if unknown := [name for name in entry if name not in (*COLUMNS, *LABELS)]:
+            rule = f"beside a prompt there may be {', '.join(filter(None, LABELS))}; flags set the rest for all videos"
+            raise ValueError(f"{place} sets {unknown[0]}, which would be ignored: remove it. {rule.capitalize()}")
         named = [entry[name] for name in COLUMNS if name in entry]
         entry = named[0] if len(named) == 1 else None
     prompts = entry if isinstance(entry, list) else [entry]
@@ -90,7 +97,12 @@ def _prompts(entry: Any, place: str) -> list[str]:
         raise ValueError(f'{place} must hold one prompt, or valid JSON like {{"prompts": ["first", "second"]}}')
     if (longest := max(map(len, prompts))) > MAX_CHARACTERS:
         raise ValueError(f"{place}: a prompt must have at most {MAX_CHARACTERS:,} characters; got {longest:,}")
-    return [text.strip() for text in prompts]
+    prompts = [text.strip() for text in prompts]
+    for kind, pattern in MARKUP.items():
+        if any(map(pattern.search, prompts)):
+            cure = 'remove it. Switches are {"prompts": ["first", "second"]}, with --switch-at'
+            raise ValueError(f"{place} has {kind}, which would become part of a prompt: {cure}")
+    return prompts
 
 
 class Job(NamedTuple):

@@ -97,7 +97,7 @@ class Renderer:
         decoding = DecodingTime()
         streams = [tally.watch(self.runner.chunks(job, self.method, self.policy.clean_pass), request.given)]
         if self.compares:
-            streams.append(dense.watch(self.runner.chunks(job, EVERY_STEP), request.given))
+            streams.append(dense.watch(self.runner.exact.chunks(job, EVERY_STEP), request.given))
         if codec is not None:
             clocks = zip(streams, (decoding, DecodingTime()), strict=False)
             streams = [decoded(chunks, codec, pipe.model.device, spent) for chunks, spent in clocks]
@@ -154,7 +154,7 @@ class Renderer:
         with closing(runner.chunks(job, self.method, self.policy.clean_pass)) as stream:
             first = [next(stream)]
             if self.compares:  # while that stream is open, the dense one gets a cache and graphs of its own
-                runner.warm_up(job, EVERY_STEP)
+                runner.exact.warm_up(job, EVERY_STEP)
             first += itertools.islice(stream, 1)  # a later chunk has other shapes in the decoder
         if decodes:
             list(decoded((chunk for chunk in first), self.pipe.codec, device))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..engine import Schedule, Video, save_auxiliary
 from ..jobs.runner import JobRunner, PathLike, Prompts
+from ..jobs.sparing import spares_inputs
 from ..pipeline import Pipeline
 from ..sampling.oracle import DenseRun, replay
 from ..sampling.sampler import Denoised, Method, Noise
@@ -89,6 +90,7 @@ def accuracy(head: Head, samples: Samples, tolerances: Sequence[float]) -> dict[
     return {str(step): {f"{t:g}": auroc(x, gaps > t) for t in tolerances} for step, (x, gaps) in steps.items()}
 
 
+@spares_inputs()
 def train_verifier(
     pipe: Pipeline,
     prompts: Prompts | None = None,

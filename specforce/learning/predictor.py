@@ -13,6 +13,7 @@ from torch import Tensor
 from ..engine import Video, save_auxiliary
 from ..jobs.job import Job
 from ..jobs.runner import JobRunner, PathLike, Prompts
+from ..jobs.sparing import spares_inputs
 from ..methods.predictors import FORMAT, Predicting, Predictor
 from ..methods.step_pattern import State, Step, full_pass
 from ..models.precision import precision_of
@@ -110,6 +111,7 @@ def _optimiser(predictor: Predictor, rate: float) -> torch.optim.Optimizer:
     return torch.optim.AdamW([{"params": fusion, "lr": rate}, {"params": block, "lr": rate / 10}], rate)
 
 
+@spares_inputs()
 def train_predictor(
     pipe: Pipeline,
     prompts: Prompts | None = None,

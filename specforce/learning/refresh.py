@@ -26,6 +26,7 @@ from ..engine import (
 from ..evaluation.metrics import SameHistory
 from ..jobs.journal import begun_with
 from ..jobs.runner import JobRunner, PathLike, Prompts
+from ..jobs.sparing import spares_inputs
 from ..methods.recipe import wrapped
 from ..ops.kv_refresh import read_unrotated
 from ..pipeline import Pipeline
@@ -138,6 +139,7 @@ def _keys_and_values(video: Video, layer: int) -> Tensor:
     return read_unrotated(cache.all_keys[layer, None], cache.all_values[layer, None], slots, cos, sin)[0]
 
 
+@spares_inputs()
 def fit_refresh(
     pipe: Pipeline,
     prompts: Prompts | None = None,

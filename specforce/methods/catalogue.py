@@ -51,6 +51,8 @@ class Target:
     verifier: Verifier | None  # the pipeline's default
     head: Path | None  # a learned verifier's weights
     load_model: Callable[[str], Generator]  # another preset or checkpoint, on the same device and in the same dtype
+    refresh_maps: Path | None = None  # that ship with the model
+    later_steps: int | None = None  # of each chunk after the first; None while the schedule is not known
 
     def budgeted(self, verifier: Verifier, mean_steps: float) -> Verifier:
         return FixedBudget.for_mean_steps(verifier, mean_steps, self.steps)

@@ -7,23 +7,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..context import parse
 from ..engine import Generator, check_identity
+from ..models.precision import PRECISIONS
+from ..ops.attention.registry import KERNELS
 from ..sampling.refresh import KVRefresh
 from ..utils.files import check_format, read_json
-from ..verifiers import ChunkWise, FixedBudget, Learned, RisingPlan, TrainingFree, Verifier
+from ..verifiers import ChunkWise, FixedBudget, RisingPlan, Verifier
 
 FORMAT = "specforce-calibration"
 VERSION = 2
 FIRST_LAYER = "first-layer"
 BEST_REFRESH = "yes"  # the maps that ship with the model, or else the first layer
-SHIPPED = Path(__file__).parents[1] / "pipeline" / "weights"
 IDENTITY = ("model", "fingerprint", "signs", "width")
 CHOICES = {"name": str, "options": dict, "context": list, "precision": str, "attention": str}
 FIGURES = ("wanted_steps", "max_error", "steps", "held_out_steps", "held_out", "r_squared", "setting")
 PLANS = ("mean_steps", "budget", "keep")  # rising shares, falling shares, and given ones
-WRAPPERS = ("chunk_wise", "share", *PLANS, "refresh")
-VERIFIERS = {"training-free": TrainingFree, "learned": Learned}  # those that load outside the commands
 
 
 @dataclass(frozen=True)
@@ -35,6 +33,7 @@ class Recipe:
     context: list[str]
     precision: str
     attention: str
+    steps: int | None  # of each later chunk, in the schedule that it was made on. Early releases did not record it
 
     @classmethod
     def load(cls, path: "str | os.PathLike[str] | Recipe") -> "Recipe":
@@ -49,27 +48,28 @@ class Recipe:
             raise invalid(path, error) from None
         settings, context = moved(content["options"], content["context"], lambda file: path.parent / file)
         identity = {name: content[name] for name in IDENTITY if name in content}
-        return cls(path, identity, content["name"], settings, context, content["precision"], content["attention"])
+        steps = _recorded_steps(content)
+        if steps and isinstance(keep := settings.get("keep"), list) and not any(keep[steps - 1 :]):
+            settings["keep"] = keep[
+                : steps - 1
+            ]  # release 0.1.0 padded a plan with zeros to a longer first chunk's steps
+        arithmetic = content["precision"], content["attention"]
+        return cls(path, identity, content["name"], settings, context, *arithmetic, steps)
 
     def check(self, model: Generator, other_weights: bool = False) -> None:
         check_identity(self.path, self.identity, model, other_weights)
 
-    def options(self, model: Generator, other_weights: bool = False) -> dict[str, Any]:
-        """Keywords of `generate`, for the model that it was made for. `precision` belongs to loading that."""
-        self.check(model, other_weights)
-        own = {name: value for name, value in self.settings.items() if name not in WRAPPERS}
-        shipped = SHIPPED / str(self.identity.get("model"))
-        if self.name not in VERIFIERS or (self.name == "learned" and "ratio" not in own and shipped.is_dir()):
-            raise ValueError(f"{self.path} is for {self.name}, which only the commands load: use --recipe")
-        if self.name == "learned":
-            own["other_weights"] = other_weights or own.get("other_weights", False)
-        try:
-            verifier = wrapped(VERIFIERS[self.name](**own), self.settings, steps=4)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"the options in {self.path} cannot be applied: {error}") from None
-        refresh = named_refresh(self.settings.get("refresh"), shipped / "refresh.safetensors", other_weights)
-        context = [parse(text) for text in self.context]
-        return {"verifier": verifier, "refresh": refresh, "context": context, "attention": self.attention}
+    def check_steps(self, steps: int) -> None:
+        if self.steps not in (None, steps):
+            raise ValueError(f"{self.path} is for a schedule of {self.steps} steps; got one of {steps}")
+
+
+def _recorded_steps(content: dict[str, Any]) -> int | None:
+    """`setting` holds the schedule's repr, which begins with the later chunks' timesteps."""
+    setting = content.get("setting")
+    schedule = setting.get("schedule") if isinstance(setting, dict) else None
+    match = re.match(r"Schedule\(timesteps=\((.*?),?\)", str(schedule))
+    return len(match[1].split(",")) if match else None
 
 
 def invalid(path: Path, error: Exception) -> ValueError:
@@ -83,6 +83,9 @@ def _check(path: Path, content: dict[str, Any]) -> None:
     for name, kind in CHOICES.items():
         if not isinstance(content.get(name), kind):
             raise ValueError(f"its {name} must be a {kind.__name__}; got {content.get(name)!r}")
+    for name, known in (("precision", PRECISIONS), ("attention", ("auto", *KERNELS))):
+        if content[name] not in known:
+            raise ValueError(f"its {name} must be one of {', '.join(known)}; got {content[name]!r}")
     for name in ("smooth", "full_first_chunk", "chunk_wise", "other_weights"):
         value = content["options"].get(name, True)
         if not isinstance(value, bool):

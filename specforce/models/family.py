@@ -136,6 +136,10 @@ class Family(ABC):
         """The fields of `Window` that a checkpoint's config.json sets."""
         return {}
 
+    def fitted(self, preset: Preset, config: Any) -> Preset:
+        """The preset for a network of this config, whose latents may stand for other pixels than the preset's own."""
+        return preset
+
     def base_beside(self, checkpoint: Path) -> Path | None:
         """The base, if a checkpoint's folder is one too."""
         return None

@@ -3,13 +3,14 @@
 import math
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from ..engine import Generator, Layout, Ring, cache_bytes
-from ..utils.memory import free_bytes
+from ..utils.memory import free_bytes, storage_bytes
 
 # Allowances for one video of the 1.3B model at 480x832 in 16 bits. Other shapes get them in proportion.
 GRAPH_BYTES = 2e9  # with a prompt switch's temporaries
@@ -17,44 +18,104 @@ DECODER_BYTES = 8e9  # Wan's VAE, which may be needed to encode even beside the 
 FRAME_TOKENS = 30 * 52
 CHUNK_VALUES = 3 * FRAME_TOKENS * 1536
 CACHES = 2  # a comparison, or a drafter, runs a second video in turns with the first
+VISIT_ROOM = 4e9  # for the encoder's activations, and for what another thread's video allocates meanwhile
 
 
 class OffloadedEncoder:
-    """It remains on the GPU if it `stays`, or while the memory that `leave_room` asked for is free.
+    """Its `model` lives on the GPU if it `stays`, or if that leaves the room that `leave_room` asked for.
 
-    Otherwise its `model` is offloaded to the CPU after each use.
+    Otherwise it lives in host memory, and each block is copied to the GPU while it runs.
     """
 
     def __init__(self, model: Any, device: torch.device, stays: bool) -> None:
         self.model = model
         self.device = device
         self.stays = stays
+        self._size = storage_bytes(list(model.parameters()))
+        self._is_on_device = False
         self._room = math.inf
-        self._visits = 0
+        self._spare = 0.0  # the bytes that were free when it had moved in. Since then, videos may hold some of them
         self._lock = threading.RLock()  # a stream's prompt may be switched from any thread
 
     def leave_room(self, size: float) -> None:
-        """From now on, remain on the GPU only while `size` bytes of it are free."""
-        with self.visit():
+        """From now on, live on the GPU only if that leaves `size` bytes of it for videos."""
+        with self._lock:
             self._room = size
+            may_leave = self._is_on_device and self.device.type == "cuda" and not self.stays
+            if may_leave and size > max(self._spare, free_bytes(self.device)):
+                self._move_out()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Within the block, `model` takes and gives tensors on the device."""
+        with self._lock, ExitStack() as stack:
+            if self.stays or self.device.type != "cuda":
+                self._move_in()
+            elif not self._move_in_beside(self._room):
+                stack.enter_context(block_by_block(self.model, self.device))
+            yield
 
     @contextmanager
     def visit(self) -> Iterator[None]:
-        """All calls within the block share one move to the GPU."""
+        """All calls within the block share one copy to the GPU, if the whole model fits there at present."""
         with self._lock:
-            self._visits += 1
+            if self.device.type == "cuda":
+                self._move_in_beside(VISIT_ROOM)
             try:
                 yield
             finally:
-                self._visits -= 1
-                if not self._visits and self._must_offload():
-                    self.model.to("cpu")
-                    torch.cuda.empty_cache()
+                self.leave_room(self._room)
 
-    def _must_offload(self) -> bool:
-        if self.stays or not any(weight.is_cuda for weight in self.model.parameters()):
-            return False
-        return free_bytes(self.device) < self._room
+    def _move_in_beside(self, room: float) -> bool:
+        if not self._is_on_device and (spare := free_bytes(self.device) - self._size) >= room:
+            self._move_in()
+            self._spare = spare
+        return self._is_on_device
+
+    def _move_in(self) -> None:
+        self.model.to(self.device)
+        self._is_on_device = True
+
+    def _move_out(self) -> None:
+        self.model.to("cpu")
+        self._is_on_device = False
+        torch.cuda.empty_cache()
+
+
+@contextmanager
+def block_by_block(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Let a model in host memory run on `device`, with one of its blocks there at a time.
+
+    A block is an entry of a `ModuleList`. Embedding tables outside the blocks are read on the host: umT5's takes 2 GB.
+    The few other weights are on the device throughout. Nothing is ever copied back.
+    """
+    on_host: dict[Tensor, Tensor] = {}
+
+    def fetch(module: nn.Module, recurse: bool = True) -> None:
+        for weight in (*module.parameters(recurse), *module.buffers(recurse=recurse)):
+            weight.data = on_host.setdefault(weight, weight.data).to(device)
+
+    def drop(module: nn.Module) -> None:
+        for weight in (*module.parameters(), *module.buffers()):
+            weight.data = on_host.pop(weight, weight.data)
+
+    def prepare(module: nn.Module) -> None:
+        if isinstance(module, nn.Embedding):
+            hooks.enter_context(module.register_forward_pre_hook(lambda _, ids: ids[0].cpu()))
+            hooks.enter_context(module.register_forward_hook(lambda _, ids, rows: rows.to(device)))
+        elif isinstance(module, nn.ModuleList):
+            for block in module:
+                hooks.enter_context(block.register_forward_pre_hook(lambda block, _: fetch(block)))
+                hooks.enter_context(block.register_forward_hook(lambda block, *_: drop(block)))
+        else:
+            fetch(module, recurse=False)
+            for child in module.children():
+                prepare(child)
+
+    with ExitStack() as hooks:
+        hooks.callback(drop, model)
+        prepare(model)
+        yield
 
 
 def video_bytes(model: Generator, layout: Layout) -> float:

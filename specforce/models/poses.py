@@ -28,7 +28,7 @@ def read_array(name: str, value: Any) -> np.ndarray:
             value = np.load(file, mmap_mode="r", allow_pickle=False)
             value = _unzipped(value) if isinstance(value, np.lib.npyio.NpzFile) else value
         array = np.array(value.cpu().numpy() if isinstance(value, Tensor) else value, dtype=np.float64)
-    except (ValueError, TypeError, KeyError, EOFError, BadZipFile):
+    except (ValueError, TypeError, KeyError, EOFError, BadZipFile, OverflowError):
         forms = "an array of numbers, a whole .npy file of one, or ViPE's .npz with every frame"
         raise ValueError(f"{origin} must be {forms}") from None
     if not np.isfinite(array).all():

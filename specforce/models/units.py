@@ -54,3 +54,4 @@ class Units(NamedTuple):
 
 
 WAN = Units(pixels=8, stride=4, fps=16)
+WAN_2_2 = Units(pixels=16, stride=4, fps=24)  # of the VAE with 48 channels

@@ -5,6 +5,9 @@ That goes through `Library`, whose calls cost a quarter of `custom_op`'s.
 
 import importlib
 import inspect
+import os
+import shutil
+import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
@@ -54,7 +57,19 @@ def triton_problem(device: torch.device) -> str | None:
         return f"the tensors are on {device}; use a CUDA device, or set TRITON_INTERPRET=1 before starting Python"
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return f"{torch.cuda.get_device_name(device)} is not an NVIDIA card of sm_80 or later; use backend='torch'"
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        problem = "Triton needs a C compiler, and none was found; install gcc or clang, or set CC"
+        warnings.warn(f"the slow PyTorch backend will run: {problem}", stacklevel=1)
+        return problem
     return None
+
+
+def arch_of(device: torch.device) -> int:
+    """Return 89 for sm_89. Tensors without memory have the architecture that Triton compiles for."""
+    if device.type != "cuda":
+        return kernels().target.current().arch
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
 
 
 @cache

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..utils.arithmetic import round_up
-from .attention import choice, hopper
+from .attention import choice, int8
 from .attention.api import check_scale
 from .attention.builtin import INT8_ON_CARD
 from .attention.call import AttentionCall
@@ -35,7 +35,6 @@ from .int8_scales import (
 )
 from .kv_cache import frame_channels, is_per_head, qk_rope_torch
 from .linear import E4M3, E4M3_MAX, OPS
-from .tuning import tuning_for
 
 VALUE_GROUP = 16  # slots whose values are stored in another order
 LARGEST_WEIGHT = 256  # of a softmax before it is rounded, so that small weights do not become zero
@@ -246,9 +245,10 @@ def _int8_cached_attention(
     check_ranges(on_host(key_ranges))
     call = AttentionCall(q, keys, values, scale, kv_len, q_len, packed=q_len is not None, out=out)
     call = call._replace(key_ranges=key_ranges, block_lists=block_lists, k_scale=key_scale, v_scale=value_scale)
-    if pick_backend(backend, q.device) == "triton" and (backend != "auto" or INT8_ON_CARD.takes(q, keys, values)):
-        choice.check_kernel(INT8_ON_CARD._replace(name=backend), "backend", q, keys, values)
-        hopper.launcher()(call, tuning_for(q.device).int8_tiles)
+    pick_backend(backend, q.device)  # it refuses an unknown one
+    if int8.takes_kernel(backend, q.device):
+        choice.check_kernel(INT8_ON_CARD, "attention", q, keys, values)
+        int8.run_int8(call)
         return
     out.zero_()
     for b, queries, (_, _, heads), ranges, _ in host_parts(call):
@@ -273,9 +273,12 @@ class Int8KV(Int8Store):
         if D % 2 or not k.numel():
             raise ValueError(f"k must hold keys of an even head width D; got {list(k.shape)}")
         self.backend = pick_backend(backend, k.device)
+        if k.is_cuda and int8.takes_kernel(backend, k.device) and (problem := int8.int8_problem(k, k, v)):
+            raise RuntimeError(f"an 8-bit cache cannot be used here: {problem}")
         super().__init__(1, (B, N if capacity is None else check_int("capacity", capacity, N), H, D), k.dtype, k.device)
         self.begin_video()
         self.is_final = capacity is None
+        self.lengths = torch.zeros(B, dtype=torch.int32, device=k.device)  # each video's last written slot, plus 1
         self._write(k, v, torch.arange(N, device=k.device).expand(B, N))
         self.keys[0][:, N:] = 0
 
@@ -290,7 +293,10 @@ class Int8KV(Int8Store):
     def _write(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
         B, S, H, D = self.keys[0].shape
         places = slots + S * torch.arange(B, device=k.device)[:, None]
-        places = places.where((slots >= 0) & (slots < S), -1).reshape(1, -1)
+        exists = (slots >= 0) & (slots < S)
+        places = places.where(exists, -1).reshape(1, -1)
+        if slots.numel():
+            self.lengths.clamp_(min=(slots + 1).where(exists, 0).amax(1).int())
         k, v = (x.detach().reshape(1, -1, H, D) for x in (k, v))
         cos, sin = (k.new_full((), x, dtype=torch.float32).expand(*places.shape, D // 2) for x in (1, 0))
         self.store(0, (k, k, v), (places, cos, sin), (None, None, 0.0), self.backend)
@@ -306,7 +312,8 @@ def int8_attention(
 ) -> Tensor:
     """Quantise k and v [B, S, H, D], and attend to them from q [B, N, H, D]. The error is about 4 %.
 
-    backend:  "triton" is the Hopper kernel, which "auto" takes where it runs. "torch" is its slow definition
+    backend:  "triton" is a kernel for sm_89, sm_90 or sm_120, which "auto" means on any GPU. "torch" is the slow
+              definition
     """
     Arguments("B N H D", FLOATS, q=q).add("B S H D", k=k, v=v)
     check_width("q", q.shape[2] * q.shape[3])
@@ -322,10 +329,13 @@ def int8_cached_attention(
     softmax_scale: float | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """The same on a cache. `kv_len` and `key_ranges` are those of `active_attention`."""
+    """The same on a cache. `kv_len` and `key_ranges` are those of `active_attention`.
+
+    By default each video attends to its slots up to the last one that has been written.
+    """
     check_type("cache", cache, Int8KV, "an Int8KV")
     args = cache.check(q=q)
-    keys, lengths = args.number("kv_len", args.sizes["S"] if kv_len is None else kv_len, INDICES)
+    keys, lengths = args.number("kv_len", cache.lengths if kv_len is None else kv_len, INDICES)
     if not 0 <= (keys if type(keys) is int else check_int("kv_len", keys)) <= args.sizes["S"]:
         raise ValueError(f"kv_len must be in [0, S={args.sizes['S']}]; got {keys}")
     key_ranges = as_ranges(key_ranges, args)

@@ -71,6 +71,13 @@ def tensor_core_problem(weight: Tensor, dtype: torch.dtype) -> str | None:
     return tuning_for(weight.device).problem("linear fp8")
 
 
+def stream_problem(device: torch.device) -> str | None:
+    """Why FP8 products must stay on the default stream, and so out of CUDA graphs; None if they need not."""
+    if device.type == "cuda" and torch.__version__ < "2.12" and torch.cuda.get_device_capability(device) == (8, 9):
+        return "on sm_89, torch before 2.12 launches FP8 products on the default stream (pytorch/pytorch#177651)"
+    return None
+
+
 def _fake_rows(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=E4M3), x.new_empty((*x.shape[:2], 1), dtype=torch.float32)
 
@@ -107,6 +114,8 @@ def _scaled_linear(
     if backend == "torch" or x.numel() == 0 or tensor_core_problem(weight, bias.dtype):
         product = F.linear(x.float(), weight.float())  # the definition: in float32, and rounded once
         return torch.addcmul(bias, product * x_scales, weight_scales).to(bias.dtype)
+    if (problem := stream_problem(x.device)) and torch.cuda.current_stream() != torch.cuda.default_stream():
+        raise RuntimeError(f"{problem}; use that stream and no CUDA graph, or upgrade torch")
     # Fast accumulation keeps 13 bits of each sum. That costs 0.1 to 0.5 %, where rounding the operands costs 3.7 %.
     operands = x.flatten(0, 1), weight.t(), x_scales.flatten(0, 1), weight_scales, bias
     return torch._scaled_mm(*operands, out_dtype=bias.dtype, use_fast_accum=True).unflatten(0, x.shape[:2])

@@ -170,11 +170,25 @@ def with_measurement(path: Path, new: dict[str, Any]) -> dict[str, Any]:
     return {"format": FORMAT, "version": VERSION, **new, "earlier": earlier}
 
 
+def check_replaceable(path: Path) -> None:
+    """Refuse to write over the record of a later release, whose measurements this one cannot carry over."""
+    try:
+        record = read_json(path)
+    except (ValueError, OSError):
+        return
+    if _is_newer(record):
+        raise ValueError(f"{path} is from a later release; upgrade specforce, or set SPECFORCE_CACHE to another folder")
+
+
+def _is_newer(record: dict[str, Any]) -> bool:
+    return record.get("format") == FORMAT and isinstance(record.get("version"), int) and record["version"] > VERSION
+
+
 def _stored(path: Path) -> list[dict[str, Any]]:
     if path not in UNSAVED and not os.path.exists(path):  # unlike Path.exists, it is false in a home that is unreadable
         return []
     record = UNSAVED.get(path) or read_json(path)
-    if record.get("format") == FORMAT and isinstance(record.get("version"), int) and record["version"] > VERSION:
+    if _is_newer(record):
         warnings.warn(f"{path} is ignored, as its version was {record['version']}: upgrade specforce", stacklevel=3)
         return []
     check_format(path, record, FORMAT, VERSION)
@@ -187,7 +201,11 @@ def _tiles(name: str, values: dict[str, Any]) -> Any:
     from ..triton_kernels.attention import plan
 
     defaults = [size for pair in (plan.PORTABLE, *plan.HALF_PRECISION.values()) for size in pair]
-    known: Any = plan.FOR_FEW + plan.FOR_MANY + defaults if "row" in name else plan.FOR_HOPPER
+    known: Any = plan.FOR_HOPPER
+    if "row" in name:
+        known = plan.FOR_FEW + plan.FOR_MANY + defaults
+    elif name == "int8_tiles" and "rows" in values:
+        known = [tiles for own in plan.FOR_INT8.values() for tiles in own]
     found = type(known[0])(**values)
     if not all(isinstance(value, int) and value >= 0 for value in found) or found[:-1] not in [x[:-1] for x in known]:
         raise ValueError(f"{name} must be tiles that `specforce tune` tries; got {values}")
@@ -215,11 +233,11 @@ class Tuning:
     # By dtype and head width: from so many rows of a video, "auto" runs the Hopper kernel in place of that one.
     hopper_min_rows: Mapping[tuple[torch.dtype, int], int | None] = field(default_factory=dict)
     hopper_tiles: "HopperTiles | None" = None
-    int8_tiles: "HopperTiles | None" = None  # of the same kernel on an 8-bit cache
+    int8_tiles: "HopperTiles | Tiles | None" = None  # of this GPU's kernel for an 8-bit cache
 
     # What "auto" runs for a shape (rows, H, D, keys) that was measured, and its rule for any other.
     attention_table: Mapping[tuple[int, ...], AttentionChoice] = field(default_factory=dict)
-    cudnn_min_tiles: int = 96  # 1,024 rows of 12 heads
+    cudnn_min_tiles: float = 96  # 1,024 rows of 12 heads
     cudnn_wins_from: Mapping[int, float] = field(default_factory=dict)  # the same as measured, by head width
     cudnn_min_keys: int = 1024
 
@@ -249,8 +267,12 @@ def tuning_for(device: torch.device) -> Tuning:
     measured = {key: choice for m in measurements for key, choice in m.table.items()}
     table = load_table(name)
     is_named = bool(os.environ.get("SPECFORCE_ATTENTION_TABLE"))  # such a table outranks the record; a shipped one not
+    # Off Hopper, cuDNN may find no plan for a shape (Comfy-Org/ComfyUI#9947). There it must first pass `tune`.
+    is_cudnn_trusted = device.type != "cuda" or torch.cuda.get_device_capability(device) == (9, 0)
+    rules: dict[str, Any] = {} if is_cudnn_trusted else {"cudnn_min_tiles": math.inf}
     return Tuning(
         sms=sms,
+        **rules,
         **tiles,
         hopper_min_rows={(m.shape.torch_dtype, m.shape.head_dim): m.choices["hopper_min_rows"] for m in measurements},
         attention_table=measured | table if is_named else table | measured,

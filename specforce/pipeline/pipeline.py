@@ -4,7 +4,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine import Request, Schedule, Window, blank_request, free_workspaces
+from ..engine import Request, Schedule, Window, blank_request
+from ..methods.catalogue import Target
 from ..methods.recipe import Recipe
 from ..models import load_model
 from ..models.families import PRESETS, family_of, family_of_preset
@@ -36,13 +37,15 @@ from ..sampling.sampler import Method
 from ..utils.arithmetic import round_up
 from ..utils.checks import check_keywords
 from ..utils.codec_output import to_pixels
+from ..utils.inputs import watching_reads
 from ..utils.memory import check_fits, usable_device
-from ..verifiers import Learned, SafePlan, Verifier
+from ..verifiers import Learned, Verifier
 from . import demo as demo  # importing it adds its presets
 from .decoding import decoded
 from .media import leading_frames, read_image
+from .recipes import HEAD, REFRESH_MAPS, default_verifier, recipe_keywords, shipped, target_for
 from .streams import Engine
-from .weights import checkpoint_window, known_preset, local_checkpoint, preset_weights
+from .weights import checkpoint_schedule, checkpoint_window, known_preset, local_checkpoint, preset_weights
 
 PICTURES = ("image", "video", "camera", "leading_frame")  # a call's keywords beside those of `generate`
 MAX_PROMPT = 100_000  # characters, which is far more than a model's tokens hold
@@ -71,12 +74,13 @@ class Pipeline:
         self.size = preset.size
         self.frames = preset.frames
         self.schedule = preset.schedule
-        self.verifier: Verifier | None = preset.verifier if preset.calibrated else SafePlan(preset.verifier)
-        self.head = _shipped(preset, "verifier.safetensors")  # for Learned
-        self.refresh_maps = _shipped(preset, "refresh.safetensors")  # for KVRefresh
+        self.verifier: Verifier | None = default_verifier(preset)
+        self.head = shipped(preset, HEAD)  # for Learned
+        self.refresh_maps = shipped(preset, REFRESH_MAPS)  # for KVRefresh
         self.prompts = preset.prompts
         self.recipe: Recipe | None = None
         self._chosen: dict[str, Any] = {}  # its keywords of a call
+        self.sources = [folder for folder in (base, preset.folder) if folder]  # which no command may overwrite
         self.decoder_file: Path | None = None  # of the tiny decoder that `from_pretrained` loaded
 
     @classmethod
@@ -97,7 +101,7 @@ class Pipeline:
         other_weights: bool = False,
         **loading: Any,
     ) -> "Pipeline":
-        """Load a preset by name, or a checkpoint by path. One that is no preset's file needs its `window`.
+        """Load a preset by name, or a checkpoint by path. One that is no preset's file needs `window` and `schedule`.
 
         dtype:              by default bfloat16 on a GPU and float32 on a CPU
         weights:            a local copy or live module, in place of the preset's downloads, its LoRA among them
@@ -138,7 +142,9 @@ class Pipeline:
         weights, loras = preset_weights(known, preset, weights, lora)
         usual = {"entry": preset.entry, "precision": chosen.precision if chosen else "native"}
         loading = usual | {key: value for key, value in loading.items() if value is not None}
-        model = load_model(weights, loras, device, dtype, **loading)
+        read: list[Path] = []
+        with watching_reads(read.append):
+            model = load_model(weights, loras, device, dtype, **loading)
 
         if family is None:
             family = family_of(model)
@@ -146,19 +152,33 @@ class Pipeline:
             base = base or family.base_beside(checkpoint)
         elif not family.owns(model.config):
             raise ValueError(f"the weights do not fit the preset {known}: they are a {type(model).__name__} network")
-        pipe = cls(model, preset, label, base, keep_text_encoder)
         is_known = bool(known) or preset in family.presets.values()  # a family with one preset knows its checkpoints
+        pipe = cls(model, family.fitted(preset, model.config), label, base, keep_text_encoder)
+        pipe.sources += read
         pipe.window = window or checkpoint_window(family, weights, preset.window if is_known else None)
-        pipe.schedule = schedule or preset.schedule
+        pipe.schedule = schedule or checkpoint_schedule(weights, preset.schedule if is_known else None)
         if chosen:
             pipe.recipe = chosen
-            pipe._chosen = chosen.options(model, other_weights)
+            pipe.sources.append(chosen.path)
+            pipe._chosen = recipe_keywords(chosen, pipe.target, other_weights)
             pipe.verifier = pipe._chosen["verifier"]
         if small:
             codec = codec or family.small_decoder(small, device, dtype)
             pipe.codec = pipe._checked(codec)
             pipe.decoder_file = codec.path
+            pipe.sources += filter(None, [codec.path])
         return pipe
+
+    @property
+    def target(self) -> Target:
+        """What a verifier or a method that is named in text is built for."""
+        target = target_for(self.model, self.preset, self.schedule)
+        return replace(target, verifier=self.verifier, head=self.head, refresh_maps=self.refresh_maps)
+
+    @property
+    def follows_recipe(self) -> bool:
+        """Whether `verifier` is still that of the recipe."""
+        return self.recipe is not None and self.verifier is self._chosen["verifier"]
 
     @cached_property
     def text_encoder(self) -> Callable[[Sequence[str]], Tensor]:
@@ -202,14 +222,12 @@ class Pipeline:
             raise TypeError(f"a prompt must be text, a list with one a video, or embeddings; got {prompt!r}")
         if (longest := max(map(len, texts))) > MAX_PROMPT:
             raise ValueError(f"a prompt must have at most {MAX_PROMPT:,} characters; got {longest:,}")
-        with suppress(torch.OutOfMemoryError):
-            return self.text_encoder(texts).to(self.model.device)
-        free_workspaces(self.model)  # on a small GPU, the last video's cache and graphs are in the encoder's way
         return self.text_encoder(texts).to(self.model.device)
 
     def encode_each(self, prompts: Sequence[Prompt]) -> list[Tensor]:
-        """What `encode_prompt` gives for each alone, with at most one move of the text encoder to the GPU."""
-        encoder = None if all(isinstance(prompt, Tensor) for prompt in prompts) else self.text_encoder
+        """What `encode_prompt` gives for each alone, with one copy of the text encoder to the GPU if it fits there."""
+        texts = [prompt for prompt in prompts if not isinstance(prompt, Tensor)]
+        encoder = self.text_encoder if len(texts) > 1 else None
         with encoder.visit() if isinstance(encoder, OffloadedEncoder) else nullcontext():
             return [self.encode_prompt(prompt) for prompt in prompts]
 
@@ -265,8 +283,14 @@ class Pipeline:
         return replace(request, codec=lambda: self.codec), method
 
     def _with_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
-        chosen = {} if options.get("recipe") else self._chosen | {"verifier": self.verifier}
-        return with_defaults({"window": self.window, "schedule": self.schedule, **chosen}, options)
+        defaults = {"window": self.window, "schedule": self.schedule}
+        if options.get("recipe"):  # an engine's own
+            return with_defaults(defaults, options)
+        own = {} if self.follows_recipe else {"verifier": self.verifier}
+        keywords = with_defaults(defaults | with_defaults(self._chosen, own), options)
+        if self.recipe and self.follows_recipe and not options.keys() & {"verifier", "method", "mean_steps"}:
+            self.recipe.check_steps(getattr(keywords["schedule"], "later_steps", self.schedule.later_steps))
+        return keywords
 
     def _encode_pictures(self, options: dict[str, Any]) -> None:
         """Replace `image`, `video` and `camera` in a call's keywords with `conditioning` or `initial_latents`."""
@@ -324,10 +348,6 @@ def _small_decoder(decoder: PathLike) -> str | Path | None:
     if not (file := Path(decoder).expanduser()).is_file():
         raise FileNotFoundError(f"decoder must be wan, tiny or a tiny decoder's file; got {decoder}")
     return file
-
-
-def _shipped(preset: Preset, name: str) -> Path | None:
-    return preset.folder / name if preset.folder and (preset.folder / name).is_file() else None
 
 
 def _texts(prompt: Prompt, request: Request) -> list[str] | None:

@@ -6,18 +6,19 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..engine import Generator
 from ..methods.catalogue import CATALOGUE, Entry, Parsers, Target, Values, boolean, find_entry, find_function, shares
 from ..methods.recipe import FIRST_LAYER, PLANS, Recipe, invalid, named_files, named_refresh, wrapped
 from ..sampling.generate import as_method
 from ..sampling.sampler import Method
 from ..utils.files import content_digest, file_digest
 from ..verifiers import Verifier
-from .pipeline import Pipeline
+
+if TYPE_CHECKING:
+    from .pipeline import Pipeline
 
 NO_REFRESH = "no"
 FORMS: dict[object, str] = {float: "NUMBER", int: "INTEGER", boolean: "yes|no", shares: "SHARE/SHARE/..."}
@@ -80,11 +81,11 @@ class Policy:
             raise ValueError(f"{recipe.path} names a {option}, and a file may not run code: {cure}")
         return own.updated(**options)
 
-    def on(self, pipe: Pipeline) -> "Policy":
+    def on(self, pipe: "Pipeline") -> "Policy":
         """The default under its own name, where it has one: a recipe's, or a preset's calibrated thresholds."""
         if self.name != DEFAULT_POLICY.name:
             return self
-        if pipe.recipe and pipe.verifier is pipe._chosen["verifier"] and not self.has_budget:
+        if pipe.recipe and pipe.follows_recipe and not self.has_budget:
             return replace(Policy.of(pipe.recipe), recipe=None).updated(**self.options)  # the pipeline has checked it
         return replace(self, name=TRAINING_FREE.name) if pipe.verifier is pipe.preset.verifier else self
 
@@ -171,22 +172,27 @@ class Policy:
     def clean_pass(self) -> bool:
         return self.options.get("clean_pass", True)
 
-    def turned(self, pipe: Pipeline, amount: float) -> "Policy":
+    def turned(self, pipe: "Pipeline", amount: float) -> "Policy":
         """With its knobs set. A larger `amount` saves more steps; 0 is the preset's, or a first guess."""
         entry = self.entry
         if entry.turn is not None:
             knobs = entry.turn(amount)
         else:
-            defaults = self._defaults(_target(pipe))
+            defaults = self._defaults(pipe.target)
             knobs = {knob: defaults[knob] * math.exp(amount) for knob in entry.knobs}
         return self.updated(**{knob: float(f"{value:.5g}") for knob, value in knobs.items()})
 
-    def method(self, pipe: Pipeline, other_weights: bool = False) -> Method:
+    def method(self, pipe: "Pipeline", other_weights: bool = False) -> Method:
         """With `other_weights`, its files need not have been made for this model's."""
+        return as_method(**{"verifier": None} | self.keywords(pipe.target, other_weights))
+
+    def keywords(self, target: Target, other_weights: bool = False) -> dict[str, Any]:
+        """The same as keywords of `generate`: a `verifier` and its `refresh`, or else a `method`."""
         if self.recipe:
-            self.recipe.check(pipe.model, other_weights)
+            self.recipe.check(target.model, other_weights)
+            if target.later_steps:
+                self.recipe.check_steps(target.later_steps)
         entry = self.entry
-        target = _target(pipe)
         own_options = {key: value for key, value in self.options.items() if key in entry.options}
         options = self._defaults(target) | own_options
         if other_weights and "other_weights" in entry.options:
@@ -195,9 +201,9 @@ class Policy:
             entry.refuse_without(option)
         built = entry.build(**entry.arguments(options, target))
         if isinstance(built, Verifier):
-            refresh = named_refresh(self.options.get("refresh"), pipe.refresh_maps, other_weights)
-            return as_method(wrapped(built, self.options, target.steps), refresh=refresh)
-        return as_method(None, built)
+            refresh = named_refresh(self.options.get("refresh"), target.refresh_maps, other_weights)
+            return {"verifier": wrapped(built, self.options, target.later_steps or target.steps), "refresh": refresh}
+        return {"verifier": None, "method": built}
 
     def _defaults(self, target: Target) -> Values:
         return {option: value for option, value in self.entry.defaults(target).items() if value is not None}
@@ -219,16 +225,6 @@ def source_file(code: Any) -> str:
 
 def _entry(name: str) -> Entry:
     return _class_entry(name) if ":" in name else find_entry(name)
-
-
-def _target(pipe: Pipeline) -> Target:
-    known = pipe.model, pipe.schedule.steps, pipe.preset, pipe.verifier, pipe.head
-    return Target(*known, lambda name: _load_beside(pipe, name, content_digest(name)))
-
-
-@lru_cache(1)  # calibration builds a method anew for each trial
-def _load_beside(pipe: Pipeline, name: str, digest: str) -> Generator:
-    return Pipeline.from_pretrained(name, device=pipe.model.device, dtype=pipe.model.dtype).model
 
 
 @cache

@@ -1,10 +1,10 @@
-"""The generator that a name stands for, and the window that its weights do not record."""
+"""The generator that a name stands for, and the window and the steps that its weights do not record."""
 
 import os
 from dataclasses import replace
 from pathlib import Path
 
-from ..engine import Window
+from ..engine import Schedule, Window
 from ..models.families import PRESETS
 from ..models.family import Family, Preset
 from ..models.loading.hub import fetch_file, fetch_folder
@@ -12,6 +12,7 @@ from ..models.loading.lora import Lora, Loras, as_loras, open_lora
 from ..models.loading.sources import ADAPTERS, GENERATORS, Source, Weights, model_files
 
 NO_LORA = "none"  # among the LoRAs, it leaves the preset's own out
+GIVE_STEPS = "schedule (--timesteps; the usual four are 1000,750,500,250, or Schedule.shifted())"
 
 
 def local_checkpoint(name: str | os.PathLike[str], weights: Source | None) -> Path:
@@ -62,9 +63,16 @@ def checkpoint_window(family: Family, weights: Source, default: Window | None) -
     said = {} if config is None else family.configured_window(config)
     if default is None and len(said) < 3:
         usual = "3,3,12 is LongLive's, and 3,0,21 Self-Forcing's"
-        steps = "unless it takes the usual four steps, give schedule (--timesteps) too"
-        raise ValueError(f"{weights} does not say its window: give window (--window chunk,sink,size; {usual}); {steps}")
+        cure = f"give window (--window chunk,sink,size; {usual}), and {GIVE_STEPS}"
+        raise ValueError(f"{weights} does not say its window: {cure}")
     try:
         return replace(default or Window(), **said)
     except (TypeError, ValueError) as error:
         raise ValueError(f"the window in {config} cannot be applied ({error}): give window (--window)") from None
+
+
+def checkpoint_schedule(weights: Source, default: Schedule | None) -> Schedule:
+    """Nor do they record their steps, and a one-step model run for four gives a video that only looks plausible."""
+    if default is None:
+        raise ValueError(f"{weights} does not say its steps: give {GIVE_STEPS}")
+    return default

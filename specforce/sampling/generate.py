@@ -131,10 +131,13 @@ def prepare(model: Generator, prompts: Prompts, default_frames: int | None, opti
 def with_defaults(defaults: dict[str, Any], options: Any) -> dict[str, Any]:
     """Return a call's keywords over the defaults. A `method` sets the default verifier and its refresh aside.
 
-    So does asking for every step: by `verifier=None`, or by `mean_steps=None` without a verifier.
+    So does asking for every step: by `verifier=None`, or by `mean_steps=None` without a verifier. Either
+    keyword sets a default method aside.
     """
     runs_every_step = options.get("verifier", options.get("mean_steps", ...)) is None
-    aside = ("verifier", "refresh") if options.get("method") or runs_every_step else ()
+    aside: tuple[str, ...] = ("verifier", "refresh") if options.get("method") or runs_every_step else ()
+    if options.keys() & {"verifier", "mean_steps"}:
+        aside += ("method",)
     return {name: value for name, value in defaults.items() if name not in aside} | options
 
 

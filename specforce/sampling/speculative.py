@@ -78,13 +78,17 @@ class SpeculativeForcing(Method):
         return self.verifier is None or self.verifier.has_budget
 
     def check(self, model: Generator, request: Request) -> None:
-        if self.verifier is not None:
-            layout = request.layout
-            schedule = request.config.schedule
-            self.verifier.check(layout.batch, request.new_frames, layout.grid, schedule.steps)
-            self.verifier.check_model(model)
-            self.verifier.for_steps(len(schedule.timesteps))  # it raises if a budget is too large
-            if self.refresh is not None:
-                is_first_verified = request.given or not self.verifier.full_first_chunk
-                first = schedule.for_chunk(request.given, request.given)
-                self.refresh.check(model, request, [schedule, *([first] if is_first_verified else [])])
+        if self.verifier is None:
+            return
+        layout = request.layout
+        schedule = request.config.schedule
+        verified = [schedule]
+        if request.given or not self.verifier.full_first_chunk:
+            verified.append(schedule.for_chunk(request.given, request.given))
+        # A plan must fit each chunk that it applies to. Any other verifier only has to stay within the longest.
+        for steps in [each.later_steps for each in verified] if self.verifier.has_budget else [schedule.steps]:
+            self.verifier.check(layout.batch, request.new_frames, layout.grid, steps)
+            self.verifier.for_steps(steps)  # it raises if a budget is too large
+        self.verifier.check_model(model)
+        if self.refresh is not None:
+            self.refresh.check(model, request, verified)

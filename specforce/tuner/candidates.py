@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -11,18 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops.attention import cudnn, hopper
+from ..ops.attention import cudnn, hopper, int8
 from ..ops.attention.call import AttentionCall
 from ..ops.attention.cudnn import MAX_SPLITS, rank_splits
 from ..ops.attention.hopper import HEAD_DIMS
-from ..ops.backends import kernels
+from ..ops.backends import arch_of, kernels
 from ..ops.int8_cache import Int8KV
-from ..ops.linear import Fp8Linear, tensor_core_problem
+from ..ops.linear import Fp8Linear, stream_problem, tensor_core_problem
 from ..ops.testing import references
 from ..ops.testing.cases import Maker, example_ranges
 from ..ops.tuning import BUCKET, FEW_ROWS, Shape, bucket
 from ..triton_kernels import target
-from ..triton_kernels.attention.plan import FOR_FEW, FOR_HOPPER, FOR_MANY, HopperTiles, Tiles, pick_tiles
+from ..triton_kernels.attention.plan import FOR_FEW, FOR_HOPPER, FOR_INT8, FOR_MANY, HopperTiles, Tiles, pick_tiles
 from ..utils.arithmetic import cdiv
 from .trial import Call, Candidate, UnavailableError
 
@@ -96,7 +95,7 @@ def hopper_calls(shape: Shape, tiles: Any, row_counts: list[int], repeats: int, 
     _require(hopper.device_problem(device))
     data = _Attention(shape, device)
     launch = partial(hopper.launcher(), tiles=tiles)
-    yield from _with_races_and_a_graph(data.ours(launch, row_counts), repeats)
+    yield from _with_races(data.ours(launch, row_counts), repeats)
 
     q = data.q[:, : 2 * BUCKET + 2]
     rows = q.shape[1]
@@ -117,9 +116,9 @@ def hopper_calls(shape: Shape, tiles: Any, row_counts: list[int], repeats: int, 
 
 
 def int8_calls(shape: Shape, tiles: Any, row_counts: list[int], repeats: int, device: torch.device) -> Iterator[Call]:
-    _require(hopper.device_problem(device))
+    _require(int8.device_problem(device))
     data = _Attention(shape, device)
-    launch = partial(hopper.launcher(), tiles=tiles)
+    launch = partial(int8.run_int8, tiles=tiles)
 
     def in_8_bits() -> dict[str, Tensor]:
         store = Int8KV(data.k, data.v, shape.keys, backend="triton")
@@ -130,7 +129,7 @@ def int8_calls(shape: Shape, tiles: Any, row_counts: list[int], repeats: int, de
             "v_scale": store.value_scale[0],
         }
 
-    calls = [*_with_races_and_a_graph(data.ours(launch, row_counts, **in_8_bits()), repeats)]
+    calls = [*_with_races(data.ours(launch, row_counts, **in_8_bits()), repeats)]
     *_, ranged = data.ours(launch, row_counts[:1], **in_8_bits(), **data.ranges)
     calls.append(Call("key ranges", ranged.run, data.expected(data.q[:, : row_counts[0]], **data.ranges)))
     data.v = data.v + data.v[:, :1]  # sums that lose bits show only where they grow
@@ -189,26 +188,14 @@ def linear_calls(shape: Shape, is_fp8: bool, device: torch.device) -> Iterator[C
     expected = F.linear(x.double(), plain.weight.double(), plain.bias.double())
     for rows in shape.row_counts:
         call = Call(f"{rows} rows", partial(layer, x[:, :rows]), expected[:, :rows], timed_as=rows)
-        yield call._replace(tolerance=EIGHT_BIT_TOLERANCE) if is_fp8 else call
+        yield call._replace(tolerance=EIGHT_BIT_TOLERANCE, in_graph=not stream_problem(device)) if is_fp8 else call
 
 
-def _with_races_and_a_graph(calls: Iterator[Call], repeats: int) -> Iterator[Call]:
+def _with_races(calls: Iterator[Call], repeats: int) -> Iterator[Call]:
     """A race between a kernel's warps may show only now and then, so the largest call is repeated."""
     *others, largest = calls
     yield from others
     yield largest._replace(repeats=repeats)
-    if largest.expected.is_cuda:
-        yield Call("in a CUDA graph", partial(_replayed, largest.run), largest.expected, repeats=0)
-
-
-def _replayed(run: Callable[[], Tensor]) -> Tensor:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = run()
-    out.fill_(math.nan)
-    graph.replay()
-    torch.cuda.synchronize()
-    return out
 
 
 def _require(problem: str | None) -> None:
@@ -222,8 +209,9 @@ def candidates_for(shape: Shape, device: torch.device, sms: int) -> list[Candida
     many = [rows for rows in shape.row_counts if rows > FEW_ROWS]
     defaults = [_triton(shape, pick_tiles(card, rows[0], 2, shape.head_dim), rows) for rows in (many, few) if rows]
     is_hopper = card.arch == 90 and card is not target.INTERPRETER and shape.head_dim in HEAD_DIMS
+    int8_tiles = FOR_INT8.get(card.arch, []) if shape.head_dim in HEAD_DIMS else []
 
-    candidates = list(defaults)
+    candidates = [*defaults, *(_plain_int8(shape, tiles) for tiles in int8_tiles[:1])]
     if is_hopper:
         candidates += [_gluon(kernel, shape, HopperTiles(), shape.row_counts) for kernel in ("hopper", "int8")]
     if device.type == "cuda":
@@ -238,6 +226,7 @@ def candidates_for(shape: Shape, device: torch.device, sms: int) -> list[Candida
         if is_hopper:
             for kernel in ("hopper", "int8"):
                 candidates += [_gluon(kernel, shape, tiles, shape.row_counts) for tiles in FOR_HOPPER]
+        candidates += [_plain_int8(shape, tiles) for tiles in int8_tiles]
         candidates += [_triton(shape, tiles, many) for tiles in FOR_MANY if many]
         candidates += [_triton(shape, tiles, few) for tiles in FOR_FEW]
     return list({candidate.name: candidate for candidate in candidates}.values())
@@ -258,14 +247,18 @@ def _target(device: torch.device, sms: int) -> target.Target:
     """Triton's own answer would take a CUDA context, of which a card in exclusive mode has only one."""
     if target.INTERPRETED:
         return target.INTERPRETER
-    major, minor = torch.cuda.get_device_capability(device)
-    return target.Target(10 * major + minor, sms, row_tile=0)
+    return target.Target(arch_of(device), sms, row_tile=0)
 
 
 def _triton(shape: Shape, tiles: Tiles, row_counts: list[int]) -> Candidate:
     kernel = "triton few" if row_counts[0] <= FEW_ROWS else "triton many"
     name = f"{kernel} rows, {tiles.rows}x{tiles.keys}, {tiles.stages} stages"
     return Candidate(name, kernel, tiles._asdict(), partial(triton_calls, shape, tiles, row_counts))
+
+
+def _plain_int8(shape: Shape, tiles: Tiles) -> Candidate:
+    name = f"int8, {tiles.rows}x{tiles.keys}, {tiles.stages} stages"
+    return Candidate(name, "int8", tiles._asdict(), partial(int8_calls, shape, tiles, shape.row_counts, 5))
 
 
 def _gluon(kernel: str, shape: Shape, tiles: HopperTiles, row_counts: list[int], repeats: int = 1000) -> Candidate:

@@ -14,7 +14,7 @@ from ..ops.attention import choice, hopper
 from ..ops.tuning import Measurement, Shape
 from ..utils.files import claimed, write_json
 from .choices import Result, choose
-from .trial import GRACE, HUNG, Candidate, Child
+from .trial import GRACE, HUNG, PASSED, Candidate, Child
 
 CANDIDATE_SHARE = 1 / 3  # of the budget: the most that one candidate may take, compiling included
 TRIAL_SECONDS = 30
@@ -22,13 +22,15 @@ Card = tuple[str, int]  # a name and a count of SMs
 
 
 def tune(candidates: list[Candidate], shape: Shape, device: torch.device, card: Card, seconds: float) -> Generator:
-    """Yield the record each time that it was saved.
+    """Yield the record after each candidate. It is saved each time, once any candidate has run to its end.
 
     Earlier results for this shape stay until they are measured again, and the candidates that have none come first.
     """
     path = tuning.record_path(card[0])
     path.parent.mkdir(parents=True, exist_ok=True)
     with claimed(path):
+        tuning.check_replaceable(path)
+        tuning.UNSAVED.pop(path, None)
         try:
             earlier = [m.results for m in _read(card) if m.shape == shape and not m.stored.get("short")]
         except ValueError:
@@ -41,8 +43,9 @@ def tune(candidates: list[Candidate], shape: Shape, device: torch.device, card: 
         for name, result in _examine(queue, device, seconds, seconds * CANDIDATE_SHARE):
             results[name] = result
             record = _record(card, shape, candidates, results, short=False)
-            write_json(path, record)
-            _apply()
+            if tells_anything(results):
+                write_json(path, record)
+                _apply()
             yield record
 
 
@@ -50,7 +53,8 @@ def tune_once(device: torch.device, dtype: torch.dtype, heads: int, head_dim: in
     """On a Hopper card, find out in at most 30 s where `auto` should run the Hopper kernel, and save that.
 
     It returns at once where that kernel cannot run, or where the record has this dtype and head width at half of
-    this much work or more. A trial that fails is recorded too, so it is not repeated.
+    this much work or more. A trial that ran out of time, or in which nothing passed, says more about the moment than
+    about the kernels, so it serves this process alone.
     """
     card = tuning.describe_card(device)
     if card is None or dtype.itemsize != 2 or head_dim not in hopper.HEAD_DIMS or hopper.device_problem(device):
@@ -64,17 +68,26 @@ def tune_once(device: torch.device, dtype: torch.dtype, heads: int, head_dim: in
     _tell(f"Trying the attention kernels on {card[0]}, once, for at most {TRIAL_SECONDS} s")
     candidates = few_candidates(shape, device, card[1])
     results = dict(_examine(candidates, device, TRIAL_SECONDS - GRACE, TRIAL_SECONDS))
-    record = _record(card, shape, candidates, results, short=True)
     path = tuning.record_path(card[0])
     try:
+        if len(results) < len(candidates):
+            raise ValueError("it ran out of time; `specforce tune` takes longer")
+        if not tells_anything(results):
+            raise ValueError("no kernel ran")
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_json(path, record)
-    except OSError as error:
-        _tell(f"  the result serves this process alone ({error}); set SPECFORCE_CACHE to a writable folder")
-        tuning.UNSAVED[path] = record
-    if record["untried"]:
-        _tell("  the trial ran out of time; `specforce tune` tries the rest")
+        with claimed(path):
+            tuning.check_replaceable(path)
+            write_json(path, _record(card, shape, candidates, results, short=True))
+    except (ValueError, OSError) as error:
+        cure = "; set SPECFORCE_CACHE to a writable folder" if isinstance(error, OSError) else ""
+        _tell(f"  the result serves this process alone ({error}){cure}")
+        tuning.UNSAVED[path] = _record(card, shape, candidates, results, short=True)
     _apply()
+
+
+def tells_anything(results: dict[str, Result]) -> bool:
+    """Whether any candidate ran to its end. If none did, the machine is at fault, as it is without a C compiler."""
+    return any(result["outcome"] in (PASSED, "wrong", "unrepeatable") for result in results.values())
 
 
 def _examine(queue: list[Candidate], device: torch.device, seconds: float, limit: float) -> Iterator[tuple[str, Any]]:

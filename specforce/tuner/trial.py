@@ -1,4 +1,4 @@
-"""One candidate's trial: against float64, for repeatable bits, and against the clock, all in a child process."""
+"""One candidate's trial: against float64, for repeatable bits, in a graph and against the clock, in a child process."""
 
 import math
 import os
@@ -29,6 +29,7 @@ class Call(NamedTuple):
     timed_as: int | None = None  # its row count, if it is to be timed
     tolerance: float = TOLERANCES[torch.bfloat16]
     repeats: int = 5  # on a card, that must give the first call's bits
+    in_graph: bool = True  # whether the engine would capture it
 
 
 class Candidate(NamedTuple):
@@ -54,6 +55,7 @@ def examine(candidate: Candidate, device: torch.device) -> Verdict:
     on_card = device.type == "cuda"
     times = {}
     errors = []
+    last_timed = None
     for call in candidate.calls(device):
         first = call.run().clone()
         errors.append(relative_error(first, call.expected))
@@ -66,7 +68,23 @@ def examine(candidate: Candidate, device: torch.device) -> Verdict:
             again.fill_(math.nan)  # the next call may get this memory, and must write all of it
         if call.timed_as is not None:
             times[str(call.timed_as)] = 1e6 * device_seconds(call.run, device, 9 if on_card else 1)
+            last_timed = call
+    if on_card and last_timed and last_timed.in_graph:
+        error = relative_error(_replayed(last_timed.run), last_timed.expected)
+        if not error <= last_timed.tolerance:
+            return Verdict("wrong", f"{last_timed.label}, replayed in a CUDA graph: off by {error:.1e}")
     return Verdict(PASSED, f"within {max(errors):.1e} of float64", times)
+
+
+def _replayed(run: Callable[[], Tensor]) -> Tensor:
+    """A launch on another stream than the current one is missing from the graph, and leaves NaN here."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = run()
+    out.fill_(math.nan)
+    graph.replay()
+    torch.cuda.synchronize()
+    return out
 
 
 class Child:

@@ -72,6 +72,15 @@ def signs_digest(model: Any) -> str:
     return _digest(model, _signs, [weight for weight in model.parameters() if id(weight) not in scales])
 
 
+def sample_digest(tensors: Mapping[str, Tensor]) -> str:
+    """Of the signs of the first values of each named tensor. It is quick, and the same for weights in any dtype."""
+    digest = hashlib.blake2b(digest_size=8)
+    for _, x in sorted(tensors.items()):
+        if not x.is_meta:
+            digest.update(x.detach().flatten()[:4096].signbit().cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
 def weights_version(model: Any) -> list[tuple[int, ...]]:
     """It changes when a weight is replaced, moved or written to. It reads nothing from the device."""
     return [(id(x), x.data_ptr(), 0 if x.is_inference() else x._version) for x in model.parameters()]

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .inputs import note_read, refusing
+
 MAX_JSON_BYTES = 16 << 20
 LFS_POINTER = b"version https://git-lfs"
 CHECKSUM = "specforce-crc32"  # in the metadata of our own files of tensors
@@ -24,6 +26,7 @@ COMPANIONS = {".npy": ("intrinsics.npy",)} | dict.fromkeys(WEIGHTS, ("config.jso
 
 def read_bytes(path: Path, most: int) -> bytes:
     """All of a file or a pipe. Its size is counted while reading, as a pipe or a device states none."""
+    note_read(path)
     with path.open("rb") as file:
         data = file.read(most + 1)
     if len(data) > most:
@@ -32,7 +35,8 @@ def read_bytes(path: Path, most: int) -> bytes:
 
 
 def check_no_pointer(path: Path, data: bytes | None = None) -> None:
-    """A clone without Git LFS has a few lines of text in place of each large file."""
+    """A clone without Git LFS has a few lines of text in place of each large file. Readers call this first."""
+    note_read(path)
     if data is None and path.is_file():  # a pipe can be read only once
         with path.open("rb") as file:
             data = file.read(len(LFS_POINTER))
@@ -59,6 +63,7 @@ def open_tensors(path: Path) -> Any:
 
     if not path.is_file():
         raise FileNotFoundError(f"{path} is not a file")
+    note_read(path)
     try:
         file = safe_open(path, "pt")
     except SafetensorError as error:
@@ -80,6 +85,7 @@ def _checksum(tensors: Iterable[Tensor]) -> str:
 def file_digest(path: Path) -> str:
     if not path.expanduser().is_file():
         raise FileNotFoundError(f"{path} is not a file")
+    note_read(path.expanduser())
     digest = hashlib.sha256()
     with path.expanduser().open("rb") as file:
         while block := file.read(1 << 20):
@@ -193,11 +199,10 @@ def content_digest(*names: str | os.PathLike[str]) -> str:
 
 def check_spared(inputs: Iterable[str | os.PathLike[str]], outputs: Iterable[Path]) -> None:
     """Refuse an output that is one of the inputs' files, under any name or link."""
-    if existing := {_identity(output): output for output in outputs if output.is_file()}:
-        for name in inputs:
-            for file in files_behind(name):
-                if output := existing.get(_identity(file)):
-                    raise ValueError(f"the output {output} would overwrite an input, {name}; choose another")
+    check = refusing(outputs)
+    for name in inputs:
+        for file in files_behind(name):
+            check(file)
 
 
 def read_tensor(file: Path, name: str) -> Tensor:
@@ -207,8 +212,3 @@ def read_tensor(file: Path, name: str) -> Tensor:
     if name not in names and len(names) != 1:
         raise ValueError(f"{file} must hold a tensor named {name}, or only one; got {', '.join(names[:6]) or 'none'}")
     return tensors.get_tensor(name if name in names else names[0])
-
-
-def _identity(file: Path) -> tuple[int, int]:
-    status = file.stat()
-    return status.st_dev, status.st_ino

@@ -11,14 +11,23 @@ from torch.utils._pytree import tree_leaves
 def free_bytes(device: torch.device) -> float:
     """The memory that a new tensor on `device` could take; infinite where that cannot be told."""
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        return torch.cuda.mem_get_info(device)[0] + _cached_bytes(device)
     if device.type != "cpu" or not hasattr(os, "sysconf"):
         return float("inf")
     free = _entry("/proc/meminfo", "MemAvailable:") * 1024 or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if container := _entry("/sys/fs/cgroup/memory.max"):
         free = min(free, container - _entry("/sys/fs/cgroup/memory.stat", "anon"))
     return free
+
+
+def _cached_bytes(device: torch.device) -> int:
+    """What torch's allocator holds and could hand out. The pools of CUDA graphs look unused, but are not."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    if torch.cuda.get_allocator_backend() != "native":  # only that one has such pools
+        return cached
+    index = torch.cuda.current_device() if device.index is None else device.index
+    pools = [x for x in torch.cuda.memory_snapshot() if x["device"] == index and any(x["segment_pool_id"])]
+    return cached - sum(x["total_size"] - x["allocated_size"] for x in pools)
 
 
 def check_fits(size: int, device: torch.device, what: str, cure: str) -> None:

@@ -12,7 +12,7 @@ from specforce.jobs import write_videos
 from specforce.verifiers import TrainingFree
 
 GENERATE = "generate --model wan --prompt-embeds prompt.safetensors --size 64x96 --frames 21 --dtype float32"
-GENERATE += " --window 3,3,12"
+GENERATE += " --timesteps 1000,750,500,250 --window 3,3,12"
 
 
 @pytest.fixture

@@ -47,6 +47,10 @@ REFUSED = {
     "zero bytes": ("p", b"abc\0def"),
     "line 1 must hold": ("p", b'{\n  "prompts": ["a",]\n}'),
     "sets image_name": ("p.csv", b"image_name,caption\n1.png,a fox"),
+    "sets duration": ("p.csv", b"id,prompt,duration\n1,a fox,10"),
+    "sets file_name": ("p.json", b'[{"prompt": "a fox", "file_name": "fox.png"}]'),
+    "a length in brackets": ("p.txt", b"a fox runs[5s] | a fox sleeps[10s]"),
+    "a Markdown fence": ("p.txt", b'```json\n["a fox"]\n```'),
     "sets seed": ("p", b'{"prompt": "a", "seed": 3}\n{"prompt": "b"}'),
     "line 3: it has more cells": ("p.csv", b"prompt\nan owl\na fox, running"),
     "line 2 must hold one": ("p.csv", b"id,prompt\n1,"),
@@ -77,3 +81,8 @@ def test_any_prompt_gives_a_file_name_of_its_own(monkeypatch):
     assert all(len(stem.encode()) <= 220 and stem[0] not in ".-" and "/" not in stem for stem in stems)
     monkeypatch.setattr("sys.getfilesystemencoding", lambda: "ascii")
     assert file_stem("a \u2014 b").isascii() and file_stem("a \u2014 b") != file_stem("a é b")
+
+
+def test_a_path_may_be_text_and_labels_are_passed_over(tmp_path):
+    (tmp_path / "p.csv").write_text(",id,Category,prompt\n0,7,animals,a fox [red] | at dusk")
+    assert read_prompts(str(tmp_path / "p.csv")) == [["a fox [red] | at dusk"]]

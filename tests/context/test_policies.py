@@ -15,6 +15,7 @@ from specforce.context import (
     Recent,
     ShortCleanPass,
     classify_heads,
+    heads,
     mean_frames,
     parse,
     read_heads,
@@ -244,3 +245,29 @@ def test_forcing_kv_keeps_the_first_frame_in_a_window_without_a_sink(model):
         for sink in (0, 1)
     )
     assert torch.equal(asked, meant)
+
+
+def test_a_layer_may_be_listed_only_once(tmp_path):
+    layers = [{"layer_idx": 0, "static_head": [n], "dynamic_head": [1 - n]} for n in (0, 1)]
+    (file := tmp_path / "heads.json").write_text(json.dumps(layers))
+    with pytest.raises(ValueError, match="lists a layer twice"):
+        read_heads(file)
+
+
+@pytest.mark.parametrize("size", [9, None])
+def test_the_first_frame_never_counts_against_a_head(model, monkeypatch, size):
+    counted = []
+    log_mass = heads._log_mass
+    monkeypatch.setattr(heads, "_log_mass", lambda *x: counted.append((x[0].ages[0], x[1])) or log_mass(*x))
+    classify_heads(model, randn(1, 3, 10), frames=15, size=(2, 2), window=Window(3, 0, size))
+    ages, frames = counted[-1]
+    assert ages[0] == 12 and frames.tolist() == [False] + [True] * (len(frames) - 1)
+
+
+def test_strips_are_read_straight_after_a_switch_that_moves_the_sink(model, monkeypatch):
+    chosen = []
+    choose = ForcingKV.choose
+    monkeypatch.setattr(ForcingKV, "choose", lambda *args: chosen.append(choose(*args)) or chosen[-1])
+    options = {"window": Window(3, 1, 9), "keep_sink": False, "context": ForcingKV(), "graphs": False}
+    generate(model, {0: randn(1, 3, 10), 15: randn(1, 3, 10)}, frames=21, size=(6, 8), **options)
+    assert [int(strips.sum()) for strips in chosen] == [0, 0, 0, 0, 6, 6, 6]

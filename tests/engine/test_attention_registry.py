@@ -122,3 +122,25 @@ def test_the_tuning_record_sets_the_kernels_tiles(monkeypatch):
     q, k, v = (randn(1, n, 1, 32, dtype=torch.float16) for n in (5, 200, 200))
     assert_near(ops.active_attention(q, k, v, backend="triton"), *references.active_attention(q, k, v))
     assert seen == [record.few_row_tiles]
+
+
+def test_a_function_that_changes_the_cache_is_refused_and_the_cache_is_kept(mine):
+    ops.register_attention("mine", lambda q, k, v: ops.active_attention(q, k.sub_(k.mean(1, keepdim=True)), v))
+    q, k, v = randn(3, 1, 5, 2, 8)
+    ops.active_attention(q, torch.zeros_like(k), v, backend="mine")  # it proves nothing
+    before = k.clone()
+    with pytest.raises(ValueError, match="'mine' changes k or v"):
+        ops.active_attention(q, k, v, backend="mine")
+    assert torch.equal(k, before)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="NumPy stands in for a launch that a graph lacks")
+def test_a_function_whose_launch_a_graph_would_lack_is_refused(model, mine, taped):
+    def elsewhere(q, k, v):
+        out = torch.empty(q.shape)
+        out.numpy()[:] = ops.active_attention(q, k, v).numpy()
+        return out
+
+    ops.register_attention("mine", elsewhere)
+    with pytest.raises(ValueError, match="'mine' gives another result when it is replayed"):
+        generate(model, randn(1, 3, 10), frames=3, size=(2, 2), attention="mine", graphs=True)

@@ -5,7 +5,7 @@ import torch
 from support import DEVICE, assert_near, randn
 from support.worldplay import BAR, TINY, random_prompt, random_scene
 
-from specforce import Engine, KVRefresh, Schedule, Window, generate, methods, open_video, verifiers, warm_up
+from specforce import Engine, KVRefresh, Schedule, Window, generate, methods, open_video, stream, verifiers, warm_up
 from specforce.engine.schedule import FOUR_STEPS
 from specforce.models.families import random_model
 from specforce.models.hy_worldplay.benchmark import plain_chunks
@@ -168,3 +168,11 @@ def test_inputs_of_another_model_are_refused(worldplay):
         generate(worldplay, random_prompt(), conditioning=lingbots)
     with pytest.raises(ValueError, match="WorldPlay cannot serve an Engine"):
         Engine(worldplay)
+
+
+def test_a_bad_switch_is_refused_and_the_video_goes_on(worldplay):
+    chunks = stream(worldplay, random_prompt(), conditioning=random_scene(SHORT))
+    next(chunks)
+    with pytest.raises(ValueError, match="4 rows of glyphs"):
+        chunks.switch(random_prompt(2, 5))
+    assert next(chunks).start == 4

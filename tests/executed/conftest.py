@@ -12,13 +12,13 @@ from specforce.ops.attention import choice
 
 
 @pytest.fixture(autouse=True)
-def a_card_without_a_record(monkeypatch, tmp_path):
+def a_card_without_a_record(monkeypatch, tmp_path, request):
     if "FAKE_CUDA_KERNELS" in os.environ:
         assert "ptx_run" in sys.modules and torch.cuda.is_available(), "the simulated card did not start"
     if not torch.cuda.is_available():
         pytest.skip("needs a card, or: bash .ci/executed")
     monkeypatch.setenv("SPECFORCE_CACHE", str(tmp_path / "cache"))
-    if torch.cuda.get_device_capability() != (9, 0):
+    if torch.cuda.get_device_capability() != (9, 0) and not request.node.get_closest_marker("any_gpu"):
         pytest.skip("needs a Hopper card")
     yield
     tuning.tuning_for.cache_clear()

@@ -28,7 +28,8 @@ ELSEWHERE = ("varlen", "segment", "int8", "quantise", "residual_norm_fp8")  # ot
 @pytest.fixture
 def sms(monkeypatch, request):
     """A card of one SM splits no keys, so that small inputs make long loops."""
-    monkeypatch.setattr(target, "current", lambda: target.Target(90, getattr(request, "param", 1), 2048))
+    card = target.current()._replace(sms=getattr(request, "param", 1))
+    monkeypatch.setattr(target, "current", lambda: card)
 
 
 whole_and_split = pytest.mark.parametrize("sms", [1, 132], ids=["whole", "split"], indirect=True)
@@ -65,6 +66,7 @@ def test_the_tiles_that_tuning_may_choose(under_two_schedules, sms, tiles):
     assert worst_video(got, *references.active_attention(q, k, v, kv_len, q_len=q_len)) < 3e-3
 
 
+@pytest.mark.any_gpu
 @whole_and_split
 def test_8_bits_on_a_ragged_batch(under_two_schedules, sms):
     q, k, v, kv_len, q_len = ragged_inputs()
@@ -88,11 +90,13 @@ def attend_to_ranges(kernel, q, k, v, ranges, **options):
 
 
 @pytest.mark.parametrize("sms", [thorough(1), 12], ids=["whole", "split"], indirect=True)
-@pytest.mark.parametrize("kernel", ["triton", "hopper", "int8"])
-def test_key_ranges_on_bounds_that_no_tile_divides(under_two_schedules, sms, kernel):
+@pytest.mark.parametrize("order", ["in order", "reversed"])
+@pytest.mark.parametrize("kernel", ["triton", "hopper", pytest.param("int8", marks=pytest.mark.any_gpu)])
+def test_key_ranges_on_bounds_that_no_tile_divides(under_two_schedules, sms, kernel, order):
     q, k, v = (randn(1, n, 4, 128, dtype=torch.bfloat16) for n in (70, 1500, 1500))
     ranges, options = ints(AWKWARD_RANGES), {"last_key_bias": randn(1) + 4, "return_lse": True}
     want = references.active_attention(q, k, v, 1403, key_ranges=ranges, **{} if kernel == "int8" else options)
+    ranges = ranges.flip(2) if order == "reversed" else ranges
     got = under_two_schedules(attend_to_ranges(kernel, q, k, v, ranges, keys=1403, **options))
     if kernel != "int8":
         got, lse = got
@@ -210,10 +214,12 @@ def test_top_k_on_a_full_chunk_with_ties(under_two_schedules):
 @pytest.mark.parametrize(
     "kind", [thorough(kind, unless=kind in ("an offset in v", "a sink last")) for kind in HARD_INPUTS]
 )
+@pytest.mark.any_gpu
 def test_a_full_window(under_two_schedules, sms, kind):
     q, k, v = hard_inputs(kind, rows=64, keys=18720)
     (want,) = references.active_attention(q, k, v)
-    errors = [relative_error(ops.active_attention(q, k, v, backend=name), want) for name in ("triton", "hopper")]
+    exact = ["triton"] if hopper.device_problem(q.device) else ["triton", "hopper"]
+    errors = [relative_error(ops.active_attention(q, k, v, backend=name), want) for name in exact]
     error = relative_error(under_two_schedules(int8_call(q, k, v, "triton")), want)
     print(f"{kind}: {max(errors):.4f} in bfloat16, {error:.4f} in 8 bits")
     assert max(errors) < 3e-3

@@ -233,3 +233,8 @@ def test_after_a_warm_up_nothing_is_captured(model, prompts, taped, options):
     captured = len(taped)
     pipeline.inference(noise, ["a"])
     assert len(taped) == captured > 0
+
+
+def test_a_warm_up_for_thresholds_runs_row_counts_that_its_own_video_did_not(model, prompts, taped, computed_rows):
+    accelerate(Pipeline(model, prompts, 3, 3, 9), warm_up=(1, 15, 3, 16, 24), verifier=TrainingFree(0, 0))
+    assert {1, 128, 256} <= set(computed_rows)  # such thresholds commit no token by themselves

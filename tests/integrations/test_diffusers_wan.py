@@ -33,3 +33,10 @@ def test_the_transformer_gives_what_it_gave(attention, with_image, fused):
 def test_an_unknown_kernel_is_refused_at_once():
     with pytest.raises(ValueError, match="attention must be"):
         WanAttnProcessor("quick")
+
+
+def test_another_kind_of_attention_is_refused_by_name():
+    animate = pytest.importorskip("diffusers.models.transformers.transformer_wan_animate")
+    face = animate.WanAnimateFaceBlockCrossAttention(dim=8, heads=1, dim_head=8, processor=WanAttnProcessor())
+    with pytest.raises(ValueError, match="got WanAnimateFaceBlockCrossAttention"):
+        face(torch.randn(1, 4, 8), torch.randn(1, 2, 2, 8))

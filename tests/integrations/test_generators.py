@@ -385,3 +385,18 @@ def test_a_call_in_another_dtype_leaves_later_ones_as_they_were(model):
     before = own_loop(generator, 2)
     assert call_once(generator, caches(generator), 0, x=randn(2, 3, 3, 4, 6).bfloat16()).dtype == torch.bfloat16
     assert torch.equal(own_loop(generator, 2), before)
+
+
+def test_another_prompt_within_a_chunk_computes_every_token(model, computed_rows):
+    generator = accelerate(Generator(model, 3, 9), mean_steps=1.5)
+    state = caches(generator)
+    for start in (0, 3, 6):
+        for timestep in (1000, 750, 500, 0):
+            if (start, timestep) == (6, 500):
+                skipping = computed_rows[-1]
+                state["crossattn_cache"] = caches(generator)["crossattn_cache"]
+                times = torch.full((2, 3), timestep)
+                generator(randn(2, 3, 3, 4, 6), {"prompt_embeds": randn(2, 4, 10)}, times, current_start=36, **state)
+                break
+            call_once(generator, state, start, timestep)
+    assert skipping < computed_rows[-1] == 36

@@ -2,16 +2,18 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import DEVICE, checkpoint_of, save_folder, status
+from support import DEVICE, TINY, checkpoint_of, save_folder, status
 
-from specforce import Pipeline
+from specforce import Pipeline, load_model
+from specforce.engine import FOUR_STEPS
 from specforce.engine.schedule import Schedule
 from specforce.engine.window import Window
-from specforce.models.families import PRESETS
+from specforce.models.families import PRESETS, random_model
 from specforce.models.wan.text import TextEncoder
 from specforce.models.wan.vae import WanVae
 from specforce.pipeline import WanDecoder
@@ -76,9 +78,25 @@ def test_a_checkpoint_by_path_needs_its_window(model, tmp_path):
         config.write_text(json.dumps(json.loads(config.read_text()) | said))
         with pytest.raises(ValueError, match=r"does not say its window.*--window.*--timesteps"):
             Pipeline.from_pretrained(tmp_path)
-    assert Pipeline.from_pretrained(tmp_path, window=Window(1, 0, 21)).window == Window(1, 0, 21)
+    with pytest.raises(ValueError, match=r"does not say its steps.*--timesteps"):
+        Pipeline.from_pretrained(tmp_path, window=Window(1, 0, 21))
+    assert Pipeline.from_pretrained(tmp_path, window=Window(1, 0, 21), schedule=FOUR_STEPS).window == Window(1, 0, 21)
     config.write_text(json.dumps(json.loads(config.read_text()) | {"num_frame_per_block": 2}))
-    assert Pipeline.from_pretrained(tmp_path).window == Window(2, 1, 9)
+    assert Pipeline.from_pretrained(tmp_path, schedule=FOUR_STEPS).window == Window(2, 1, 9)
+
+
+def test_wan_2_2_has_latents_of_16_pixels(tmp_path):
+    save_folder(random_model(replace(TINY, in_dim=48, out_dim=48)), tmp_path)
+    pipe = Pipeline.from_pretrained(tmp_path, window=Window(3, 3, 12), schedule=FOUR_STEPS)
+    assert pipe.size == pipe.preset.units.latent_size((480, 832)) == (30, 52)
+
+
+def test_a_live_modules_config_applies():
+    sizes = {"attention_head_dim": 64, "num_attention_heads": 2, "ffn_dim": 16, "num_layers": 1, "text_dim": 8}
+    theirs = pytest.importorskip("diffusers").WanTransformer3DModel(**sizes, eps=1e-3)
+    for source in (theirs, torch.nn.ModuleDict({"model": theirs})):
+        config = load_model(source).config
+        assert (config.num_heads, config.eps) == (2, 1e-3)
 
 
 @pytest.mark.parametrize("name", ["self-forcing", "causal-forcing", "causal-forcing-framewise", "lingbot-world"])

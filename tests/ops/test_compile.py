@@ -7,6 +7,8 @@ import pytest
 import triton
 from support import ROOT, python, sass
 
+from specforce.triton_kernels import target
+
 pytestmark = pytest.mark.compiles
 SHARED_BYTES = {80: 166912, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
 KERNELS = re.findall(r"def (\w+_kernel)\(", "".join(path.read_text() for path in ROOT.glob("triton_kernels/**/*.py")))
@@ -87,6 +89,23 @@ def test_every_extended_form_fits(arch):
     assert max(variant["shared"] for variant in variants) <= SHARED_BYTES[arch]
     if arch == 90:
         assert_fast_on_hopper(variant for variant in variants if variant["label"] not in ("float32", "pointers"))
+
+
+@pytest.mark.thorough  # .ci/run has it on Triton 3.6 too
+@pytest.mark.parametrize("arch", [89, 120])
+def test_8_bit_attention_beyond_hopper(arch):
+    variants = [variant for variant in dry_run("plain_int8", arch)["variants"] if variant["name"] == "attention_kernel"]
+    assert len(variants) == 6 and max(variant["shared"] for variant in variants) <= 99 << 10
+    if triton.__version__.startswith(GATED):
+        for variant in variants:
+            assert variant["IMMA"] and variant["QMMA"] and not variant["HMMA"], variant
+            assert variant["STACK"] == variant["LDG.E.U8"] == 0, variant
+
+
+def test_tma_waits_for_triton_3_7_on_sm_120(monkeypatch):
+    for version, archs in {(3, 6): [90, 100], (3, 7): [90, 100, 120]}.items():
+        monkeypatch.setattr(target, "VERSION", version)
+        assert [arch for arch in SHARED_BYTES if target.Target(arch, 1, 1).uses_tma] == archs
 
 
 def loops_by_label(job, loops_each=1):

@@ -14,7 +14,8 @@ from specforce.engine import workspace
 from specforce.engine.cache import Int8Cache
 from specforce.engine.segments import SinkRotation
 from specforce.models.families import random_model
-from specforce.ops.attention import hopper
+from specforce.ops import int8_cache
+from specforce.ops.attention import int8
 from specforce.ops.attention.registry import KERNELS
 from specforce.ops.int8_cache import Int8Store
 from specforce.ops.testing import references
@@ -63,17 +64,17 @@ def attention_errors(backend, lengths, counts, S=700, **sizes):
 
 
 @pytest.mark.parametrize("lengths, counts", [([700, 8, 129, 0], [140, 30, 0, 3]), ([1, 264], [20, 20])])
-def test_attention_against_float64(on_hopper, backend, lengths, counts):
+def test_attention_against_float64(with_int8_kernel, backend, lengths, counts):
     if backend == "triton":
-        on_hopper(sms=16)
+        with_int8_kernel(sms=16)
     assert max(attention_errors(backend, lengths, counts, D=128)) < ERROR
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize("kind", HARD_INPUTS)
-def test_offsets_outliers_and_sinks(on_hopper, backend, kind):
+def test_offsets_outliers_and_sinks(with_int8_kernel, backend, kind):
     if backend == "triton":
-        on_hopper(sms=1)
+        with_int8_kernel(sms=1)
     errors = []
     for _ in range(8 if "sink" in kind else 1):  # how that one key happens to round gives from 0.015 to 0.1
         q, k, v = hard_inputs(kind, rows=16, keys=4096)
@@ -89,9 +90,9 @@ def test_the_op_on_floats(kind):
     assert 1e-3 < error < 1.1 * HARD_INPUTS[kind]
 
 
-def test_a_cache_that_is_written_later(on_hopper, backend):
+def test_a_cache_that_is_written_later(with_int8_kernel, backend):
     if backend == "triton":
-        on_hopper()
+        with_int8_kernel()
     q, k, v = (strided(randn(2, n, 2, 32)) for n in (5, 40, 40))
     cache = ops.Int8KV(k[:, :30], v[:, :30], 40, backend=backend)
     slots = ints([[*range(30, 40), -1, 40]] * 2)
@@ -110,18 +111,30 @@ def test_a_cache_that_is_written_later(on_hopper, backend):
             call()
 
 
+def test_slots_that_were_never_written_are_not_read(with_int8_kernel, backend):
+    if backend == "triton":
+        with_int8_kernel()
+    q, k, v = (randn(2, n, 2, 32) for n in (5, 70, 70))
+    cache = ops.Int8KV(k[:, :60], v[:, :60], capacity=240, backend=backend)
+    for lengths in ([60, 60], [70, 60]):
+        got = ops.int8_cached_attention(q, cache, backend=backend)
+        assert relative_error(got, *references.active_attention(q, k, v, ints(lengths))) < ERROR
+        cache.write(k[:, 60:], v[:, 60:], ints([list(range(60, 70)), [-1] * 10]))
+
+
 @pytest.mark.skipif(DEVICE != "cpu", reason="needs a device without the kernel")
 def test_the_kernel_by_name_runs_or_raises():
-    with pytest.raises(RuntimeError, match="backend='triton' cannot run: it needs a Hopper card"):
+    with pytest.raises(RuntimeError, match="'int8' cannot run: it needs a GPU"):
         ops.int8_attention(*randn(3, 1, 4, 1, 32), backend="triton")
 
 
-def test_the_kernel_rounds_as_the_definition_does(on_hopper):
-    on_hopper()
+def test_the_kernel_rounds_as_the_definition_does(with_int8_kernel, monkeypatch):
+    with_int8_kernel()
+    monkeypatch.setattr(int8_cache, "BLOCK", int8.int8_tiles(randn(1)).keys)
     cache, _, _ = filled("torch", 2, 400, dtype=torch.float32)
     q = randn(1, 60, 2, 32)
     got, want = (cache.attention(0, q, ints([400, 56]), None, None, name) for name in ("triton", "torch"))
-    assert relative_error(got, want.double()) < 2e-3
+    assert relative_error(got, want.double()) < 3e-3  # the tensor cores' narrow sums. Rounding itself costs 0.04
 
 
 def test_a_write_stores_its_rows_and_counts_what_does_not_fit(backend):
@@ -221,8 +234,8 @@ def test_the_operators_declare_what_they_write(seeded_and_poisoned):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 515, 4680])
-def test_full_size_gives_the_same_bits_a_thousand_times(on_hopper, rows):
-    on_hopper(sms=None)
+def test_full_size_gives_the_same_bits_a_thousand_times(with_int8_kernel, rows):
+    with_int8_kernel(sms=None)
     q, k, v = (randn(1, n, 12, 128, dtype=torch.bfloat16) for n in (rows, 18720, 18720))
     call = int8_call(q, k, v, "triton")
     first = call()
@@ -267,9 +280,9 @@ def test_a_video_depends_neither_on_its_batch_nor_on_the_last_video():
     assert torch.equal(again.latents, alone.latents) and again.saturation == alone.saturation
 
 
-def test_the_kernels_in_the_engines_graphs(on_hopper, taped):
+def test_the_kernels_in_the_engines_graphs(with_int8_kernel, taped):
     """Frames of 6 tokens end inside a group of values, where the last video has left NaN."""
-    on_hopper()
+    with_int8_kernel()
     model = random_model(replace(TINY, num_layers=1, dim=32, num_heads=1), device=DEVICE)
     prompt, noise, depths = randn(2, 3, 10), randn(4, 2, 3, 3, 4, 6), torch.randint(1, 3, (2, 3, 2, 3))
     options = {"window": Window(1, 0, 3), "attention": "int8", "backend": "triton", "graphs": True}
@@ -341,7 +354,7 @@ def test_where_it_cannot_run_it_says_why(model, monkeypatch):
     q = randn(1, 3, 1, 32)
     with pytest.raises(ValueError, match="needs an 8-bit cache"):
         ops.masked_attention(q, q, q, q[..., 0, 0] > 0, backend="int8")
-    monkeypatch.setattr(hopper, "device_problem", lambda device: "it needs another card")
+    monkeypatch.setattr(int8, "device_problem", lambda device: "it needs another card")
     with pytest.raises(RuntimeError, match="attention='int8' cannot run: it needs another card"):
         stream(model, randn(1, 3, 10), size=SIZE, attention="int8", backend="triton")
     monkeypatch.setattr("specforce.engine.layout.graph_problem", lambda layout: None)

@@ -81,6 +81,14 @@ def test_random_ranges(backend, data):
     check(backend, q, k, v, kv_len, key_ranges=ranges)
 
 
+def test_ranges_out_of_order_on_a_card_keep_the_last_keys_bias(kernel, monkeypatch):
+    monkeypatch.setattr(operators, "on_host", lambda values: None)
+    q, k, v = inputs(1, 2, 300, H=1)
+    ranges, bias = ints([[[(0, 50), (100, 170), (200, 300)]]]), randn(1) + 5
+    got = ops.active_attention(q, k, v, key_ranges=ranges.roll(1, 2), last_key_bias=bias, backend=kernel)
+    assert_near(got, *references.active_attention(q, k, v, key_ranges=ranges, last_key_bias=bias))
+
+
 def test_no_values_on_a_card_make_a_kernel_leave_its_buffers(kernel, monkeypatch):
     monkeypatch.setattr(operators, "on_host", lambda values: None)
     q, k, v = inputs(1, 2, 300, H=1)
@@ -89,9 +97,9 @@ def test_no_values_on_a_card_make_a_kernel_leave_its_buffers(kernel, monkeypatch
 
 
 @pytest.mark.parametrize("sms", [1, 24], ids=["whole", "split"])
-def test_8_bits(backend, on_hopper, sms):
+def test_8_bits(backend, with_int8_kernel, sms):
     if backend == "triton":
-        on_hopper(sms=sms)
+        with_int8_kernel(sms=sms)
     q, k, v = inputs(1, 9, 1500, H=4)
     ranges = ints(AWKWARD_RANGES)
     got = ops.int8_cached_attention(q, ops.Int8KV(k, v, backend="torch"), 1403, key_ranges=ranges, backend=backend)

@@ -126,3 +126,13 @@ def test_eval_and_bench_under_torchrun(tmp_path, monkeypatch, capsys):
 
     report = torchrun("bench --shape small-world --size 32x32 --frames 29 --repeats 1 --mean-steps 2 --json")
     assert report["ranks"] == 2 and report["window"]["sink"] == 6 and all(check["ok"] for check in report["checks"])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("job", ["camera", "processor"])
+def test_what_would_blend_the_ranks_is_refused_by_all(job):
+    if job == "processor":
+        pytest.importorskip("diffusers")
+    for process in launch(2, ROOT / "tests" / "support" / "ranks_refuse.py", job):
+        error = process.communicate(timeout=200)[1]
+        assert process.returncode == 0, error[-2000:]

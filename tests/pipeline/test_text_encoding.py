@@ -1,5 +1,6 @@
 """How often prompts are encoded, and where the text encoder rests."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,53 +15,69 @@ from specforce.jobs.runner import PromptCache
 from specforce.models import offloading
 from specforce.models.families import outline
 from specforce.models.wan.network import WanConfig
-from specforce.pipeline import pipeline
 
 SMALL = {"frames": 3, "size": (2, 2), "verifier": None}
 
 
-class Traveller:
-    """A text encoder's network that only claims to move, and notes where to."""
-
-    def __init__(self, network):
-        self.network = network.to(DEVICE)
-        self.moves = []
-
-    def parameters(self):
-        return [SimpleNamespace(is_cuda=self.moves[-1:] == ["card"])]
-
-    def to(self, device):
-        place = "host" if isinstance(device, str) else "card"
-        if self.moves[-1:] != [place]:
-            self.moves.append(place)
-        return self.network
+def on_a_card(monkeypatch, stays=False):
+    """An encoder of 100 bytes that only claims to move, its moves, and the card's free bytes, which a test may set."""
+    moves = []
+    card = SimpleNamespace(free=0)
+    model = torch.nn.Linear(5, 5, bias=False)
+    monkeypatch.setattr(model, "to", lambda device: moves.append(str(device)))
+    monkeypatch.setattr(offloading, "free_bytes", lambda device: card.free)
+    monkeypatch.setattr(offloading, "block_by_block", lambda *_: nullcontext(moves.append("blocks")))
+    return offloading.OffloadedEncoder(model, torch.device("cuda"), stays), moves, card
 
 
-def travelling(monkeypatch, free, **options):
-    monkeypatch.setattr(offloading, "free_bytes", lambda device: free)
-    pipe = Pipeline.from_pretrained("longlive", device=DEVICE, **options)
-    pipe.text_encoder.model = Traveller(pipe.text_encoder.model)
-    return pipe, pipe.text_encoder.model.moves
+def run(encoder):
+    with encoder.running():
+        pass
 
 
 @pytest.mark.parametrize(
-    ("free", "keep", "expected"),
-    [(1e12, False, ["card"]), (0, False, ["card", "host"] * 2), (0, True, ["card"])],
+    ("free", "stays", "expected"), [(150, False, "cuda"), (149, False, "blocks"), (0, True, "cuda")]
 )
-def test_the_encoder_makes_one_trip_a_video_and_none_when_there_is_room(hub, monkeypatch, free, keep, expected):
-    pipe, moves = travelling(monkeypatch, free, keep_text_encoder=keep)
-    for _ in range(2):
-        pipe.request({0: "a", 3: "b", 6: "c"}, None, **SMALL | {"frames": 9})
+def test_the_encoder_moves_in_only_if_the_video_fits_beside_it(monkeypatch, free, stays, expected):
+    encoder, moves, card = on_a_card(monkeypatch, stays)
+    card.free = free
+    encoder.leave_room(50)
+    run(encoder)
+    encoder.leave_room(50)
+    assert moves == [expected]
+
+
+def test_the_encoder_gives_way_to_a_larger_video_but_not_to_the_one_that_runs(monkeypatch):
+    encoder, moves, card = on_a_card(monkeypatch)
+    card.free = 160
+    encoder.leave_room(50)
+    run(encoder)
+    card.free = 10  # the video now holds its room
+    encoder.leave_room(50)
+    run(encoder)
+    assert moves == ["cuda"]
+    encoder.leave_room(61)
+    assert moves == ["cuda", "cpu"]
+
+
+@pytest.mark.parametrize(("free", "expected"), [(5e9, ["cuda", "cpu"]), (1e9, ["blocks"] * 3)])
+def test_several_prompts_share_one_trip_if_the_encoder_fits(monkeypatch, free, expected):
+    encoder, moves, card = on_a_card(monkeypatch)
+    card.free = free
+    encoder.leave_room(9e9)
+    with encoder.visit():
+        for _ in range(3):
+            run(encoder)
     assert moves == expected
 
 
-def test_the_encoder_gives_way_to_a_larger_video(hub, monkeypatch):
-    pipe, moves = travelling(monkeypatch, 40e9)
-    embeds = pipe.encode_prompt("a")
-    pipe.request(embeds, None, **SMALL)
-    assert moves == ["card"]
-    pipe.request(embeds, 21, seed=range(16), verifier=None)
-    assert moves == ["card", "host"]
+def test_a_pipeline_asks_for_room_for_each_video(hub, monkeypatch):
+    rooms = []
+    monkeypatch.setattr(offloading.OffloadedEncoder, "leave_room", lambda self, size: rooms.append(size))
+    pipe = Pipeline.from_pretrained("longlive", device=DEVICE)
+    pipe.request("a", None, **SMALL)
+    pipe.request("a", None, **SMALL, seed=range(16))
+    assert rooms[-1] == pytest.approx(16 * rooms[-2], rel=0.01)
 
 
 def test_at_full_size_the_encoder_stays_on_a_large_card_and_leaves_a_small_one():
@@ -68,21 +85,6 @@ def test_at_full_size_the_encoder_stays_on_a_large_card_and_leaves_a_small_one()
     needed = offloading.video_bytes(model, blank_request(model, 1).layout)
     weights = 11.4e9 + 2.8e9
     assert 24e9 < weights + needed < 32e9
-
-
-def test_idle_caches_give_way_to_the_encoder(monkeypatch):
-    pipe = Pipeline.from_pretrained("demo", device=DEVICE)
-    freed = []
-    monkeypatch.setattr(pipeline, "free_workspaces", freed.append)
-
-    def encode(prompts):
-        if not freed:
-            raise torch.OutOfMemoryError
-        return torch.ones(1, 2, 9)
-
-    pipe.text_encoder = encode
-    assert pipe.encode_prompt("red").shape == (1, 2, 9)
-    assert freed == [pipe.model]
 
 
 def test_a_prompts_embeddings_do_not_depend_on_its_group(hub):

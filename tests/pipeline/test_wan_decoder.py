@@ -3,14 +3,17 @@
 import copy
 import sys
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
-from support import DEVICE, assert_near, randn, thorough
+from support import DEVICE, TINY, assert_near, randn, thorough
 from torch.utils.flop_counter import FlopCounterMode
 
 from specforce import Chunk, Pipeline
 from specforce.engine import Graphs
+from specforce.models.families import random_model
+from specforce.models.family import Preset
 from specforce.models.wan import decoder_workspace
 from specforce.models.wan.vae import WanVae
 from specforce.models.wan.vae_weights import CONFIG, random_weights
@@ -200,7 +203,7 @@ def test_cudnn_benchmarks_unless_it_must_be_deterministic(monkeypatch, setting, 
 
 def test_one_graph_serves_every_frame_after_the_first(vae, taped):
     decoder, latents = WanDecoder.from_diffusers(vae), randn(1, 16, 5, 2, 2)
-    workspace = decoder._workspace_for((1, 2, 2))
+    workspace = decoder._workspace_for((1, 2, 2), is_new_video=True)
     workspace.graphs = workspace.graphs or Graphs(decoder.device, 4 * 16)
     for _ in range(2):
         assert_near(in_chunks(decoder, latents, [2, 3]), whole_clip(vae, latents), 1e-4)
@@ -209,6 +212,60 @@ def test_one_graph_serves_every_frame_after_the_first(vae, taped):
     if DEVICE == "cpu":
         assert not {"cat", "constant_pad_nd", "upsample_nearest2d"} & set(taped[1].names)
         assert taped[1].names.count("copy_") == 2  # the graph's outputs: the kernel moves the history
+
+
+def test_a_state_that_was_edited_in_place_is_read(vae):
+    latents = randn(1, 16, 2, 2, 2)
+    decoder, other = (WanDecoder.from_diffusers(vae) for _ in range(2))
+    _, state = decoder.decode(latents)
+    for frames in state:
+        frames.data.zero_()
+    assert torch.equal(decoder.decode(latents, state)[0], other.decode(latents, state)[0])
+
+
+def test_live_videos_of_three_sizes_displace_no_workspace(vae):
+    decoder = WanDecoder.from_diffusers(vae)
+    videos = [randn(1, 16, 3, 2, width) for width in (1, 2, 3)]
+    states, pieces, kept = [None] * 3, [[], [], []], []
+    for frame in range(3):
+        for n, latents in enumerate(videos):
+            pixels, states[n] = decoder.decode(latents[:, :, frame : frame + 1], states[n])
+            pieces[n].append(pixels)
+        kept.append(set(decoder._workspaces.values()))
+    assert kept[0] == kept[2] and len(kept[0]) == 2
+    for own, latents in zip(pieces, videos, strict=True):
+        assert_near(torch.cat(own, 2), whole_clip(vae, latents), 1e-4)
+
+
+def test_a_compiled_vae_loads_and_an_offloaded_one_is_refused(vae, tmp_path):
+    latents = randn(1, 16, 1, 2, 2)
+    compiled, on_disk, hooked = (copy.deepcopy(vae) for _ in range(3))
+    compiled.decoder = torch.compile(compiled.decoder)
+    assert_near(WanDecoder.from_diffusers(compiled).decode(latents)[0], whole_clip(vae, latents), 1e-4)
+    on_disk.enable_group_offload(torch.device(DEVICE), offload_type="leaf_level", offload_to_disk_path=str(tmp_path))
+    pytest.importorskip("accelerate").cpu_offload(hooked, torch.device(DEVICE))
+    for offloaded in (on_disk, hooked):
+        with pytest.raises(ValueError, match="offloaded"):
+            WanDecoder.from_diffusers(offloaded)
+
+
+def test_a_saved_stream_needs_the_same_vae(vae, tmp_path):
+    model = random_model(replace(TINY, in_dim=16, out_dim=16), device=DEVICE)
+
+    def engine(codec):
+        pipe = Pipeline(model, Preset(size=(2, 2)), "small")
+        pipe.codec = codec
+        return pipe.engine()
+
+    first = engine(WanDecoder.from_diffusers(vae))
+    stream = first.add(randn(1, 3, 10))
+    first.step()
+    first.save(stream, file := tmp_path / "stream.safetensors")
+    engine(WanVae(copy.deepcopy(vae), torch.device(DEVICE), torch.float32)).load(file)
+    other = copy.deepcopy(vae)
+    other.decoder.conv_out.weight.neg_()
+    with pytest.raises(ValueError, match="a decoder with other weights"):
+        engine(WanDecoder.from_diffusers(other)).load(file)
 
 
 def test_it_loads_without_diffusers(vae, tmp_path, monkeypatch):

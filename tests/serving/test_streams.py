@@ -315,3 +315,11 @@ def test_a_live_pose_that_is_not_finite_drops_only_its_own_stream():
     viewer.chunks += [engine.step()[good] for _ in range(3)]
     assert list(engine.failures) == [bad] and "finite" in str(engine.failures[bad])
     assert_as_alone(model, viewer, options)
+
+
+def test_a_seed_that_cannot_be_used_costs_no_other_stream(model):
+    with Engine(model, size=(2, 2)) as engine:
+        first = engine.add(randn(1, 3, 10))
+        with pytest.raises(ValueError, match="seed must have at most"):
+            engine.add(randn(1, 3, 10), seed=10**5000)
+        assert list(engine.step()) == [first]

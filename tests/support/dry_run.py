@@ -30,15 +30,16 @@ from specforce.engine.workspace import Workspace
 from specforce.models.families import outline
 from specforce.models.wan.network import WanConfig
 from specforce.ops import backends, tuning
-from specforce.ops.attention import cudnn
+from specforce.ops.attention import cudnn, int8
 from specforce.ops.attention.call import AttentionCall
 from specforce.ops.attention.hopper import launcher
 from specforce.ops.backends import IMPLEMENTATIONS
 from specforce.ops.int8_cache import Int8Store
 from specforce.sampling import rollout, warmup
-from specforce.triton_kernels.attention.plan import HopperTiles
+from specforce.triton_kernels.attention.plan import FOR_INT8, HopperTiles
 from specforce.verifiers import FixedBudget, FixedDepths, TrainingFree
 
+COUNTED = ("HGMMA", "HMMA", "IMMA", "QMMA", "UTMALDG", "LDG.E.U16", "LDG.E.U8", "WARPGROUP.DEPBAR")
 SHARED_BYTES = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
 
 
@@ -64,7 +65,7 @@ class StandInDriver:
 
     def load_binary(self, name, cubin, shared, device):
         wanted = self.label not in ("warm-up", "later") and (
-            self.arch == 90 or (self.arch < 90 and name == "attention_kernel")
+            self.arch == 90 or (self.arch != 100 and name == "attention_kernel")
         )
         self.variants.append(
             {"label": self.label, "name": name, "shared": shared, **(disassemble(cubin) if wanted else {})}
@@ -85,7 +86,7 @@ def disassemble(cubin):
     """Registers, spills and counts of some instructions. Slow, so only for launches that a test looks into."""
     usage = sass.dump(cubin, "-res-usage")
     code = sass.dump(cubin, "-sass")
-    counts = {word: code.count(word) for word in ("HGMMA", "HMMA", "UTMALDG", "LDG.E.U16", "WARPGROUP.DEPBAR")}
+    counts = {word: code.count(word) for word in COUNTED}
     counts["loops"] = [loop._asdict() for loop in sass.measure(code)]
     return {**{key: int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("REG", "STACK")}, **counts}
 
@@ -296,6 +297,18 @@ def int8_layer(B, N, H, D, dtype, key_ranges=None):
     cache, q = int8_write(B, N, H, D, dtype)
     lengths = empty(B, dtype=torch.int32)
     cache.attention(0, q, lengths, lengths if B > 1 else None, None, "triton", key_ranges)
+
+
+def plain_int8(driver):
+    """Every form of the Triton kernel on an 8-bit cache, and each of its tiles."""
+    driver.label = "int8"
+    int8_layer(1, 4680, 12, 128, torch.bfloat16)
+    int8_layer(1, 4680, 12, 128, torch.bfloat16, empty(1, 12, 12, 2, dtype=torch.int32))
+    for shape in ((3, 999, 12, 128, torch.bfloat16), (1, 192, 3, 32, torch.float32), (1, 192, 3, 64, torch.float16)):
+        int8_layer(*shape)
+    for tiles in FOR_INT8[driver.arch][1:]:
+        int8._own_tiles = lambda device, tiles=tiles: tiles
+        int8_layer(1, 4680, 12, 128, torch.bfloat16)
 
 
 def hopper_corners(driver):

@@ -13,6 +13,7 @@ from misbehaving import one_that
 from support import DEVICE, ROOT, randn, status
 
 from specforce import ops
+from specforce.engine.kernels import resolve_kernels
 from specforce.ops import tuning
 from specforce.ops.attention import choice, hopper
 from specforce.ops.tuning import Shape
@@ -20,6 +21,7 @@ from specforce.triton_kernels import target
 from specforce.triton_kernels.attention.plan import HopperTiles, Tiles
 from specforce.tuner import candidates, session, trial, tune_once
 from specforce.tuner.trial import Candidate, Verdict
+from specforce.utils.files import claimed
 
 CARD = ("a card", 8)
 SHAPE = Shape(heads=1, head_dim=128, keys=240, rows=300)
@@ -192,7 +194,7 @@ def test_a_damaged_record_names_itself_and_tuning_mends_it(made_up, record_file,
 
 
 @pytest.mark.parametrize("outcome", ["wrong", "unrepeatable"])
-def test_a_kernel_that_the_record_marks_wrong_never_runs(made_up, outcome):
+def test_a_kernel_that_the_record_marks_wrong_never_runs(made_up, model, outcome):
     assert auto(1100, heads=12, keys=2048) == "cudnn"
     made_up.verdicts.update(dict.fromkeys(["cudnn, split in 2", "hopper", "hopper, 3", "triton many rows"], outcome))
     made_up.verdicts["cudnn"] = outcome
@@ -206,7 +208,8 @@ def test_a_kernel_that_the_record_marks_wrong_never_runs(made_up, outcome):
     made_up.verdicts["triton many rows, 128x128, 3"] = outcome
     status(TUNE)
     with pytest.raises(RuntimeError, match="says that it is wrong on this card"):
-        ops.active_attention(q, q, q)
+        ops.active_attention(q, q, q, backend="triton")
+    assert auto(5) == resolve_kernels(model).attention.name == "torch"
 
 
 def test_a_second_shape_or_machine_keeps_the_first(made_up, monkeypatch):
@@ -292,8 +295,32 @@ def test_an_unwritable_cache_costs_one_trial(made_up, monkeypatch, tmp_path, cap
 def test_a_trial_that_cannot_start_fails_no_job(as_a_card, monkeypatch, record_file):
     monkeypatch.setattr(hopper, "device_problem", lambda device: None)
     monkeypatch.setattr(sys, "executable", os.devnull)
+    monkeypatch.setattr(tuning, "UNSAVED", {})
     first_run()
-    assert {result["outcome"] for result in json.loads(record_file.read_text())["results"].values()} == {"crashed"}
+    assert {result["outcome"] for result in tuning.UNSAVED[record_file]["results"].values()} == {"crashed"}
+    assert not record_file.exists()
+
+
+def test_a_trial_that_ran_out_of_time_is_not_saved(made_up, record_file, monkeypatch):
+    trial_times(made_up, triton=3, hopper=1, cudnn=2)
+    examine = session._examine
+    monkeypatch.setattr(session, "_examine", lambda *arguments: [next(examine(*arguments))])
+    first_run()
+    first_run()
+    assert len(made_up.tried) == 1 and not record_file.exists()
+
+
+def test_the_first_run_leaves_a_newer_record_and_a_running_tune_alone(made_up, record_file):
+    trial_times(made_up, triton=3, hopper=1, cudnn=2)
+    record_file.parent.mkdir()
+    with claimed(record_file):
+        first_run()
+    assert not record_file.exists() and auto(2048, heads=12, keys=4096) == "hopper"
+    tuning.UNSAVED.clear()
+    record_file.write_text(newer := json.dumps({"format": tuning.FORMAT, "version": tuning.VERSION + 1}))
+    with pytest.warns(UserWarning, match="upgrade specforce"):
+        first_run()
+    assert status(TUNE) == 2 and record_file.read_text() == newer
 
 
 def test_rivals_get_their_fastest_options(monkeypatch):

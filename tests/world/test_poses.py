@@ -35,12 +35,23 @@ def test_the_originals_pose_string():
 def test_the_originals_pose_file(tmp_path):
     golden = load_file(GOLDEN / "path.safetensors")
     pairs = zip(golden["poses"].tolist(), golden["pixel_intrinsics"].tolist(), strict=True)
-    entries = {str(100 - i): {"extrinsic": pose, "K": k} for i, (pose, k) in enumerate(pairs)}  # in the file's order
+    entries = {str(100 + i): {"extrinsic": pose, "K": k} for i, (pose, k) in enumerate(pairs)}
     (file := tmp_path / "Path.JSON").write_text(json.dumps(entries, indent=1), "utf-8-sig", newline="\r\n")
     scene = random_scene(str(file))
     assert_is_the_originals(scene, golden)
     for start, want in zip(range(24, 64, 4), golden["overlaps"], strict=True):
         assert (candidate_overlaps(scene, start) - want[want >= 0]).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("numbers, x, message", [("3210", 0, "rising order"), ("0123", 10**400, "array of numbers")])
+def test_descending_entries_and_huge_numbers_are_refused(tmp_path, numbers, x, message):
+    pose = np.eye(4).tolist()
+    pose[0][3] = x
+    (file := tmp_path / "pose.json").write_text(
+        json.dumps({n: {"extrinsic": pose, "K": np.eye(3).tolist()} for n in numbers})
+    )
+    with pytest.raises(ValueError, match=message):
+        PosePath(file)
 
 
 def test_a_still_camera_recalls_the_earliest_chunk_and_a_walk_the_latest():

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import target
 from ..common import LOG2_E, cdiv, dense, loop, narrow, power_of_two, store
 from .merge import EMPTY_MAX, in_head
-from .plain import attend
+from .plain import attend_floats
 from .plan import FEW_ROWS, find_rows, pick, pick_tiles, read_lengths
 
 
@@ -63,7 +63,7 @@ def cross_attention_kernel(
         for start in loop(0, kv_len, BN):
             keys = start + tl.arange(0, BN)
             bias = tl.where(keys == kv_len - 1, last_key_bias, 0.0)
-            state = attend(source, state, (start, 0), keys < kv_len, bias, False, BN, D, BD)
+            state = attend_floats(source, state, (start, 0), keys < kv_len, bias, False, BN, D, BD)
         _, row_sum, acc = state
         row_sum = tl.where(row_sum == 0, 1.0, row_sum)
         store(out_ptr + head * D + offsets, acc * (1.0 / row_sum)[:, None], inside)

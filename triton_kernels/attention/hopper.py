@@ -20,6 +20,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ..common import LOG2_E, find_cache
+from .int8 import DROP_FACTOR, MAX_DROP, WEIGHT_BITS
 from .jobs import launch_jobs
 from .merge import store_lse
 from .plan import HOPPER_KEYS, HOPPER_ROWS, MAX_SPLITS, HopperTiles, even_splits
@@ -32,9 +33,6 @@ KEYS = gl.constexpr(HOPPER_KEYS)
 load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # its name in Triton 3.6
 describe = tma.make_tensor_descriptor  # Triton 3.5 lacks it, and so fails here and not in a launch
 ROWS = gl.constexpr(HOPPER_ROWS // 2)
-WEIGHT_BITS = gl.constexpr(8.0)  # e4m3 weights are at most 2 ** 8, which keeps small ones from rounding to zero
-MAX_DROP = gl.constexpr(32.0)  # bits by which an 8-bit row_max may fall in a step, while float32 has room for the sums
-DROP_FACTOR = gl.constexpr(2.0**MAX_DROP.value)
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # its name in Triton 3.6
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import target
 from ..common import IN_INTERPRETER, LOG2_E, at, dot, find_cache, loop, narrow, store, strides
+from .int8 import VALUE_GROUP, attend_int8, close_int8, open_int8
 from .jobs import launch_jobs
 from .merge import EMPTY_MAX, in_head, store_lse
 from .plan import Tiles, find_rows, pick, plan, read_lengths
@@ -77,6 +78,16 @@ def load_keys(cache, stride, corner, live, TMA: tl.constexpr, BN: tl.constexpr, 
 @triton.jit
 def attend(source, state, corner, live, bias, TMA: tl.constexpr, BN: tl.constexpr, D: tl.constexpr, BD: tl.constexpr):
     """One step of the online softmax, in base 2. Its state is each row's maximum, sum and accumulator."""
+    if source.q.dtype == tl.int8:
+        return attend_int8(source, state, corner[0] + corner[1], live, BN, D)
+    else:
+        return attend_floats(source, state, corner, live, bias, TMA, BN, D, BD)
+
+
+@triton.jit
+def attend_floats(
+    source, state, corner, live, bias, TMA: tl.constexpr, BN: tl.constexpr, D: tl.constexpr, BD: tl.constexpr,
+):
     q, k_cache, k_stride, v_cache, v_stride, scale = source
     row_max, row_sum, acc = state
     qk = dot(q, load_keys(k_cache, k_stride, corner, live, TMA, BN, D, BD).T, None)  # [BM, BN]
@@ -96,7 +107,7 @@ def attend(source, state, corner, live, bias, TMA: tl.constexpr, BN: tl.constexp
 def attention_kernel(
     q_ptr, q_stride, k_ptr, k_stride, v_ptr, v_stride, bias_ptr, cache_index_ptr, caches, lists_ptr, room, scale,
     out_ptr, out_stride, q_len_ptr, kv_len_ptr, index_ptr, partial_ptr, lse_ptr, out_lse_ptr, out_lse_stride,
-    parts_ptr, B, N, S, H, lanes, capacity,
+    parts_ptr, B, N, S, H, lanes, capacity, k_scale_ptr, v_scale_ptr,
     PACKED: tl.constexpr, TMA: tl.constexpr, NEGATE: tl.constexpr, GROUP: tl.constexpr, EIGHTS: tl.constexpr,
     D: tl.constexpr, BD: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, VIDEOS: tl.constexpr, OVERHEAD: tl.constexpr,
 ):
@@ -114,6 +125,7 @@ def attention_kernel(
     out_lse:        [B, H, N], the result's log-sum-exp, if it is wanted
     lanes:          the CTAs that are resident at once, which the split-K schedule tries to fill
     capacity:       the most jobs that a split launch may have
+    k_scale, v_scale:  float32 [B, H, D], for an 8-bit cache, which takes no bias
     TMA, EIGHTS:    whether the caches are read by TMA; whether all strides are multiples of 8
     BN, BD, VIDEOS: the keys of a tile; D and B, padded to powers of two
     OVERHEAD:       the cost of starting a job, in keys
@@ -145,10 +157,15 @@ def attention_kernel(
         q = narrow(-q.to(tl.float32), q.dtype)
     k_ptr += cache_row * k_stride[0] + head // GROUP * k_stride[2]
     v_ptr += cache_row * v_stride[0] + head // GROUP * v_stride[2]
-    k_cache = open_cache(k_ptr, k_stride, kv_len, TMA, lists_ptr is not None, BN, D, BD)
-    v_cache = open_cache(v_ptr, v_stride, kv_len, TMA, lists_ptr is not None, BN, D, BD)
-    source = Operands(q, k_cache, k_stride, v_cache, v_stride, scale)
-    state = (tl.full((BM,), EMPTY_MAX, tl.float32), tl.zeros((BM,), tl.float32), tl.zeros((BM, BD), tl.float32))
+    if k_scale_ptr is None:
+        k_cache = open_cache(k_ptr, k_stride, kv_len, TMA, lists_ptr is not None, BN, D, BD)
+        v_cache = open_cache(v_ptr, v_stride, kv_len, TMA, lists_ptr is not None, BN, D, BD)
+        source = Operands(q, k_cache, k_stride, v_cache, v_stride, scale)
+        acc = tl.zeros((BM, BD), tl.float32)
+    else:
+        source = open_int8(q, scale, k_ptr, k_stride, k_scale_ptr + (video * H + head) * D, v_ptr, v_stride, kv_len)
+        acc = (tl.zeros((BM, D // 2), tl.float32), tl.zeros((BM, D // 2), tl.float32))
+    state = (tl.full((BM,), EMPTY_MAX, tl.float32), tl.zeros((BM,), tl.float32), acc)
 
     if lists_ptr is None:
         share = tl.cdiv(kv_len, BN * splits) * BN
@@ -167,8 +184,13 @@ def attention_kernel(
             keys = tl.arange(0, BN)
             is_last = keys == kv_len - 1 - (end - BN)
             bias = None if bias_ptr is None else tl.where(is_last, tl.load(bias_ptr + video) * LOG2_E, 0.0)
-            gap = BN - (end - begin)
-            state = attend(source, state, (begin, -gap, 0), keys >= gap, bias, TMA, BN, D, BD)
+            if k_scale_ptr is None:
+                gap = BN - (end - begin)
+                live = keys >= gap
+            else:  # the tile ends with a whole group of values
+                gap = BN - (tl.cdiv(end, VALUE_GROUP) * VALUE_GROUP - begin)
+                live = (keys >= gap) & (keys < gap + end - begin)
+            state = attend(source, state, (begin, -gap, 0), live, bias, TMA, BN, D, BD)
         # Read a step ahead: Triton would otherwise spend one of its stages on this load, and not on the keys.
         stride = uniform(2 * splits)
         stop = uniform(steps * stride)
@@ -178,6 +200,8 @@ def attention_kernel(
             start = tl.load(entry_ptr + following, following < stop, 0)
 
     row_max, row_sum, acc = state
+    if v_scale_ptr is not None:
+        acc = close_int8(acc, v_scale_ptr + (video * H + head) * D, BM, D)
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)
     acc *= (1.0 / row_sum)[:, None]
     if splits == 1:
@@ -195,10 +219,11 @@ def plain_attention(call: "AttentionCall", tiles: Tiles) -> Tensor:
     out = call.new_out()
     steps = [step for x in (call.q, call.k_cache, call.v_cache, out) for step in x.stride()[:3]]
     eights = call.q.shape[3] % 16 == 8 and all(step % 8 == 0 for step in steps)
-    by_tma = target.current().arch >= 90 and suits_tma(call.k_cache) and suits_tma(call.v_cache)
+    by_tma = target.current().uses_tma and suits_tma(call.k_cache) and suits_tma(call.v_cache)
     if target.INTERPRETED and triton.__version__.startswith("3.5."):  # it takes a stride's elements for its bytes
         by_tma &= (call.k_cache.stride(1) | call.v_cache.stride(1)) % 16 == 0
-    return launch_jobs(attention_kernel, call, out, tiles, TMA=by_tma, EIGHTS=eights, num_stages=tiles.stages)
+    own = {"k_scale_ptr": call.k_scale, "v_scale_ptr": call.v_scale, "TMA": by_tma, "EIGHTS": eights}
+    return launch_jobs(attention_kernel, call, out, tiles, **own, num_stages=tiles.stages)
 
 
 def suits_tma(cache: Tensor) -> bool:

@@ -62,6 +62,12 @@ FOR_FEW = [Tiles(64, 64, 4, 3, 2), Tiles(64, 64, 4, 5, 1), Tiles(64, 128, 4, 3, 
 FOR_MANY = [Tiles(128, 128, 8, 3, 1), Tiles(128, 128, 8, 2, 1), Tiles(128, 64, 8, 3, 1), Tiles(64, 64, 4, 3, 2)]
 FOR_HOPPER = [HopperTiles(), HopperTiles(turns=False), HopperTiles(stages=3)]
 
+# On an 8-bit cache, by architecture. The first is the default. More keys would spill registers.
+FOR_INT8 = {
+    89: [Tiles(128, 64, 8, 3, 1), Tiles(128, 32, 8, 4, 1)],
+    120: [Tiles(128, 32, 8, 4, 1), Tiles(128, 32, 8, 3, 1)],
+}
+
 
 def pick_tiles(card: target.Target, rows: int, element_size: int, head_dim: int = 128) -> Tiles:
     if card is target.INTERPRETER:

@@ -118,8 +118,14 @@ def list_blocks_kernel(
     list_ptr = lists_ptr + tl.program_id(0).to(tl.int64) * 2 * room
     first = tl.full((), EDGES, tl.int32)
     stop = first
+
+    # Ranges are listed by their starts, in whatever order they were given: the Hopper kernel adds the bias only to
+    # the block that comes first in the list, which is the last one to be written.
+    numbers = tl.arange(0, RANGES)[None, :]
+    is_earlier = (starts.T < starts) | ((starts.T == starts) & (numbers.T <= numbers))  # [RANGES, RANGES]
+    blocks_through = tl.sum(tl.where(is_earlier, counts.T, 0), 0, keep_dims=True)
     for done in loop(0, tl.sum(counts), 64):
-        later = tl.cumsum(counts, 1) - 1 - (done + tl.arange(0, 64)[:, None])  # blocks of each range after this one
+        later = blocks_through - 1 - (done + tl.arange(0, 64)[:, None])  # blocks of each range after this one
         is_mine = (later >= 0) & (later < counts)
         begins = tl.sum(tl.where(is_mine, tl.maximum(tops - later * BN - BN, starts), 0), 1)
         ends = tl.sum(tl.where(is_mine, tl.minimum(tops - later * BN, stops), 0), 1)

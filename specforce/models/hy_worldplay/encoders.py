@@ -42,12 +42,12 @@ class HunyuanTextEncoder(OffloadedEncoder):
             text_encoder=load_part(base, "text_encoder", "transformers", "Qwen2_5_VLTextModel", dtype=dtype),
             text_encoder_2=load_part(base, "text_encoder_2", "transformers", "T5EncoderModel", dtype=torch.float32),
         )
-        super().__init__(nn.ModuleList([self.theirs.text_encoder, self.theirs.text_encoder_2]), device, stays)
+        both = nn.ModuleDict({"text": self.theirs.text_encoder, "glyphs": self.theirs.text_encoder_2})
+        super().__init__(both, device, stays)
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[str]) -> Tensor:
-        with self.visit():
-            self.model.to(self.device)
+        with self.running():
             encoded = self.theirs.encode_prompt(list(prompts), self.device, batch_size=len(prompts))
         text, text_mask, glyphs, glyph_mask = encoded
         for what, mask in (("a prompt fills", text_mask), ("a prompt's quoted parts fill", glyph_mask)):
@@ -97,6 +97,8 @@ class HunyuanVae:
         vae = load_part(base, "vae", "diffusers", "AutoencoderKLHunyuanVideo15")
         self.vae = nn.Module.to(vae, device)
         self.vae.decoder.to(dtype)  # the encoder sees one image, and stays in float32
+        if device.type == "cuda":  # or torch 2.9 bypasses cuDNN, with an 11 GB temporary (pytorch/pytorch#166643)
+            nn.utils.convert_conv3d_weight_memory_format(self.vae.decoder, torch.channels_last_3d)
         self.device = device
         self.dtype = dtype
         self.channels: int = vae.config.latent_channels

@@ -110,14 +110,19 @@ class Prefix(nn.Module):
         self.words = Refiner(config)
         self.blocks: Sequence[BlockWeights] = nn.ModuleList(BlockWeights(config, 1) for _ in range(config.num_layers))  # type: ignore[assignment]
 
-    def embed(self, prompt: Tensor, vision: Tensor) -> Tensor:
-        """The first block's input [N, width], from prompt [L, text_dim] and vision [V, vision_dim]."""
+    def words_and_glyphs(self, prompt: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows of each that a prompt [L, text_dim] holds, checked."""
         config = self.config
         words, glyphs = (x[(x != 0).any(1)] for x in prompt.split([config.words_dim, config.glyph_dim], 1))
         if not len(words):
             raise ValueError(f"a prompt must have words, in its first {config.words_dim} columns; got only zeros")
         if len(glyphs) > config.glyph_len:
             raise ValueError(f"a prompt must have at most {config.glyph_len} rows of glyphs; got {len(glyphs)}")
+        return words, glyphs
+
+    def embed(self, prompt: Tensor, vision: Tensor) -> Tensor:
+        """The first block's input [N, width], from prompt [L, text_dim] and vision [V, vision_dim]."""
+        words, glyphs = self.words_and_glyphs(prompt)
         dtype = self.kinds.dtype
         parts = [
             self.vision(vision.to(dtype)) + self.kinds[VISION],
@@ -180,6 +185,10 @@ class WorldPlay(Network):
     def traits(self) -> Traits:
         config = self.config
         return Traits(1, config.rope_base, config.rope_split, euler=True, history=RetrievedMemory)
+
+    def check_prompt(self, prompt: Tensor) -> None:
+        for own in () if prompt.is_meta else prompt:
+            self.prefix.words_and_glyphs(own)
 
     def modulation(self, timesteps: Tensor, actions: Tensor | None = None) -> Tensor:
         """For timesteps and actions [T], all shifts, scales (plus one) and gates: float32 [T, 6 * layers + 2, width].

@@ -80,8 +80,11 @@ def _read_pose_file(file: Path) -> tuple[np.ndarray, np.ndarray]:
     intrinsics: list[np.ndarray] = []
     entries = list(read_json(file).items())
     names = [name for name, _ in entries]
-    if names == sorted(names) and all(map(str.isdecimal, names)):  # a tool that sorts keys as text puts 10 before 2
+    if all(name.isdecimal() and len(name) < 10 for name in names):
         entries.sort(key=lambda item: int(item[0]))
+        # The original goes by the file's order. A tool that sorts keys as text puts 10 before 2, and means no other.
+        if names not in (sorted(names), [name for name, _ in entries]):
+            raise ValueError(f"the numbered entries of {file} must be in rising order; it begins with {names[:3]}")
     if len(entries) % CHUNK == 1 and entries[1:]:  # as in the original's own file, whose last pose is not used
         entries.pop()
     for name, entry in entries:

@@ -86,8 +86,10 @@ class SteeredRing(Ring):
         channels = model.config.in_dim - model.config.out_dim
         check_shape(sizes | {"C": channels}, "batch C F H W", conditioning_image=image)
         check_shape(sizes | {"C": RAY_CHANNELS}, "batch C F H W", conditioning_rays=rays)
-        image, rays = (self.runner.agree(to_tokens(x.to(model.device)).to(model.dtype)) for x in (image, rays))
-        return image, rays
+        image, rays = (to_tokens(x.to(model.device)) for x in (image, rays))
+        if self.runner.ranks_differ(rays):
+            raise ValueError(f"ranks that share a stream must have one camera; theirs differ from frame {frames.start}")
+        return self.runner.agree(image.to(model.dtype)), self.runner.agree(rays.to(model.dtype))
 
 
 class CameraBlock(nn.Module):

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ...ops.checks import FLOATS
 from ...utils.files import check_no_pointer, open_tensors, read_json
+from ...utils.inputs import note_read
 
 WRAPPERS = re.compile(r"(?<![^.])(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod|base_layer)\.")
 PREFIXES = re.compile(r"^((base_model|model|module|diffusion_model|transformer)\.)+")
@@ -131,6 +132,7 @@ class Weights:
 
     def __init__(self, source: Source, entries: tuple[str, ...], entry: str | None = None) -> None:
         self.config: Path | None = None
+        self.live_config: dict[str, Any] = _live_config(source)
         self.files: list[Path] = []
         self.metadata: dict[str, str] = {}  # the headers of safetensors files, or the numbers beside a state dict
         self.held_entries: set[str] = set()  # all the state dicts that the source holds by name
@@ -211,6 +213,14 @@ class Weights:
                     raise refusal(self.origin, f"quantised with {name}={value!r} ({layer})")
 
 
+def _live_config(source: Source) -> dict[str, Any]:
+    """The config of a diffusers module, or of the first one inside a wrapper, with lists as a file would have them."""
+    for module in source.modules() if isinstance(source, nn.Module) else ():
+        if isinstance(config := vars(module).get("_internal_dict"), Mapping):
+            return {name: list(value) if isinstance(value, tuple) else value for name, value in config.items()}
+    return {}
+
+
 def parse_settings(text: str | bytes, origin: str) -> dict[str, Any]:
     """A JSON object that is stored inside a file of weights."""
     try:
@@ -236,6 +246,7 @@ def check_settings(
 def _open(path: Path) -> Any:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is neither a file nor a folder")
+    note_read(path)
     with path.open("rb") as file:
         if file.read(4) == b"GGUF":
             raise refusal(path, "a GGUF file")

@@ -48,6 +48,7 @@ def read_config(weights: Weights, shapes: dict[str, list[int]], num_heads: int |
     sizes["num_layers"] = 1 + max(int(match[1]) for name in shapes if (match := re.match(r"blocks\.(\d+)\.", name)))
     if weights.config:
         sizes |= read_sizes(weights.config, camera)
+    sizes |= _live_sizes(weights)
     head_dim = sizes.pop("attention_head_dim", None)
     if num_heads is not None and sizes.setdefault("num_heads", check_int("num_heads", num_heads, 1)) != num_heads:
         raise ValueError(f"num_heads must be {sizes['num_heads']}, as {origin} says; got {num_heads}")
@@ -73,6 +74,14 @@ def read_sizes(file: Path, camera: bool) -> dict[str, Any]:
     sizes = [field.name for field in fields(WanConfig)]
     check_settings(file, entries, fixed, {*sizes, *WINDOW, "attention_head_dim", "rope_max_seq_len"})
     return {name: entries[name] for name in (*sizes, "attention_head_dim") if entries.get(name) is not None}
+
+
+def _live_sizes(weights: Weights) -> dict[str, Any]:
+    """What a module's own config sets, and its tensors do not show."""
+    entries = {DIFFUSERS.get(name, name): value for name, value in weights.live_config.items()}
+    check_settings(f"the config of {weights.origin}", entries, FIXED, known=entries)
+    hidden = ("num_heads", "attention_head_dim", "eps", "text_len")
+    return {name: entries[name] for name in hidden if entries.get(name) is not None}
 
 
 def read_window(file: Path) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Mapping
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...ops.backends import pick_backend
 from ...ops.checks import FLOATS, check_type
+from ...utils.description import sample_digest
 from ...utils.files import check_tensors
 from ...utils.memory import usable_device
 from .decoder_filters import prepare_weights
@@ -22,6 +23,7 @@ from .vae_weights import CONFIG, check_latents, decoder_shapes, random_weights, 
 
 PathLike = str | os.PathLike[str]
 Device = torch.device | str
+MAX_WORKSPACES = 2  # one is gigabytes at full size
 
 
 class WanDecoder:
@@ -61,7 +63,9 @@ class WanDecoder:
 
         own = {name: tensors[name].detach().float() for name in shapes}
         weights = prepare_weights(own, config, self.device, dtype, self.winograd)
-        self._workspace_for = lru_cache(2)(partial(DecoderWorkspace, config, weights, self.backend))
+        self.fingerprint = sample_digest(own)  # in a saved stream
+        self._new_workspace = partial(DecoderWorkspace, config, weights, self.backend)
+        self._workspaces: dict[tuple[int, int, int], DecoderWorkspace] = {}  # by shape, the latest used last
         self._in_bfloat16: Callable[[], WanDecoder] | None = None  # is made when a video first needs it
         if dtype == torch.float16 and self.device.type != "meta":
             on_host = {name: x.to("cpu", copy=True) for name, x in own.items()}
@@ -88,8 +92,13 @@ class WanDecoder:
         cls, vae: Any, dtype: torch.dtype | None = None, backend: str = "auto", *, winograd: bool | None = None
     ) -> "WanDecoder":
         """From a copy of an `AutoencoderKLWan`'s weights, on its device."""
-        like = vae.post_quant_conv.weight
-        return cls(CONFIG | dict(vae.config), vae.state_dict(), like.device, dtype or like.dtype, backend, winograd)
+        tensors = {name.replace("_orig_mod.", ""): x for name, x in vae.state_dict().items()}  # torch.compile's wrapper
+        if _is_offloaded(vae):
+            raise ValueError(
+                "the VAE's weights are offloaded: call from_diffusers before offloading, or WanDecoder.load"
+            )
+        like = tensors["post_quant_conv.weight"]
+        return cls(CONFIG | dict(vae.config), tensors, like.device, dtype or like.dtype, backend, winograd)
 
     @classmethod
     def random(
@@ -107,6 +116,9 @@ class WanDecoder:
     def decode(self, latents: Tensor, state: State | None = None) -> tuple[Tensor, State]:
         """Float32 pixels [B, 3, T, 8H, 8W] in [-1, 1] from latents [B, C, F, H, W], and the state after them.
 
+        The latents are normalised, as a generator gives them. diffusers' `decode` takes them only after they have
+        been multiplied by `latents_std` and moved by `latents_mean`.
+
         `state` is what the call before returned, or None at a video's start. It is left unchanged. In float16, the
         call waits for the GPU, to see whether the chunk has overflowed.
         """
@@ -114,13 +126,16 @@ class WanDecoder:
         decoded = decoder._launch(latents, state, torch.float32)
         if decoder._in_bfloat16 is not None and not decoded.is_finite.all() and latents.isfinite().all():
             del decoded
-            decoder._workspace_for.cache_clear()  # so that the second try needs no more memory than the first
+            decoder._workspaces.clear()  # so that the second try needs no more memory than the first
             decoded = decoder._in_bfloat16()._launch(latents, state, torch.float32)
         return decoded.pixels.movedim(4, 1), decoded.state()
 
     def launch_frames(self, latents: Tensor, state: State | None) -> Decoded:
-        """Launch the decoding into uint8 frames, and wait for nothing. If they prove not finite, call `decode`."""
-        return self._decoder_of(state)._launch(latents, state, torch.uint8)
+        """Launch the decoding into uint8 frames, and wait for nothing. If they prove not finite, call `decode`.
+
+        `state` must be as it was returned.
+        """
+        return self._decoder_of(state)._launch(latents, state, torch.uint8, is_unedited=True)
 
     def encode(self, pixels: Tensor, state: Any) -> tuple[Tensor, Any]:
         """Through diffusers, in float32."""
@@ -134,10 +149,30 @@ class WanDecoder:
             return self._in_bfloat16()
         return self
 
-    def _launch(self, latents: Tensor, state: State | None, dtype: torch.dtype) -> Decoded:
+    def _launch(self, latents: Tensor, state: State | None, dtype: torch.dtype, is_unedited: bool = False) -> Decoded:
         check_latents(latents, self.channels)
         B, _, _, H, W = latents.shape
         no_autocast = torch.autocast("cuda" if self.device.type == "cuda" else "cpu", enabled=False)
         with self._lock, torch.inference_mode(False), torch.no_grad(), no_autocast:
-            workspace = self._workspace_for((B, H, W))
-            return workspace.decode(latents.to(self.device, torch.float32).movedim(1, 4), state, dtype)
+            workspace = self._workspace_for((B, H, W), is_new_video=not state)
+            return workspace.decode(latents.to(self.device, torch.float32).movedim(1, 4), state, dtype, is_unedited)
+
+    def _workspace_for(self, shape: tuple[int, int, int], is_new_video: bool) -> DecoderWorkspace:
+        """Only a new video displaces a workspace. Live videos of three shapes would otherwise capture every chunk."""
+        is_kept = shape in self._workspaces
+        if not is_kept and len(self._workspaces) == MAX_WORKSPACES:
+            if not is_new_video:
+                return self._new_workspace(shape, graphs=False)
+            del self._workspaces[next(iter(self._workspaces))]
+        self._workspaces[shape] = self._workspaces.pop(shape) if is_kept else self._new_workspace(shape)
+        return self._workspaces[shape]
+
+
+def _is_offloaded(vae: Any) -> bool:
+    """Whether accelerate's or diffusers' hooks hold its weights. Its parameters are then placeholders."""
+    for module in vae.modules():
+        if hasattr(module, "_hf_hook") and any(weight.is_meta for weight in module.parameters()):
+            return True
+        if hasattr(module, "_diffusers_hook") and module._diffusers_hook.get_hook("group_offloading"):
+            return True
+    return False

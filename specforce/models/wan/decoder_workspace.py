@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from ...engine import OPS, Graphs
 from ...ops.backends import kernels
 from ...ops.winograd import HISTORY, TAPS
+from ...utils.memory import free_bytes
 from .decoder_filters import output_block
 from .decoder_layers import Layers
 from .vae_weights import decoder_shapes
@@ -19,6 +21,7 @@ from .vae_weights import decoder_shapes
 State = list[Any]  # each causal convolution's last input frames [B, C, 2, H, W], in diffusers' order
 COLOURS = 3
 CUDNN_CANDIDATES = 32  # algorithms to time, as in UnStep. torch's default is the heuristic's first 10
+STATES_OF_ROOM = 2  # that a GPU must have free for a state to be kept there
 _cudnn_settings = threading.Lock()  # they belong to the process
 
 
@@ -51,7 +54,12 @@ class Decoded(NamedTuple):
 
 class DecoderWorkspace:
     def __init__(
-        self, config: Mapping[str, Any], weights: Mapping[str, Tensor], backend: str, shape: tuple[int, int, int]
+        self,
+        config: Mapping[str, Any],
+        weights: Mapping[str, Tensor],
+        backend: str,
+        shape: tuple[int, int, int],
+        graphs: bool = True,
     ) -> None:
         """`shape` is the number of videos, and their latents' height and width."""
         videos, height, width = shape
@@ -76,15 +84,18 @@ class DecoderWorkspace:
         self._latest_state: Callable[[], LazyState | None] = lambda: None
         self._latest_tensor: Callable[[], Tensor | None] = lambda: None
 
-        has_graphs = self._memory.is_cuda and backend == "triton" and not kernels().INTERPRETED
+        has_graphs = graphs and self._memory.is_cuda and backend == "triton" and not kernels().INTERPRETED
         self.graphs = Graphs(self._memory.device, videos * self._stride * height) if has_graphs else None
 
-    def decode(self, latents: Tensor, state: State | None, dtype: torch.dtype) -> Decoded:
-        """Launch the decoding of latents [B, F, H, W, C] into pixels of this dtype. `state` is left unchanged."""
+    def decode(self, latents: Tensor, state: State | None, dtype: torch.dtype, is_unedited: bool) -> Decoded:
+        """Launch the decoding of latents [B, F, H, W, C] into pixels of this dtype. `state` is left unchanged.
+
+        is_unedited:  whether nobody can have written to `state`. If it is the latest, it then need not be loaded
+        """
         with self._lock:
             if (unclaimed := self._latest_state()) is not None:
                 unclaimed()  # another video still needs what this one will overwrite
-            self._load(state or [])
+            self._load(state or [], is_unedited)
 
             counts = [self._stride] * latents.shape[1]
             if not state:
@@ -123,15 +134,24 @@ class DecoderWorkspace:
         parts = memory.split([shape.numel() for shape in self._shapes.values()])
         return [part.view(shape) for part, shape in zip(parts, self._shapes.values(), strict=True)]
 
+    @cached_property
+    def _keeps_states_on_host(self) -> bool:
+        """A state takes 1.9 GB at 480x832. A small GPU needs that room for the generator's passes."""
+        return self._memory.is_cuda and free_bytes(self._memory.device) < STATES_OF_ROOM * self._memory.nbytes
+
     def _copy_state(self) -> State:
         with torch.inference_mode(False):
-            state = [x.movedim(4, 1) for x in self._views(self._memory.clone())]
+            if self._keeps_states_on_host:
+                copy = torch.empty_like(self._memory, device="cpu", pin_memory=True).copy_(self._memory)
+            else:
+                copy = self._memory.clone()
+            state = [x.movedim(4, 1) for x in self._views(copy)]
             self._latest_tensor = weakref.ref(state[0])
             return state
 
-    def _load(self, state: State) -> None:
+    def _load(self, state: State, is_unedited: bool) -> None:
         """Put a state in the working memory, unless it is there. One from diffusers may lack frames that are zero."""
-        is_loaded = bool(state) and state[0] is self._latest_tensor()
+        is_loaded = is_unedited and bool(state) and state[0] is self._latest_tensor()
         self._latest_tensor = lambda: None
         if is_loaded:
             return

@@ -13,6 +13,7 @@ from ...verifiers import TrainingFree
 from ..family import Codec, Family, Parts, Preset, Shapes
 from ..loading.hub import fetch_file
 from ..loading.sources import Weights
+from ..units import WAN, WAN_2_2
 from . import checkpoint
 from .benchmark import BENCHMARK
 from .checkpoint import checkpoint_views
@@ -24,6 +25,7 @@ from .tiny_decoder import TinyDecoder
 from .vae import WanVae
 from .vae_weights import decoder_dtype, read_config, uncovered
 
+WAN_2_2_CHANNELS = 48
 BASE = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 TEXT_ENCODER = ("Wan-AI/Wan2.1-T2V-1.3B", PARTS["text_encoder"])  # in bfloat16, and so half the size of the base's
 TINY_DECODER = ("lightx2v/Autoencoders", "taew2_1.safetensors")  # a copy; its author publishes on GitHub
@@ -85,6 +87,12 @@ class WanFamily(Family):
 
     def configured_window(self, config: Path) -> dict[str, Any]:
         return checkpoint.read_window(config)
+
+    def fitted(self, preset: Preset, config: Any) -> Preset:
+        if config.out_dim != WAN_2_2_CHANNELS or preset.units != WAN:
+            return preset
+        height, width = (side * WAN.pixels // WAN_2_2.pixels for side in preset.size)
+        return replace(preset, units=WAN_2_2, size=(height, width))
 
     def base_beside(self, checkpoint: Path) -> Path | None:
         return checkpoint if has_part(checkpoint, "vae") else None

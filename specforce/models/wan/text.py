@@ -95,6 +95,6 @@ class TextEncoder(OffloadedEncoder):
         if tokens.input_ids.shape[1] == self.limit:
             warnings.warn(f"a prompt fills the model's {self.limit} tokens; any more are cut off", stacklevel=2)
         tokens = tokens.to(self.device)
-        with self.visit():
-            embeds = self.model.to(self.device)(tokens.input_ids, tokens.attention_mask).last_hidden_state
+        with self.running():
+            embeds = self.model(tokens.input_ids, tokens.attention_mask).last_hidden_state
         return embeds.masked_fill(tokens.attention_mask[..., None] == 0, 0)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...ops.checks import FLOATS
+from ...utils.description import sample_digest
 from ...utils.files import check_tensors
 from ...utils.memory import usable_device
 from ..loading.sources import Weights
@@ -33,6 +34,7 @@ class TinyDecoder:
         self.device = device
         self.dtype = dtype
         self.light = light
+        self.fingerprint = sample_digest(network.state_dict())  # in a saved stream
         self._network = network.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._mean = torch.tensor(CONFIG["latents_mean"], dtype=torch.float32, device=device).view(-1, 1, 1, 1)
         self._std = torch.tensor(CONFIG["latents_std"], dtype=torch.float32, device=device).view(-1, 1, 1, 1)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...utils.description import sample_digest
 from .parts import vae_source
 from .vae_loading import load_vae
 
@@ -14,6 +15,8 @@ class WanVae:
     """diffusers' AutoencoderKLWan. Its own calls start a new video each time, so this calls its encoder and decoder."""
 
     def __init__(self, vae: Any, device: torch.device, dtype: torch.dtype) -> None:
+        decoder = {name: x for name, x in vae.state_dict().items() if name.startswith(("decoder.", "post_quant"))}
+        self.fingerprint = sample_digest(decoder)  # in a saved stream, and equal to `WanDecoder`'s
         self.vae = torch.nn.Module.to(vae, device)
         self.vae.post_quant_conv.to(dtype)  # the encoder stays in float32, as in Wan's code
         self.vae.decoder.to(dtype)

@@ -4,7 +4,8 @@ from torch import Tensor
 
 from .call import AttentionCall
 from .cudnn import run_cudnn, tuned_cudnn_problem
-from .hopper import HEAD_DIMS, hopper_problem, hopper_tiles, int8_problem, int8_tiles, run_hopper
+from .hopper import HEAD_DIMS, hopper_problem, hopper_tiles, run_hopper
+from .int8 import int8_problem, int8_tiles
 from .plain import KERNEL_HEADS, run_triton, triton_problem, triton_tiles
 from .reference import attention_torch
 from .registry import KERNELS, AttentionKernel, add_kernel

@@ -43,6 +43,8 @@ def auto_choice(call: AttentionCall) -> AttentionChoice:
     q = call.q
     if not (backends.has_kernels(q.device) and TRITON.takes_head_dim(q.shape[3])):
         return AttentionChoice(TORCH.name, None, "no kernel for this device or head width")
+    if problem := tuning_for(q.device).problem("triton"):
+        return AttentionChoice(TORCH.name, None, f"not triton: {problem}")
     alternatives = (HOPPER, CUDNN) if call.is_plain and not call.extension else (HOPPER,)
     able = [kernel.name for kernel in alternatives if kernel.takes(q, call.k_cache, call.v_cache)]
     return choose(q.device, q.dtype, tuple(q.shape), call.k_cache.shape[1], (TRITON.name, *able))

@@ -1,5 +1,6 @@
 """The backend `cudnn`: SDPA's kernel, on padded rows and split keys."""
 
+import math
 from functools import lru_cache
 
 import torch
@@ -78,6 +79,8 @@ def cudnn_verdict(tuning: Tuning, shape: tuple[int, ...], keys: int) -> Attentio
         return measured
     tiles = B * H * bucket(rows) // BUCKET
     least_tiles = tuning.cudnn_wins_from.get(D, tuning.cudnn_min_tiles)
+    if least_tiles == math.inf:
+        return AttentionChoice("triton", None, "cuDNN has not won in `specforce tune` on this GPU")
     if rows <= FEW_ROWS or keys < tuning.cudnn_min_keys or tiles < least_tiles:
         return AttentionChoice("triton", None, "rule: too few rows or keys for cuDNN to win")
     splits = rank_splits(tiles, keys, tuning.sms)[0] if B == 1 else 1

@@ -1,4 +1,4 @@
-"""The backends `hopper` and `int8`: where the warp-specialised kernel can run, and its launch."""
+"""The backend `hopper`: where the warp-specialised kernel can run, and its launch."""
 
 import importlib
 from functools import cache
@@ -52,13 +52,5 @@ def hopper_tiles(q: Tensor) -> Any:
     return (tuning_for(q.device).hopper_tiles or kernels().HopperTiles()).as_tiles()
 
 
-def int8_tiles(q: Tensor) -> Any:
-    return (tuning_for(q.device).int8_tiles or kernels().HopperTiles()).as_tiles()
-
-
 def run_hopper(call: AttentionCall) -> Tensor:
     return launcher()(call, tuning_for(call.q.device).hopper_tiles)
-
-
-def int8_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:
-    return device_problem(q.device) or tuning_for(q.device).problem("int8")

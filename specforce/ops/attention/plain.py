@@ -23,10 +23,8 @@ def triton_tiles(q: Tensor) -> Any:
 
 
 def run_triton(call: AttentionCall) -> Tensor:
-    if problem := tuning_for(call.q.device).problem("triton"):
-        raise RuntimeError(f"the Triton attention kernel cannot run: {problem}, and backend='torch' does without it")
     return kernels().plain_attention(call, triton_tiles(call.q))
 
 
 def triton_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:
-    return backends.triton_problem(q.device)
+    return backends.triton_problem(q.device) or tuning_for(q.device).problem("triton")

@@ -48,6 +48,7 @@ def host_parts(call: AttentionCall) -> Iterator[Part]:
             heads = list(run)
             cut = [slice(max(first, 0), min(stop, length)) for first, stop in pairs if 0 <= row < caches]
             ranges = [slots for slots in cut if slots.start < slots.stop]
+            ranges.sort(key=lambda slots: slots.start)  # so that the last key, which has the bias, comes last
             cache = slice(row, row + 1), slice(None), slice(heads[0] // group, heads[-1] // group + 1)
             has_last_key = bool(ranges) and ranges[-1].stop == length
             yield Part(b, (*rows, slice(heads[0], heads[-1] + 1)), cache, ranges, has_last_key)

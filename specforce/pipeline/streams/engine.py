@@ -11,7 +11,7 @@ from typing import Any, cast
 from torch import Tensor
 from typing_extensions import Unpack
 
-from ...engine import Conditioning, EngineOptions, Generator, Prompts, blank_request, check_request
+from ...engine import FOUR_STEPS, Conditioning, EngineOptions, Generator, Prompts, blank_request, check_request
 from ...methods.recipe import Recipe
 from ...ops.checks import check_int
 from ...ops.linear import Fp8Linear
@@ -22,6 +22,7 @@ from ...utils.checks import check_keywords
 from ...utils.codec_output import ChunkDecoding
 from ...utils.files import check_output, write_tensors
 from ...utils.signals import uninterrupted
+from ..recipes import keywords_for_model
 from .batches import NO_ROW, Batches, LiveStream, ReadAhead, StreamTable
 from .stream_file import StreamFiles
 
@@ -51,7 +52,8 @@ class Engine(AbstractContextManager["Engine"]):
             recipe = Recipe.load(path)
             if recipe.precision == "fp8" and not any(isinstance(layer, Fp8Linear) for layer in model.modules()):
                 raise ValueError(f'{path} sets precision="fp8": load the model with that')
-            options = cast(StreamOptions, with_defaults(recipe.options(model, other_weights), options))
+            keywords = keywords_for_model(recipe, model, options.get("schedule", FOUR_STEPS), other_weights)
+            options = cast(StreamOptions, with_defaults(keywords, options))
         method = pop_method(options)
         if getattr(options.get("window"), "size", 0) is None and max_frames is None:
             raise ValueError("a window without a size needs max_frames, to allocate the cache")

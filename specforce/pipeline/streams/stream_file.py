@@ -169,15 +169,22 @@ class StreamFiles:
     def _codec_name(self) -> str:
         return getattr(self.codec, "state_name", type(self.codec).__name__)
 
+    def _codec_fingerprint(self) -> str | None:
+        fingerprint = getattr(self.codec, "fingerprint", None)
+        return fingerprint if isinstance(fingerprint, str) else None
+
     def _decoder_entry(self, decoded: DecodedSoFar, tensors: dict[str, Tensor]) -> dict[str, Any]:
         state = flatten_state(decoded.state, tensors)
-        return {"codec": self._codec_name(), "stride": decoded.stride, "size": decoded.size, "state": state}
+        codec = {"codec": self._codec_name(), "fingerprint": self._codec_fingerprint()}
+        return codec | {"stride": decoded.stride, "size": decoded.size, "state": state}
 
     def _decoded(self, path: Path, file: Any, entry: dict[str, Any], start: int) -> DecodedSoFar:
         codec = self._codec_name()
         if entry.get("codec") != codec:
             had = entry.get("codec", "no decoder")
             raise ValueError(f"{path} lacks the state of this pipeline's decoder, {codec}: its engine had {had}")
+        if entry.get("fingerprint") not in (None, self._codec_fingerprint()):  # earlier releases stored none
+            raise ValueError(f"{path} was saved under a decoder with other weights than this pipeline's {codec}")
         device = getattr(self.codec, "device", self.model.device)
         try:
             state = unflatten_state(entry["state"], file, device)

@@ -1,0 +1,31 @@
+"""The functions behind the commands refuse an output that they, or their pipeline, have read."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from ..utils.files import check_spared
+from ..utils.inputs import refusing, watching_reads
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def spares_inputs(*patterns: str) -> Callable[[Command], Command]:
+    """For a function with the arguments `pipe` and `output`. If that is a folder, `patterns` match what it writes."""
+
+    def decorate(function: Command) -> Command:
+        @wraps(function)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            call = inspect.signature(function).bind(*args, **kwargs)
+            call.apply_defaults()
+            output = Path(call.arguments["output"] or "")
+            outputs = [file for pattern in patterns for file in output.glob(pattern)] if output.is_dir() else [output]
+            check_spared(call.arguments["pipe"].sources, outputs)
+            with watching_reads(refusing(outputs)):
+                return function(*args, **kwargs)
+
+        return cast(Command, guarded)
+
+    return decorate

@@ -1,0 +1,61 @@
+"""The backend `int8`: which kernel reads an 8-bit cache on this GPU, and its launch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import backends
+from ..backends import kernels
+from ..tuning import tuning_for
+from . import hopper
+from .call import AttentionCall
+
+MAX_SLOTS = 1 << 23  # offsets within a head have 32 bits
+SLOW_DEFINITION = "backend='torch' runs its slow PyTorch definition"
+
+
+def device_problem(device: torch.device) -> str | None:
+    """Why neither kernel can run on `device`; None if one can."""
+    if device.type not in ("cuda", "meta"):
+        return f"it needs a GPU, as Triton's interpreter cannot run it; the tensors are on {device}"
+    if problem := backends.triton_problem(device):
+        return problem
+    if kernels().INTERPRETED:
+        return "Triton's interpreter cannot run it; unset TRITON_INTERPRET"
+    arch = backends.arch_of(device)
+    if arch == 90:
+        return hopper.device_problem(device)
+    if arch not in kernels().FOR_INT8:
+        return f"it has kernels for sm_89, sm_90 and sm_120, and this GPU is sm_{arch}"
+    return None
+
+
+def int8_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:
+    if v.shape[1] > MAX_SLOTS:
+        return f"it takes at most {MAX_SLOTS:,} slots; got {v.shape[1]:,}"
+    problem = device_problem(q.device) or tuning_for(q.device).problem("int8")
+    return problem and f"{problem}; {SLOW_DEFINITION}"
+
+
+def takes_kernel(backend: str, device: torch.device) -> bool:
+    """Whether a call must run a kernel or raise. On a GPU, only `backend="torch"` gets the definition."""
+    return backend == "triton" or (backend == "auto" and device.type == "cuda")
+
+
+def int8_tiles(q: Tensor) -> Any:
+    tiles = _own_tiles(q.device)
+    return tiles.as_tiles() if isinstance(tiles, kernels().HopperTiles) else tiles
+
+
+def run_int8(call: AttentionCall, tiles: Any = None) -> Tensor:
+    """Launch the kernel that `tiles` are for, by default this GPU's."""
+    tiles = tiles or _own_tiles(call.q.device)
+    launch = hopper.launcher() if isinstance(tiles, kernels().HopperTiles) else kernels().plain_attention
+    return launch(call, tiles)
+
+
+def _own_tiles(device: torch.device) -> Any:
+    arch = backends.arch_of(device)
+    default = kernels().HopperTiles() if arch == 90 else kernels().FOR_INT8[arch][0]
+    return tuning_for(device).int8_tiles or default

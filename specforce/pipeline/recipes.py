@@ -1,0 +1,83 @@
+"""A recipe as keywords of `generate`. Like the commands, this leaves the reading of its options to `Policy`."""
+
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..context import parse
+from ..engine import Generator, Schedule
+from ..methods.catalogue import Target
+from ..methods.recipe import Recipe
+from ..models.families import FAMILIES, PRESETS
+from ..models.family import Preset
+from ..utils.files import content_digest, open_tensors
+from ..verifiers import SafePlan, Verifier
+from .policies import Policy
+
+HEAD = "verifier.safetensors"
+REFRESH_MAPS = "refresh.safetensors"
+
+
+def recipe_keywords(recipe: Recipe, target: Target, other_weights: bool = False) -> dict[str, Any]:
+    """All but its `precision`, which belongs to loading the model."""
+    recipe.check(target.model, other_weights)
+    if target.later_steps:
+        recipe.check_steps(target.later_steps)
+    policy = replace(Policy.of(recipe), recipe=None)
+    try:
+        keywords = policy.keywords(target, other_weights)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"the options in {recipe.path} cannot be applied: {error}") from None
+    if not policy.clean_pass:
+        keywords["clean_pass"] = False
+    return keywords | {"context": [parse(text) for text in recipe.context], "attention": recipe.attention}
+
+
+def keywords_for_model(
+    recipe: Recipe, model: Generator, schedule: Schedule | None, other_weights: bool = False
+) -> dict[str, Any]:
+    """The same for a model without a pipeline, whose preset the recipe tells. Its schedule may not be known yet."""
+    preset = _preset_of(recipe, model)
+    target = target_for(model, preset, schedule or preset.schedule)
+    if schedule is None:
+        target = replace(target, steps=recipe.steps or target.steps, later_steps=None)
+    return recipe_keywords(recipe, target, other_weights)
+
+
+def target_for(model: Generator, preset: Preset, schedule: Schedule) -> Target:
+    def load_beside(name: str) -> Generator:
+        return _load(name, content_digest(name), model.device, model.dtype)
+
+    known = model, schedule.steps, preset, default_verifier(preset), shipped(preset, HEAD)
+    return Target(*known, load_beside, shipped(preset, REFRESH_MAPS), schedule.later_steps)
+
+
+def default_verifier(preset: Preset) -> Verifier:
+    return preset.verifier if preset.calibrated else SafePlan(preset.verifier)
+
+
+def shipped(preset: Preset, name: str) -> Path | None:
+    return preset.folder / name if preset.folder and (preset.folder / name).is_file() else None
+
+
+def _preset_of(recipe: Recipe, model: Generator) -> Preset:
+    """A demo is known by its weights, since its maps must not depend on how its name is typed."""
+    for preset in PRESETS.values():
+        maps = shipped(preset, REFRESH_MAPS)
+        if maps and open_tensors(maps).metadata()["fingerprint"] == recipe.identity.get("fingerprint"):
+            return preset
+    unnamed = next((family.default for family in FAMILIES if family.owns(model.config)), Preset())
+    return PRESETS.get(str(recipe.identity.get("model")).lower(), unnamed)
+
+
+@lru_cache(1)  # calibration builds a method anew for each trial
+def _load(name: str, digest: str, device: torch.device, dtype: torch.dtype) -> Generator:
+    from .pipeline import Pipeline  # which imports this module
+
+    unused = Preset()  # the model runs on its caller's window and schedule
+    return Pipeline.from_pretrained(
+        name, device=device, dtype=dtype, window=unused.window, schedule=unused.schedule
+    ).model
