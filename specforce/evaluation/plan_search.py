@@ -97,10 +97,9 @@ class Search:
             self._measure([trial], "held out")
             if self.errors[trial].mean() <= most:
                 return trial
-        cause = (
-            f"with {' and '.join(trial.approximations) or 'rounding'}, every step has {self.errors[trial].mean():.3g}"
-        )
-        raise ValueError(f"no recipe has an error of at most {most:g}: {cause}")
+        cause = " and ".join(trial.approximations) or "rounding"
+        least = self.errors[trial].mean()
+        raise ValueError(f"no recipe has an error of at most {most:g}: with {cause}, even every step has {least:.3g}")
 
     def _explore(self, approximations: tuple[str, ...]) -> Trial:
         if not self.max_error:

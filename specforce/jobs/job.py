@@ -20,7 +20,8 @@ MAX_BYTES = 64 << 20
 MAX_LINES = 1_000_000
 MAX_CHARACTERS = 100_000  # of one prompt, of which a text encoder reads a few thousand
 COLUMNS = ("prompt", "prompts", "caption")
-LABELS = ("", "#", "id", "idx", "index", "category", "dimension", "tags", "source", "note", "notes", "comment")
+LABELS = ("#", "id", "idx", "index", "category", "dimension", "tags", "source", "note", "notes", "comment")
+UNNAMED = ("", "unnamed: 0")  # pandas' index, as it is saved the first time and the second
 MARKUP = {  # that would otherwise become part of a prompt
     "a Markdown fence": re.compile(r"^(```|~~~)"),
     "a length in brackets": re.compile(r"(?i)\[\s*\d+(\.\d+)?\s*s\s*#?\s*\]\s*(\||$)"),
@@ -60,7 +61,7 @@ def _entries(text: str, path: Path) -> Entries:
         raise ValueError(f"{path} must start with a header that names a column prompt or caption")
     lines = [(f"line {n}", line.strip()) for n, line in enumerate(text.split("\n"), 1)]
     lines = [(place, line) for place, line in lines if line and not line.startswith("#")]
-    json_start = "" if suffix in (".jsonl", ".json") else r'\{\s*"|[{[]$'
+    json_start = "" if suffix in (".jsonl", ".json") else r'[{[]\s*"|\[\s*\{|[{[]$'
     return ((place, _json(line) if re.match(json_start, line) else line) for place, line in lines)
 
 
@@ -87,8 +88,8 @@ def _rows(text: str, delimiter: str, path: Path) -> Entries:
 def _prompts(entry: Any, place: str) -> list[str]:
     if isinstance(entry, dict):
         entry = {name.strip().lower(): value for name, value in entry.items()}
-        if unknown := [name for name in entry if name not in (*COLUMNS, *LABELS)]:
-            rule = f"beside a prompt there may be {', '.join(filter(None, LABELS))}; flags set the rest for all videos"
+        if unknown := [name for name in entry if name not in (*COLUMNS, *LABELS, *UNNAMED)]:
+            rule = f"beside a prompt there may be {', '.join(LABELS)}; flags set the rest for all videos"
             raise ValueError(f"{place} sets {unknown[0]}, which would be ignored: remove it. {rule.capitalize()}")
         named = [entry[name] for name in COLUMNS if name in entry]
         entry = named[0] if len(named) == 1 else None

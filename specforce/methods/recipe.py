@@ -49,10 +49,10 @@ class Recipe:
         settings, context = moved(content["options"], content["context"], lambda file: path.parent / file)
         identity = {name: content[name] for name in IDENTITY if name in content}
         steps = _recorded_steps(content)
-        if steps and isinstance(keep := settings.get("keep"), list) and not any(keep[steps - 1 :]):
-            settings["keep"] = keep[
-                : steps - 1
-            ]  # release 0.1.0 padded a plan with zeros to a longer first chunk's steps
+        keep = settings.get("keep")
+        # Release 0.1.0 padded a plan with zeros, up to the steps of a longer first chunk.
+        if steps and isinstance(keep, list) and not any(keep[steps - 1 :]):
+            settings["keep"] = keep[: steps - 1]
         arithmetic = content["precision"], content["attention"]
         return cls(path, identity, content["name"], settings, context, *arithmetic, steps)
 

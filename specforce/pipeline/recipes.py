@@ -51,8 +51,16 @@ def target_for(model: Generator, preset: Preset, schedule: Schedule) -> Target:
     def load_beside(name: str) -> Generator:
         return _load(name, content_digest(name), model.device, model.dtype)
 
-    known = model, schedule.steps, preset, default_verifier(preset), shipped(preset, HEAD)
-    return Target(*known, load_beside, shipped(preset, REFRESH_MAPS), schedule.later_steps)
+    return Target(
+        model=model,
+        steps=schedule.steps,
+        later_steps=schedule.later_steps,
+        preset=preset,
+        verifier=default_verifier(preset),
+        head=shipped(preset, HEAD),
+        refresh_maps=shipped(preset, REFRESH_MAPS),
+        load_model=load_beside,
+    )
 
 
 def default_verifier(preset: Preset) -> Verifier:
@@ -78,6 +86,5 @@ def _load(name: str, digest: str, device: torch.device, dtype: torch.dtype) -> G
     from .pipeline import Pipeline  # which imports this module
 
     unused = Preset()  # the model runs on its caller's window and schedule
-    return Pipeline.from_pretrained(
-        name, device=device, dtype=dtype, window=unused.window, schedule=unused.schedule
-    ).model
+    pipe = Pipeline.from_pretrained(name, device=device, dtype=dtype, window=unused.window, schedule=unused.schedule)
+    return pipe.model

@@ -50,6 +50,7 @@ REFUSED = {
     "sets duration": ("p.csv", b"id,prompt,duration\n1,a fox,10"),
     "sets file_name": ("p.json", b'[{"prompt": "a fox", "file_name": "fox.png"}]'),
     "a length in brackets": ("p.txt", b"a fox runs[5s] | a fox sleeps[10s]"),
+    "line 1 must hold one prompt, or valid JSON": ("p.txt", b'["a fox", "a dog",]'),
     "a Markdown fence": ("p.txt", b'```json\n["a fox"]\n```'),
     "sets seed": ("p", b'{"prompt": "a", "seed": 3}\n{"prompt": "b"}'),
     "line 3: it has more cells": ("p.csv", b"prompt\nan owl\na fox, running"),
@@ -84,5 +85,5 @@ def test_any_prompt_gives_a_file_name_of_its_own(monkeypatch):
 
 
 def test_a_path_may_be_text_and_labels_are_passed_over(tmp_path):
-    (tmp_path / "p.csv").write_text(",id,Category,prompt\n0,7,animals,a fox [red] | at dusk")
+    (tmp_path / "p.csv").write_text(",Unnamed: 0,id,Category,prompt\n0,0,7,animals,a fox [red] | at dusk")
     assert read_prompts(str(tmp_path / "p.csv")) == [["a fox [red] | at dusk"]]
