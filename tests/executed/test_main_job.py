@@ -7,7 +7,6 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from stand_ins import snapshot
 from support import status, thorough
 
 from specforce.engine import request
@@ -84,7 +83,7 @@ def test_a_video_is_as_near_float32_as_the_cpus(generate, tmp_path, options, on_
 def base_with_the_real_vae(stand_in_cache, tmp_path_factory):
     """The stand-ins' base folder, with a VAE of Wan's own widths and random weights."""
     base = tmp_path_factory.mktemp("base")
-    shutil.copytree(snapshot(stand_in_cache, BASE), base, dirs_exist_ok=True)
+    shutil.copytree(pytest.importorskip("stand_ins").snapshot(stand_in_cache, BASE), base, dirs_exist_ok=True)
     (base / "vae" / "config.json").write_text(json.dumps(CONFIG))
     write_tensors(base / "vae" / "diffusion_pytorch_model.safetensors", random_weights())
     return base

@@ -152,6 +152,7 @@ def engine(driver):
 
     refresh_call()
     angles, places = empty(4680, 64, dtype=torch.float32), video.all_tokens.index[0]
+    ops.rotate_keys(q, angles[None], angles[None], out=q, backend="triton")
     ops.merge_attention([q] * 3, [empty(1, 12, 4680, dtype=torch.float32)] * 3, backend="triton")
 
     heads, both = empty(1, 4680, 3, 16, 128).unbind(2), empty(1, 32, 39425, 128).transpose(1, 2)
