@@ -52,7 +52,8 @@ def merged_attention(
             _check_count(name, length, args, "S")
     write_backend = "triton" if backend == "hopper" else backend
 
-    def write_and_attend(rows: slice, live: int | Tensor | None, counts: Tensor | None) -> Tensor:
+    # The annotations are text, since torch 2.9 cannot compile a union that is built in a traced function.
+    def write_and_attend(rows: slice, live: "int | Tensor | None", counts: "Tensor | None") -> Tensor:
         qkv = q[:, rows], k[:, rows], v[:, rows]
         placement = slots[:, rows], cos[:, rows], sin[:, rows]
         rotated = qk_rope_kv_write(
