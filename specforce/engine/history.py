@@ -192,10 +192,14 @@ class Ring(History):
         starts = [0] * layout.batch
         ages = [[0] * layout.frames] * layout.batch
         for track, own in spans.items():
-            ages[track.row] = frame_ages(layout.window, layout.frames, own, track.sink_start)
+            ages[track.row] = self._frame_ages(track, own)
             starts[track.row] = own.start
         flat_ages = on_device([age for row in ages for age in row], layout.device)
         return {"ages": flat_ages.view(layout.batch, -1), "starts": on_device(starts, layout.device)}
+
+    def _frame_ages(self, track: Track, chunk: range) -> list[int]:
+        """Return how long before the chunk each frame of a video's cache lies."""
+        return frame_ages(self.layout.window, self.layout.frames, chunk, track.sink_start)
 
     def _sink_rotation(self, spans: Spans) -> SinkRotation | None:
         """In a relative window the sink appears to sit just before the oldest frame.

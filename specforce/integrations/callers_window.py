@@ -6,9 +6,8 @@ Their cache shifts its keys as frames leave. Ours never moves a key, so `order` 
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from ..engine import Ring, Segment, Spans, on_device, token_positions
+from ..engine import Ring, Segment, Spans, Track, on_device, token_positions
 from .their_cache import END, Position
 from .their_generator import GLOBAL, Attention
 
@@ -123,11 +122,8 @@ class CallersWindow(Ring):
                 track.is_sink_saved = False
         return places
 
-    def _ages(self, spans: Spans) -> Tensor | None:
-        if not self.layout.context:
-            return None
-        ages = [self.placement.frames.start - frame for frame in self.frame_in]
-        return on_device(ages * self.layout.batch, self.layout.device).view(self.layout.batch, -1)
+    def _frame_ages(self, track: Track, chunk: range) -> list[int]:
+        return [chunk.start - frame for frame in self.frame_in]
 
     def _chunks(self) -> Spans:
         return dict.fromkeys(self.tracks, self.placement.frames)

@@ -11,14 +11,15 @@ from specforce.context import Recent
 CHUNK, SINK, ROOM, TOKENS = 2, 2, 8, 6
 
 
-def shots(generator, cuts=(), drops_history=False, chunks=11):
+def shots(generator, cuts=(), drops_history=False, chunks=11, sink=SINK):
     """At a cut, time jumps and the shot's first chunk is pinned. The prompt changes with no word to the cache."""
     diffusers = pytest.importorskip("diffusers")
     torch.manual_seed(1)
     network = generator.model
     network.rope_temporal_offset = 0.0
     for block in network.blocks:
-        block.self_attn.sink_size = block.self_attn.global_sink_size = SINK
+        block.self_attn.sink_size = sink
+        block.self_attn.global_sink_size = SINK
     state = new_caches(generator, 1, ROOM, TOKENS)
     for cache in state["kv_cache"]:
         cache |= {"pinned_start": torch.tensor([-1]), "pinned_len": torch.tensor([0])}
@@ -75,6 +76,16 @@ def test_it_gives_its_own_latents(generator, cuts, drops_history, t_scale, compu
 def test_a_plan_computes_only_its_rows(generator, computed_rows):
     shots(accelerate(generator, mean_steps=2), cuts=(4,))
     assert computed_rows[-50:] == [12, 3, 3, 6, 12] * 10
+
+
+def test_a_context_policy_sees_the_frames_that_their_cache_holds(generator, monkeypatch):
+    """A global sink keeps the first frames, though the window has no sink of its own."""
+    views = []
+    reads = Recent.reads
+    monkeypatch.setattr(Recent, "reads", lambda policy, view: views.append(view) or reads(policy, view))
+    shots(accelerate(generator, context=Recent(0, 2), graphs=False), sink=0)
+    assert views[-1].starts.tolist() == [20]
+    assert sorted((20 - views[-1].ages[0]).tolist()) == [0, 1, *range(16, 22)]
 
 
 def test_what_we_do_not_implement_is_refused_when_it_takes_effect(generator):
