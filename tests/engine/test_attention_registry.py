@@ -137,7 +137,7 @@ def test_a_function_that_changes_the_cache_is_refused_and_the_cache_is_kept(mine
 @pytest.mark.skipif(DEVICE != "cpu", reason="NumPy stands in for a launch that a graph lacks")
 def test_a_function_whose_launch_a_graph_would_lack_is_refused(model, mine, taped):
     def elsewhere(q, k, v):
-        out = torch.empty(q.shape)
+        out = torch.zeros(q.shape)  # a tape replays `empty` too, whose memory may still hold the right result
         out.numpy()[:] = ops.active_attention(q, k, v).numpy()
         return out
 
