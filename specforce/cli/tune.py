@@ -8,7 +8,7 @@ from ..ops.attention.plain import KERNEL_HEADS
 from ..ops.backends import triton_problem
 from ..ops.tuning import Shape
 from ..tuner.choices import as_text
-from ..tuner.session import tells_anything, tune
+from ..tuner.session import any_finished, tune
 from ..tuner.trial import PASSED
 from ..utils.files import check_output, write_json
 from ..utils.report import Report
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
                     write_json(args.table, {**tuning.TABLE_FORMAT, "card": card[0], "entries": entries})
     finally:
         if record is not None:
-            is_saved = tells_anything(record["results"])
+            is_saved = any_finished(record["results"])
             last_line = f"saved to {tuning.record_path(card[0])}" if is_saved else "not saved, as no kernel ran"
             options.show(args, Report(record, as_text), "", last_line)
     return 0 if record and any(result["outcome"] == PASSED for result in record["results"].values()) else 1

@@ -128,9 +128,10 @@ def _check_seeds(seed: Any, noise_batch: int | None, shared_batches: dict[str, i
 
 
 def _check_seed(seed: Any) -> int:
-    if (bits := check_int("seed", seed).bit_length()) > MAX_SEED_BITS:
-        raise ValueError(f"seed must have at most {MAX_SEED_BITS} bits; got {bits}")
-    return check_int("seed", seed)
+    seed = check_int("seed", seed)
+    if seed.bit_length() > MAX_SEED_BITS:
+        raise ValueError(f"seed must have at most {MAX_SEED_BITS} bits; got {seed.bit_length()}")
+    return seed
 
 
 def check_batch_size(batch: int) -> int:

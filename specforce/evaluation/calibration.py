@@ -98,7 +98,7 @@ def _calibrate_thresholds(
 ) -> Report:
     runner = study.runner
     schedule = runner.pipe.schedule
-    first_steps = schedule.for_chunk(0, 0).later_steps
+    first_steps = len(schedule.for_chunk(0, 0).timesteps)
     jobs = study.jobs(held_out=cdiv(study.videos, 2))
     if full is not None:
         dense_chunks = int(policy.options.get("full_first_chunk", True) and not runner.given)

@@ -55,12 +55,13 @@ def write_videos(
     runner = JobRunner(pipe, **settings)
     if runner.is_endless and (format or suffix != ".mp4"):
         raise ValueError("--frames must be a length here, such as 81 or 5s; only one .mp4 can be endless")
-    for each in (runner, runner.exact) if compare else (runner,):
-        if shares_stream:
+    runners = [runner, runner.exact] if compare else [runner]
+    if shares_stream:
+        for each in runners:
             each.options["group"] = group
-        if isinstance(prompts, Tensor):
-            each.embeds = prompts.to(pipe.model.device)
     if isinstance(prompts, Tensor):
+        for each in runners:
+            each.embeds = prompts.to(pipe.model.device)
         prompts = pipe.prompts[:1] or ["embeddings"]  # they need only a name
     jobs = runner.jobs(prompts, seed)
     if len(jobs) > 1 and not format:

@@ -56,8 +56,11 @@ class Recipe:
         arithmetic = content["precision"], content["attention"]
         return cls(path, identity, content["name"], settings, context, *arithmetic, steps)
 
-    def check(self, model: Generator, other_weights: bool = False) -> None:
+    def check(self, model: Generator, other_weights: bool = False, steps: int | None = None) -> None:
+        """Refuse another model than the recipe's; and another count of later chunks' `steps`, if that is known."""
         check_identity(self.path, self.identity, model, other_weights)
+        if steps is not None:
+            self.check_steps(steps)
 
     def check_steps(self, steps: int) -> None:
         if self.steps not in (None, steps):

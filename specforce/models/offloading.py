@@ -42,7 +42,7 @@ class OffloadedEncoder:
         with self._lock:
             self._room = size
             may_leave = self._is_on_device and self.device.type == "cuda" and not self.stays
-            if may_leave and size > max(self._spare, free_bytes(self.device)):
+            if may_leave and size > self._spare and size > free_bytes(self.device):
                 self._move_out()
 
     @contextmanager
@@ -67,6 +67,7 @@ class OffloadedEncoder:
                 self.leave_room(self._room)
 
     def _move_in_beside(self, room: float) -> bool:
+        """Move the model to the GPU if `room` bytes would stay free there. Return whether it is on the GPU."""
         if not self._is_on_device and (spare := free_bytes(self.device) - self._size) >= room:
             self._move_in()
             self._spare = spare

@@ -64,8 +64,20 @@ def triton_problem(device: torch.device) -> str | None:
     return None
 
 
+def compiled_problem(device: torch.device, needs: str) -> str | None:
+    """Why a kernel that Triton's interpreter cannot run has no way to run on `device`; None if it can be compiled.
+
+    needs:  the hardware that the kernel is for, as the message should name it
+    """
+    if device.type not in ("cuda", "meta"):
+        return f"it needs {needs}, and Triton's interpreter cannot run it; the tensors are on {device}"
+    if problem := triton_problem(device):
+        return problem
+    return "Triton's interpreter cannot run it; unset TRITON_INTERPRET" if kernels().INTERPRETED else None
+
+
 def arch_of(device: torch.device) -> int:
-    """Return 89 for sm_89. Tensors without memory have the architecture that Triton compiles for."""
+    """Return the GPU's architecture, such as 89 for sm_89. The meta device has the one that Triton compiles for."""
     if device.type != "cuda":
         return kernels().target.current().arch
     major, minor = torch.cuda.get_device_capability(device)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
-from .backends import like_first, register
+from .backends import arch_of, like_first, register
 from .norm import residual_norm_torch
 from .tuning import tuning_for
 
@@ -73,7 +73,7 @@ def tensor_core_problem(weight: Tensor, dtype: torch.dtype) -> str | None:
 
 def stream_problem(device: torch.device) -> str | None:
     """Why FP8 products must stay on the default stream, and so out of CUDA graphs; None if they need not."""
-    if device.type == "cuda" and torch.__version__ < "2.12" and torch.cuda.get_device_capability(device) == (8, 9):
+    if device.type == "cuda" and arch_of(device) == 89 and torch.__version__ < "2.12":
         return "on sm_89, torch before 2.12 launches FP8 products on the default stream (pytorch/pytorch#177651)"
     return None
 

@@ -16,6 +16,7 @@ import torch
 
 from ..utils.arithmetic import round_up
 from ..utils.files import check_format, read_json
+from .backends import arch_of
 
 if TYPE_CHECKING:
     from ..triton_kernels.attention.plan import HopperTiles, Tiles
@@ -268,7 +269,7 @@ def tuning_for(device: torch.device) -> Tuning:
     table = load_table(name)
     is_named = bool(os.environ.get("SPECFORCE_ATTENTION_TABLE"))  # such a table outranks the record; a shipped one not
     # Off Hopper, cuDNN may find no plan for a shape (Comfy-Org/ComfyUI#9947). There it must first pass `tune`.
-    is_cudnn_trusted = device.type != "cuda" or torch.cuda.get_device_capability(device) == (9, 0)
+    is_cudnn_trusted = device.type != "cuda" or arch_of(device) == 90
     rules: dict[str, Any] = {} if is_cudnn_trusted else {"cudnn_min_tiles": math.inf}
     return Tuning(
         sms=sms,

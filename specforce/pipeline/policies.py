@@ -184,14 +184,12 @@ class Policy:
 
     def method(self, pipe: "Pipeline", other_weights: bool = False) -> Method:
         """With `other_weights`, its files need not have been made for this model's."""
-        return as_method(**{"verifier": None} | self.keywords(pipe.target, other_weights))
+        return as_method(**self.keywords(pipe.target, other_weights))
 
     def keywords(self, target: Target, other_weights: bool = False) -> dict[str, Any]:
-        """The same as keywords of `generate`: a `verifier` and its `refresh`, or else a `method`."""
+        """Build the policy as keywords of `generate`: a `verifier` and its `refresh`, or else a `method`."""
         if self.recipe:
-            self.recipe.check(target.model, other_weights)
-            if target.later_steps:
-                self.recipe.check_steps(target.later_steps)
+            self.recipe.check(target.model, other_weights, target.later_steps)
         entry = self.entry
         own_options = {key: value for key, value in self.options.items() if key in entry.options}
         options = self._defaults(target) | own_options

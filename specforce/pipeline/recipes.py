@@ -22,11 +22,9 @@ REFRESH_MAPS = "refresh.safetensors"
 
 
 def recipe_keywords(recipe: Recipe, target: Target, other_weights: bool = False) -> dict[str, Any]:
-    """All but its `precision`, which belongs to loading the model."""
-    recipe.check(target.model, other_weights)
-    if target.later_steps:
-        recipe.check_steps(target.later_steps)
-    policy = replace(Policy.of(recipe), recipe=None)
+    """Return the recipe's settings as keywords of `generate`. Its `precision` belongs to loading the model."""
+    recipe.check(target.model, other_weights, target.later_steps)
+    policy = replace(Policy.of(recipe), recipe=None)  # or `keywords` would hash the model's weights again
     try:
         keywords = policy.keywords(target, other_weights)
     except (TypeError, ValueError) as error:
@@ -39,7 +37,10 @@ def recipe_keywords(recipe: Recipe, target: Target, other_weights: bool = False)
 def keywords_for_model(
     recipe: Recipe, model: Generator, schedule: Schedule | None, other_weights: bool = False
 ) -> dict[str, Any]:
-    """The same for a model without a pipeline, whose preset the recipe tells. Its schedule may not be known yet."""
+    """Return `recipe_keywords` for a model without a pipeline. The recipe tells which preset's defaults apply.
+
+    schedule:  None if it is not known yet, as in a loop that the caller owns
+    """
     preset = _preset_of(recipe, model)
     target = target_for(model, preset, schedule or preset.schedule)
     if schedule is None:
@@ -68,6 +69,7 @@ def default_verifier(preset: Preset) -> Verifier:
 
 
 def shipped(preset: Preset, name: str) -> Path | None:
+    """Return the file of this name that comes with the preset inside this package, if there is one."""
     return preset.folder / name if preset.folder and (preset.folder / name).is_file() else None
 
 

@@ -72,7 +72,7 @@ def checkpoint_window(family: Family, weights: Source, default: Window | None) -
 
 
 def checkpoint_schedule(weights: Source, default: Schedule | None) -> Schedule:
-    """Nor do they record their steps, and a one-step model run for four gives a video that only looks plausible."""
+    """Return the preset's schedule, or raise if there is none: weights do not record the steps that they take."""
     if default is None:
         raise ValueError(f"{weights} does not say its steps: give {GIVE_STEPS}")
     return default

@@ -86,7 +86,8 @@ class SpeculativeForcing(Method):
         if request.given or not self.verifier.full_first_chunk:
             verified.append(schedule.for_chunk(request.given, request.given))
         # A plan must fit each chunk that it applies to. Any other verifier only has to stay within the longest.
-        for steps in [each.later_steps for each in verified] if self.verifier.has_budget else [schedule.steps]:
+        step_counts = [len(each.timesteps) for each in verified] if self.verifier.has_budget else [schedule.steps]
+        for steps in step_counts:
             self.verifier.check(layout.batch, request.new_frames, layout.grid, steps)
             self.verifier.for_steps(steps)  # it raises if a budget is too large
         self.verifier.check_model(model)

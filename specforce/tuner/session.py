@@ -43,7 +43,7 @@ def tune(candidates: list[Candidate], shape: Shape, device: torch.device, card: 
         for name, result in _examine(queue, device, seconds, seconds * CANDIDATE_SHARE):
             results[name] = result
             record = _record(card, shape, candidates, results, short=False)
-            if tells_anything(results):
+            if any_finished(results):
                 write_json(path, record)
                 _apply()
             yield record
@@ -53,8 +53,8 @@ def tune_once(device: torch.device, dtype: torch.dtype, heads: int, head_dim: in
     """On a Hopper card, find out in at most 30 s where `auto` should run the Hopper kernel, and save that.
 
     It returns at once where that kernel cannot run, or where the record has this dtype and head width at half of
-    this much work or more. A trial that ran out of time, or in which nothing passed, says more about the moment than
-    about the kernels, so it serves this process alone.
+    this much work or more. A trial that ran out of time, or in which no candidate ran to its end, is not saved: it
+    applies to this process only.
     """
     card = tuning.describe_card(device)
     if card is None or dtype.itemsize != 2 or head_dim not in hopper.HEAD_DIMS or hopper.device_problem(device):
@@ -72,7 +72,7 @@ def tune_once(device: torch.device, dtype: torch.dtype, heads: int, head_dim: in
     try:
         if len(results) < len(candidates):
             raise ValueError("it ran out of time; `specforce tune` takes longer")
-        if not tells_anything(results):
+        if not any_finished(results):
             raise ValueError("no kernel ran")
         path.parent.mkdir(parents=True, exist_ok=True)
         with claimed(path):
@@ -85,7 +85,7 @@ def tune_once(device: torch.device, dtype: torch.dtype, heads: int, head_dim: in
     _apply()
 
 
-def tells_anything(results: dict[str, Result]) -> bool:
+def any_finished(results: dict[str, Result]) -> bool:
     """Whether any candidate ran to its end. If none did, the machine is at fault, as it is without a C compiler."""
     return any(result["outcome"] in (PASSED, "wrong", "unrepeatable") for result in results.values())
 

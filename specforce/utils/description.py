@@ -73,7 +73,7 @@ def signs_digest(model: Any) -> str:
 
 
 def sample_digest(tensors: Mapping[str, Tensor]) -> str:
-    """Of the signs of the first values of each named tensor. It is quick, and the same for weights in any dtype."""
+    """Hash the signs of the first values of each named tensor. That is quick, and the same in any dtype."""
     digest = hashlib.blake2b(digest_size=8)
     for _, x in sorted(tensors.items()):
         if not x.is_meta:

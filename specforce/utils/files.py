@@ -35,7 +35,10 @@ def read_bytes(path: Path, most: int) -> bytes:
 
 
 def check_no_pointer(path: Path, data: bytes | None = None) -> None:
-    """A clone without Git LFS has a few lines of text in place of each large file. Readers call this first."""
+    """A clone without Git LFS has a few lines of text in place of each large file. This raises for such a file.
+
+    It also notes the file as read, on behalf of the readers of images, clips and arrays.
+    """
     note_read(path)
     if data is None and path.is_file():  # a pipe can be read only once
         with path.open("rb") as file:
@@ -199,7 +202,10 @@ def content_digest(*names: str | os.PathLike[str]) -> str:
 
 def check_spared(inputs: Iterable[str | os.PathLike[str]], outputs: Iterable[Path]) -> None:
     """Refuse an output that is one of the inputs' files, under any name or link."""
-    check = refusing(outputs)
+    existing = [output for output in outputs if output.is_file()]
+    if not existing:  # so no input folder needs to be listed
+        return
+    check = refusing(existing)
     for name in inputs:
         for file in files_behind(name):
             check(file)

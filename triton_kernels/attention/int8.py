@@ -58,7 +58,7 @@ def add_values(acc, rescale, weights, v_ptrs, exists):
 def attend_int8(source, state, start, live, BN: tl.constexpr, D: tl.constexpr):
     """One step of the online softmax on the BN slots from `start`, a multiple of 16. `live` is None if all are.
 
-    The accumulator is a pair [BM, D / 2]: a whole block's product beside it would not fit the registers.
+    The accumulator is two halves [BM, D / 2], so that only half of a block's product needs registers at a time.
     """
     q, scale, k_ptr, k_stride, v_ptr, v_stride, v_len = source
     row_max, row_sum, acc = state
@@ -71,6 +71,8 @@ def attend_int8(source, state, start, live, BN: tl.constexpr, D: tl.constexpr):
     qk = tl.dot(q, k.T).to(tl.float32)  # [BM, BN]
     if live is not None:
         qk = tl.where(live[None, :], qk, float("-inf"))
+
+    # Unlike flash-attention's, the reference `new_max` follows each block down, as far as float32 has room for.
     block_max = tl.max(qk, 1) * scale - WEIGHT_BITS
     lowest = tl.where(row_sum < DROP_FACTOR, row_max - MAX_DROP, row_max)
     new_max = tl.maximum(lowest, block_max)

@@ -77,7 +77,7 @@ def load_keys(cache, stride, corner, live, TMA: tl.constexpr, BN: tl.constexpr, 
 
 @triton.jit
 def attend(source, state, corner, live, bias, TMA: tl.constexpr, BN: tl.constexpr, D: tl.constexpr, BD: tl.constexpr):
-    """One step of the online softmax, in base 2. Its state is each row's maximum, sum and accumulator."""
+    """Attend to one block of keys, in a cache of floats or of 8 bits."""
     if source.q.dtype == tl.int8:
         return attend_int8(source, state, corner[0] + corner[1], live, BN, D)
     else:
@@ -88,6 +88,7 @@ def attend(source, state, corner, live, bias, TMA: tl.constexpr, BN: tl.constexp
 def attend_floats(
     source, state, corner, live, bias, TMA: tl.constexpr, BN: tl.constexpr, D: tl.constexpr, BD: tl.constexpr,
 ):
+    """One step of the online softmax, in base 2. Its state is each row's maximum, sum and accumulator."""
     q, k_cache, k_stride, v_cache, v_stride, scale = source
     row_max, row_sum, acc = state
     qk = dot(q, load_keys(k_cache, k_stride, corner, live, TMA, BN, D, BD).T, None)  # [BM, BN]
@@ -125,7 +126,7 @@ def attention_kernel(
     out_lse:        [B, H, N], the result's log-sum-exp, if it is wanted
     lanes:          the CTAs that are resident at once, which the split-K schedule tries to fill
     capacity:       the most jobs that a split launch may have
-    k_scale, v_scale:  float32 [B, H, D], for an 8-bit cache, which takes no bias
+    k_scale:        float32 [B, H, D], as is v_scale: the scales of an 8-bit cache, which takes no bias
     TMA, EIGHTS:    whether the caches are read by TMA; whether all strides are multiples of 8
     BN, BD, VIDEOS: the keys of a tile; D and B, padded to powers of two
     OVERHEAD:       the cost of starting a job, in keys

@@ -187,7 +187,10 @@ class WorldPlay(Network):
         return Traits(1, config.rope_base, config.rope_split, euler=True, history=RetrievedMemory)
 
     def check_prompt(self, prompt: Tensor) -> None:
-        for own in () if prompt.is_meta else prompt:
+        """Raise if any video's prompt in [B, L, text_dim] has no words, or too many rows of glyphs."""
+        if prompt.is_meta:
+            return
+        for own in prompt:
             self.prefix.words_and_glyphs(own)
 
     def modulation(self, timesteps: Tensor, actions: Tensor | None = None) -> Tensor:

@@ -82,8 +82,9 @@ def _read_pose_file(file: Path) -> tuple[np.ndarray, np.ndarray]:
     names = [name for name, _ in entries]
     if all(name.isdecimal() and len(name) < 10 for name in names):
         entries.sort(key=lambda item: int(item[0]))
-        # The original goes by the file's order. A tool that sorts keys as text puts 10 before 2, and means no other.
-        if names not in (sorted(names), [name for name, _ in entries]):
+        is_rising = names == [name for name, _ in entries]
+        is_sorted_as_text = names == sorted(names)  # as some JSON tools write them, with 10 before 2
+        if not (is_rising or is_sorted_as_text):  # the original reads in the file's order, so the path is ambiguous
             raise ValueError(f"the numbered entries of {file} must be in rising order; it begins with {names[:3]}")
     if len(entries) % CHUNK == 1 and entries[1:]:  # as in the original's own file, whose last pose is not used
         entries.pop()

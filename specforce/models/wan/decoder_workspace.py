@@ -21,7 +21,7 @@ from .vae_weights import decoder_shapes
 State = list[Any]  # each causal convolution's last input frames [B, C, 2, H, W], in diffusers' order
 COLOURS = 3
 CUDNN_CANDIDATES = 32  # algorithms to time, as in UnStep. torch's default is the heuristic's first 10
-STATES_OF_ROOM = 2  # that a GPU must have free for a state to be kept there
+MIN_FREE_STATES = 2  # a state stays on the GPU only if this many times its size is free there
 _cudnn_settings = threading.Lock()  # they belong to the process
 
 
@@ -137,7 +137,7 @@ class DecoderWorkspace:
     @cached_property
     def _keeps_states_on_host(self) -> bool:
         """A state takes 1.9 GB at 480x832. A small GPU needs that room for the generator's passes."""
-        return self._memory.is_cuda and free_bytes(self._memory.device) < STATES_OF_ROOM * self._memory.nbytes
+        return self._memory.is_cuda and free_bytes(self._memory.device) < MIN_FREE_STATES * self._memory.nbytes
 
     def _copy_state(self) -> State:
         with torch.inference_mode(False):

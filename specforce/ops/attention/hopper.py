@@ -22,13 +22,9 @@ def launcher() -> Any:
 @cache
 def device_problem(device: torch.device) -> str | None:
     """Why the kernel cannot run on `device`; None if it can."""
-    if device.type not in ("cuda", "meta"):
-        return f"it needs a Hopper card (sm_90), and Triton's interpreter cannot run it; the tensors are on {device}"
-    if problem := backends.triton_problem(device):
+    if problem := backends.compiled_problem(device, "a Hopper card (sm_90)"):
         return problem
-    if kernels().INTERPRETED:
-        return "Triton's interpreter cannot run it; unset TRITON_INTERPRET"
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) != (9, 0):
+    if device.type == "cuda" and backends.arch_of(device) != 90:
         return f"it needs a Hopper card (sm_90), such as an H100; got {torch.cuda.get_device_name(device)}"
     try:
         launcher()

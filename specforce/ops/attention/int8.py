@@ -17,12 +17,8 @@ SLOW_DEFINITION = "backend='torch' runs its slow PyTorch definition"
 
 def device_problem(device: torch.device) -> str | None:
     """Why neither kernel can run on `device`; None if one can."""
-    if device.type not in ("cuda", "meta"):
-        return f"it needs a GPU, as Triton's interpreter cannot run it; the tensors are on {device}"
-    if problem := backends.triton_problem(device):
+    if problem := backends.compiled_problem(device, "a GPU"):
         return problem
-    if kernels().INTERPRETED:
-        return "Triton's interpreter cannot run it; unset TRITON_INTERPRET"
     arch = backends.arch_of(device)
     if arch == 90:
         return hopper.device_problem(device)
