@@ -15,6 +15,7 @@ import specforce
 from specforce.jobs.environment import device_name
 from specforce.models.families import random_model
 from specforce.models.wan.network import Wan, WanConfig
+from specforce.ops.testing.cases import SHAPES
 from specforce.utils.report import titled_table
 
 ROWS: dict[str, list[dict[str, Any]]] = defaultdict(list)
@@ -22,6 +23,11 @@ ROWS: dict[str, list[dict[str, Any]]] = defaultdict(list)
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--results", type=Path, help="add each result to this file as a line of JSON, as it comes")
+    parser.addoption(
+        "--shape", choices=SHAPES, help="of the kernel cases (default: wan-1.3b on a GPU, and small on a CPU)"
+    )
+    parser.addoption("--batch", type=int, default=1, help="videos in each kernel case")
+    parser.addoption("--rows", type=int, help="active rows in each kernel case (default: from one row to a chunk)")
     parser.addoption(
         "--rehearse", action="store_true", help="run every code path at toy sizes; the figures mean nothing"
     )

@@ -51,6 +51,7 @@ def stages(on_card: bool, scratch: str, rehearse: bool = False) -> list[Stage]:
     pytest = "-m pytest -q -p no:cacheprovider -p benchmarks.live_log --tb=short"
     suite = pytest + " --benchmark-quiet --results={out}/benchmarks.jsonl"
     bench = "-m specforce bench"
+    profile = "-m specforce profile --repeats 2 -o {out}/profile.json --plot {out}/profile.png"
     build = "--inplace"
     tune = "-m specforce tune --seconds 115 --table {out}/attention-table.json"
     tests = f"-n {min(8, os.cpu_count() or 1)}"
@@ -59,6 +60,7 @@ def stages(on_card: bool, scratch: str, rehearse: bool = False) -> list[Stage]:
     if rehearse:
         suite += " --rehearse"
         bench += " --shape small --size 32x32 --layers 1 --window 3,0,3 --frames 21 --repeats 1"
+        profile += " --shape small --size 16x16 --layers 1 --window 3,0,3 --device cpu"  # a stand-in GPU has no times
         filled = "--size 16x16 --window 3,1,8 --frames 45"  # the least that Wan's VAE and ForcingKV take
         build = "--help"
         tune = f"{tune} --heads 1 --keys 256 --rows 128" if on_card else "benchmarks/rehearse_tune.py"
@@ -80,16 +82,17 @@ def stages(on_card: bool, scratch: str, rehearse: bool = False) -> list[Stage]:
     return [
         Stage("build", 35, f"setup.py build_ext {build}", {} if rehearse else {"SPECFORCE_CUDA": "1"}),
         Stage("tune", 125, tune),
-        Stage("bench", 90, clips, cold),
-        Stage("fastest", 55, fastest, cold),
+        Stage("profile", 45, profile),
+        Stage("bench", 80, clips, cold),
+        Stage("fastest", 50, fastest, cold),
         Stage("unstep", 30, unstep, cold),
         Stage("ranges", 25, ranges, cold),
-        Stage("bench-8-bit", 35, eight_bits, cold),
-        Stage("streams", 30, streams if on_card else f"{streams} --backend torch", cold),
+        Stage("bench-8-bit", 30, eight_bits, cold),
+        Stage("streams", 25, streams if on_card else f"{streams} --backend torch", cold),
         Stage("kernels", 35, f"{suite} benchmarks/test_kernels.py"),
-        Stage("engine", 35, f"{suite} benchmarks/test_parts.py benchmarks/test_rollouts.py benchmarks/test_streams.py"),
-        Stage("compiled", 45, compiled, cold | ({"TORCHDYNAMO_DISABLE": "1"} if rehearse else {})),
-        Stage("tests", 25, f"{pytest} {tests} -m not(compiles)"),
+        Stage("engine", 30, f"{suite} benchmarks/test_parts.py benchmarks/test_rollouts.py benchmarks/test_streams.py"),
+        Stage("compiled", 35, compiled, cold | ({"TORCHDYNAMO_DISABLE": "1"} if rehearse else {})),
+        Stage("tests", 20, f"{pytest} {tests} -m not(compiles)"),
         Stage("sanitizer", 15, f"benchmarks/sanitize.py {sanitizer}", {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}),
     ]
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from specforce.bench import kernel_cases
+from specforce.bench.profiler.text import as_text as profile_text
 from specforce.tuner.choices import best_cudnn, fastest, findings, times_of
 
 ROW_WISE = ("residual_norm", "rms_norm", "qk_rope_kv_write", "kv_write")
@@ -21,6 +22,7 @@ class Results:
     def __init__(self, folder: Path, shape: str) -> None:
         self.shape = shape
         self.lines = _read(folder / "benchmarks.jsonl", by_line=True)
+        self.profiles = _read(folder / "profile.json", by_line=False)
         self.benches = _read(folder / "bench.json", by_line=False)
         self.eight_bit_benches = _read(folder / "bench-8-bit.json", by_line=False)
         self.fastest_benches = _read(folder / "bench-fastest.json", by_line=False)
@@ -103,7 +105,7 @@ class Target(NamedTuple):
 
 
 def targets() -> list[Target]:
-    """The bounds of FPS and of the VAE's time are the estimates of docs/benchmarking.md."""
+    """Return the targets. Those of FPS and of the VAE's time lie near the estimates of docs/estimates.md."""
     usual = [case for case in kernel_cases() if case.op == "active_attention" and not case.form]
     percents = [int(case.id.rpartition("/")[2]) for case in usual]
     return [
@@ -201,6 +203,8 @@ def page(run: dict[str, Any], folder: Path) -> str:
         "|---|---|---|",
         *(f"| {stage['name']} | {stage['outcome']} | {stage['seconds']:.0f} |" for stage in run["stages"]),
     ]
+    if measured and results.profiles:
+        lines += ["", "Where one chunk's time goes:", "", "```text", profile_text(results.profiles[0]), "```"]
     if measured and results.records:
         lines += ["", *(f"- {finding}" for finding in findings(results.records[0]))]
     troubled = [

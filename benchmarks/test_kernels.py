@@ -16,13 +16,12 @@ from specforce.bench import Case, kernel_cases
 from specforce.jobs.environment import backend_name
 from specforce.ops.attention import cudnn, int8
 from specforce.ops.attention.cudnn import rank_splits
-from specforce.ops.attention.hopper import device_problem
-from specforce.ops.backends import extension_problem, triton_problem
-from specforce.ops.testing.cases import INT8_TOLERANCE, PLAIN_PYTORCH
-from specforce.ops.testing.timing import time_call
+from specforce.ops.testing.cases import INT8_TOLERANCE, ON_CUBLAS, PLAIN_PYTORCH
+from specforce.ops.testing.cold_timer import time_call
+from specforce.ops.testing.timing import standard_error
 from specforce.ops.tuning import BUCKET, bucket, tuning_for
 
-OTHERS = {"active_attention": ("int8",), "scaled_linear": ("auto",)}
+OTHERS = {"active_attention": ("int8",), **dict.fromkeys(ON_CUBLAS, ("auto",))}
 
 
 class DeviceClock:
@@ -32,6 +31,7 @@ class DeviceClock:
 
     @classmethod
     def read(cls) -> float:
+        cls.seconds += 1e-9  # pytest-benchmark finds a timer's precision by waiting for it to tick
         return cls.seconds
 
 
@@ -43,12 +43,15 @@ def choice_text(choice: Any) -> str | None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     rehearse = metafunc.config.getoption("rehearse")
-    cases = kernel_cases("wan-1.3b" if ON_CARD and not rehearse else "small")
+    option = metafunc.config.getoption
+    shape = option("shape") or ("wan-1.3b" if ON_CARD and not rehearse else "small")
+    cases = kernel_cases(shape, batch=option("batch"), rows=option("rows"))
     cases = [case for case in cases if not rehearse or case.id.endswith("/100") or case.op == "active_attention"]
     pairs = []
     for case in cases:
         if case.form:  # the peers take only an op's usual arguments
-            pairs += [(case, name) for name in case.backends if not rehearse or case.id.endswith("/100")]
+            names = (*case.backends, "auto") if case.op in ON_CUBLAS else case.backends
+            pairs += [(case, name) for name in names if not rehearse or case.id.endswith("/100")]
             continue
         if case.op == "active_attention":
             pairs.append((case, "auto"))
@@ -68,13 +71,9 @@ def prepared(case: Case) -> tuple[dict[str, Any], tuple[torch.Tensor, ...]]:
 @pytest.mark.benchmark(timer=DeviceClock.read)
 @torch.inference_mode()
 def test_kernel(benchmark: Any, report: Callable[..., None], rehearse: bool, case: Case, name: str) -> None:
-    problems = {
-        "triton": int8.device_problem(DEVICE) if "int8" in case.op else triton_problem(DEVICE),
-        "cuda": extension_problem(DEVICE),
-        "cudnn": not ON_CARD and "needs a GPU",
-        "hopper": device_problem(DEVICE),
-        "int8": ON_CARD and int8.device_problem(DEVICE),  # a CPU runs its definition
-    }
+    problems = {name: case.problem(name, DEVICE) for name in case.backends}
+    if ON_CARD:  # a CPU runs the reference implementation
+        problems["int8"] = int8.device_problem(DEVICE)
     if rehearse and ON_CARD:  # which may be a stand-in that runs only operators
         problems |= dict.fromkeys(("cudnn", "flex"), "it launches kernels outside any operator")
     if problem := problems.get(name):
@@ -89,7 +88,8 @@ def test_kernel(benchmark: Any, report: Callable[..., None], rehearse: bool, cas
     elif name == "cudnn":  # q as the engine's cache write leaves it, so that no copy is timed
         q, k, v = inputs["q"], inputs["k_cache"], inputs["v_cache"]
         tiles = q.shape[2] * bucket(q.shape[1]) // BUCKET
-        splits = ops.attention_choice(**inputs).splits or rank_splits(tiles, k.shape[1], tuning_for(DEVICE).sms)[0]
+        by_rule = rank_splits(tiles, k.shape[1], tuning_for(DEVICE).sms)[0] if len(q) == 1 else 1
+        splits = ops.attention_choice(**inputs).splits or by_rule
         call = partial(cudnn.attend_copies, cudnn.padded_copies(q, splits), k, v, q.shape[3] ** -0.5, q.shape[1])
     elif name in ("auto", *case.backends):
         op = getattr(ops, case.op)
@@ -106,19 +106,17 @@ def test_kernel(benchmark: Any, report: Callable[..., None], rehearse: bool, cas
     results = [call()]
     times = []
 
-    def restore() -> None:
-        for key, x in original.items():
-            if torch.is_tensor(x):
-                inputs[key].copy_(x)
-
     def timed() -> None:
+        case.reset(inputs)
         results.clear()
         times.append(time_call(lambda: results.append(call()), DEVICE))
         DeviceClock.seconds += times[-1][0]
 
     benchmark.group = case.id
-    rounds = 20 if ON_CARD else 5
-    benchmark.pedantic(timed, setup=restore, rounds=1 if rehearse else rounds)
+    if rehearse:
+        benchmark.pedantic(timed)
+    else:
+        benchmark(timed)
     error = case.check(case.outputs(inputs, results[0]), expected)
 
     seconds, host = (statistics.median(column) for column in zip(*times, strict=True))
@@ -131,10 +129,11 @@ def test_kernel(benchmark: Any, report: Callable[..., None], rehearse: bool, cas
         implementation=backend_name(name),
         picked=choice_text(picked),
         device_us=1e6 * seconds,
+        device_us_error=standard_error([1e6 * device for device, _ in times]),
         host_us=1e6 * host,
         tflops=tflops or None,
-        of_matmul_peak=tflops / peaks(rehearse)["tflops"] or None,
+        of_matmul_peak=tflops / peaks(rehearse).tflops or None,
         gbps=gbps,
-        of_copy_peak=gbps / peaks(rehearse)["gbps"],
+        of_copy_peak=gbps / 1e3 / peaks(rehearse).terabytes_a_second,
         error=error,
     )

@@ -21,7 +21,9 @@ from specforce.models.families import random_model
 from specforce.models.wan.checkpoint import checkpoint_views
 from specforce.models.wan.network import Wan, WanConfig
 from specforce.ops.testing import references, timing
-from specforce.ops.testing.cases import example_ranges, relative_error
+from specforce.ops.testing.cases import relative_error
+from specforce.ops.testing.cold_timer import time_call, time_kernel
+from specforce.ops.testing.works import example_ranges
 from specforce.utils.files import write_tensors
 from specforce.verifiers.learned import Head
 
@@ -47,11 +49,11 @@ def test_the_learned_head(benchmark: Any, report: Report, rehearse: bool, model:
         for _ in range(3):
             video.finish(latents)
         hidden = video.step(latents, 1000)[1]
-        full_pass = timing.time_call(lambda: video.step(latents, 937.5), DEVICE)[0] * 30 / model.config.num_layers
+        full_pass = time_call(lambda: video.step(latents, 937.5), DEVICE)[0] * 30 / model.config.num_layers
     expected = head(hidden.float())
     head = head.to(model.dtype).channels_last()
     assert relative_error(head(hidden), expected.double()) < 0.05
-    seconds = benchmark.pedantic(timing.device_seconds, (lambda: head(hidden), DEVICE, 5), rounds=1)
+    seconds = benchmark.pedantic(time_kernel, (lambda: head(hidden), DEVICE, 5), rounds=1)
     report("head", pixels=f"{8 * size[0]}x{8 * size[1]}", head_ms=1e3 * seconds, of_a_pass=seconds / full_pass)
 
 
@@ -86,7 +88,7 @@ def test_key_ranges_beside_a_contiguous_cache(benchmark: Any, report: Report, re
     assert relative_error(calls[0]()[:, :8], expected) < 0.05
     calls[1]()
     turns: list[list[float]] = []
-    benchmark.pedantic(lambda: turns.append([timing.time_call(call, DEVICE)[0] for call in calls]), rounds=7)
+    benchmark.pedantic(lambda: turns.append([time_call(call, DEVICE)[0] for call in calls]), rounds=7)
     ranged, contiguous = (statistics.median(column) for column in zip(*turns, strict=True))
     report("key ranges", keys=keys, ranged_ms=1e3 * ranged, over_contiguous=ranged / contiguous)
 

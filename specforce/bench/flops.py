@@ -1,4 +1,4 @@
-"""The useful work of a pass and of a clip, from a family's terms."""
+"""The useful FLOPs of a pass and of a clip, by formula. They leave out padding, and give a speed-up's ideal."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, cast
@@ -16,37 +16,30 @@ Context = Sequence[ContextPolicy]
 
 
 class PassWork(NamedTuple):
-    """A pass's useful FLOPs, and the numbers that it must move."""
+    """A pass's useful FLOPs."""
 
     linear_flops: int = 0  # of the blocks' linear layers
     attention_flops: int = 0  # of self-attention
     other_flops: int = 0
-    weights: int = 0  # of those layers
-    cached: int = 0  # numbers read from the KV cache
-    layer_rows: int = 0  # rows times the layers that they pass
 
     @property
     def flops(self) -> int:
         return self.linear_flops + self.attention_flops + self.other_flops
-
-    def merged(self, other: "PassWork") -> "PassWork":
-        """Both in one pass, which reads the weights once."""
-        return PassWork(*map(sum, zip(self, other, strict=True)))._replace(weights=max(self.weights, other.weights))
 
 
 def terms_of(config: Config) -> Terms:
     return family_of(config).benchmark.terms(config)
 
 
-def step_work(config: Config, videos: int, rows: int, keys: int, is_clean: bool = False) -> PassWork:
-    """Of `rows` in all, each on `keys`. A clean pass ends at its last layer's keys and values."""
+def step_work(config: Config, rows: int, keys: int, is_clean: bool = False) -> PassWork:
+    """Count a pass of `rows` that each read `keys`. A clean pass ends at its last layer's keys and values."""
     terms = terms_of(config)
     dim = config.dim
     layers = config.num_layers - is_clean
     weights = layers * terms.block + is_clean * 3 * dim * dim
     cached = 2 * terms.attentions * layers * (keys + terms.prefix_keys) * dim  # of one video
     others = terms.embedding + (not is_clean) * terms.head + 2 * layers * dim * terms.text_keys
-    return PassWork(2 * rows * weights, 2 * rows * cached, 2 * rows * others, weights, videos * cached, rows * layers)
+    return PassWork(2 * rows * weights, 2 * rows * cached, 2 * rows * others)
 
 
 def refresh_flops(config: Config, tokens: int, committed: float, rank: int) -> float:
@@ -68,14 +61,14 @@ class ChunkWork(NamedTuple):
     def step(self, videos: int = 1, rows: int | None = None, is_clean: bool = False) -> PassWork:
         keys = round(mean_frames(self.context, self.config, self.window, self.start, is_clean) * self.per_frame)
         rows = videos * self.window.chunk * self.per_frame if rows is None else rows
-        return step_work(self.config, videos, rows, keys, is_clean)
+        return step_work(self.config, rows, keys, is_clean)
 
     def history(self, videos: int = 1) -> PassWork:
         """What comes first: the clean pass of the chunk before, or the pass of a whole memory."""
         if not terms_of(self.config).memory_pass:
             return self._replace(start=self.start - self.window.chunk).step(videos, is_clean=True)
         tokens = (self.window.live(self.start + self.window.chunk) - self.window.chunk) * self.per_frame
-        return step_work(self.config, videos, videos * tokens, tokens, is_clean=True)
+        return step_work(self.config, videos * tokens, tokens, is_clean=True)
 
 
 def chunk_cost(video: Video, steps: float) -> float:
@@ -106,23 +99,15 @@ def ideal_long_video(config: Config, window: Window, depths: Tensor, steps: int,
     return (steps + history) / (later_mean_steps(depths, window.chunk) + history)
 
 
-def chunk_passes(config: Config, window: Window, depths: Tensor, context: Context = ()) -> list[list[PassWork]]:
-    """Each chunk's passes, from the most rows to the fewest. The first has the clean pass of the chunk before."""
+def chunk_flops(config: Config, window: Window, depths: Tensor, context: Context = ()) -> list[float]:
+    """Return each chunk's FLOPs at depths [B, F, H/2, W/2]. They include the clean pass of the chunk before."""
     B, frames = depths.shape[:2]
     per_frame = depths[0, 0].numel()
-    once = PassWork(other_flops=2 * B * window.chunk * per_frame * terms_of(config).once)
-    chunks = []
+    once = 2 * B * window.chunk * per_frame * terms_of(config).once
+    totals = []
     for start in range(0, frames, window.chunk):
-        own = depths[:, start : start + window.chunk].flatten(1)
         chunk = ChunkWork(config, window, per_frame, start, context)
-        masks = [own >= step for step in range(1, max(int(own.max()), 1) + 1)]
-        passes = [chunk.step(int(active.any(1).sum()), int(active.sum())) for active in masks]
-        passes[0] = passes[0].merged(once)
-        if start:
-            passes[0] = passes[0].merged(chunk.history(B))
-        chunks.append(passes)
-    return chunks
-
-
-def chunk_flops(config: Config, window: Window, depths: Tensor, context: Context = ()) -> list[float]:
-    return [float(sum(work.flops for work in passes)) for passes in chunk_passes(config, window, depths, context)]
+        rows = int(depths[:, start : start + window.chunk].sum())  # over all of its steps
+        history = chunk.history(B).flops if start else 0
+        totals.append(float(once + history + chunk.step(rows=rows).flops))
+    return totals

@@ -3,29 +3,32 @@
 import copy
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..context import parse
 from ..engine import free_workspaces
-from ..jobs.environment import device_name, running_on, versions
+from ..jobs.environment import running_on, versions
 from ..methods.recipe import named_refresh
-from ..pipeline.policies import DEFAULT_POLICY, Policy, context_names
-from ..sampling.refresh import default_rank
+from ..pipeline.policies import DEFAULT_POLICY, Policy
+from ..sampling.refresh import KVRefresh
 from ..utils.memory import usable_device
 from ..utils.progress import tracked
 from ..utils.report import Report
 from ..verifiers import FixedBudget
-from . import tables
-from .end_to_end import DEFAULT, EndToEnd
+from . import comparing, tables
+from .decoders import DecoderChoice
+from .end_to_end import EndToEnd, default_first
 from .flops import terms_of
-from .roofline import CARDS, DEFAULT_CARD, Roofline
+from .profiler.dry_run import META, decoder_calls
+from .projection import Projection
+from .roofline import DEFAULT_CARD, Peaks, stated_peaks
 from .runs import Run
 from .throughput import Throughput, stream_tasks
-from .workload import RANDOM_MAPS, Workload, check_counts, plan_depths, random_refresh
+from .workload import RANDOM_MAPS, Workload, check_counts, random_refresh
 
 __all__ = ["estimate", "measure"]
 PathLike = str | os.PathLike[str]
@@ -56,17 +59,19 @@ def measure(
     """
     check_counts(repeats=repeats, streams=streams)
     work = Workload(**workload)
-    old = compare and tables.read_report(compare)
+    old = compare and comparing.read_report(compare)
     device = usable_device(device)
     dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
     rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
     if ranks > 1 and (streams or decoder):
         raise ValueError("--streams and --decoder measure one process; run them without torchrun")
-    roofline = _roofline(card, device, dtype, work, ranks)
+    if card and dtype == torch.float32 and device.type == "cuda":
+        raise ValueError("--card cannot apply: its rates are for bfloat16 and float16; got float32")
+    peaks = stated_peaks(card, work.precision, work.attention) if card else None
 
-    runs, figures = _runs(work, device, dtype, roofline, backend=backend, graphs=graphs, group=group)
+    runs, figures = _runs(work, device, dtype, peaks, backend=backend, graphs=graphs, group=group)
     dense = runs[0]
-    figures |= running_on(dense.model, backend, work.attention) | {"device_type": device.type, "versions": versions()}
+    figures |= running_on(dense.model, backend, work.attention) | {"device_type": device.type}
     figures |= {"format": tables.FORMAT, "version": 1, "ranks": ranks, "repeats": repeats}
     figures["graphs"] = dense.request().layout.graphs
     policies = [Policy.parse(method) for method in methods]
@@ -74,20 +79,20 @@ def measure(
     if DEFAULT_POLICY not in policies and not (streams and has_other_rows):
         policies.append(DEFAULT_POLICY)
     for policy in policies:
-        method = policy.method(dense.pipe, work.other_weights)
-        runs.append(replace(dense.on(clean_pass=policy.clean_pass), method=method, name=policy.text()))
-        method.check(dense.model, runs[-1].request())
+        runs.append(_run_of(policy, dense, work))
+        runs[-1].method.check(dense.model, runs[-1].request())
     if streams:
         tasks = stream_tasks(figures, runs[1:], streams, repeats)
     else:
-        benchmark = Throughput(figures, runs, roofline, ablate, device.type == "cuda" if compile is None else compile)
+        limits = _limits(work, peaks, ranks) if peaks else None
+        benchmark = Throughput(figures, runs, limits, ablate, device.type == "cuda" if compile is None else compile)
         end_to_end = EndToEnd(dense.pipe, decoder if ranks == 1 else "none", work.random_shape(device))
         tasks = benchmark.tasks(repeats, end_to_end, Path(profile) if profile and rank == 0 else None)
 
     for done, task in enumerate(tracked(tasks, len(tasks), "bench", "measurement"), 1):
         task()
         if old and "runs" in figures:
-            figures["comparison"] = {"file": str(compare), **tables.compare(old, figures)}
+            figures["comparison"] = {"file": str(compare), **comparing.compare_reports(old, figures)}
         report = Report(copy.deepcopy(figures) | {"complete": done == len(tasks)}, tables.as_text)
         watch(report)
     free_workspaces(dense.model)
@@ -95,87 +100,86 @@ def measure(
 
 
 def estimate(
-    *, decoder: str | None = None, compare: PathLike | None = None, card: str = DEFAULT_CARD, **workload: Any
+    *,
+    methods: Sequence[str | Policy] = (),
+    decoder: str | None = None,
+    compare: PathLike | None = None,
+    card: str = DEFAULT_CARD,
+    **workload: Any,
 ) -> Report:
-    """A measurement's figures at the limit of a card's stated rates. `compare` is a measured report to set beside."""
-    work = Workload(**workload)
-    device = torch.device("meta")
-    roofline: Any = _roofline(card, device, torch.bfloat16, work, ranks=1)
-    runs, figures = _runs(work, device, torch.bfloat16, roofline)
-    pipe = runs[0].pipe
-    is_unusual = work.refresh or runs[0].context or work.attention == "int8" or pipe.window != pipe.preset.window
-    if terms_of(pipe.model.config).memory_pass and is_unusual:
-        raise ValueError(f"{pipe.name} takes no --refresh, no --context, no --attention int8 and no other --window")
+    """Return a measurement's figures at a GPU's roofline, and for an H100 also the FPS to expect.
 
-    figures |= {"format": "specforce-estimate", "version": 2, "projection": True}
-    figures["counted"]["verifier"] = False
+    methods:  step plans, for further rows
+    compare:  a measured report to set beside the result
+    """
+    work = Workload(**workload)
+    peaks = stated_peaks(card, work.precision, work.attention)
+    old = compare and comparing.read_report(compare)
+    runs, figures = _runs(work, META, torch.bfloat16, peaks)
+    pipe = runs[0].pipe
+    choice = DecoderChoice(pipe, decoder, work.random_shape(META))
     fewest = len(runs) - 1
-    if isinstance(pipe.verifier, FixedBudget):  # a threshold's cost depends on the weights
-        runs.append(replace(runs[0], depths=plan_depths(pipe, pipe.verifier, runs[0].depths.shape), name=DEFAULT))
-    limits, chunks = zip(*map(roofline.projected, runs), strict=True)
-    figures["runs"] = [run.figures(limits[0]) | {"chunk": chunk} for run, chunk in zip(limits, chunks, strict=True)]
-    if (end_to_end := EndToEnd(pipe, decoder, work.random_shape(device))).name:
-        figures["end_to_end"] = {"decoder": end_to_end.name, "runs": end_to_end.project(limits, roofline.card.tflops)}
-    if work.refresh:
-        named = None if work.refresh == RANDOM_MAPS else named_refresh(work.refresh, pipe.refresh_maps, True)
-        rank = named.rank if named else default_rank(pipe.model.config)
-        figures["refresh"] = limits[fewest].refresh_figures(rank, limits[0])
-    if compare:
-        figures["comparison"] = {"file": str(compare), **tables.compare(tables.read_report(compare), figures)}
+    policies = [Policy.parse(method) for method in methods]
+    if DEFAULT_POLICY not in policies and isinstance(pipe.verifier, FixedBudget):  # a threshold's cost is not fixed
+        policies.append(DEFAULT_POLICY)
+    runs += [_run_of(policy, runs[0], work) for policy in policies]
+
+    projections = [Projection(run, peaks) for run in runs]
+    figures |= {"format": "specforce-estimate", "version": 2, "projection": True}
+    figures["runs"] = [projection.figures(projections[0]) for projection in projections]
+    if choice.name:
+        calls = decoder_calls(runs[0], choice.codec)
+        rows = [projections[runs.index(run)].decoded(*calls) for run in default_first(runs)]
+        figures["end_to_end"] = {"decoder": choice.name, "runs": rows}
+    if refresh := getattr(runs[fewest].method, "refresh", None):
+        figures["refresh"] = projections[fewest].limit.refresh_figures(refresh.rank, projections[0].limit)
+    if old:
+        figures["comparison"] = {"file": str(compare), **comparing.compare_reports(old, figures)}
     return Report(figures, tables.as_text)
 
 
 def _runs(
-    work: Workload, device: torch.device, dtype: torch.dtype, roofline: Roofline | None, **engine: Any
+    work: Workload, device: torch.device, dtype: torch.dtype, peaks: Peaks | None, **engine: Any
 ) -> tuple[list[Run], dict[str, Any]]:
-    """The dense run, and then a run for each depth map; and what a report says of them."""
+    """Return the dense run, then a run for each depth map; and what a report says of them."""
     pipe = work.pipeline(device, dtype)
     config = pipe.model.config
     every_step, *maps = work.depth_maps(pipe)
     if work.refresh and not maps:
         raise ValueError("--refresh needs a replay with fewer steps than the schedule's, and this clip has none")
-    is_random = work.refresh == RANDOM_MAPS
-    refresh = None if is_random else named_refresh(work.refresh, pipe.refresh_maps, work.other_weights)
-    refresh = random_refresh(config, pipe.schedule) if is_random and device.type != "meta" else refresh
-    context = list(map(parse, context_names(work.context)))
-    for policy in context:  # an estimate makes no request, which would check it
-        policy.check(config, policy.window(pipe.window), 1)
-    dense = Run(pipe, every_step, engine | {"attention": work.attention, "context": context})
+    refresh: KVRefresh | None
+    if work.refresh == RANDOM_MAPS:
+        refresh = random_refresh(config, pipe.schedule)
+    else:
+        refresh = named_refresh(work.refresh, pipe.refresh_maps, work.other_weights)
+    dense = Run(pipe, every_step, engine | {"attention": work.attention, "context": work.context_policies()})
     history = "memory_pass" if terms_of(config).memory_pass else "clean_pass"
-    left_out = ("decoding", *["image_encoding"] * pipe.family.has_camera, "text_encoder", "warm_up")
+    left_out = ["decoding", "text_encoder", "warm_up"]
+    if pipe.family.has_camera:
+        left_out.insert(1, "image_encoding")
     return [dense, *(dense.replaying(depths, refresh) for depths in maps)], {
-        "model": pipe.name,
-        "config": asdict(config),
-        "window": asdict(pipe.window),
-        "timesteps": list(pipe.schedule.timesteps),
-        "first_chunk_timesteps": list(pipe.schedule.for_chunk(0, 0).timesteps),
-        "precision": work.precision,
-        "attention": work.attention,
-        "context": context_names(work.context),
-        "refresh_maps": work.refresh and Path(work.refresh).name,
-        "batch": dense.batch,
-        "latent_frames": dense.frames,
-        "video_frames": pipe.preset.units.video_frames(dense.frames),
-        "pixels": [pipe.preset.units.pixels * side for side in dense.size],
+        "versions": versions(),
+        **work.settings(dense),
         "counted": {"verifier": True, history: True} | dict.fromkeys(left_out, False),  # but in end-to-end figures
-        "card": roofline and roofline.card._asdict(),
+        "card": peaks and peaks._asdict(),
     }
 
 
-def _roofline(
-    asked: str | None, device: torch.device, dtype: torch.dtype, work: Workload, ranks: int
-) -> Roofline | None:
-    """Of the card that was asked for, or of this GPU if its rates are known."""
-    card = asked or next((key for key, card in CARDS.items() if card.name == device_name(device)), None)
-    problem = None
-    if work.attention in ("hopper", "int8") and card not in ("h100", "h200"):
-        problem = f"the {work.attention} kernel needs a Hopper card; got {card}"
-    if card and work.precision == "fp8" and CARDS[card].eight_bit_tflops is None:
-        problem = f"the {card} has no FP8 tensor cores"
-    if dtype == torch.float32 and device.type == "cuda":
-        problem = "the cards' rates are for bfloat16 and float16; got float32"
-    if problem and asked:
-        raise ValueError(f"--card cannot apply: {problem}")
-    if problem or not card:
-        return None
-    return Roofline(CARDS[card], work.precision == "fp8", work.attention == "int8", ranks)
+def _run_of(policy: Policy, dense: Run, work: Workload) -> Run:
+    method = policy.method(dense.pipe, work.other_weights)
+    return replace(dense.on(clean_pass=policy.clean_pass), method=method, name=policy.text())
+
+
+def _limits(work: Workload, peaks: Peaks, ranks: int) -> Callable[[Run], dict[str, float | None]]:
+    """Return a function that gives a timed run's FPS at the roofline, by span."""
+    pipe = work.pipeline(META, torch.bfloat16)
+
+    @cache
+    def limit(run: Run) -> dict[str, float | None]:
+        engine = {name: value for name, value in run.engine.items() if name in ("context", "clean_pass")}
+        dry = Run(pipe, run.depths, engine | {"attention": "int8" if work.attention == "int8" else "auto"}, run.method)
+        if not run.method.has_fixed_passes:
+            dry = dry.replaying(run.depths.clamp_min(1))
+        return Projection(dry, peaks, ranks).limit.speeds()["fps"]
+
+    return limit

@@ -1,67 +1,79 @@
-"""Projecting a clip's time from its counted work and a GPU's stated rates."""
+"""A device's peak rates, stated or measured, and the least time that they allow a kernel."""
 
-from collections import Counter
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
-from .flops import PassWork, chunk_passes
-from .runs import Run
+import torch
+
+from .. import ops
+from ..jobs.environment import device_name
+from ..ops.linear import quantise_rows_torch, tensor_core_problem
+from ..ops.testing.cold_timer import time_call
+from .profiler.work import Work
+
+PEAK_ROUNDS = 8  # the best counts, as a peak is what the device can do when nothing disturbs it
 
 
-class Card(NamedTuple):
-    """Dense rates. docs/benchmarking.md gives their sources."""
+class Peaks(NamedTuple):
+    """Dense rates. docs/estimates.md gives the sources of the stated ones."""
 
     name: str  # as torch reports it
-    tflops: float  # bfloat16 and float16
-    eight_bit_tflops: float | None  # FP8; None if it has no such tensor cores
+    tflops: float  # bfloat16 and float16, or the dtype that was measured
+    eight_bit_tflops: float | None  # FP8; None if the device has no such tensor cores
     terabytes_a_second: float
+
+    def bound_ms(self, work: Work) -> float:
+        """Return the roofline time: the longer of doing the FLOPs and of moving the bytes."""
+        tflops = self.eight_bit_tflops if work.bits == 8 and self.eight_bit_tflops else self.tflops
+        return max(work.flops / tflops, work.bytes / self.terabytes_a_second) / 1e9
 
 
 CARDS = {
-    "h100": Card("NVIDIA H100 80GB HBM3", 989, 1979, 3.35),
-    "h200": Card("NVIDIA H200", 989, 1979, 4.8),
-    "b200": Card("NVIDIA B200", 2250, 4500, 8.0),
-    "a100": Card("NVIDIA A100-SXM4-80GB", 312, None, 2.039),
+    "h100": Peaks("NVIDIA H100 80GB HBM3", 989, 1979, 3.35),
+    "h200": Peaks("NVIDIA H200", 989, 1979, 4.8),
+    "b200": Peaks("NVIDIA B200", 2250, 4500, 8.0),
+    "a100": Peaks("NVIDIA A100-SXM4-80GB", 312, None, 2.039),
 }
 DEFAULT_CARD = "h100"
 
 
-class Roofline(NamedTuple):
-    card: Card
-    is_fp8: bool
-    is_int8: bool
-    ranks: int = 1  # cards, which share the work at no cost
+def stated_peaks(card: str, precision: str, attention: str) -> Peaks:
+    """Return the rates of a GPU that `--card` names, if it can run such arithmetic."""
+    if card not in CARDS:
+        raise ValueError(f"--card must be one of {', '.join(CARDS)}; got {card!r}")
+    if attention in ("hopper", "int8") and card not in ("h100", "h200"):
+        raise ValueError(f"--card cannot apply: the {attention} kernel needs a Hopper GPU; got {card}")
+    if precision == "fp8" and CARDS[card].eight_bit_tflops is None:
+        raise ValueError(f"--card cannot apply: the {card} has no FP8 tensor cores")
+    return CARDS[card]
 
-    def projected(self, run: Run) -> tuple[Run, dict[str, float]]:
-        """The run as if it had been timed once; and a chunk's work and times in the last span that it has."""
-        config = run.model.config
-        passes = chunk_passes(config, run.window, run.depths, run.context)
-        chunks = [[self._cost(config, work) for work in chunk] for chunk in passes]
-        limit = replace(run)
-        limit.steps = [[{f"step {n}": [cost["ms"] / 1e3] for n, cost in enumerate(chunk, 1)} for chunk in chunks]]
-        limit.repeats = [[sum(cost["ms"] for cost in chunk) / 1e3 for chunk in chunks]]
-        *_, span = run.spans.values()
-        total: Any = sum((cost for chunk in chunks[span] for cost in chunk), Counter())
-        return limit, {name: figure / len(chunks[span]) for name, figure in total.items()}
 
-    def _cost(self, config: Any, work: PassWork) -> Any:
-        """Each part is bound by its arithmetic or by its memory, and parts do not overlap."""
-        card = self.card
-        dim = config.dim
-        row = 2 * 20 * dim  # three residual norms move 12 widths, RoPE with the cache write 6, and the text norm 2
-        if self.is_fp8:  # three more quantisations; the norms write bytes
-            row += 3 * (getattr(config, "ffn_dim", 4 * dim) + 2 * dim) - 3 * dim
-        if self.is_int8:
-            row -= 2 * dim
-        sizes = work.weights * (2 - self.is_fp8), work.cached * (2 - self.is_int8), work.layer_rows * row  # in bytes
-        weights, cache, rows = (size / (1e9 * card.terabytes_a_second) for size in sizes)
+def measured_peaks(device: torch.device, dtype: torch.dtype, side: int | None = None) -> Peaks:
+    """Time a large matmul and a large copy.
 
-        def arithmetic(flops: int, has_8_bits: bool) -> float:
-            return flops / (1e9 * ((has_8_bits and card.eight_bit_tflops) or card.tflops))
+    side:  of the matrices. A small one makes both quick, and their rates meaningless
+    """
+    side = side or (8192 if device.type == "cuda" else 1024)
+    generator = torch.Generator(device).manual_seed(0)
+    a, b = torch.randn((2, side, side), generator=generator, device=device, dtype=dtype)
 
-        parts = {
-            "attention_ms": max(arithmetic(work.attention_flops, self.is_int8), cache) / self.ranks,
-            "linear_layers_ms": max(arithmetic(work.linear_flops, self.is_fp8), weights) / self.ranks,
-            "other_ms": (arithmetic(work.other_flops, False) + rows) / self.ranks,
-        }
-        return Counter({"tflop": work.flops / 1e12, "gb": sum(sizes) / 1e9, **parts, "ms": sum(parts.values())})
+    def rate(amount: int, call: Callable[[], object]) -> float:
+        return amount / min(time_call(call, device)[0] for _ in range(PEAK_ROUNDS)) / 1e12
+
+    tflops = rate(2 * side**3, partial(torch.mm, a, b.T, out=torch.empty_like(a)))
+    if device.type == "cpu":  # where another library runs convolutions, which can be twice as fast
+        channels = side // 8
+        pictures = a.view(1, -1, 64, channels)
+        weight = b.flatten()[: 9 * channels**2].view(channels, 3, 3, channels).movedim(3, 1)
+        tflops = max(tflops, rate(18 * channels * pictures.numel(), partial(ops.conv2d, pictures, weight)))
+
+    eight_bit_tflops = None
+    if tensor_core_problem(b, dtype) is None:
+        weight, scales = quantise_rows_torch(b, gelu=False)
+        operands = *quantise_rows_torch(a[None], gelu=False), weight, scales.T, a[0]
+        eight_bit_tflops = rate(2 * side**3, partial(ops.scaled_linear, *operands))
+
+    source = a.float().repeat(4 if device.type == "cuda" else 64, 1)  # far larger than the last-level cache
+    terabytes_a_second = rate(2 * source.nbytes, partial(source.clone().copy_, source))
+    return Peaks(device_name(device), tflops, eight_bit_tflops, terabytes_a_second)

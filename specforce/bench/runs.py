@@ -45,6 +45,7 @@ class Run:
     method: Method = SpeculativeForcing(None)  # noqa: RUF009 (it is frozen)
     name: str | None = None  # of a method that the user chose
     plain: Callable[..., Any] | None = None  # then the family's plain sampler runs, with this around its blocks
+    embeddings: Tensor | None = None  # of the prompt. By default they are random
 
     def __post_init__(self) -> None:
         self.model = self.pipe.model
@@ -70,6 +71,8 @@ class Run:
         return self.pipe.family.random_scene(self.model, self.frames, self.size, self.window.chunk)  # type: ignore[arg-type]
 
     def prompt(self) -> Tensor:
+        if self.embeddings is not None:
+            return self.embeddings
         shape = self.batch, min(PROMPT_ROWS, self.model.config.text_len), self.model.config.text_dim
         return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(self.model.device)
 

@@ -16,25 +16,26 @@ from ..ops.testing import timing
 from ..pipeline.streams import Engine
 from ..sampling.rollout import inference, start_video
 from ..utils.arithmetic import cdiv
+from ..utils.files import replacing
 from .end_to_end import EndToEnd, default_first
-from .roofline import Roofline
 from .runs import BARE, Run, time_runs
 from .tables import label
 
 SMALL_PASS = 128  # rows
 GAINS = {"plain": "engine_gain", "compiled": "engine_gain_over_compiled"}  # by baseline
 Task = Callable[[], None]
+Limits = Callable[[Run], dict[str, float | None]]  # returns a run's FPS at the roofline, by span
 
 
 class Throughput:
-    """The runs of one report, the dense one first. The last depth map also serves the ablation and the profile."""
+    """The runs of one report, the dense one first. The last depth map also serves the ablation and the trace."""
 
     def __init__(
-        self, figures: dict[str, Any], runs: list[Run], roofline: Roofline | None, ablate: bool, compiles: bool
+        self, figures: dict[str, Any], runs: list[Run], limits: Limits | None, ablate: bool, compiles: bool
     ) -> None:
         self.figures = figures
         self.runs = runs
-        self.roofline = roofline
+        self.limits = limits
         self.dense = runs[0]
         self.fewest = [run for run in runs if not run.name][-1]
         self.device = self.dense.model.device
@@ -59,16 +60,18 @@ class Throughput:
         # A CPU's speed drifts, so all its runs take turns. A model keeps few workspaces, so on a GPU each layout's
         # runs stay together, right after its warm-up.
         tasks = [self._cold_start, self._small_pass, *timed(main if self.on_gpu else main + others)]
-        if end_to_end.name:
+        if end_to_end.decoder.name:
             for run in default_first(self.runs):
                 if end_to_end.is_asked or run.name or run is self.fewest:
                     tasks.append(partial(self._end_to_end, end_to_end, run))
         if self.on_gpu:
             for run in others:
                 tasks += timed([run])
-        if end_to_end.choice == "wan" and end_to_end.is_asked:
+        if end_to_end.decoder.kind == "wan" and end_to_end.is_asked:
             tasks.append(partial(self._decoders, end_to_end, repeats))
-        return [*tasks, partial(self._profile, trace)]  # last, because the profiler's hooks can slow later launches
+        if trace is not None:  # last, because the profiler's hooks can slow later launches
+            tasks.append(partial(self._write_trace, trace))
+        return tasks
 
     def _cold_start(self) -> None:
         """The process's first clip, which also gives the engine's peak memory before anything else has run."""
@@ -117,8 +120,8 @@ class Throughput:
             figures = run.figures(self.dense, **{GAINS[name]: baseline for name, baseline in baselines.items()})
             if run is not self.exact or not baselines:
                 self._check(f"{label(figures)} against the unmerged torch backend", [run.error(run.reference)])
-            if self.roofline:
-                limits = self.roofline.projected(run)[0].speeds()["fps"].items()
+            if self.limits:
+                limits = self.limits(run).items()
                 figures["limit"] = {span: x and {"fps": x, "share": figures["fps"][span] / x} for span, x in limits}
             self.figures["runs"].append(figures)
         if refresh := getattr(self.fewest.method, "refresh", None):
@@ -134,16 +137,18 @@ class Throughput:
 
     def _end_to_end(self, end_to_end: EndToEnd, run: Run) -> None:
         figures, errors = end_to_end.measure(run)
-        self.figures.setdefault("end_to_end", {"decoder": end_to_end.name, "runs": []})["runs"].append(figures)
+        self.figures.setdefault("end_to_end", {"decoder": end_to_end.decoder.name, "runs": []})["runs"].append(figures)
         self._check(f"{label(figures)} end to end against each stage alone", errors)
 
     def _decoders(self, end_to_end: EndToEnd, repeats: int) -> None:
         self.figures["decoders"], errors = end_to_end.beside_others(self.dense, repeats, self.compiles)
         self._check("our decoder against the others", errors)
 
-    def _profile(self, trace: Path | None) -> None:
+    def _write_trace(self, trace: Path) -> None:
         self._warm_up([self.fewest])
-        self.figures["kernels"] = timing.kernel_split(lambda: list(self.fewest.start()), self.device, trace)
+        _, profiler = timing.profiled(lambda: list(self.fewest.start()), self.device)
+        with replacing(trace) as temporary:
+            profiler.export_chrome_trace(str(temporary))
 
     def _check(self, name: str, errors: list[float]) -> None:
         """A check that has failed stays so, whatever later repeats give."""

@@ -3,29 +3,34 @@
 import os
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from .. import ops
-from ..engine import FOUR_STEPS, Schedule, Window, save_auxiliary
+from ..context import parse
+from ..engine import FOUR_STEPS, ContextPolicy, Schedule, Window, save_auxiliary
 from ..models import load_model
 from ..models.families import PRESETS, family_of, outline, random_model, shapes
 from ..models.loading.checkpoint import checkpoint_config
 from ..models.precision import with_precision
 from ..ops.checks import check_int, check_shape
 from ..pipeline import Pipeline
+from ..pipeline.policies import context_names
 from ..pipeline.weights import checkpoint_window
 from ..sampling.refresh import FORMAT, KVRefresh, RefreshMaps, default_rank
 from ..utils.arithmetic import round_up
 from ..utils.files import read_tensor
 from ..utils.memory import check_fits
-from ..verifiers import FixedBudget, FixedDepths, TrainingFree
+from ..verifiers import FixedDepths, TrainingFree
 from ..verifiers.base import Draft
 from ..verifiers.fixed import geometric_shares
+
+if TYPE_CHECKING:
+    from .runs import Run
 
 RANDOM_MAPS = "random"
 USUAL_MEAN_STEPS = (2.55, 1.7)
@@ -77,7 +82,7 @@ class Workload:
             model = Pipeline.from_pretrained(name, device=device, dtype=dtype).model
         else:
             model = load_model(self.model, device=device, dtype=dtype)
-        model = model if device.type == "meta" else with_precision(model, self.precision)
+        model = with_precision(model, self.precision)
         pipe = Pipeline(model, preset or family_of(model).default, name)
         if self.model and not preset:  # no video is made, so the usual window serves where the checkpoint names none
             pipe.name = Path(self.model).name
@@ -113,10 +118,33 @@ class Workload:
         later = [torch.full(shape, steps), *(clustered_depths(mean, shape, chunk, steps) for mean in means)]
         return [clip_depths(pipe, depths) for depths in later]
 
+    def context_policies(self) -> list[ContextPolicy]:
+        return [parse(name) for name in context_names(self.context)]
+
+    def settings(self, run: "Run") -> dict[str, Any]:
+        """Return what a report says of the workload that a run belongs to."""
+        pipe = run.pipe
+        units = pipe.preset.units
+        return {
+            "model": pipe.name,
+            "config": asdict(pipe.model.config),
+            "window": asdict(pipe.window),
+            "timesteps": list(pipe.schedule.timesteps),
+            "first_chunk_timesteps": list(pipe.schedule.for_chunk(0, 0).timesteps),
+            "precision": self.precision,
+            "attention": self.attention,
+            "context": context_names(self.context),
+            "refresh_maps": self.refresh and Path(self.refresh).name,
+            "batch": run.batch,
+            "latent_frames": run.frames,
+            "video_frames": units.video_frames(run.frames),
+            "pixels": [units.pixels * side for side in run.size],
+        }
+
     def _means(self, steps: int, has_later_chunks: bool) -> list[float]:
         if self.mean_steps is None:
             return [mean for mean in USUAL_MEAN_STEPS if mean < steps and has_later_chunks]
-        if not has_later_chunks:
+        if self.mean_steps and not has_later_chunks:
             raise ValueError("--mean-steps is for the chunks after the first, and --frames gives only one chunk")
         return sorted(set(self.mean_steps), reverse=True)
 
@@ -126,18 +154,6 @@ def clip_depths(pipe: Pipeline, depths: Tensor) -> Tensor:
     depths = depths.clone()
     depths[:, : pipe.window.chunk] = len(pipe.schedule.for_chunk(0, 0).timesteps)
     return depths
-
-
-def plan_depths(pipe: Pipeline, plan: FixedBudget, shape: Sequence[int]) -> Tensor:
-    """Return depths [B, F, H/2, W/2] whose passes have as many rows as those of a step plan."""
-    B, F, H, W = shape
-    steps = len(pipe.schedule.timesteps)
-    tokens = pipe.window.chunk * H * W
-    depths = torch.ones(tokens, dtype=torch.int64)
-    plan_for_steps = plan.for_steps(steps)
-    for step in range(1, steps):
-        depths[: plan_for_steps.remaining(step, tokens)] += 1
-    return clip_depths(pipe, depths.view(1, -1, H, W).repeat(B, F // pipe.window.chunk, 1, 1))
 
 
 def check_counts(**counts: int | None) -> None:

@@ -12,13 +12,21 @@ from typing import Any, NoReturn
 import torch
 
 from .. import __version__
-from . import bench, doctor, generate, tune
+from . import bench, compare, doctor, generate, profile, tune
 from .options import UsageError
 from .studies import STUDIES
 
 __all__ = ["main"]
 
-COMMANDS: dict[str, Any] = {"generate": generate, "bench": bench, "doctor": doctor, "tune": tune, **STUDIES}
+COMMANDS: dict[str, Any] = {
+    "generate": generate,
+    "profile": profile,
+    "bench": bench,
+    "compare": compare,
+    "doctor": doctor,
+    "tune": tune,
+    **STUDIES,
+}
 MISTAKES = (UsageError, ValueError, OSError, ImportError, MemoryError, torch.OutOfMemoryError)
 
 

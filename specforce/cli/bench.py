@@ -16,7 +16,7 @@ from .options import ending, flags, path
 
 EXAMPLE = "specforce bench --shape 1.3b --size 480x832 --mean-steps 2.55,1.7 --plot fps.png"
 NOT_WITH = {  # the flags that cannot apply
-    "estimate": "--method --recipe --device --backend --no-graphs --compile --profile",
+    "estimate": "--device --backend --no-graphs --compile --profile",
     "streams": "--batch --depths --decoder --compile --plot --profile --compare --estimate --card",
 }
 NAMES = {"--method": "methods", "--no-graphs": "graphs"}
@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--profile FILE", ending(".json"), "write a Chrome trace of one clip")
     add("--compare FILE", path, "set this earlier measurement beside the result")
     add("--estimate", bool, "run nothing, and project a card's limit from counted work")
-    add("--card", CARDS, f"whose limit (default: this GPU's; {DEFAULT_CARD} to estimate)")
+    add("--card", CARDS, f"add this GPU's roofline limit (default for --estimate: {DEFAULT_CARD})")
     options.add_runtime(parser, shares_work=True)
 
 

@@ -15,6 +15,7 @@ from ..ops import attention_choice, tuning
 from ..ops.attention import cudnn, hopper, int8
 from ..ops.backends import extension_problem, pick_backend, triton_problem
 from ..ops.linear import tensor_core_problem
+from ..ops.testing.cases import find_case
 from ..tuner.choices import findings
 from ..utils.report import table
 from . import options
@@ -25,6 +26,7 @@ CHECKED_BY_TUNE = ("hopper", "int8", "fp8 tensor cores")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--base", type=options.path, metavar="FOLDER", help="say which decoder its VAE gets")
+    parser.add_argument("--op", metavar="NAME", help="check only this op, or this form of it")
     options.add_device(parser)
 
 
@@ -42,6 +44,9 @@ def run(args: argparse.Namespace) -> int:
     decoder = f"diffusers', as the VAE has {setting}" if setting else f"WanDecoder, on {pick_backend('auto', device)}"
     plan = {**_plan(device), "decoder": decoder}
     cases = [case for case in kernel_cases("small") if case.id.endswith("/100")]
+    if args.op is not None:
+        chosen = find_case(cases, args.op)
+        cases = [case for case in cases if case == chosen or (case.op == chosen.op and not chosen.form)]
     trials = [(case, backend) for case in cases for backend in case.backends if problems[backend] is None]
     trials = [(case, name) for case, name in trials if name == "torch" or not (name == "hopper" or "int8" in case.op)]
     checks = [_check(case, backend, device) for case, backend in tqdm(trials, unit="check", leave=False, disable=None)]

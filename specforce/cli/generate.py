@@ -5,11 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from ..jobs.generating import FORMATS, VIDEO_FILES, check_destination, write_videos
-from ..methods.recipe import BEST_REFRESH, FIRST_LAYER
 from ..models.families import PRESETS
-from ..pipeline.policies import DEFAULT_POLICY, NO_REFRESH, TRAINING_FREE, Policy
 from ..utils.files import read_tensor
-from . import options
+from . import options, step_options
 from .options import flags, path
 
 EXAMPLE = 'specforce generate --model longlive "a fox runs through snow" --frames 5s --mean-steps 2 -o out.mp4'
@@ -25,15 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compare", action=argparse.BooleanOptionalAction, help=about)
     add("--parallel", ("prompts", "stream"), "what torchrun's ranks share (default: a file's prompts, or the stream)")
 
-    group = parser.add_argument_group("what saves steps")
-    add = flags(group)
-    options.add_method(group, "by default a plan of 2.5 steps, or a demo's calibrated thresholds")
-    add("--mean-steps STEPS", float, "denoising steps per token after the first chunk; it needs no calibration")
-    add("--budget SHARES", options.numbers, "or the share of the tokens in each later step, such as 0.15,0.25,0.6")
-    add("--redundancy X", float, "the training-free threshold of step 1 (default: the model's)")
-    add("--stability X", float, "and that of later steps")
-    about = f"keep committed tokens' keys fresh: maps from `specforce fit-refresh`, {FIRST_LAYER} or {NO_REFRESH}"
-    add("--refresh FILE", str, f"{about}. Without FILE, the model's own maps if any", nargs="?", const=BEST_REFRESH)
+    step_options.add_arguments(parser)
     options.add_arguments(parser, write_videos, decoder=True)
 
 
@@ -56,7 +46,11 @@ def run(args: argparse.Namespace) -> int:
     output = args.output or Path("videos" if args.prompts else f"{stem}.{format}")
     if args.format and not args.prompts and output.suffix.lower() != f".{format}":
         raise ValueError(f"the output must end in {format}; got {output}")
-    given: dict[str, Any] = {"output": output, "format": format if args.prompts else None, "method": _policy(args)}
+    given: dict[str, Any] = {
+        "output": output,
+        "format": format if args.prompts else None,
+        "method": step_options.policy(args),
+    }
     suffix = check_destination(output, given["format"], bool(args.compare))
     options.guard(args, *(output.glob(VIDEO_FILES) if args.prompts else [output]), more_inputs=given["method"])
 
@@ -69,19 +63,6 @@ def run(args: argparse.Namespace) -> int:
         given["prompts"] = [[options.prompt(text) for text in args.prompt or examples[:1]]]
     options.show(args, options.call(args, write_videos, has_reference=given["compare"], **given))
     return 0
-
-
-def _policy(args: argparse.Namespace) -> Policy:
-    has_budget = args.budget or args.mean_steps is not None
-    thresholds = {name: value for name in TRAINING_FREE.entry.knobs if (value := getattr(args, name)) is not None}
-    policy = options.read_recipe(args, args.method) or (TRAINING_FREE if has_budget or thresholds else DEFAULT_POLICY)
-    if args.refresh:
-        policy = policy.with_refresh(args.refresh)
-    for name, value in thresholds.items():
-        if name not in policy.entry.options:
-            raise ValueError(f"--{name} needs the training-free verifier; got {policy.name}")
-        policy = (policy.without("keep") if policy.recipe else policy).updated(**{name: value})
-    return policy.with_budget(args.mean_steps, args.budget) if has_budget else policy
 
 
 def _embeddings(file: Path) -> Any:

@@ -242,12 +242,12 @@ def add_schedule(add: Callable[..., None]) -> None:
     add("--shift X", positive, f"how both are warped; 1 leaves them as they are (default: {SHIFT})")
 
 
-def add_runtime(parser: argparse.ArgumentParser, shares_work: bool) -> None:
+def add_runtime(parser: argparse.ArgumentParser, shares_work: bool, backends: Collection[str] = BACKENDS) -> None:
     add_device(parser)
     add = flags(parser)
     add("--dtype", DTYPES, "default: bfloat16 on a GPU, float32 on a CPU")
     add("--precision", PRECISIONS, "fp8 quantises the blocks' linear layers, which changes the result")
-    add("--backend", BACKENDS, "the kernels to run")
+    add("--backend", backends, "the kernels to run")
     add("--attention", ("auto", *KERNELS), "the self-attention kernel (default: the fastest that is exact)")
     about = "short-clean[:FRAMES], recent:SINK,FRAMES, forcing-kv[:FILE] or none: what heads read. Repeat it for more"
     add("--context POLICY", context, about, action="append")

@@ -28,7 +28,7 @@ def check_identity(what: object, identity: dict[str, str], model: Generator, oth
     if str(identity.get("width")) != str(model.config.dim):
         made_for = f"{identity.get('model')}, of width {identity.get('width')}"
         raise ValueError(f"{what} was made for {made_for}; this model's width is {model.config.dim}")
-    if other_weights:
+    if other_weights or model.device.type == "meta":  # an estimate's model has no weights
         return
     has_other_signs = "signs" in identity and identity["signs"] != signs_digest(model)
     if has_other_signs or identity.get("fingerprint") != model.fingerprint():

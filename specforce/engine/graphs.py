@@ -6,6 +6,8 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,16 +17,31 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 Outputs = tuple[Tensor, ...]
 NON_BLOCKING = 1  # cudaStreamNonBlocking: another thread's work on the default stream then cannot spoil a capture
 _capturing = threading.Lock()  # torch allows one capture at a time
+_replays = ContextVar("replays", default=True)
+
+
+@contextmanager
+def without_replay() -> Iterator[None]:
+    """Run eagerly whatever a graph would capture or replay, on the same shapes and buffers. A tracer needs that."""
+    token = _replays.set(False)
+    try:
+        yield
+    finally:
+        _replays.reset(token)
 
 
 class Graphs:
     """Replays functions whose outputs are [1, rows, width] with at most `max_rows`."""
 
     def __init__(self, device: torch.device, max_rows: int) -> None:
-        self.recorder = Recorder(device)
+        self.device = device
         self.max_rows = max_rows
         self.buffers: dict[Hashable, Tensor] = {}
         self.recorded: dict[Hashable, tuple[Any, Outputs]] = {}
+
+    @cached_property
+    def recorder(self) -> "Recorder":
+        return Recorder(self.device)
 
     def run(self, name: Hashable, function: Callable[..., Outputs], *arguments: Any) -> Outputs:
         """`function(*arguments)`, valid until the next call. It may read nothing else that changes between calls.
@@ -34,7 +51,7 @@ class Graphs:
         values, structure = tree_flatten(arguments)
         key = name, *((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in values)
         static = [self._static_input(i, x) if isinstance(x, Tensor) else x for i, x in enumerate(values)]
-        if key in self.recorded:
+        if key in self.recorded and _replays.get():
             graph, outputs = self.recorded[key]
             graph.replay()
             return outputs
@@ -46,7 +63,8 @@ class Graphs:
         # This run is the call itself, and no replay follows it. A merged pass overwrites keys that its clean rows
         # have read, so it would not give the same result twice.
         outputs = run_static()
-        self.recorded[key] = self.recorder.record(run_static), outputs
+        if _replays.get():
+            self.recorded[key] = self.recorder.record(run_static), outputs
         return outputs
 
     def _static_input(self, position: int, x: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..jobs.environment import versions
 from ..jobs.job import Job
 from ..jobs.ranks import Ranks
 from ..jobs.runner import JobRunner, PathLike, Prompts
@@ -87,7 +88,8 @@ class _Study:
             options, context = moved(policy.options, runner.context, lambda file: os.path.relpath(file, output.parent))
             entries = {"format": FORMAT, "version": VERSION, **runner.identity, "name": policy.name, "options": options}
             entries |= {"context": context, "precision": runner.precision, "attention": runner.attention}
-            report = Report(entries | figures | {"setting": runner.setting}, lambda _: "\n".join(lines))
+            setting = runner.setting | {"versions": versions()}
+            report = Report(entries | figures | {"setting": setting}, lambda _: "\n".join(lines))
             report.save(output)
             journal.remove()
         return report

@@ -221,4 +221,4 @@ def _refresh_steps(video: Video, rank: int, depths: Tensor, plan: FixedBudget | 
     config = video.model.config
     keep = plan.keep if plan else [float((depths >= step).double().mean()) for step in range(2, int(depths.max()) + 1)]
     flops = sum(refresh_flops(config, 1, 1 - share, rank) for share in keep if 0 < share < 1)
-    return flops / step_work(config, 1, 1, video.kv_len).flops
+    return flops / step_work(config, 1, video.kv_len).flops

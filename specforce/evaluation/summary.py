@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ..jobs.environment import kernels_text
+from ..jobs.environment import kernels_text, versions
 from ..jobs.job import Job
 from ..jobs.runner import JobRunner
 from ..pipeline.policies import Policy
-from ..utils.report import Report, plot, titled_table, write_csv
+from ..utils.report import Report, fitted, plot, titled_table, write_csv
 from .comparison import DENSE, Figures, Row, uniform_label
 from .metrics import estimate, ratio_estimate
 
@@ -46,15 +46,13 @@ COLUMNS = {  # each figure's heading and decimals
 }
 PLAIN = (*list(COLUMNS)[:6], "cost")  # shown without a standard error
 RATIOS = ("seconds", "decoding_seconds", "video_frames", "denoising_seconds", "uniform_error")  # not shown
+SHOWN = ("steps", "end_to_end_fps", "speed_up", "cost", "error", "error_over_best", "psnr", "lpips")  # in the text
 KEY = (
-    "steps: a token's, after the first chunk. full, cheap: a video's passes, and those of a predictor or drafter.\n"
-    "FPS counts decoding, after generating. w/o decoding and the speed-ups are of the generator alone.\n"
-    "error: from the dense chunk, on the same history; /uniform: over that of uniform steps at the same cost.\n"
-    "PSNR and the columns after it are of free rollouts. ± is the standard error over videos.\n"
-    "choice, stale: the error that fresh keys would leave, and the rest. refresh: its FLOPs, in steps.\n"
-    "/best: the error over that of the best uniform schedules at the same FLOPs. cost: FLOPs over every step's.\n"
-    "border: the change across a chunk's border, over that beside it. jumps: the share of borders above 1.5.\n"
-    "steps drift: the mean steps of the later chunks, less those of the earlier."
+    "steps: mean denoising steps per token, after the first chunk. FPS counts decoding.\n"
+    "speed-up: of the generator alone. cost: FLOPs over those of running every step.\n"
+    "error: from the dense chunk, on the same history. PSNR: of free rollouts.\n"
+    "/best: the error over that of the best plain schedule with the same FLOPs.\n"
+    "± is the standard error over videos. --json and report.csv have more figures."
 )
 
 
@@ -81,6 +79,7 @@ def make_report(
         "format": "specforce-eval",
         "version": 1,
         **runner.setting,
+        "versions": versions(),
         "counts_decoding": {"end_to_end_fps": True, "fps": False},
         "qualities": qualities,
         "policies": {row.label: str(row.policy) for row in rows},
@@ -112,28 +111,29 @@ def _summary(videos: Videos, label: str, steps: int) -> dict[str, Any]:
 
 def as_text(report: dict[str, Any]) -> str:
     rows = report["rows"]
-    names = [name for name in {**COLUMNS, **rows[DENSE]} if name in rows[DENSE] and name != "same_history_steps"]
-    names = [name for name in names if any(row[name]["mean"] for row in rows.values()) or name in report["qualities"]]
+    names = [name for name in SHOWN if name in rows[DENSE] and any(row[name]["mean"] for row in rows.values())]
+    names += [name for name in rows[DENSE] if name not in (*COLUMNS, "same_history_steps")]  # scores of quality
     cells = [(label, dict(cell(name, row[name]) for name in names)) for label, row in rows.items()]
     videos = f"{len(report['videos'])} videos of {report['video_frames']} frames"
     setting = f"{report['model']}, {videos}, on {report['device']}; {kernels_text(report)}"
-    return "\n\n".join([setting, titled_table("", cells), KEY, _advice(report)])
+    return "\n\n".join([fitted(setting), titled_table("", cells), KEY, _advice(report)])
 
 
 def _advice(report: dict[str, Any]) -> str:
     lines = [f"{label} missed its budget: it ran {steps:.2f} mean steps" for label, steps in report["missed"].items()]
     for option in report["best"]:
-        lines.append(f"best within {option['mean_steps']:g} mean steps: {_option(report, option)}")
+        lines.append(_option(f"best within {option['mean_steps']:g} mean steps", report, option))
         if plain := option["plain"]:
-            lines.append(f"for their FLOPs, plain fewer steps are as good or better: {_option(report, plain)}")
+            lines.append(_option("for their FLOPs, plain fewer steps are as good or better", report, plain))
     return "\n".join(lines)
 
 
-def _option(report: dict[str, Any], option: dict[str, Any]) -> str:
+def _option(title: str, report: dict[str, Any], option: dict[str, Any]) -> str:
+    """Describe a row. Its flags stay on one line, so that they can be copied."""
     row = report["rows"][option["row"]]
     error, steps, speed_up = (row[name]["mean"] for name in ("error", "steps", "speed_up"))
     figures = f"error {error:.3f} at {steps:.2f} steps, {speed_up:.2f}x as fast"
-    return f"{option['row']} ({figures})\n    {option['flags']}"
+    return fitted(f"{title}: {option['row']} ({figures})") + f"\n    {option['flags']}"
 
 
 def cell(name: str, figure: dict[str, float | None]) -> tuple[str, str]:

@@ -13,6 +13,7 @@ from .. import __version__
 from ..engine.kernels import resolve_kernels
 from ..models.precision import precision_of
 from ..ops.backends import kernels
+from ..ops.tuning import driver_version, kernel_source_hash
 
 
 def device_name(device: torch.device) -> str:
@@ -29,12 +30,14 @@ def backend_name(backend: str) -> str:
 
 
 def versions() -> dict[str, Any]:
+    """Return what every report records: the libraries' versions, the driver's, and a hash of the kernels' source."""
     try:
         triton = metadata.version("triton")
     except metadata.PackageNotFoundError:
         triton = None
     ours = {"specforce": __version__, "python": platform.python_version()}
-    return {**ours, "torch": str(torch.__version__), "triton": triton, "cuda": torch.version.cuda}
+    libraries = {"torch": str(torch.__version__), "triton": triton, "cuda": torch.version.cuda}
+    return ours | libraries | {"driver": driver_version(), "kernels": kernel_source_hash(with_cuda=True)}
 
 
 def running_on(model: Any, backend: str, attention: str) -> dict[str, str]:

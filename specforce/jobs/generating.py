@@ -13,7 +13,7 @@ from ..pipeline.writing import SUFFIXES, check_video_output
 from ..utils.description import describe
 from ..utils.files import check_output
 from ..utils.report import Report
-from .environment import kernels_text
+from .environment import kernels_text, versions
 from .job import Job, digest, file_stem
 from .journal import Journal, begun_with
 from .ranks import Ranks
@@ -89,7 +89,8 @@ def write_videos(
             figures = renderer.render(jobs[0], output)
         _tell_if_uncalibrated(policy, pipe)  # afterwards, so that an error is the only line printed
     counted = {name: counts for name, counts in COUNTS_DECODING.items() if name in figures}
-    return Report(entries | runner.setting | {"ranks": ranks.count, **figures, "counts_decoding": counted}, _text)
+    entries |= runner.setting | {"versions": versions()}
+    return Report(entries | {"ranks": ranks.count, **figures, "counts_decoding": counted}, _text)
 
 
 def _with_stored_shares(policy: Policy, journal: Path) -> Policy:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..jobs.environment import versions
 from ..jobs.job import Job, digest
 from ..jobs.journal import Journal
 from ..jobs.ranks import Ranks
@@ -63,6 +64,7 @@ class Training:
         parameters = sum(x.numel() for x in network.parameters())
         counts = {"videos": len(self.jobs), "held_out": len(self.held_out), "parameters": parameters}
         entries = {"version": 1, **self.runner.setting, **self.recipe, **counts, **figures, "output": str(self.output)}
+        entries["versions"] = versions()
         table = titled_table(f"{title} on {len(self.held_out)} videos held out", rows.items())
         return Report(entries, lambda _: f"{table}\n{parameters:,} parameters")
 

@@ -15,9 +15,10 @@ from .attention.merged import merged_attention
 from .attention.operators import segment_attention  # noqa: F401
 from .commit import Commit, commit, commit_top_k, compact, smooth_scores
 from .draft import draft_scores, draft_update
-from .int8_cache import Int8KV, int8_attention, int8_cached_attention
+from .int8_cache import Int8KV, int8_attention, int8_cached_attention, int8_write  # noqa: F401
 from .kv_cache import kv_write, project_heads, prope_kv_write, qk_rope_kv_write, rope_angles, rotate_keys
 from .kv_refresh import kv_refresh
+from .library import conv2d, conv3d, frame_attention, gemm, linear_gelu  # noqa: F401
 from .linear import quantise_rows, residual_norm_fp8, scaled_linear  # noqa: F401
 from .norm import residual_norm, rms_norm
 from .rows import gather_rows, scatter_rows

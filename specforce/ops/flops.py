@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils.flop_counter import register_flop_formula
 
-from . import int8_cache, kv_refresh, linear  # noqa: F401 (they define the operators)
+from . import int8_cache, kv_refresh, library, linear  # noqa: F401 (they define the operators)
 from .attention import api, cross  # noqa: F401
 from .attention.call import AttentionCall
 from .attention.operators import row_counts
@@ -53,6 +53,7 @@ FORMULAS: dict[str, Callable[..., int]] = {
     "varlen_attention": _varlen,
     "cross_attention": lambda q, q_weight, k, v, kv_len, q_len, *_: _flops(q, k, kv_len, q_len),
     "merge_attention": lambda outs, *_: 2 * len(outs) * outs[0].numel(),
+    "frame_attention": lambda q, k, v: 4 * q.numel() * k.shape[2],
     "kv_refresh": _kv_refresh,
     "scaled_linear": lambda x, x_scales, weight, *_: 2 * x_scales.numel() * weight.numel(),
     "linear_gelu": lambda x, weight, *_: 2 * len(x) * weight.numel(),

@@ -91,9 +91,12 @@ class Int8Store:
         backend: str,
     ) -> Tensor:
         """Run `int8_write` on a layer, and return the rotated q. `places` are its slots, cos and sin."""
-        cache = self._key_codes[layer], self.values[layer], self._scales[layer], self._extremes[layer], self.counts
         slots = self.all_keys.shape[2]
-        return OPS.int8_write.default(*qkv, *cache, *places, *norm, slots, self.is_final, backend)
+        return OPS.int8_write.default(*qkv, *self.tensors(layer), *places, *norm, slots, self.is_final, backend)
+
+    def tensors(self, layer: int) -> tuple[Tensor, ...]:
+        """Return what `int8_write` writes to in a layer: keys, values, scales, extremes and counts."""
+        return self._key_codes[layer], self.values[layer], self._scales[layer], self._extremes[layer], self.counts
 
     def attention(
         self,
@@ -224,6 +227,12 @@ def _int8_write(
         codes = zero_misfits(own_v / value_scale, E4M3_MAX, counts).to(E4M3)
         values.view(torch.uint8)[b, value_places(own_slots)] = codes.view(torch.uint8)
     return qk_rope_torch(q, cos, sin, q_weight, eps)
+
+
+def int8_write(*, keys: Tensor, backend: str = "auto", **tensors: Tensor) -> Tensor:
+    """Call the engine's operator on a cache without spare slots, for its case in `specforce.bench`."""
+    settings = {"eps": 1e-6, "S": keys.shape[1], "is_final": False, "backend": pick_backend(backend, keys.device)}
+    return OPS.int8_write(keys=keys, **tensors, **settings)
 
 
 @register(mutates=("out",))

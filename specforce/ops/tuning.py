@@ -124,12 +124,23 @@ def record_path(card: str) -> Path:
     return folder / f"tuning-{re.sub(r'[^a-z0-9]+', '-', card.lower())}.json"
 
 
-def kernel_source_hash(package: Path = Path(__file__).parents[1]) -> str:
-    """A hash of the Triton kernels' source, so that a rewritten kernel does not inherit the old one's verdict."""
+def kernel_source_hash(package: Path = Path(__file__).parents[1], with_cuda: bool = False) -> str:
+    """Hash the Triton kernels' source, so that a rewritten kernel does not inherit the old one's verdict or time.
+
+    with_cuda:  also hash `csrc/`, which lies beside the package in a checkout
+    """
+    files = sorted((package / "triton_kernels").rglob("*.py"))
+    if with_cuda:
+        files += sorted((package.parent / "csrc").glob("*.cu*"))
     digest = hashlib.blake2b(digest_size=8)
-    for file in sorted((package / "triton_kernels").rglob("*.py")):
+    for file in files:
         digest.update(file.read_bytes())
     return digest.hexdigest()
+
+
+def driver_version() -> str | None:
+    """Return the NVIDIA driver's version; None if there is no driver, or a container hides it."""
+    return DRIVER.read_text().strip() if os.path.exists(DRIVER) else None
 
 
 def machine(card: str, sms: int) -> dict[str, Any]:
@@ -143,7 +154,7 @@ def machine(card: str, sms: int) -> dict[str, Any]:
         "torch": str(torch.__version__),
         "triton": triton,
     }
-    driver = DRIVER.read_text().strip() if os.path.exists(DRIVER) else "unknown"  # some containers hide it
+    driver = driver_version() or "unknown"
     return {"card": card, "sms": sms, "driver": driver, **versions, "cudnn": torch.backends.cudnn.version()}
 
 

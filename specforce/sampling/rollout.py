@@ -60,7 +60,7 @@ class Rollout:
 @contextmanager
 def inference(model: Generator) -> abc.Iterator[None]:
     """The modes that the engine runs in, whatever the caller's are. Never held across a `yield`."""
-    with torch.inference_mode(), torch.autocast(model.device.type, enabled=False):
+    with torch.inference_mode(), torch.autocast("cuda" if model.device.type == "cuda" else "cpu", enabled=False):
         yield
 
 

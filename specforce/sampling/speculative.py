@@ -28,14 +28,15 @@ def speculative_forcing(video: Video, noise: Noise, forward: Forward, verificati
                 read_back(video, step.number, chunk.draft)  # raises if it is not finite
                 break
 
-            # Score: how far is each token from having converged?
-            draft = verification.view(chunk, active, step, output)
-            scores = verification.score(draft)
-            if verification.verifier.rejoins:
-                chunk.bring_along(active)
+            with named_range("verifier", video.model.device):
+                # Score: how far is each token from having converged?
+                draft = verification.view(chunk, active, step, output)
+                scores = verification.score(draft)
+                if verification.verifier.rejoins:
+                    chunk.bring_along(active)
 
-            # Smooth the scores over space and time, and commit the tokens whose scores are low.
-            active = verification.smooth_and_commit(scores, draft, step)
+                # Smooth the scores over space and time, and commit the tokens whose scores are low.
+                active = verification.smooth_and_commit(scores, draft, step)
             if active.total == 0:
                 break
     return Denoised(chunk.latents(), chunk.depths)

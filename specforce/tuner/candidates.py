@@ -18,7 +18,8 @@ from ..ops.backends import arch_of, kernels
 from ..ops.int8_cache import Int8KV
 from ..ops.linear import Fp8Linear, stream_problem, tensor_core_problem
 from ..ops.testing import references
-from ..ops.testing.cases import Maker, example_ranges
+from ..ops.testing.cases import Maker
+from ..ops.testing.works import example_ranges
 from ..ops.tuning import BUCKET, FEW_ROWS, Shape, bucket
 from ..triton_kernels import target
 from ..triton_kernels.attention.plan import FOR_FEW, FOR_HOPPER, FOR_INT8, FOR_MANY, HopperTiles, Tiles, pick_tiles

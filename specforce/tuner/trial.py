@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..ops.testing.cases import TOLERANCES, relative_error
-from ..ops.testing.timing import device_seconds
+from ..ops.testing.cold_timer import time_kernel
 
 PASSED = "passed"
 UNAVAILABLE = "unavailable"
@@ -67,7 +67,7 @@ def examine(candidate: Candidate, device: torch.device) -> Verdict:
                 return Verdict("unrepeatable", f"{call.label}: two calls gave different bits")
             again.fill_(math.nan)  # the next call may get this memory, and must write all of it
         if call.timed_as is not None:
-            times[str(call.timed_as)] = 1e6 * device_seconds(call.run, device, 9 if on_card else 1)
+            times[str(call.timed_as)] = 1e6 * time_kernel(call.run, device, 9 if on_card else 1)
             last_timed = call
     if on_card and last_timed and last_timed.in_graph:
         error = relative_error(_replayed(last_timed.run), last_timed.expected)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .ranges import named_range
+
 WAN_STRIDE = 4
 
 
@@ -99,17 +101,23 @@ class ChunkDecoding:
         self._codec = codec
         self._latents = latents
         self._unchecked: Any = None
-        if hasattr(codec, "launch_frames"):
-            self._unchecked = codec.launch_frames(latents, before.state)
-            self._frames = PendingFrames(self._unchecked.pixels, self._unchecked.is_finite, latents, _origin(codec))
-            self._progress = before
-        else:
-            self._frames, self._progress = before.frames(codec, latents)
+        with named_range("decoder", latents.device):
+            if hasattr(codec, "launch_frames"):
+                self._unchecked = launched = codec.launch_frames(latents, before.state)
+                self._frames = PendingFrames(launched.pixels, launched.is_finite, latents, _origin(codec))
+                self._progress = before
+            else:
+                self._frames, self._progress = before.frames(codec, latents)
 
     def progress(self) -> DecodedSoFar:
         """Return the progress after the chunk. This may wait for the GPU."""
-        if self._unchecked is None:
-            return self._progress
+        if self._unchecked is not None:
+            with named_range("decoder", self._latents.device):
+                self._check_launched()
+        return self._progress
+
+    def _check_launched(self) -> None:
+        """Take the state after the launched chunk, or decode the chunk again if it has overflowed."""
         before = self._progress
         launched, self._unchecked = self._unchecked, None
         if self._frames.are_finite():
@@ -120,7 +128,6 @@ class ChunkDecoding:
         else:
             del launched
             self._frames, self._progress = before.frames(self._codec, self._latents)
-        return self._progress
 
     def frames(self) -> Tensor:
         """Wait for the chunk's frames: uint8 [B, T, H, W, 3] on the CPU."""

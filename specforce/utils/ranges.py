@@ -6,8 +6,18 @@ from contextvars import ContextVar
 
 import torch
 
-# Is entered around each range, given its name. The benchmark times a chunk's steps so.
-RANGE_WATCHER: ContextVar[Callable[[str], AbstractContextManager[None]] | None] = ContextVar("watcher", default=None)
+Watcher = Callable[[str], AbstractContextManager[None]]
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+@contextmanager
+def watching_ranges(watcher: Watcher) -> Iterator[None]:
+    """Enter `watcher(name)` around each named range."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 @contextmanager
@@ -17,6 +27,6 @@ def named_range(name: str, device: torch.device) -> Iterator[None]:
             ranges.enter_context(torch.cuda.nvtx.range("{}", name))
         if torch.autograd._profiler_enabled():
             ranges.enter_context(torch.profiler.record_function(name))
-        if watcher := RANGE_WATCHER.get():
+        if watcher := _watcher.get():
             ranges.enter_context(watcher(name))
         yield

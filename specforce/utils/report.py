@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 from .files import check_format, read_json, replacing, write_json
 
+WIDTH = 100  # columns that a command's text should fit
 VERSIONS = {"specforce-estimate": 2, "specforce-calibration": 2}  # of the formats that are past their first
 
 
@@ -34,16 +36,25 @@ class Report(dict[str, Any]):
         return cls(entries)
 
 
-def table(rows: Sequence[Sequence[object]]) -> str:
-    """Aligned columns: the first to the left, the others to the right."""
+def fitted(text: str) -> str:
+    """Wrap each line that is wider than WIDTH."""
+    options: dict[str, Any] = {"subsequent_indent": "  ", "break_long_words": False, "break_on_hyphens": False}
+    return "\n".join(textwrap.fill(line, WIDTH, **options) for line in text.splitlines())
+
+
+def table(rows: Sequence[Sequence[object]], left: int = 1) -> str:
+    """Align the first `left` columns to the left, and the others to the right."""
     cells = [[str(cell) for cell in row] for row in rows]
-    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    lines = [[name.ljust(first), *map(str.rjust, rest, widths)] for name, *rest in cells]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = [[*map(str.ljust, row[:left], widths), *map(str.rjust, row[left:], widths[left:])] for row in cells]
     return "\n".join("  ".join(line).rstrip() for line in lines)
 
 
 def titled_table(title: str, rows: Iterable[tuple[str, Mapping[str, object]]]) -> str:
-    """From each row's label and its cells by heading. A column with no value is left out, and no rows give no text."""
+    """Make a table from each row's label and its cells by heading.
+
+    A column with no value is left out, and no rows give no text. Columns that do not fit WIDTH go on in a table below.
+    """
 
     def text(value: object) -> object:
         if isinstance(value, float):
@@ -54,7 +65,20 @@ def titled_table(title: str, rows: Iterable[tuple[str, Mapping[str, object]]]) -
     headings = list({heading: None for _, cells in rows for heading, value in cells.items() if value is not None})
     lines = [[label, *(text(cells.get(heading)) for heading in headings)] for label, cells in rows]
     header = [title, *(heading.replace("_", " ") for heading in headings)]
-    return table([header, *lines]) if rows else ""
+    return "\n\n".join(_parts([header, *lines])) if rows else ""
+
+
+def _parts(lines: Sequence[Sequence[object]]) -> Iterator[str]:
+    """Yield tables that each have the first column, and as many of the next ones as fit."""
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*lines, strict=True)]
+    groups: list[list[int]] = [[]]
+    for column in range(1, len(widths)):
+        width = widths[0] + sum(2 + widths[each] for each in (*groups[-1], column))
+        if width > WIDTH and groups[-1]:
+            groups.append([])
+        groups[-1].append(column)
+    for group in groups:
+        yield table([[line[0], *(line[column] for column in group)] for line in lines])
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:

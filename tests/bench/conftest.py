@@ -2,17 +2,13 @@ import pytest
 from support import save_folder
 
 from specforce.bench import runs
-from specforce.ops.testing import timing
 
 
 @pytest.fixture
 def workplace(model, tmp_path, monkeypatch):
-    """A new folder with the tiny model as `wan`. Only its `kernel_split` profiles, which takes longer than the rest."""
+    """A new folder with the tiny model as `wan`."""
     monkeypatch.chdir(tmp_path)
     save_folder(model, tmp_path / "wan")
-    kernel_split = timing.kernel_split
-    monkeypatch.setattr(timing, "kernel_split", lambda *args: [])
-    return kernel_split
 
 
 @pytest.fixture

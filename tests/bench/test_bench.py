@@ -83,7 +83,6 @@ def test_the_ideal_counts_the_flops_that_are_really_done(model):
 
 
 def test_the_report_states_its_units_and_derives_its_figures(bench, workplace, monkeypatch, tmp_path):
-    monkeypatch.setattr(timing, "kernel_split", workplace)
     monkeypatch.setattr(timing, "timed", lambda device, call, *args: (0.5, call(*args)))
     status, out, _ = bench(
         "--size 32x48 --batch 2 --window 3,0,3 --frames 21 --json --plot fps.svg --profile trace.json"
@@ -103,7 +102,6 @@ def test_the_report_states_its_units_and_derives_its_figures(bench, workplace, m
         "+ merged clean pass",
         "+ graphs",
     ]
-    assert sum(kernel["share"] for kernel in report["kernels"]) == pytest.approx(1)
     assert "<svg" in (tmp_path / "fps.svg").read_text()
     names = {event.get("name") for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
     assert {"chunk 1", "step 4", "pass: 36 clean rows + 36 rows"} <= names
@@ -135,13 +133,13 @@ def test_an_interrupted_run_keeps_its_checked_figures(bench, monkeypatch, stoppe
     def until_the_first_speeds(*args):
         return (interrupt if has_speeds() else timed)(*args)
 
-    monkeypatch.setattr(timing, "kernel_split", interrupt)
+    monkeypatch.setattr(timing, "profiled", interrupt)
     if stopped_in == "a repeat":
         monkeypatch.setattr(timing, "timed", until_the_first_speeds)
-    status, out, _ = bench("--size 32x48 --frames 21 --repeats 2 --no-ablation -o report.json")
+    status, out, _ = bench("--size 32x48 --frames 21 --repeats 2 --no-ablation -o report.json --profile trace.json")
     assert status == 130 and all(words in out for words in ("cold start", "stopped early", "plain PyTorch"))
     report = json.loads(Path("report.json").read_text())
-    assert not report["complete"] and "kernels" not in report and report["cold_start_s"] > 0
+    assert not report["complete"] and not Path("trace.json").exists() and report["cold_start_s"] > 0
     assert [run["repeats"] for run in report["runs"]] == [repeats] * 4
     assert [check["ok"] for check in report["checks"]] == [True] * 4
 
@@ -203,7 +201,8 @@ def test_a_decoder_from_a_file_without_pyav_and_wrong_frames(with_decoder, monke
     save_file(random_weights(), "taew2_1.safetensors")
     monkeypatch.setitem(sys.modules, "av", None)
     status, out, _ = with_decoder("--decoder taew2_1.safetensors")
-    assert status == 0 and "first frame ms" in out and "(taew2_1.safetensors; no MP4 encoding)" in out
+    assert status == 0 and "first frame ms" in out and "taew2_1.safetensors; no MP4 encoding" in out
+    assert max(map(len, out.splitlines())) <= 100
 
     def mirrored(*args):
         return (replace(chunk, frames=chunk.frames.flip(3)) for chunk in decoded(*args))
@@ -269,7 +268,6 @@ def test_any_method_is_a_row_with_its_own_steps_and_check(workplace, monkeypatch
 def test_the_first_row_is_what_generate_runs(hub, monkeypatch, name):
     """The same passes, and the same kind of decoder."""
     passes, run_pass = [], Runner.run
-    monkeypatch.setattr(timing, "kernel_split", lambda *args: [])
     monkeypatch.setattr(WanDecoder, "random", partial(WanDecoder.random, base_dim=4))
     monkeypatch.setattr(Runner, "run", lambda *x, **y: passes.append(rows_of(x[1:])) or run_pass(*x, **y))
     first_runs, measure_run = [], end_to_end.EndToEnd.measure
@@ -280,7 +278,7 @@ def test_the_first_row_is_what_generate_runs(hub, monkeypatch, name):
     report = measure(**FEW | {"model": name, "size": size, "frames": pipe.preset.units.video_frames(6)})
     assert str(report).split("\n\n")[1].splitlines()[1].startswith("default ")
     stage, run = first_runs[0]
-    assert type(stage.codec) is type(pipe.codec)
+    assert type(stage.decoder.codec) is type(pipe.codec)
     passes.clear()
     list(run.chunks())
     replayed = list(passes)

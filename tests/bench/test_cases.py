@@ -1,13 +1,15 @@
 """The kernel cases that other suites import."""
 
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
 from support import DEVICE, python, thorough
 
 from specforce import ops
-from specforce.bench import kernel_cases
+from specforce.bench import kernel_cases, time_kernel
+from specforce.ops.testing import cold_timer
 
 SMALL = kernel_cases("small")
 
@@ -15,7 +17,7 @@ SMALL = kernel_cases("small")
 def test_ids_and_work_are_stable():
     cases = {case.id: case for case in kernel_cases()}
     attention = cases["active_attention/wan-1.3b/100"]
-    assert (len(cases), attention.flops, attention.bytes) == (124, 4 * 4680 * 18720 * 1536, 4 * 1536 * (4680 + 18720))
+    assert (len(cases), attention.flops, attention.bytes) == (148, 4 * 4680 * 18720 * 1536, 4 * 1536 * (4680 + 18720))
     assert cases["active_attention.ranges/wan-1.3b/100"].flops == 4 * 4680 * 8580 * 1536
     assert "hopper" in cases["segment_attention/wan-1.3b/11"].backends
     assert pickle.loads(pickle.dumps(attention)) == attention and kernel_cases(heads=12) == kernel_cases()
@@ -112,7 +114,70 @@ def test_other_shapes_and_dtypes(changes, name):
         case.check(case.run(inputs), expected)
 
 
-@pytest.mark.parametrize("changes", [{"head": 4}, {"heads": 0}, {"head_dim": 7}, {"chunk": (3, 3)}, {"dtype": "half"}])
+@pytest.mark.parametrize("case", [case for case in SMALL if case.id.endswith("/100")], ids=lambda case: case.id)
+def test_a_case_names_what_it_mutates_and_passes_after_a_reset(case):
+    inputs, first = case.inputs(DEVICE), case.inputs(DEVICE)
+    expected = case.reference(inputs)
+    case.run(inputs, "torch")
+    changed = {name for name, x in inputs.items() if torch.is_tensor(x) and not x.double().equal(first[name].double())}
+    assert changed == set(case.mutates) - {"scales", "extremes"}  # which have settled
+    case.run(inputs, "torch")
+    case.reset(inputs)
+    assert all(inputs[name].double().equal(first[name].double()) for name in case.mutates)
+    case.check(case.run(inputs, "torch"), expected)
+
+
+@pytest.mark.parametrize("changes", [{"batch": 3}, {"rows": 200, "batch": 2}])
+def test_a_batch_and_a_count_of_rows(changes):
+    cases = [case for case in kernel_cases("small", keys=300, **changes) if "rows" in changes or case.id[-4:] == "/100"]
+    assert "rows" in changes or {case.name for case in cases} == {case.name for case in SMALL}
+    for case in cases:
+        inputs = case.inputs(DEVICE)
+        expected = case.reference(inputs)
+        case.check(case.run(inputs), expected)
+    (attention,) = (case for case in cases if case.name == "active_attention")
+    batch, rows = changes["batch"], changes.get("rows", 180)
+    assert attention.inputs()["q"].shape == (batch, rows, 3, 64) and attention.flops == 4 * batch * rows * 300 * 192
+
+
+def test_the_14b_shape():
+    cases = {case.id: case for case in kernel_cases("wan-14b")}
+    assert cases["gemm.down/wan-14b/100"].flops == 2 * 4680 * 13824 * 5120
+
+
+@pytest.mark.parametrize("name", ["active_attention", "commit", "int8_cached_attention", "int8_write", "gemm"])
+def test_the_available_backends_run_and_the_others_raise(name):
+    case = next(case for case in SMALL if case.id == f"{name}/small/100")
+    for backend in case.backends:
+        inputs = case.inputs(DEVICE)
+        expected = case.reference(inputs)
+        if backend in case.available(DEVICE):
+            case.check(case.run(inputs, backend), expected)
+        else:
+            with pytest.raises(RuntimeError):
+                case.run(inputs, backend)
+
+
+def test_time_kernel_gives_the_median_without_the_first_call(monkeypatch):
+    clock = [0]
+    costs = iter([100, 1, 50, 2])
+    monkeypatch.setattr(cold_timer, "time", SimpleNamespace(perf_counter=lambda: sum(clock)))
+    assert time_kernel(lambda: clock.append(next(costs)), "cpu", rounds=3) == 2
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"batch": 0},
+        {"rows": 0},
+        {"rows": 1 << 30},
+        {"head": 4},
+        {"heads": 0},
+        {"head_dim": 7},
+        {"chunk": (3, 3)},
+        {"dtype": "half"},
+    ],
+)
 def test_a_bad_shape_is_named(changes):
     with pytest.raises((ValueError, TypeError), match=next(iter(changes))):
         kernel_cases(**changes)
@@ -121,4 +186,4 @@ def test_a_bad_shape_is_named(changes):
 @pytest.mark.thorough
 def test_cases_import_without_a_test_framework():
     script = "import sys; sys.modules.update(pytest=None, scipy=None); from specforce.bench import kernel_cases"
-    assert python("-c", f"{script}; print(len(kernel_cases()))").stdout == "124\n"
+    assert python("-c", f"{script}; print(len(kernel_cases()))").stdout == "148\n"

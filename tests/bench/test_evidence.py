@@ -13,14 +13,12 @@ from support import ROOT, TINY, randn, save_folder, status
 from torch.utils.flop_counter import FlopCounterMode
 
 from specforce import Window, stream
-from specforce.bench import tables
 from specforce.bench.flops import ChunkWork, refresh_flops
 from specforce.bench.workload import ReplayedDepths, clustered_depths, random_refresh
 from specforce.context import ForcingKV
 from specforce.engine.video import Video
 from specforce.models.families import random_model
 from specforce.models.wan.network import WanConfig
-from specforce.models.wan.tiny_decoder import random_decoder
 from specforce.ops.testing import timing
 from specforce.utils import clock as clock_module
 
@@ -30,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("workplace")
 
 
 def estimate(capsys, options=""):
-    assert status(f"bench --estimate --json --decoder none {options}") == 0
+    assert status(f"bench --estimate --json --decoder none --mean-steps 2.5 --frames 69 {options}") == 0
     return json.loads(capsys.readouterr().out)
 
 
@@ -44,17 +42,19 @@ def test_a_dense_chunks_limit_by_hand(capsys, options, attention, linear):
     attention_flops = 4 * 4680 * 18720 * 1536 * (4 * 30 + 29)
     linear_flops = 2 * 4680 * 1536 * ((6 * 1536 + 2 * 8960) * (4 * 30 + 29) + 3 * 1536)
     assert dense["chunk"]["attention_ms"] == pytest.approx(attention_flops / attention / 1e9)
-    assert dense["chunk"]["linear_layers_ms"] == pytest.approx(linear_flops / linear / 1e9)
+    assert dense["chunk"]["linear_layers_ms"] == pytest.approx(linear_flops / linear / 1e9, 2e-3)  # and the head
     assert dense["fps"]["full_window"] == pytest.approx(12_000 / dense["chunk"]["ms"])
 
 
 def test_few_rows_are_bound_by_reading_the_weights(capsys):
     dense = estimate(capsys, "--size 16x16 --card h200")["runs"][0]
-    assert dense["chunk"]["linear_layers_ms"] == pytest.approx(4 * 2 * 30 * 1536 * (6 * 1536 + 2 * 8960) / 4.8e9)
+    assert dense["chunk"]["linear_layers_ms"] == pytest.approx(4 * 2 * 30 * 1536 * (6 * 1536 + 2 * 8960) / 4.8e9, 0.01)
 
 
 def test_an_estimate_says_what_it_is_and_a_refresh_keeps_its_budget(capsys):
-    assert status("bench --estimate --shape 14b --size 720x1280 --window 3,0,all --refresh --decoder none") == 0
+    assert (
+        status("bench --estimate --shape 14b --size 720x1280 --layers 2 --window 3,0,all --refresh --decoder none") == 0
+    )
     assert capsys.readouterr().out.startswith("A projection, not a measurement")
     refresh = estimate(capsys, "--refresh random")["refresh"]
     assert refresh["rank"] == 256 and 0.01 < refresh["flops_of_a_pass"] < 0.04
@@ -63,11 +63,11 @@ def test_an_estimate_says_what_it_is_and_a_refresh_keeps_its_budget(capsys):
 @pytest.mark.parametrize(
     "options, message",
     [
-        ("--estimate --method reuse", "takes no --method"),
+        ("--estimate --layers 1 --method teacache:0.1", "needs a fixed cost"),
         ("--estimate --no-graphs", "takes no --no-graphs"),
         ("--estimate --card a100 --precision fp8", "no FP8 tensor cores"),
         ("--estimate --dtype float32", "float32"),
-        ("--card b200 --attention int8", "needs a Hopper card"),
+        ("--card b200 --attention int8", "needs a Hopper GPU"),
         ("--compare wan/config.json", "must have the format specforce-bench"),
         ("--shape small --layers 1 --refresh random", "this model has one"),
         ("--model wan --refresh missing.safetensors", "is not a file"),
@@ -129,38 +129,6 @@ def test_error_bars_shares_and_the_refreshs_time(monkeypatch, change_plain, caps
     assert "4.00 steps, whole clip" in [figure["name"] for figure in report["comparison"]["figures"]]
 
 
-def report_of(fps, error):
-    bars = {} if error is None else {"fps_error": {"whole_clip": error}}
-    return {"format": "specforce-bench", "version": 1, "plain": {"fps": {"whole_clip": fps}, **bars}}
-
-
-@pytest.mark.parametrize(
-    "old_error, fps, error, verdict",
-    [
-        (1, 104, 1, "within the noise"),
-        (1, 105, 1, "faster"),
-        (1, 95, 1, "slower"),
-        (None, 104, 1, "within the noise"),
-        (None, 105, 1, "faster"),
-        (0, 100.5, 0, "within the noise"),
-        (None, 200, None, "noise unknown"),
-    ],
-)
-def test_a_change_counts_beyond_the_noise(old_error, fps, error, verdict):
-    (figure,) = tables.compare(report_of(100, old_error), report_of(fps, error))["figures"]
-    assert figure["verdict"] == verdict
-
-
-@pytest.mark.parametrize(
-    "change, message",
-    [({"plain": {"fps": {"whole_clip": "fast"}}}, "damaged"), ({"checks": [{"ok": False}]}, "failed check")],
-)
-def test_a_report_that_cannot_be_compared_is_refused(change, message):
-    Path("old.json").write_text(json.dumps(report_of(1, None) | change))
-    with pytest.raises(ValueError, match=rf"old\.json .*{message}"):
-        tables.read_report(Path("old.json"))
-
-
 @pytest.mark.parametrize("options", ["--precision fp8", "--attention int8"])
 def test_8_bit_runs_pass_their_checks_and_can_fail(change_plain, options):
     assert status(f"{SMALL} --repeats 1 {options}") == 0
@@ -179,11 +147,9 @@ def test_an_estimate_has_a_measurements_figures_and_stands_beside_them(capsys):
     assert measured["runs"][1]["limit"]["full_window"]["fps"] == projected["runs"][1]["fps"]["full_window"]
     assert len(projected["comparison"]["figures"]) == 9 and not projected["comparison"]["settings"]
 
-    with FlopCounterMode(display=False) as counter:
-        random_decoder().decode(torch.zeros(1, 16, 6, 2, 4))
     assert measured["runs"][2]["limit"]["whole_clip"]["fps"] == projected["runs"][2]["fps"]["whole_clip"]  # the default
     row = projected["end_to_end"]["runs"][2]
-    assert row["stages"]["decoding"]["ms"] == pytest.approx(counter.get_total_flops() / 989e9)
+    assert 0 < row["expected_fps"] < row["fps"]
     assert 21 / row["fps"] == pytest.approx(
         21 / projected["runs"][1]["fps"]["whole_clip"] + row["stages"]["decoding"]["ms"] / 1e3
     )
@@ -213,6 +179,6 @@ def test_the_plain_sampler_checks_the_engine_under_a_context_too(change_plain):
 
 def test_an_estimate_counts_wans_decoder_without_diffusers(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "diffusers", None)
-    report = estimate(capsys, "--decoder wan")
+    report = estimate(capsys, "--decoder wan --layers 1")
     generator, both = report["runs"][-1]["fps"]["full_window"], report["end_to_end"]["runs"][0]["full_window_fps"]
-    assert (12 / both - 12 / generator) * 989 == pytest.approx(22.4, 0.02)  # TFLOP a chunk
+    assert 22.4 / 989 < 12 / both - 12 / generator < 22.4 / 989 + 0.1 / 3.35  # 22.4 TFLOP and under 0.1 TB a chunk

@@ -176,7 +176,7 @@ def test_a_second_call_resumes_and_only_uses_the_tuning_record(run_all, tmp_path
     is_first = False
     assert call("all") == 0 and ran[:3] == ["bench", "streams", "kernels"]
     assert call("all") == 0 and not ran
-    assert (tmp_path / "all/summary.md").read_text("utf-8").count("| passed |") == 13
+    assert (tmp_path / "all/summary.md").read_text("utf-8").count("| passed |") == 14
     assert call("only", "--only", "bench") == 0 and (tmp_path / "only" / record.name).read_text() == "the user's"
     monkeypatch.setattr(run_all, "versions", lambda: {"torch": "another"})
     for folder in ("all", "."):

@@ -33,4 +33,4 @@ def test_a_run_is_checked_against_the_plain_sampler(monkeypatch, capsys):
 @pytest.mark.parametrize("option", ["--refresh", "--attention int8", "--window 4,0,8"])
 def test_an_estimate_refuses_what_could_not_run(capsys, option):
     assert status(f"bench --estimate --shape hy-worldplay {option}") == 2
-    assert option.split()[0] in capsys.readouterr().err
+    assert option.split()[0][2:] in capsys.readouterr().err

@@ -95,7 +95,6 @@ def test_a_calibration_that_is_not_valid(capsys, content, message):
 
 
 def test_bench_takes_a_preset(monkeypatch):
-    monkeypatch.setattr("specforce.ops.testing.timing.kernel_split", lambda *args: [])
     Path("b.json").write_text("{}")
     assert status("bench --model demo --size 16x16 --frames 6 --repeats 1 --mean-steps 3 --no-ablation -o b.json") == 0
     report = json.loads(Path("b.json").read_text())
@@ -134,7 +133,6 @@ def test_limits(capsys, command, message):
 def test_what_was_made_for_other_weights_needs_the_flag(demo, capsys, monkeypatch, command):
     monkeypatch.setattr("specforce.engine.auxiliary.signs_digest", lambda model: "other")
     monkeypatch.setattr(type(demo.model), "fingerprint", lambda model: "other")
-    monkeypatch.setattr("specforce.ops.testing.timing.kernel_split", lambda *args: [])
     Path("c.json").write_text(json.dumps(CALIBRATION | {"options": {"epsilon": 1}}))
     assert status(f"{command} --model demo {SMALL} --frames 6") == 2
     assert "--other-weights" in capsys.readouterr().err

@@ -84,3 +84,33 @@ def test_every_example(tmp_path):
     scripts = [path for path in sorted(ROOT.glob("examples/*.py")) if not path.name.startswith("stand_ins")]
     on_the_card("-c", EXAMPLE, *scripts, cwd=tmp_path)
     on_the_card("-m", "pytest", "-q", "tests/integrations", "-k", "example", cwd=ROOT)  # that one needs a pipeline
+
+
+PROFILE = """
+import json, fake_cuda, torch, specforce.cli, specforce.tuner
+from specforce.bench.profiler import measuring
+
+log = []
+specforce.tuner.tune_once = lambda *shape: None
+torch.cuda.profiler.start = torch.cuda.profiler.stop = lambda: log.append(fake_cuda.report()["captures"])
+torch.cuda.nvtx.range_push = lambda name: log.append(name)
+torch.cuda.nvtx.range_pop = lambda: None
+command = "profile --shape small --size 32x32 --layers 2 --window 3,0,3 --repeats 1 --device cuda --json".split()
+assert specforce.cli.main(command) == 1  # this GPU has no kernel times
+marks = [place for place, entry in enumerate(log) if isinstance(entry, int)]
+print(json.dumps(log[marks[0] : marks[-1] + 1]))
+
+measuring.kernel_totals = lambda *_: {"some kernel": 1e-3}
+assert specforce.cli.main(command) == 0
+"""
+
+
+def test_nsight_captures_one_warm_chunk_and_the_tracer_sees_into_graphs(tmp_path):
+    result = on_the_card("-c", PROFILE, cwd=tmp_path)
+    marked, report = map(json.loads, result.stdout.split("\n", 1))
+    captures_before, *ranges, captures_after = marked
+    assert captures_before == captures_after > 0 and "no kernel times" in result.stderr
+    assert [name for name in ranges if name.startswith("chunk")] == ["chunk 2"]
+    assert ranges.count("verifier") == 3 and "decoder" in ranges
+    calls = [row["calls"] for row in report["kernels"] if row["name"] == "segment_attention"]
+    assert report["graphs"] and sum(calls) == 4 * 2 + 1 and "conv2d" in [row["name"] for row in report["kernels"]]

@@ -27,7 +27,6 @@ COMMANDS = {
 @pytest.fixture(autouse=True)
 def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("specforce.ops.testing.timing.kernel_split", lambda *args: [])  # the profiler is slow
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -263,7 +263,6 @@ def test_a_setting_that_cannot_be_applied_is_refused(write, capsys, entries, mes
     ],
 )
 def test_every_command_takes_a_recipe(command, write, monkeypatch, line):
-    monkeypatch.setattr("specforce.ops.testing.timing.kernel_split", lambda *args: [])
     write(context=["recent:1,1"])
     report = command(f"{line} {SMALL} --recipe r.json")
     assert report["context"] == ["recent:1,1"]

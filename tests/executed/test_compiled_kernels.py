@@ -14,7 +14,8 @@ from specforce.ops.attention import hopper
 from specforce.ops.attention.call import AttentionCall
 from specforce.ops.int8_cache import Int8Store
 from specforce.ops.testing import references
-from specforce.ops.testing.cases import example_ranges, relative_error
+from specforce.ops.testing.cases import relative_error
+from specforce.ops.testing.works import example_ranges
 from specforce.triton_kernels import target
 from specforce.triton_kernels.attention.plan import FOR_FEW, FOR_HOPPER, FOR_MANY
 

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from stored import FIRST, SECOND, THIRD
 
-from specforce.bench import tables
+from specforce.bench import comparing, tables
 from specforce.jobs.environment import device_name
 from specforce.jobs.journal import Journal
 from specforce.ops.tuning import load_table
@@ -158,7 +158,7 @@ def test_a_report_opens_whole(path):
     released = read(path)
     assert Report.load(path, released["format"]) == released
     if released["format"] == tables.FORMAT:
-        changes = tables.compare(tables.read_report(path), released)
+        changes = comparing.compare_reports(comparing.read_report(path), released)
         assert changes["figures"][0]["old_fps"] == released["plain"]["fps"]["whole_clip"]
         assert len(changes["figures"]) > len(released["runs"]) and not changes["unmatched"] and not changes["settings"]
 

@@ -71,10 +71,9 @@ class Layers:
             else:
                 x = self._upsample(name, x, is_first)
 
-        frames = self._input("conv_out", x, "norm_out").movedim(4, 1)
+        frames = self._input("conv_out", x, "norm_out")
         last = weights["conv_out"]
-        stride = 1, last.shape[3] - 2, last.shape[4] - 2
-        return F.conv3d(frames, last, stride=stride, padding=(0, 1, 1)).movedim(1, 4)
+        return ops.conv3d(frames, last, stride=(1, last.shape[3] - 2, last.shape[4] - 2))
 
     def _write(
         self,
@@ -110,12 +109,10 @@ class Layers:
         bias = self.weights[f"{name}.bias"]
         filters = self.weights.get(f"{name}.winograd")
         if filters is None:
-            weight = self.weights[name]
-            side = weight.shape[3] // 2
-            return Sum.of(F.conv3d(planes.movedim(4, 1), weight, padding=(0, side, side)).movedim(1, 4), bias)
+            return Sum.of(ops.conv3d(planes, self.weights[name]), bias)
         if planes.shape[1] == HISTORY + 1:  # a video's first frame follows zeros, so only the newest tap counts
-            return Sum([_conv2d(planes[:, -1], filters[-1])], bias)
-        products = [_conv2d(plane, weight) for plane, weight in zip(planes.unbind(1), filters, strict=True)]
+            return Sum([ops.conv2d(planes[:, -1], filters[-1])], bias)
+        products = [ops.conv2d(plane, weight) for plane, weight in zip(planes.unbind(1), filters, strict=True)]
         return Sum(products, bias, is_winograd=True)
 
     def _shortcut(self, name: str, x: Tensor) -> Tensor:
@@ -131,7 +128,7 @@ class Layers:
         projection = weights[f"{name}.to_qkv"].flatten(1), weights[f"{name}.to_qkv.bias"].to(rows.dtype)
         qkv = F.linear(normed.to(rows.dtype), *projection)
         q, k, v = qkv.chunk(3, 3)
-        y = F.linear(F.scaled_dot_product_attention(q, k, v), weights[f"{name}.proj"].flatten(1))
+        y = F.linear(ops.frame_attention(q, k, v), weights[f"{name}.proj"].flatten(1))
         # Attention can turn an overflow of q or k into finite numbers. This is then NaN, and otherwise zero.
         overflow = 0 * qkv.sum(dtype=torch.float32)
         return Sum.of(y.view_as(total), weights[f"{name}.proj.bias"] + overflow, total)
@@ -147,10 +144,5 @@ class Layers:
                 self._write(Sum(half, bias), frames[:, parity::2])
         else:
             frames = self._write(x, x.empty(x.frames))
-        y = _conv2d(frames.flatten(0, 1), self.weights[f"{name}.resample.1"]).unflatten(0, frames.shape[:2])
+        y = ops.conv2d(frames.flatten(0, 1), self.weights[f"{name}.resample.1"]).unflatten(0, frames.shape[:2])
         return Sum.of(y, self.weights[f"{name}.resample.1.bias"], upsampled=True)
-
-
-def _conv2d(pictures: Tensor, weight: Tensor) -> Tensor:
-    """Convolve [B, H, W, C], with a border of one pixel of zeros."""
-    return F.conv2d(pictures.movedim(3, 1), weight, padding=1).movedim(1, 3)

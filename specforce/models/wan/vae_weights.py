@@ -56,7 +56,7 @@ def decoder_dtype(device: torch.device, model_dtype: torch.dtype) -> torch.dtype
 
     Float16 is eight times as exact as bfloat16, and cuDNN has tiles for 96 and 192 channels only in it.
     """
-    return torch.float16 if device.type == "cuda" and model_dtype != torch.float32 else torch.float32
+    return torch.float16 if device.type != "cpu" and model_dtype != torch.float32 else torch.float32
 
 
 def check_latents(latents: Tensor, channels: int) -> None:

@@ -3,6 +3,7 @@
 Each takes its op's arguments, changes none, and returns what the op returns followed by what it writes in place.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -226,6 +227,50 @@ def residual_norm_fp8(**arguments: Tensor) -> tuple[Tensor, ...]:
 
 def scaled_linear(x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor) -> tuple[Tensor]:
     return ((x.double() * x_scales) @ (weight.double().T * weight_scales) + bias,)
+
+
+def gemm(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor]:
+    return (x.double() @ weight.double().T + bias,)
+
+
+def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor) -> tuple[Tensor]:
+    (y,) = gemm(x, weight, bias)
+    return (y * (1 + (math.sqrt(2 / math.pi) * (y + 0.044715 * y**3)).tanh()) / 2,)
+
+
+def conv3d(x: Tensor, weight: Tensor, stride: tuple[int, int, int] = (1, 1, 1)) -> tuple[Tensor]:
+    """As one matmul for each tap of the filter."""
+    border = int(weight.shape[3] > 1)
+    windows = torch.nn.functional.pad(x.double(), (0, 0, border, border, border, border))
+    for axis, (taps, step) in enumerate(zip(weight.shape[2:], stride, strict=True), 1):
+        windows = windows.unfold(axis, taps, step)
+    out = windows.new_zeros((*windows.shape[:4], len(weight)))
+    for t, h, w in itertools.product(*map(range, weight.shape[2:])):
+        out += windows[..., t, h, w] @ weight[..., t, h, w].double().T
+    return (out,)
+
+
+def conv2d(x: Tensor, weight: Tensor) -> tuple[Tensor]:
+    return (conv3d(x[:, None], weight[:, :, None])[0][:, 0],)
+
+
+def frame_attention(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor]:
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return (active_attention(q, k, v)[0].transpose(1, 2),)
+
+
+def int8_write(
+    keys: Tensor, values: Tensor, scales: Tensor, extremes: Tensor, counts: Tensor, **rows: Tensor
+) -> tuple[Tensor, ...]:
+    """For an empty cache whose scales already fit the rows. It returns q, and the codes before they are rounded."""
+    B, S, H, D = keys.shape
+    empty = keys.new_full((1, B * S, H, D), math.nan, dtype=torch.float64)
+    q, k, v = qk_rope_kv_write(**rows, k_cache=empty, v_cache=empty)
+    mean, key_scale, value_scale = scales.double()[:, :, None]
+    key_codes = ((k.view(keys.shape) - mean) / key_scale).nan_to_num()
+    value_codes = (v.view(keys.shape) / value_scale).nan_to_num()
+    value_codes = torch.nn.functional.pad(value_codes, (0, 0, 0, 0, 0, values.shape[1] - S))
+    return q, key_codes, value_codes.unflatten(1, (-1, 2, 4, 2)).transpose(2, 3).flatten(1, 4)
 
 
 def draft_update(

@@ -2,22 +2,19 @@
 
 import contextlib
 import math
+import os
 import re
 import statistics
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from ...utils.clock import mark, seconds_between
-from ...utils.files import replacing
-from ...utils.ranges import RANGE_WATCHER
+from ...utils.ranges import watching_ranges
 
 
 def now(device: torch.device) -> float:
@@ -47,11 +44,8 @@ def timed_steps(device: torch.device) -> Iterator[dict[str, list[float]]]:
             marks.append((name, start, mark(device)))
 
     seconds: dict[str, list[float]] = {}
-    token = RANGE_WATCHER.set(watch)
-    try:
+    with watching_ranges(watch):
         yield seconds
-    finally:
-        RANGE_WATCHER.reset(token)
     for name, start, stop in marks:
         seconds.setdefault(name, []).append(seconds_between(start, stop))
 
@@ -64,34 +58,6 @@ def standard_error(values: Sequence[float]) -> float | None:
 def quantiles_ms(seconds: Sequence[Any]) -> list[float]:
     """The median and the 99th percentile."""
     return [1e3 * float(torch.tensor(seconds, dtype=torch.float64).quantile(share)) for share in (0.5, 0.99)]
-
-
-@cache
-def _ballast(device: torch.device) -> Tensor:
-    """Several times the last-level cache."""
-    return torch.zeros(64 << 20, device=device)
-
-
-def time_call(call: Callable[[], object], device: torch.device) -> tuple[float, float]:
-    """Seconds of device time from a cold L2, and seconds that the host spent in the call. A CPU's are the same."""
-    _ballast(device).sum()  # reading evicts, and unlike writing leaves no dirty lines for the call to flush
-    if device.type != "cuda":
-        return (timed(device, call)[0],) * 2
-    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(2_000_000)  # a millisecond's head start, so that the GPU does not wait for the host
-    start.record()
-    began = time.perf_counter()
-    call()
-    host = time.perf_counter() - began
-    stop.record()
-    stop.synchronize()
-    return start.elapsed_time(stop) / 1e3, host
-
-
-def device_seconds(call: Callable[[], object], device: torch.device, rounds: int) -> float:
-    call()
-    now(device)
-    return statistics.median(time_call(call, device)[0] for _ in range(rounds))
 
 
 def reset_peak_memory(device: torch.device) -> None:
@@ -112,23 +78,13 @@ def peak_memory(device: torch.device) -> int | None:
     return int(peak[1]) * 1024 if peak else None
 
 
-def kernel_split(work: Callable[[], object], device: torch.device, trace: Path | None) -> list[dict[str, Any]]:
-    """The share of time in each kernel (on a CPU: each outermost operator), largest first."""
-    on_gpu = device.type == "cuda"
-    activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
+def profiled(work: Callable[[], object], device: torch.device) -> tuple[float, profile]:
+    """Run `work` under torch's profiler. Return its seconds, and the profiler with its events."""
+    activities = [ProfilerActivity.CPU]
+    if device.type == "cuda":
+        activities.append(ProfilerActivity.CUDA)
+    else:
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints an error that there is no GPU
     with profile(activities=activities) as profiler:
-        work()
-        now(device)
-    if trace is not None:
-        with replacing(trace) as temporary:
-            profiler.export_chrome_trace(str(temporary))
-
-    times: Counter[str] = Counter()
-    for event in profiler.events():
-        if on_gpu:
-            counted = event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation
-        else:
-            counted = "::" in event.name and not (event.cpu_parent and "::" in event.cpu_parent.name)
-        if counted:
-            times[event.name] += event.time_range.elapsed_us()
-    return [{"name": name, "ms": us / 1e3, "share": us / times.total()} for name, us in times.most_common()]
+        seconds, _ = timed(device, work)
+    return seconds, profiler
