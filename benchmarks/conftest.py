@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 import torch
-from measure import DEVICE, ON_CARD
+from measure import DEVICE, ON_GPU
 
 import specforce
 from specforce.jobs.environment import device_name
@@ -48,9 +48,9 @@ def rehearse(request: pytest.FixtureRequest) -> bool:
 
 @pytest.fixture
 def model(rehearse: bool) -> Wan:
-    config = WanConfig(num_layers=30 if ON_CARD else 2)
+    config = WanConfig(num_layers=30 if ON_GPU else 2)
     config = replace(config, dim=64, ffn_dim=64, num_heads=2, num_layers=1) if rehearse else config
-    return random_model(config, device=DEVICE, dtype=torch.bfloat16 if ON_CARD else torch.float32)
+    return random_model(config, device=DEVICE, dtype=torch.bfloat16 if ON_GPU else torch.float32)
 
 
 @pytest.fixture

@@ -11,13 +11,13 @@ from specforce.bench.runs import Run
 from specforce.models.families import family_of
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-ON_CARD = DEVICE.type == "cuda"
+ON_GPU = DEVICE.type == "cuda"
 
 
 @cache
 def peaks(rehearse: bool) -> Peaks:
     """Return the rates of a large matmul (bfloat16 on a GPU, float32 on a CPU) and of a large copy."""
-    return measured_peaks(DEVICE, torch.bfloat16 if ON_CARD else torch.float32, side=64 if rehearse else None)
+    return measured_peaks(DEVICE, torch.bfloat16 if ON_GPU else torch.float32, side=64 if rehearse else None)
 
 
 def dense_run(model: Any, frames: int, size: tuple[int, int]) -> Run:

@@ -46,7 +46,7 @@ class Stage(NamedTuple):
     environment: dict[str, str] = {}
 
 
-def stages(on_card: bool, scratch: str, rehearse: bool = False) -> list[Stage]:
+def stages(on_gpu: bool, scratch: str, rehearse: bool = False) -> list[Stage]:
     """The most valuable figures come first, after the build and the tuning that they rest on."""
     pytest = "-m pytest -q -p no:cacheprovider -p benchmarks.live_log --tb=short"
     suite = pytest + " --benchmark-quiet --results={out}/benchmarks.jsonl"
@@ -63,7 +63,7 @@ def stages(on_card: bool, scratch: str, rehearse: bool = False) -> list[Stage]:
         profile += " --shape small --size 16x16 --layers 1 --window 3,0,3 --device cpu"  # a stand-in GPU has no times
         filled = "--size 16x16 --window 3,1,8 --frames 45"  # the least that Wan's VAE and ForcingKV take
         build = "--help"
-        tune = f"{tune} --heads 1 --keys 256 --rows 128" if on_card else "benchmarks/rehearse_tune.py"
+        tune = f"{tune} --heads 1 --keys 256 --rows 128" if on_gpu else "benchmarks/rehearse_tune.py"
         tests = "--collect-only"
         sanitizer = "torch"
     eager = f"{bench} --no-compile"
@@ -88,7 +88,7 @@ def stages(on_card: bool, scratch: str, rehearse: bool = False) -> list[Stage]:
         Stage("unstep", 30, unstep, cold),
         Stage("ranges", 25, ranges, cold),
         Stage("bench-8-bit", 30, eight_bits, cold),
-        Stage("streams", 25, streams if on_card else f"{streams} --backend torch", cold),
+        Stage("streams", 25, streams if on_gpu else f"{streams} --backend torch", cold),
         Stage("kernels", 35, f"{suite} benchmarks/test_kernels.py"),
         Stage("engine", 30, f"{suite} benchmarks/test_parts.py benchmarks/test_rollouts.py benchmarks/test_streams.py"),
         Stage("compiled", 35, compiled, cold | ({"TORCHDYNAMO_DISABLE": "1"} if rehearse else {})),
@@ -135,15 +135,15 @@ def output_of(*command: str) -> str:
         return "unknown"
 
 
-def open_run(out: Path, on_card: bool, rehearse: bool) -> dict[str, Any]:
+def open_run(out: Path, on_gpu: bool, rehearse: bool) -> dict[str, Any]:
     """What run.json says: of this machine and checkout, and of the stages that earlier calls on the folder ran."""
     card = "driver_version,clocks.max.sm,clocks.max.mem,clocks.sm,power.limit"
     run = {
         "version": 1,
-        "on_card": on_card,
+        "on_card": on_gpu,
         "rehearsal": rehearse,
-        "device": device_name(torch.device("cuda" if on_card else "cpu")),
-        "driver_and_clocks": output_of("nvidia-smi", f"--query-gpu={card}", "--format=csv") if on_card else "no card",
+        "device": device_name(torch.device("cuda" if on_gpu else "cpu")),
+        "driver_and_clocks": output_of("nvidia-smi", f"--query-gpu={card}", "--format=csv") if on_gpu else "no card",
         "versions": versions(),
         "commit": output_of("git", "describe", "--always", "--dirty"),
         "stages": [],
@@ -199,16 +199,16 @@ def main() -> int:
     )
     parser.add_argument("--rehearse", action="store_true", help="use toy sizes on a GPU too, and give no figure")
     args = parser.parse_args()
-    on_card = torch.cuda.is_available()
-    rehearse = args.rehearse or not on_card
+    on_gpu = torch.cuda.is_available()
+    rehearse = args.rehearse or not on_gpu
     try:
-        run = open_run(args.folder, on_card, rehearse)
+        run = open_run(args.folder, on_gpu, rehearse)
     except (ValueError, OSError) as error:
         parser.error(str(error))
     passed = [stage["name"] for stage in run["stages"] if stage["outcome"] == "passed"]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's time limit acts as Ctrl-C does
     with tempfile.TemporaryDirectory() as scratch:
-        every = stages(on_card, scratch, rehearse)
+        every = stages(on_gpu, scratch, rehearse)
         todo = [stage for stage in every if (stage.name in args.only if args.only else stage.name not in passed)]
         total = sum(stage.seconds for stage in every) * (REHEARSAL_STRETCH if rehearse else 1)
         todo = [stage._replace(seconds=total * stage.seconds / sum(each.seconds for each in todo)) for stage in todo]

@@ -101,7 +101,7 @@ class Target(NamedTuple):
     comparison: str
     bound: float
     figure: Callable[[Results], float]
-    needs_card: bool = False  # even to be rehearsed
+    needs_gpu: bool = False  # even to be rehearsed
 
 
 def targets() -> list[Target]:
@@ -141,12 +141,12 @@ def targets() -> list[Target]:
             for steps, fps in ((4, 62), (2.55, 83), (1.7, 108))
         ),
         Target("the Hopper kernel from 512 rows, least TFLOP/s", "≥", 620,
-               lambda r: r.least_tflops("hopper"), needs_card=True),
-        Target("our attention below 512 rows, worst time over cuDNN's", "<", 1, Results.over_cudnn, needs_card=True),
+               lambda r: r.least_tflops("hopper"), needs_gpu=True),
+        Target("our attention below 512 rows, worst time over cuDNN's", "<", 1, Results.over_cudnn, needs_gpu=True),
         Target("8-bit attention from 512 rows, least TFLOP/s", "≥", 800,
-               lambda r: r.least_tflops("int8"), needs_card=True),
+               lambda r: r.least_tflops("int8"), needs_gpu=True),
         Target("on an RTX 4090 instead: 8-bit attention on a full chunk, rate over cuDNN's in bfloat16", "≥", 1.5,
-               Results.int8_over_cudnn, needs_card=True),
+               Results.int8_over_cudnn, needs_gpu=True),
         Target("realised over ideal, the lower of the two", "≥", 0.97,
                lambda r: min(r.run(steps)["full_window"]["realised_over_ideal"] for steps in (2.55, 1.7))),
         Target("our four steps over the plain sampler under torch.compile", "≥", 1,
@@ -164,7 +164,7 @@ def targets() -> list[Target]:
         Target("row-wise kernels on a full chunk, least share of copy bandwidth", "≥", 0.8,
                lambda r: min(r.ours(op, 100)["of_copy_peak"] for op in ROW_WISE)),
         Target("`commit` in one CUDA launch, µs", "≤", 20,
-               lambda r: r.kernels("commit", 100)["cuda"]["device_us"], needs_card=True),
+               lambda r: r.kernels("commit", 100)["cuda"]["device_us"], needs_gpu=True),
         Target("the learned head, share of a full pass", "≤", 0.03, lambda r: r.line("head")["of_a_pass"]),
         Target("a step's refresh, share of a full pass", "≤", 0.04, lambda r: r.line("refresh")["time_of_a_pass"]),
         Target("the generator's peak memory, GB", "≤", 9, lambda r: r.bench["peak_memory_bytes"] / 1e9),
@@ -180,13 +180,13 @@ def page(run: dict[str, Any], folder: Path) -> str:
     measured = not run["rehearsal"]
     results = Results(folder, "wan-1.3b" if measured else "small")
     rows = []
-    for name, comparison, bound, figure, needs_card in targets():
+    for name, comparison, bound, figure, needs_gpu in targets():
         try:
             value = figure(results)
             met = "met" if COMPARISONS[comparison](value, bound) else "**missed**"
             outcome = f"{value:.4g} | {met}" if measured else "not measured | rehearsed"
         except LookupError:
-            outcome = "not measured | needs a card" if needs_card and not measured else "not measured |"
+            outcome = "not measured | needs a card" if needs_gpu and not measured else "not measured |"
         rows.append(f"| {name} | {comparison} {bound} | {outcome} |")
     lines = [
         f"# {run['device']}" + ("" if measured else ": a rehearsal, with no GPU figure"),

@@ -9,7 +9,7 @@ from typing import Any
 import peers
 import pytest
 import torch
-from measure import DEVICE, ON_CARD, peaks
+from measure import DEVICE, ON_GPU, peaks
 
 from specforce import ops
 from specforce.bench import Case, kernel_cases
@@ -44,7 +44,7 @@ def choice_text(choice: Any) -> str | None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     rehearse = metafunc.config.getoption("rehearse")
     option = metafunc.config.getoption
-    shape = option("shape") or ("wan-1.3b" if ON_CARD and not rehearse else "small")
+    shape = option("shape") or ("wan-1.3b" if ON_GPU and not rehearse else "small")
     cases = kernel_cases(shape, batch=option("batch"), rows=option("rows"))
     cases = [case for case in cases if not rehearse or case.id.endswith("/100") or case.op == "active_attention"]
     pairs = []
@@ -72,9 +72,9 @@ def prepared(case: Case) -> tuple[dict[str, Any], tuple[torch.Tensor, ...]]:
 @torch.inference_mode()
 def test_kernel(benchmark: Any, report: Callable[..., None], rehearse: bool, case: Case, name: str) -> None:
     problems = {name: case.problem(name, DEVICE) for name in case.backends}
-    if ON_CARD:  # a CPU runs the reference implementation
+    if ON_GPU:  # a CPU runs the reference implementation
         problems["int8"] = int8.device_problem(DEVICE)
-    if rehearse and ON_CARD:  # which may be a stand-in that runs only operators
+    if rehearse and ON_GPU:  # which may be a stand-in that runs only operators
         problems |= dict.fromkeys(("cudnn", "flex"), "it launches kernels outside any operator")
     if problem := problems.get(name):
         pytest.skip(problem)
@@ -84,7 +84,7 @@ def test_kernel(benchmark: Any, report: Callable[..., None], rehearse: bool, cas
         case = replace(case, tolerance=INT8_TOLERANCE)
     if name == "int8":
         cache = ops.Int8KV(inputs["k_cache"], inputs["v_cache"])
-        call = partial(ops.int8_cached_attention, inputs["q"], cache, backend="triton" if ON_CARD else "torch")
+        call = partial(ops.int8_cached_attention, inputs["q"], cache, backend="triton" if ON_GPU else "torch")
     elif name == "cudnn":  # q as the engine's cache write leaves it, so that no copy is timed
         q, k, v = inputs["q"], inputs["k_cache"], inputs["v_cache"]
         tiles = q.shape[2] * bucket(q.shape[1]) // BUCKET

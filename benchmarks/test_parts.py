@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 import torch
-from measure import DEVICE, ON_CARD, dense_run
+from measure import DEVICE, ON_GPU, dense_run
 
 from specforce import Window, open_video, ops, stream
 from specforce.bench.end_to_end import EndToEnd
@@ -28,7 +28,7 @@ from specforce.utils.files import write_tensors
 from specforce.verifiers.learned import Head
 
 Report = Callable[..., None]
-FULL_SIZE = (60, 104) if ON_CARD else (30, 52)
+FULL_SIZE = (60, 104) if ON_GPU else (30, 52)
 LOAD = """
 import sys, torch, specforce
 from specforce.ops.testing.timing import peak_memory
@@ -93,7 +93,7 @@ def test_key_ranges_beside_a_contiguous_cache(benchmark: Any, report: Report, re
     report("key ranges", keys=keys, ranged_ms=1e3 * ranged, over_contiguous=ranged / contiguous)
 
 
-@pytest.mark.skipif(ON_CARD, reason="`specforce bench --decoder wan` measures it on a GPU")
+@pytest.mark.skipif(ON_GPU, reason="`specforce bench --decoder wan` measures it on a GPU")
 def test_wans_decoder_beside_diffusers(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
     """A later chunk at 80x96 pixels and the real widths, in turns."""
     pytest.importorskip("diffusers")
@@ -156,7 +156,7 @@ def test_methods_that_skip_tokens(benchmark: Any, report: Report, rehearse: bool
         )
 
 
-@pytest.mark.skipif(ON_CARD, reason="it measures the host's memory")
+@pytest.mark.skipif(ON_GPU, reason="it measures the host's memory")
 @pytest.mark.parametrize("suffix", [".safetensors", ".pt"])
 def test_peak_memory_of_loading(benchmark: Any, report: Report, rehearse: bool, tmp_path: Path, suffix: str) -> None:
     """A float32 file into a bfloat16 model, in a fresh process."""

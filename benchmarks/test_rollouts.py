@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 import torch
-from measure import DEVICE, ON_CARD, dense_run
+from measure import DEVICE, ON_GPU, dense_run
 
 from specforce import Window, free_workspaces, generate, open_video, stream, warm_up
 from specforce.bench.flops import chunk_flops
@@ -21,9 +21,9 @@ from specforce.ops.testing.cases import relative_error
 from specforce.verifiers import FixedBudget, TrainingFree
 
 Report = Callable[..., None]
-FULL_SIZE = (60, 104) if ON_CARD else (30, 52)
+FULL_SIZE = (60, 104) if ON_GPU else (30, 52)
 PLAN = FixedBudget(TrainingFree(), (0.15, 0.25, 0.6))  # two mean steps
-LONG_CLIP_SIZE = (60, 104) if ON_CARD else (12, 20)
+LONG_CLIP_SIZE = (60, 104) if ON_GPU else (12, 20)
 
 
 @torch.inference_mode()
@@ -103,7 +103,7 @@ def test_ten_times_the_length(benchmark: Any, report: Report, rehearse: bool, mo
     )
 
 
-@pytest.mark.skipif(ON_CARD, reason="`specforce bench` measures it on a GPU")
+@pytest.mark.skipif(ON_GPU, reason="`specforce bench` measures it on a GPU")
 def test_realised_over_ideal(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
     """Many full-window chunks in turns, as a shared CPU's speed drifts by a tenth within a minute."""
     height, width = (8, 8) if rehearse else (40, 70)
@@ -148,7 +148,7 @@ def test_realised_over_ideal(benchmark: Any, report: Report, rehearse: bool, mod
 
 def test_a_callers_loop(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
     """A re-noising sampler on `open_video`, with and without `mean_steps`: full-window chunks in turns."""
-    size = (60, 104) if ON_CARD else (30, 52)
+    size = (60, 104) if ON_GPU else (30, 52)
     if rehearse:
         size = (8, 8)
     rounds = 2 if rehearse else 4

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from measure import DEVICE, ON_CARD
+from measure import DEVICE, ON_GPU
 
 from specforce import Engine, Window, free_workspaces, stream, warm_up
 from specforce.bench.runs import TOLERANCES
@@ -27,7 +27,7 @@ def replaying(size: tuple[int, int], chunk: int) -> ReplayedDepths:
 
 def test_four_streams_beside_four_in_turn(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
     """The streams join one step apart. Each step takes turns with the same chunks made alone, the joins included."""
-    size = (30, 52) if ON_CARD else (20, 32)
+    size = (30, 52) if ON_GPU else (20, 32)
     if rehearse:
         size = (4, 4)
     steps = STREAMS + (1 if rehearse else 8)

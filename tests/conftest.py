@@ -175,7 +175,7 @@ def as_a_card(monkeypatch):
         monkeypatch.setattr(backends, "has_kernels", lambda device: True)
         monkeypatch.setattr(cudnn, "cudnn_problem", lambda q, k, v: None)
     monkeypatch.setattr(cudnn, "launch", watched)
-    monkeypatch.setattr(tuning, "describe_card", lambda device: ("a card", 8))
+    monkeypatch.setattr(tuning, "describe_gpu", lambda device: ("a card", 8))
     monkeypatch.delenv("SPECFORCE_ATTENTION_TABLE", raising=False)
     forget()
     yield calls

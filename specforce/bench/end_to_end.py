@@ -19,7 +19,7 @@ from ..ops.testing import timing
 from ..ops.testing.cases import relative_error
 from ..pipeline import Pipeline
 from ..pipeline.decoding import decoded
-from ..pipeline.policies import DEFAULT_POLICY
+from ..pipeline.method_spec import DEFAULT_SPEC
 from ..pipeline.writing import video_writer
 from ..utils.checks import VIDEO, need
 from ..utils.codec_output import to_frames
@@ -27,7 +27,7 @@ from .decoders import DecoderChoice
 from .runs import Run
 
 CPU = torch.device("cpu")
-DEFAULT = DEFAULT_POLICY.name  # of the row that runs what `generate` does
+DEFAULT = DEFAULT_SPEC.name  # of the row that runs what `generate` does
 
 
 class EndToEnd:

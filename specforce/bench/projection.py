@@ -10,7 +10,7 @@ from .profiler import h100
 from .profiler.dry_run import generator_calls
 from .profiler.tracing import Call
 from .profiler.work import Attention, Gemm
-from .roofline import CARDS, Peaks
+from .roofline import GPUS, Peaks
 from .runs import Run
 
 Price = Callable[[Sequence[Call]], float]  # returns the ms of some calls
@@ -25,7 +25,7 @@ class Projection:
         self.ranks = ranks
         self.chunks = generator_calls(run)
         self.limit = self._priced(self._bound_ms)
-        self.expected = self._priced(h100.total_ms) if peaks == CARDS["h100"] else None
+        self.expected = self._priced(h100.total_ms) if peaks == GPUS["h100"] else None
 
     def figures(self, dense: "Projection") -> dict[str, Any]:
         """Return what a measured run reports, at the roofline, with the expected FPS and a chunk's work."""

@@ -13,7 +13,7 @@ import torch
 from ..engine import free_workspaces
 from ..jobs.environment import running_on, versions
 from ..methods.recipe import named_refresh
-from ..pipeline.policies import DEFAULT_POLICY, Policy
+from ..pipeline.method_spec import DEFAULT_SPEC, MethodSpec
 from ..sampling.refresh import KVRefresh
 from ..utils.memory import usable_device
 from ..utils.progress import tracked
@@ -25,7 +25,7 @@ from .end_to_end import EndToEnd, default_first
 from .flops import terms_of
 from .profiler.dry_run import META, decoder_calls
 from .projection import Projection
-from .roofline import DEFAULT_CARD, Peaks, stated_peaks
+from .roofline import DEFAULT_GPU, Peaks, stated_peaks
 from .runs import Run
 from .throughput import Throughput, stream_tasks
 from .workload import RANDOM_MAPS, Workload, check_counts, random_refresh
@@ -36,7 +36,7 @@ PathLike = str | os.PathLike[str]
 
 def measure(
     *,
-    methods: Sequence[str | Policy] = (),
+    methods: Sequence[str | MethodSpec] = (),
     decoder: str | None = None,
     repeats: int = 3,
     streams: int | None = None,
@@ -74,10 +74,10 @@ def measure(
     figures |= running_on(dense.model, backend, work.attention) | {"device_type": device.type}
     figures |= {"format": tables.FORMAT, "version": 1, "ranks": ranks, "repeats": repeats}
     figures["graphs"] = dense.request().layout.graphs
-    policies = [Policy.parse(method) for method in methods]
+    policies = [MethodSpec.parse(method) for method in methods]
     has_other_rows = len(runs) > 1 or bool(policies)
-    if DEFAULT_POLICY not in policies and not (streams and has_other_rows):
-        policies.append(DEFAULT_POLICY)
+    if DEFAULT_SPEC not in policies and not (streams and has_other_rows):
+        policies.append(DEFAULT_SPEC)
     for policy in policies:
         runs.append(_run_of(policy, dense, work))
         runs[-1].method.check(dense.model, runs[-1].request())
@@ -101,10 +101,10 @@ def measure(
 
 def estimate(
     *,
-    methods: Sequence[str | Policy] = (),
+    methods: Sequence[str | MethodSpec] = (),
     decoder: str | None = None,
     compare: PathLike | None = None,
-    card: str = DEFAULT_CARD,
+    card: str = DEFAULT_GPU,
     **workload: Any,
 ) -> Report:
     """Return a measurement's figures at a GPU's roofline, and for an H100 also the FPS to expect.
@@ -119,9 +119,9 @@ def estimate(
     pipe = runs[0].pipe
     choice = DecoderChoice(pipe, decoder, work.random_shape(META))
     fewest = len(runs) - 1
-    policies = [Policy.parse(method) for method in methods]
-    if DEFAULT_POLICY not in policies and isinstance(pipe.verifier, FixedBudget):  # a threshold's cost is not fixed
-        policies.append(DEFAULT_POLICY)
+    policies = [MethodSpec.parse(method) for method in methods]
+    if DEFAULT_SPEC not in policies and isinstance(pipe.verifier, FixedBudget):  # a threshold's cost is not fixed
+        policies.append(DEFAULT_SPEC)
     runs += [_run_of(policy, runs[0], work) for policy in policies]
 
     projections = [Projection(run, peaks) for run in runs]
@@ -165,7 +165,7 @@ def _runs(
     }
 
 
-def _run_of(policy: Policy, dense: Run, work: Workload) -> Run:
+def _run_of(policy: MethodSpec, dense: Run, work: Workload) -> Run:
     method = policy.method(dense.pipe, work.other_weights)
     return replace(dense.on(clean_pass=policy.clean_pass), method=method, name=policy.text())
 

@@ -29,24 +29,24 @@ class Peaks(NamedTuple):
         return max(work.flops / tflops, work.bytes / self.terabytes_a_second) / 1e9
 
 
-CARDS = {
+GPUS = {
     "h100": Peaks("NVIDIA H100 80GB HBM3", 989, 1979, 3.35),
     "h200": Peaks("NVIDIA H200", 989, 1979, 4.8),
     "b200": Peaks("NVIDIA B200", 2250, 4500, 8.0),
     "a100": Peaks("NVIDIA A100-SXM4-80GB", 312, None, 2.039),
 }
-DEFAULT_CARD = "h100"
+DEFAULT_GPU = "h100"
 
 
 def stated_peaks(card: str, precision: str, attention: str) -> Peaks:
     """Return the rates of a GPU that `--card` names, if it can run such arithmetic."""
-    if card not in CARDS:
-        raise ValueError(f"--card must be one of {', '.join(CARDS)}; got {card!r}")
+    if card not in GPUS:
+        raise ValueError(f"--card must be one of {', '.join(GPUS)}; got {card!r}")
     if attention in ("hopper", "int8") and card not in ("h100", "h200"):
         raise ValueError(f"--card cannot apply: the {attention} kernel needs a Hopper GPU; got {card}")
-    if precision == "fp8" and CARDS[card].eight_bit_tflops is None:
+    if precision == "fp8" and GPUS[card].eight_bit_tflops is None:
         raise ValueError(f"--card cannot apply: the {card} has no FP8 tensor cores")
-    return CARDS[card]
+    return GPUS[card]
 
 
 def measured_peaks(device: torch.device, dtype: torch.dtype, side: int | None = None) -> Peaks:

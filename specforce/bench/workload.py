@@ -19,7 +19,7 @@ from ..models.loading.checkpoint import checkpoint_config
 from ..models.precision import with_precision
 from ..ops.checks import check_int, check_shape
 from ..pipeline import Pipeline
-from ..pipeline.policies import context_names
+from ..pipeline.method_spec import context_names
 from ..pipeline.weights import checkpoint_window
 from ..sampling.refresh import FORMAT, KVRefresh, RefreshMaps, default_rank
 from ..utils.arithmetic import round_up

@@ -3,7 +3,7 @@
 import argparse
 
 from ..bench.rollouts import estimate, measure
-from ..bench.roofline import CARDS, DEFAULT_CARD
+from ..bench.roofline import DEFAULT_GPU, GPUS
 from ..bench.tables import save_plot
 from ..bench.workload import RANDOM_MAPS, USUAL_MEAN_STEPS, Workload
 from ..jobs.ranks import Ranks
@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--profile FILE", ending(".json"), "write a Chrome trace of one clip")
     add("--compare FILE", path, "set this earlier measurement beside the result")
     add("--estimate", bool, "run nothing, and project a card's limit from counted work")
-    add("--card", CARDS, f"add this GPU's roofline limit (default for --estimate: {DEFAULT_CARD})")
+    add("--card", GPUS, f"add this GPU's roofline limit (default for --estimate: {DEFAULT_GPU})")
     options.add_runtime(parser, shares_work=True)
 
 

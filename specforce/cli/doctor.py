@@ -75,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _plan(device: torch.device) -> dict[str, Any]:
     """What the tuning record says, and what `auto` then runs at its last shape, or else at the 1.3B model's."""
-    card = tuning.describe_card(device)
+    card = tuning.describe_gpu(device)
     measurements = tuning.read_record(*card) if card else []
     if card and measurements:
         notes = [f"tuning record: {tuning.record_path(card[0])}", *findings(measurements[-1].stored)]

@@ -30,7 +30,7 @@ from ..models.precision import PRECISIONS
 from ..ops.attention.registry import KERNELS
 from ..ops.backends import BACKENDS
 from ..pipeline import Pipeline
-from ..pipeline.policies import Policy, context_names
+from ..pipeline.method_spec import MethodSpec, context_names
 from ..utils.files import check_output, check_spared
 from ..utils.memory import usable_device
 from ..utils.report import Report
@@ -73,7 +73,7 @@ def flags(parser: Any, *functions: Callable[..., Any]) -> Callable[..., None]:
 
 def add_method(parser: Any, about: str, **more: Any) -> None:
     forms = f"NAME[:VALUE,OPTION=VALUE,...], from {', '.join(sorted(CATALOGUE))}; or your own module:Class"
-    flags(parser)("--verifier --method SPEC", Policy.parse, f"{about}: {forms}", **{"dest": "method"} | more)
+    flags(parser)("--verifier --method SPEC", MethodSpec.parse, f"{about}: {forms}", **{"dest": "method"} | more)
 
 
 def keywords(args: argparse.Namespace, *functions: Callable[..., Any]) -> dict[str, Any]:
@@ -103,7 +103,7 @@ def guard(args: argparse.Namespace, *outputs: Path, more_inputs: Any = None) -> 
 
 
 def _names(value: Any) -> Iterator[str | Path]:
-    if isinstance(value, Policy):
+    if isinstance(value, MethodSpec):
         value = [*value.files.values(), *value.inputs]
     if isinstance(value, Recipe):
         value = [value.path, *named_files(value.settings).values()]
@@ -260,14 +260,14 @@ def add_runtime(parser: argparse.ArgumentParser, shares_work: bool, backends: Co
         add("--timeout SECONDS", positive, "under torchrun, how long a rank waits for the others", default=TIMEOUT)
 
 
-def read_recipe(args: argparse.Namespace, method: Policy | None = None) -> Policy | None:
+def read_recipe(args: argparse.Namespace, method: MethodSpec | None = None) -> MethodSpec | None:
     """Give the flags that were left out the recipe's values, and return its policy unless `method` overrides that."""
     if args.recipe is None:
         return method
     args.recipe = Recipe.load(args.recipe)
     for name in ("context", "precision", "attention"):
         setattr(args, name, getattr(args, name) or getattr(args.recipe, name))
-    return Policy.of(args.recipe, method)
+    return MethodSpec.of(args.recipe, method)
 
 
 def call(

@@ -8,7 +8,7 @@ from ..bench import profile, profile_op
 from ..bench.profiler.chunk import REPEATS, WORKLOAD
 from ..bench.profiler.measuring import NoKernelTimesError
 from ..bench.profiler.text import save_plot
-from ..bench.roofline import CARDS, DEFAULT_CARD
+from ..bench.roofline import DEFAULT_GPU, GPUS
 from ..models.families import shapes
 from ..ops.backends import BACKENDS
 from ..ops.testing.cases import SHAPES
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layers N", count, "another number of layers for --shape")
     add("--decoder NAME", str, "wan or tiny with random weights, a TAEHV file, own or none (default: that of generate)")
     add("--repeats N", count, f"of the measurement (default: {REPEATS})")
-    add("--card", CARDS, f"the GPU of an --estimate (default: {DEFAULT_CARD}, the only one with expected times)")
+    add("--card", GPUS, f"the GPU of an --estimate (default: {DEFAULT_GPU}, the only one with expected times)")
     options.add_schedule(add)
     step_options.add_arguments(parser)
     options.add_runtime(parser, shares_work=False, backends=(*BACKENDS, "cuda", "cudnn", "hopper"))

@@ -3,7 +3,7 @@
 import argparse
 
 from ..methods.recipe import BEST_REFRESH, FIRST_LAYER
-from ..pipeline.policies import DEFAULT_POLICY, NO_REFRESH, TRAINING_FREE, Policy
+from ..pipeline.method_spec import DEFAULT_SPEC, NO_REFRESH, TRAINING_FREE, MethodSpec
 from . import options
 from .options import flags
 
@@ -20,11 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--refresh FILE", str, f"{about}. Without FILE, the model's own maps if any", nargs="?", const=BEST_REFRESH)
 
 
-def policy(args: argparse.Namespace) -> Policy:
+def policy(args: argparse.Namespace) -> MethodSpec:
     """Return the method spec that the flags and the recipe name together."""
     has_budget = args.budget or args.mean_steps is not None
     thresholds = {name: value for name in TRAINING_FREE.entry.knobs if (value := getattr(args, name)) is not None}
-    chosen = options.read_recipe(args, args.method) or (TRAINING_FREE if has_budget or thresholds else DEFAULT_POLICY)
+    chosen = options.read_recipe(args, args.method) or (TRAINING_FREE if has_budget or thresholds else DEFAULT_SPEC)
     if args.refresh:
         chosen = chosen.with_refresh(args.refresh)
     for name, value in thresholds.items():

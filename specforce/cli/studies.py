@@ -11,7 +11,7 @@ from ..evaluation.evaluating import LEVELS, WRITTEN_FILES, evaluate
 from ..learning import fit_refresh, train_predictor, train_verifier
 from ..methods.predictors import KINDS
 from ..methods.recipe import BEST_REFRESH, FIRST_LAYER
-from ..pipeline.policies import NO_REFRESH
+from ..pipeline.method_spec import NO_REFRESH
 from ..verifiers.learned import ARCHITECTURES
 from . import options
 from .options import count, flags, positive

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     device = options.device(args)
-    card = tuning.describe_card(device)
+    card = tuning.describe_gpu(device)
     if card is None:
         raise options.UsageError(f"tuning measures a GPU, and the device is {device}: there is nothing to tune")
     if problem := triton_problem(device):

@@ -59,14 +59,14 @@ def check_request(
     origin = "the size of noise" if noise is not None else "the size of initial_latents"
     height, width = check_size(origin, (sizes["H"], sizes["W"]) if "H" in sizes else None, traits.patch)
 
-    given = sizes.get("given", 0)
-    if (lead := given % window.chunk) > 1:  # so many come before the whole chunks
+    prefix_frames = sizes.get("given", 0)
+    if (lead := prefix_frames % window.chunk) > 1:  # so many come before the whole chunks
         expected = f"whole chunks of {window.chunk}, or one frame and then whole chunks"
-        raise ValueError(f"the frames of initial_latents must be {expected}; got {given}")
+        raise ValueError(f"the frames of initial_latents must be {expected}; got {prefix_frames}")
     frames = options.get("frames")
     if covered is not None and frames is None and noise is None:
         frames = lead + max((covered - lead) // window.chunk, 1) * window.chunk
-    frames = _check_frames(frames, default_frames, given, sizes.get("F"), window)
+    frames = _check_frames(frames, default_frames, prefix_frames, sizes.get("F"), window)
     if covered is not None and frames is not None and frames > covered:
         raise ValueError(f"frames must be at most the {covered} that conditioning covers; got {frames}")
     cached_frames = window.size if frames is None else window.live(frames)
@@ -166,19 +166,21 @@ def check_size(name: str, size: Sequence[int] | None, patch: int) -> tuple[int, 
 
 
 def _check_frames(
-    frames: int | None, default: int | None, given: int, noised: int | None, window: Window
+    frames: int | None, default: int | None, prefix_frames: int, noised: int | None, window: Window
 ) -> int | None:
     if noised is not None:
         _check_whole_chunks("the frames of noise", noised, window.chunk)
-        if frames is not None and frames != given + noised:
-            raise ValueError(f"frames must be {given} given + {noised} of noise = {given + noised}; got {frames}")
-        return given + noised
+        if frames is not None and frames != prefix_frames + noised:
+            raise ValueError(
+                f"frames must be {prefix_frames} given + {noised} of noise = {prefix_frames + noised}; got {frames}"
+            )
+        return prefix_frames + noised
     if frames is None:
-        return None if default is None else given + round_up(default, window.chunk)
+        return None if default is None else prefix_frames + round_up(default, window.chunk)
     frames = check_int("frames", frames)
-    if given and frames <= given:
-        raise ValueError(f"frames counts the {given} of initial_latents, so it must be more; got {frames}")
-    lead = given % window.chunk
+    if prefix_frames and frames <= prefix_frames:
+        raise ValueError(f"frames counts the {prefix_frames} of initial_latents, so it must be more; got {frames}")
+    lead = prefix_frames % window.chunk
     name = "frames, without the leading one," if lead else "frames"
     _check_whole_chunks(name, frames - lead, window.chunk)
     return frames

@@ -15,17 +15,7 @@ from .window import LONGLIVE, Window
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """window:      which frames a chunk sees
-    schedule:    the denoising steps
-    keep_sink:   at a prompt switch, keep the video's first frames as the sink; else the window's oldest become it
-    clean_pass:  False keeps each token's last step's keys as history, which is faster and changes the result
-    merge:       run each clean pass together with the next chunk's first step; the result is the same
-    backend:     "auto", "triton" or "torch"
-    attention:   of self-attention: "auto", "triton", "hopper", "int8", "cudnn", "torch", or a registered name
-    context:     policies from `specforce.context`, which shorten what each head reads and change the result
-    graphs:      replay passes as CUDA graphs; by default wherever that is safe. See `warm_up`
-    group:       a torch.distributed process group whose ranks all make this call, and all get the result
-    """
+    """The settings that all entry points share. `specforce.generate` describes each."""
 
     window: Window = LONGLIVE
     schedule: Schedule = FOUR_STEPS

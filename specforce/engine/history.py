@@ -26,7 +26,7 @@ from .window import Window
 class Track:
     """One video's own state, which lasts while the batches that it shares passes with come and go."""
 
-    row: int  # of the KV cache
+    batch_index: int  # its entry in the KV cache
     history: deque[Tensor]  # the clean frames that its `History` keeps, each [1, C, 1, H, W]
     conditioning: Conditioning | None = None  # its own, or a batch's with a row for each of the cache's
     start: int = 0  # the current chunk's first frame
@@ -55,12 +55,12 @@ class History(ABC):
     has_fixed_lengths: ClassVar[bool] = True  # a chunk's count of keys follows from its position alone
     serves_streams: ClassVar[bool] = True  # the tracks may be at different positions
 
-    def __init__(self, runner: Runner, tracks: Sequence[Track], config: EngineConfig, given: int) -> None:
+    def __init__(self, runner: Runner, tracks: Sequence[Track], config: EngineConfig, prefix_frames: int) -> None:
         self.runner = runner
         self.layout = runner.layout
         self.tracks = tracks
         self.config = config
-        self.given = given
+        self.prefix_frames = prefix_frames
         self.pending: Segment | None = None  # a clean segment that is still to run
 
     @classmethod
@@ -146,7 +146,7 @@ class Ring(History):
         if len(tracks) < len(self.tracks):
             self.write_pending()
         self.pending = None  # the rewrite covers the last chunk
-        self.runner.write_prompt(prompt, [track.row for track in tracks])
+        self.runner.write_prompt(prompt, [track.batch_index for track in tracks])
         if tracks[0].history:
             self._rewrite(tracks, keep_sink)
 
@@ -161,7 +161,7 @@ class Ring(History):
         """Its clean pass waits, as the last chunk needs none."""
         self.write_pending()
         if self.config.clean_pass or segment is None:
-            timestep = 0 if self.tracks[0].start < self.given else self.config.schedule.context_timestep
+            timestep = 0 if self.tracks[0].start < self.prefix_frames else self.config.schedule.context_timestep
             self.pending = self._clean(segment or self.open_chunk(), latents, self._chunks(), timestep)
 
     def can_merge(self, pending: Segment) -> bool:
@@ -174,7 +174,9 @@ class Ring(History):
         layout = self.layout
         rows, starts, sink_starts = (
             on_device(values, layout.device)[:, None]
-            for values in zip(*((track.row, own.start, track.sink_start) for track, own in spans.items()), strict=True)
+            for values in zip(
+                *((track.batch_index, own.start, track.sink_start) for track, own in spans.items()), strict=True
+            )
         )
         frames = starts + torch.arange(len(next(iter(spans.values()))), device=layout.device)
         in_sink = frames - sink_starts < layout.window.sink
@@ -192,8 +194,8 @@ class Ring(History):
         starts = [0] * layout.batch
         ages = [[0] * layout.frames] * layout.batch
         for track, own in spans.items():
-            ages[track.row] = self._frame_ages(track, own)
-            starts[track.row] = own.start
+            ages[track.batch_index] = self._frame_ages(track, own)
+            starts[track.batch_index] = own.start
         flat_ages = on_device([age for row in ages for age in row], layout.device)
         return {"ages": flat_ages.view(layout.batch, -1), "starts": on_device(starts, layout.device)}
 
@@ -210,13 +212,15 @@ class Ring(History):
         window = layout.window
         if not (window.relative and window.sink):
             return None
-        by_row = {track.row: own.stop - window.live(own.stop) - track.sink_start for track, own in spans.items()}
+        by_row = {
+            track.batch_index: own.stop - window.live(own.stop) - track.sink_start for track, own in spans.items()
+        }
         if not any(by_row.values()):
             return None
         for track in spans:
-            if by_row[track.row] and not track.is_sink_saved:
+            if by_row[track.batch_index] and not track.is_sink_saved:
                 self.write_pending()  # it may hold the sink's last frames
-                self.runner.workspace.cache.save_sink(track.row)
+                self.runner.workspace.cache.save_sink(track.batch_index)
                 track.is_sink_saved = True
         shifts = on_device([by_row.get(row, 0) for row in range(layout.batch)], layout.device)
         cos, sin = self.runner.angles(F.pad(shifts.view(-1, 1, 1), (0, 2)))
@@ -250,5 +254,5 @@ class Ring(History):
         return {track: self.layout.chunk_frames(track.start) for track in self.tracks}
 
     def _kv_lens(self, spans: Spans) -> tuple[int, ...]:
-        by_row = {track.row: self.layout.live_slots(own.stop) for track, own in spans.items()}
+        by_row = {track.batch_index: self.layout.live_slots(own.stop) for track, own in spans.items()}
         return tuple(by_row.get(row, 0) for row in range(self.layout.batch))

@@ -40,9 +40,9 @@ def resolve_kernels(model: Generator, backend: str = "auto", attention: str = "a
     cache_dtype = chosen.cache_dtype or model.dtype
     sample = torch.empty((1, BUCKET, model.config.num_heads, head_dim), dtype=cache_dtype, device=model.device)
     cache_backend = row_backend
-    if chosen.on_card is not None:
+    if chosen.on_gpu is not None:
         if takes_kernel(backend, model.device):
-            chosen = chosen.on_card
+            chosen = chosen.on_gpu
         else:
             cache_backend = "torch"
     if chosen is not default:

@@ -97,12 +97,12 @@ class Request:
     switches_all: bool = False  # a switch also rewrites the videos whose prompt it leaves as it is, as LongLive does
 
     @property
-    def given(self) -> int:
+    def prefix_frames(self) -> int:
         return 0 if self.initial is None else self.initial.shape[2]
 
     @property
     def new_frames(self) -> int | None:
-        return None if self.frames is None else self.frames - self.given
+        return None if self.frames is None else self.frames - self.prefix_frames
 
     def switch(self, model: Generator, prompt: Tensor, texts: list[str] | None = None) -> None:
         check_prompt(model, "prompt_embeds", prompt)
@@ -143,7 +143,7 @@ class Request:
         layout = self.layout
         chunk = layout.window.chunk
         if self.noise is not None:
-            noise = self.noise[step].narrow(2, start - self.given, chunk)
+            noise = self.noise[step].narrow(2, start - self.prefix_frames, chunk)
         else:
             shape = (self.channels, *layout.size)
             noise = draw_noise(self.seeds, range(start, start + chunk), step, shape, layout.device)

@@ -55,9 +55,9 @@ class Schedule:
         if first is not None and (not isinstance(first, Schedule) or first.first_chunk is not None):
             raise TypeError(f"first_chunk must be a Schedule without a first_chunk of its own; got {first!r}")
 
-    def for_chunk(self, start: int, given: int) -> "Schedule":
+    def for_chunk(self, start: int, prefix_frames: int) -> "Schedule":
         """The schedule of the chunk that starts at this frame, in a video that `given` frames head."""
-        is_first = start == (given if self.first_after_given else 0)
+        is_first = start == (prefix_frames if self.first_after_given else 0)
         return self.first_chunk if is_first and self.first_chunk else self
 
     def __iter__(self) -> Iterator[Step]:

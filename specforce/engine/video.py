@@ -34,7 +34,7 @@ class Video:
         config: EngineConfig,
         tracks: Sequence[Track] | None = None,
         *,
-        given: int = 0,
+        prefix_frames: int = 0,
         conditioning: Conditioning | None = None,
         drops_failed: bool = False,
     ) -> None:
@@ -45,7 +45,7 @@ class Video:
         self.grid = layout.grid
         self.window = layout.window
         self.kernels = layout.kernels
-        self.given = given
+        self.prefix_frames = prefix_frames
         self.drops_failed = drops_failed
         if tracks is None:
             tracks = [layout.history.new_track(row, layout, conditioning) for row in range(layout.batch)]
@@ -57,7 +57,7 @@ class Video:
         self.memory: dict[object, Any] = {}  # what a method keeps from chunk to chunk, under itself
         self.followers: list[Video] = []  # other models' views of this video: they get its prompts and chunks
         self._segment: Segment | None = None
-        self._history = layout.history(runner, self.tracks, config, given)
+        self._history = layout.history(runner, self.tracks, config, prefix_frames)
 
     @property
     def begun(self) -> bool:

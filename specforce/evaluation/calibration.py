@@ -13,7 +13,7 @@ from ..jobs.runner import JobRunner, PathLike, Prompts
 from ..jobs.sparing import spares_inputs
 from ..methods.recipe import FORMAT, VERSION, moved
 from ..pipeline import Pipeline
-from ..pipeline.policies import NO_REFRESH, TRAINING_FREE, Policy
+from ..pipeline.method_spec import NO_REFRESH, TRAINING_FREE, MethodSpec
 from ..utils.arithmetic import cdiv
 from ..utils.files import check_output
 from ..utils.report import Report
@@ -31,7 +31,7 @@ def calibrate(
     max_error: float | None = None,
     consider: Sequence[str] = (),
     refresh: str | None = None,
-    method: str | Policy | None = None,
+    method: str | MethodSpec | None = None,
     ratio: float | None = None,
     videos: int = 8,
     output: PathLike = "calibration.json",
@@ -42,7 +42,7 @@ def calibrate(
 
     With `method`, `full` or `ratio` it finds the thresholds that give `mean_steps`, or `full` passes a video.
     """
-    policy = Policy.parse(method or TRAINING_FREE).on(pipe)
+    policy = MethodSpec.parse(method or TRAINING_FREE).on(pipe)
     output = Path(output)
     check_output(output)
     if not policy.is_open:
@@ -96,15 +96,15 @@ class _Study:
 
 
 def _calibrate_thresholds(
-    study: _Study, policy: Policy, mean_steps: float | None, full: float | None, ratio: float | None
+    study: _Study, policy: MethodSpec, mean_steps: float | None, full: float | None, ratio: float | None
 ) -> Report:
     runner = study.runner
     schedule = runner.pipe.schedule
     first_steps = len(schedule.for_chunk(0, 0).timesteps)
     jobs = study.jobs(held_out=cdiv(study.videos, 2))
     if full is not None:
-        dense_chunks = int(policy.options.get("full_first_chunk", True) and not runner.given)
-        chunks = (runner.options["frames"] - runner.given) // runner.window.chunk
+        dense_chunks = int(policy.options.get("full_first_chunk", True) and not runner.prefix_frames)
+        chunks = (runner.options["frames"] - runner.prefix_frames) // runner.window.chunk
         mean_steps = (full - dense_chunks * first_steps) / (chunks - dense_chunks)
     assert mean_steps is not None
     wanted = check_mean_steps(mean_steps, schedule.later_steps)
@@ -114,7 +114,7 @@ def _calibrate_thresholds(
 
 def _calibrate_plan(
     study: _Study,
-    policy: Policy,
+    policy: MethodSpec,
     mean_steps: float | None,
     max_error: float | None,
     consider: Sequence[str],
@@ -140,7 +140,7 @@ def _calibrate_plan(
 def _shortened(runner: JobRunner) -> JobRunner:
     """Stop videos of the default length one chunk after their window is full: later chunks see no more history."""
     window = runner.window
-    enough = runner.given + (cdiv(window.size or runner.pipe.frames, window.chunk) + 1) * window.chunk
+    enough = runner.prefix_frames + (cdiv(window.size or runner.pipe.frames, window.chunk) + 1) * window.chunk
     if runner.frames is None and enough < runner.options["frames"]:
         return replace(runner, frames=runner.pipe.preset.units.video_frames(enough))
     return runner

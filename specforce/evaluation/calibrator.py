@@ -16,13 +16,13 @@ from ..jobs.ranks import Ranks
 from ..jobs.runner import JobRunner
 from ..methods import TeaCache
 from ..methods.step_pattern import State, Step, embed, full_pass, indicator
-from ..pipeline.policies import Policy
+from ..pipeline.method_spec import MethodSpec
 from .metrics import SameHistory, later_steps
 
 TOLERANCE = 0.02  # of mean steps
 MOST_TRIALS = 10
 WIDEST = 8.0  # the largest amount by which the knobs turn, either way
-Choice = tuple[JobRunner, Policy, dict[str, Any], list[str]]  # with its figures, and their lines of text
+Choice = tuple[JobRunner, MethodSpec, dict[str, Any], list[str]]  # with its figures, and their lines of text
 
 
 def solve(cost: Callable[[float], float], wanted: float, known: dict[float, float]) -> float:
@@ -82,12 +82,12 @@ class Calibrator:
     def __post_init__(self) -> None:
         self._trials: dict[str, dict[float, float]] = {}
 
-    def steps(self, policy: Policy) -> float:
+    def steps(self, policy: MethodSpec) -> float:
         how = self.runner.method(policy), policy.clean_pass
         videos = self.each_job(policy.key, policy.text(), lambda job: later_steps(self.runner.run(job, *how)))
         return statistics.fmean(videos)
 
-    def fitted(self, policy: Policy) -> tuple[Policy, float | None]:
+    def fitted(self, policy: MethodSpec) -> tuple[MethodSpec, float | None]:
         """With its polynomial, if it takes one and was given none; and that fit's R^2."""
         if not policy.entry.fits_polynomial or {"slope", "offset"} & set(policy.options):
             return policy, None
@@ -101,13 +101,13 @@ class Calibrator:
         slope, offset = (float(f"{value:.6g}") for value in np.polyfit(x, y, 1))
         return policy.updated(slope=slope, offset=offset), float(np.corrcoef(x, y)[0, 1] ** 2)
 
-    def calibrated(self, policy: Policy, wanted: float, ratio: float | None = None) -> tuple[Policy, float]:
+    def calibrated(self, policy: MethodSpec, wanted: float, ratio: float | None = None) -> tuple[MethodSpec, float]:
         """The policy whose mean steps after the first chunk come nearest to `wanted`, and those steps.
 
         For a policy with two knobs, `ratio` is the second over the first; by default the preset's.
         """
 
-        def at(amount: float) -> Policy:
+        def at(amount: float) -> MethodSpec:
             turned = policy.turned(self.runner.pipe, amount)
             if ratio is None:
                 return turned
@@ -118,7 +118,7 @@ class Calibrator:
         amount = solve(lambda x: self.steps(at(x)), wanted, known)
         return at(amount), known[amount]
 
-    def same_history(self, runner: JobRunner, policies: list[Policy], label: str) -> list[list[dict[str, float]]]:
+    def same_history(self, runner: JobRunner, policies: list[MethodSpec], label: str) -> list[list[dict[str, float]]]:
         """Each job's figures for each policy, under the runner's approximations. None may need the first chunk."""
         methods = {policy.key: runner.method(policy) for policy in policies}
 
@@ -139,7 +139,7 @@ def check_mean_steps(wanted: float, steps: int) -> float:
 
 
 def find_thresholds(
-    policy: Policy, wanted: float, ratio: float | None, trials: Calibrator, checks: Calibrator
+    policy: MethodSpec, wanted: float, ratio: float | None, trials: Calibrator, checks: Calibrator
 ) -> Choice:
     policy, r_squared = trials.fitted(policy)
     policy, found = trials.calibrated(policy, wanted, ratio)

@@ -15,7 +15,7 @@ from ..jobs.runner import JobRunner
 from ..ops.testing.timing import timed
 from ..pipeline.comparing import side_by_side
 from ..pipeline.decoding import decoded
-from ..pipeline.policies import Policy
+from ..pipeline.method_spec import MethodSpec
 from ..pipeline.writing import video_writer
 from ..sampling.generate import Result, collect
 from ..sampling.oracle import DenseOracle
@@ -30,7 +30,7 @@ Figures = dict[str, dict[str, Any]]  # by row and name
 
 class Row(NamedTuple):
     label: str
-    policy: Policy
+    policy: MethodSpec
     method: Method
     baselines: tuple[str, str] | None = None  # the labels of uniform steps and random depths at its cost
     level: float | None = None  # the mean steps that it was calibrated to
@@ -48,8 +48,8 @@ class Row(NamedTuple):
 
 def even_depths(result: Result, seed: int) -> Tensor:
     """One depth a chunk, the two nearest to the result's mean in turns, so that the cost is equal on average."""
-    depths = result.depths[:, result.given :].clone()
-    first = 0 if result.given else result.chunk
+    depths = result.depths[:, result.prefix_frames :].clone()
+    first = 0 if result.prefix_frames else result.chunk
     chunks = (depths.shape[1] - first) // result.chunk
     offset = random.Random(seed).random()
     totals = (later_steps(result) * torch.arange(chunks + 1, dtype=torch.float64) + offset).floor().long()
@@ -88,7 +88,7 @@ class Comparison:
                 uniform_label, random_label = row.baselines
                 methods[uniform_label] = SpeculativeForcing(FixedDepths(even_depths(result, job.seed)))
                 add_rollout(uniform_label, methods[uniform_label], row.policy.clean_pass)
-                random_depths = shuffled(result.depths[:, result.given :], result.chunk, job.seed)
+                random_depths = shuffled(result.depths[:, result.prefix_frames :], result.chunk, job.seed)
                 random_method = at_random(row.method, random_depths, self.runner.pipe.schedule)
                 add_rollout(random_label, random_method, row.policy.clean_pass)
                 shuffled_rows[random_label] = row.label
@@ -133,9 +133,9 @@ class Comparison:
             "steps": later_steps(result),
             "full_passes": result.full_passes,
             "cheap_passes": result.cheap_passes,
-            "video_frames": len(frames) - units.video_frames(result.given),
+            "video_frames": len(frames) - units.video_frames(result.prefix_frames),
         }
-        first = units.video_frames(result.given or result.chunk)  # earlier frames equal the dense ones
+        first = units.video_frames(result.prefix_frames or result.chunk)  # earlier frames equal the dense ones
         figures |= rollout_figures(result, frames, units.video_frames)
         for name, fidelity in self.fidelities.items():
             pairs = zip(frames[first:].split(4), reference[first:].split(4), strict=True)  # to bound a card's memory

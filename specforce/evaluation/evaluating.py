@@ -15,7 +15,7 @@ from ..jobs.sparing import spares_inputs
 from ..methods.catalogue import find_function
 from ..methods.recipe import BEST_REFRESH
 from ..pipeline import Pipeline
-from ..pipeline.policies import DEFAULT_POLICY, NO_REFRESH, TRAINING_FREE, Policy, source_file
+from ..pipeline.method_spec import DEFAULT_SPEC, NO_REFRESH, TRAINING_FREE, MethodSpec, source_file
 from ..pipeline.writing import check_video_output
 from ..sampling.speculative import SpeculativeForcing
 from ..utils.files import content_digest
@@ -36,7 +36,7 @@ def evaluate(
     pipe: Pipeline,
     prompts: Prompts | None = None,
     *,
-    methods: Sequence[str | Policy] = (DEFAULT_POLICY, TRAINING_FREE),
+    methods: Sequence[str | MethodSpec] = (DEFAULT_SPEC, TRAINING_FREE),
     mean_steps: Sequence[float] | None = None,
     videos: int | None = None,
     calibration_videos: int = 8,
@@ -73,7 +73,7 @@ def evaluate(
     named = list(methods)
     if runner.exact is not runner:
         named.append("none")  # that row has the approximations' own error
-    policies = list({str(policy): policy for policy in (Policy.parse(name).on(pipe) for name in named)}.values())
+    policies = list({str(policy): policy for policy in (MethodSpec.parse(name).on(pipe) for name in named)}.values())
     refreshed = _refreshed(runner, trial_jobs[0], policies, refresh)
 
     ranks = Ranks(group)
@@ -125,13 +125,13 @@ def _qualities(judges: Sequence[str | metrics.Quality]) -> dict[str, metrics.Qua
     return qualities
 
 
-def _refreshed(runner: JobRunner, job: Job, policies: list[Policy], refresh: str | None) -> list[Policy]:
+def _refreshed(runner: JobRunner, job: Job, policies: list[MethodSpec], refresh: str | None) -> list[MethodSpec]:
     """Each policy that leaves stale keys, with the refresh; without one, with the model's own maps if it has any.
 
     Every policy is checked here, since a mistake would otherwise show after hours of calibration.
     """
 
-    def checked(policy: Policy) -> Row:
+    def checked(policy: MethodSpec) -> Row:
         guess = policy.turned(runner.pipe, 0) if policy.is_open else policy
         row = Row(policy.text(), policy, runner.method(guess))
         runner.check(job, row.method, policy.clean_pass)
@@ -163,7 +163,7 @@ def _joined(figures: Figures, more: Figures) -> Figures:
 
 
 def method_rows(
-    policies: list[Policy], levels: Sequence[float], calibrator: Calibrator, with_baselines: bool
+    policies: list[MethodSpec], levels: Sequence[float], calibrator: Calibrator, with_baselines: bool
 ) -> list[Row]:
     """A row for each open policy at each level of mean steps, then one for each other policy.
 
@@ -190,7 +190,7 @@ def yardstick_rows(levels: Sequence[float], calibrator: Calibrator) -> list[Row]
     rows = []
     for count in range(1, steps):  # which steps to run on every token, for the least error on the calibration videos
         patterns = ["F" + "".join("F" if share else "-" for share in plan) for plan in uniform_plans(count, steps)]
-        same = [Policy("naive", {"schedule": pattern}) for pattern in patterns]
+        same = [MethodSpec("naive", {"schedule": pattern}) for pattern in patterns]
         videos = calibrator.same_history(calibrator.runner, same, f"choosing {count} steps") if same[1:] else []
         best = min(same, key=lambda x: sum(row[same.index(x)]["error"] for row in videos))
         rows.append(Row(uniform_label(count), best, best.method(pipe)))

@@ -70,12 +70,12 @@ def drift(qualities: Tensor, fps: int) -> float | None:
 
 def later_steps(result: Result) -> float:
     """Mean steps without a video's first chunk, which takes every step: the figure that a long video tends to."""
-    return float(result.depths[:, result.given or result.chunk :].double().mean())
+    return float(result.depths[:, result.prefix_frames or result.chunk :].double().mean())
 
 
 def rollout_figures(result: Result, frames: Tensor, video_frames: Callable[[int], int]) -> dict[str, float | None]:
     """What one chunk's error misses: each border's change over the four around it, and the drift of mean steps."""
-    starts = range(result.given or result.chunk, result.depths.shape[1], result.chunk)
+    starts = range(result.prefix_frames or result.chunk, result.depths.shape[1], result.chunk)
     changes = [float((b.float() - a).abs().mean()) + 1e-3 for a, b in itertools.pairwise(frames)]  # a still gives 1
     borders = [video_frames(start) - 1 for start in starts]
     ratios = np.array(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..methods.recipe import BEST_REFRESH, FIRST_LAYER
-from ..pipeline.policies import NO_REFRESH, Policy
+from ..pipeline.method_spec import NO_REFRESH, MethodSpec
 from ..utils.report import titled_table
 from ..verifiers.fixed import geometric_shares
 from .calibrator import (
@@ -45,7 +45,7 @@ class Search:
     """It judges plans by their error on the chunks of exact rollouts. It is deterministic, so a journal resumes it."""
 
     videos: Calibrator
-    scorer: Policy
+    scorer: MethodSpec
     refresh: str | None
     mean_steps: float
     max_error: float | None
@@ -163,7 +163,7 @@ class Search:
                 self.errors[trial] = np.array([video["error"] for video in figures])
                 self.costs[trial] = figures[0]["cost"]
 
-    def _policy(self, trial: Trial) -> Policy:
+    def _policy(self, trial: Trial) -> MethodSpec:
         return self.scorer.updated(keep=list(trial.keep)).with_refresh(trial.refresh)
 
 

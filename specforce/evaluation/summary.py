@@ -14,7 +14,7 @@ import numpy as np
 from ..jobs.environment import kernels_text, versions
 from ..jobs.job import Job
 from ..jobs.runner import JobRunner
-from ..pipeline.policies import Policy
+from ..pipeline.method_spec import MethodSpec
 from ..utils.report import Report, fitted, plot, titled_table, write_csv
 from .comparison import DENSE, Figures, Row, uniform_label
 from .metrics import estimate, ratio_estimate
@@ -204,7 +204,7 @@ def best_options(rows: Rows, flags: dict[str, str], budgets: Sequence[float]) ->
     return options
 
 
-def _flags(policy: Policy) -> list[str]:
+def _flags(policy: MethodSpec) -> list[str]:
     """Maps get a flag of their own, where a comma in their name is no separator."""
     if "refresh" in policy.files:
         return ["--method", str(policy.without("refresh")), f"--refresh={policy.options['refresh']}"]

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..pipeline import Pipeline
-from ..pipeline.policies import DEFAULT_POLICY, Policy
+from ..pipeline.method_spec import DEFAULT_SPEC, MethodSpec
 from ..pipeline.writing import SUFFIXES, check_video_output
 from ..utils.description import describe
 from ..utils.files import check_output
@@ -33,7 +33,7 @@ def write_videos(
     prompts: Prompts | Tensor,
     output: PathLike,
     *,
-    method: str | Policy = DEFAULT_POLICY,
+    method: str | MethodSpec = DEFAULT_SPEC,
     format: str | None = None,
     compare: bool = False,
     seed: int = 0,
@@ -46,7 +46,7 @@ def write_videos(
     A folder's finished videos are not made again. `prompts` may be embeddings [B, L, text_dim] for one file.
     """
     output = Path(output)
-    policy = Policy.parse(method).on(pipe)
+    policy = MethodSpec.parse(method).on(pipe)
     suffix = check_destination(output, format, compare)
     shares_stream = parallel == "stream" if parallel else not format
     ranks = Ranks(group)
@@ -93,7 +93,7 @@ def write_videos(
     return Report(entries | {"ranks": ranks.count, **figures, "counts_decoding": counted}, _text)
 
 
-def _with_stored_shares(policy: Policy, journal: Path) -> Policy:
+def _with_stored_shares(policy: MethodSpec, journal: Path) -> MethodSpec:
     """Finish a folder with the shares that it was begun with. Release 0.1.0 stored `--mean-steps` as `budget`."""
     if "mean_steps" not in policy.options:
         return policy
@@ -147,7 +147,7 @@ def _check_same_prompts(finished: dict[str, str], jobs: list[Job], folder: Path)
             raise ValueError(f"{folder / name} has another prompt or seed ({change}); {cure}")
 
 
-def _tell_if_uncalibrated(policy: Policy, pipe: Pipeline) -> None:
+def _tell_if_uncalibrated(policy: MethodSpec, pipe: Pipeline) -> None:
     if (
         policy.is_verifier
         and policy.is_open

@@ -15,8 +15,8 @@ from ..engine import Request
 from ..models.wan.decoder import WanDecoder
 from ..pipeline.comparing import LABEL, enlargement, side_by_side
 from ..pipeline.decoding import DecodingTime, decoded
+from ..pipeline.method_spec import MethodSpec
 from ..pipeline.mp4 import Write
-from ..pipeline.policies import Policy
 from ..pipeline.writing import check_video_output, video_writer
 from ..sampling.generate import Stream, collect
 from ..sampling.rollout import Chunk
@@ -74,7 +74,7 @@ class Tally:
 class Renderer:
     """If it `compares`, the dense sampler runs in turns with the method, and both are shown beside the depth map."""
 
-    def __init__(self, runner: JobRunner, policy: Policy, compares: bool, writes: bool) -> None:
+    def __init__(self, runner: JobRunner, policy: MethodSpec, compares: bool, writes: bool) -> None:
         self.runner = runner
         self.pipe = runner.pipe
         self.policy = policy
@@ -95,9 +95,9 @@ class Renderer:
 
         tally, dense = (Tally(pipe.schedule.steps) for _ in range(2))
         decoding = DecodingTime()
-        streams = [tally.watch(self.runner.chunks(job, self.method, self.policy.clean_pass), request.given)]
+        streams = [tally.watch(self.runner.chunks(job, self.method, self.policy.clean_pass), request.prefix_frames)]
         if self.compares:
-            streams.append(dense.watch(self.runner.exact.chunks(job, EVERY_STEP), request.given))
+            streams.append(dense.watch(self.runner.exact.chunks(job, EVERY_STEP), request.prefix_frames))
         if codec is not None:
             clocks = zip(streams, (decoding, DecodingTime()), strict=False)
             streams = [decoded(chunks, codec, pipe.model.device, spent) for chunks, spent in clocks]
@@ -115,7 +115,7 @@ class Renderer:
 
         units = pipe.preset.units
         batch = request.layout.batch
-        frames = batch * (units.video_frames(request.frames or 0) - units.video_frames(request.given))
+        frames = batch * (units.video_frames(request.frames or 0) - units.video_frames(request.prefix_frames))
         figures = {"output": str(output), "videos": batch, **tally.figures(), "fps": frames / tally.seconds}
         if self.compares:
             figures |= {"dense_fps": frames / dense.seconds, "speed_up": dense.seconds / tally.seconds}

@@ -17,7 +17,7 @@ from ..context import parse
 from ..engine import Request, model_identity
 from ..models.precision import precision_of, with_precision
 from ..pipeline import Pipeline
-from ..pipeline.policies import Policy, context_names
+from ..pipeline.method_spec import MethodSpec, context_names
 from ..sampling.generate import Result, Stream, check_result_fits, collect, start_stream
 from ..sampling.sampler import Method
 from ..sampling.speculative import SpeculativeForcing
@@ -115,7 +115,7 @@ class JobRunner:
             "attention": self.attention,
             "context": list(map(parse, self.context)),
         }
-        self.given = self._add_start()
+        self.prefix_frames = self._add_start()
         self._add_length_and_camera()
         self.embeds: Tensor | None = None  # in place of every job's prompts
         self.is_warm = False
@@ -156,13 +156,13 @@ class JobRunner:
         blank_prompt = torch.zeros(1, 1, model.config.text_dim, device=model.device)
         request, _ = self.pipe.request(blank_prompt, self.window.chunk, verifier=None, **self.options, **pictures)
         self.options["initial_latents"] = request.initial
-        return request.given
+        return request.prefix_frames
 
     def _add_length_and_camera(self) -> None:
         chunk = self.window.chunk
         frames = None
         if self.frames is not None and not self.is_endless:
-            frames = self.pipe.preset.units.latent_frames(str(self.frames), chunk, self.given % chunk)
+            frames = self.pipe.preset.units.latent_frames(str(self.frames), chunk, self.prefix_frames % chunk)
         if self.actions and self.poses:
             raise ValueError("a camera path is --actions or --poses; got both")
         if self.intrinsics_size and not self.intrinsics:
@@ -175,7 +175,7 @@ class JobRunner:
             if self.is_endless or self.intrinsics:
                 raise ValueError("a random camera path needs a length, and takes no --intrinsics")
             self.options["camera"] = "random"
-        usual = None if self.is_endless else self.given + round_up(self.pipe.frames, chunk)
+        usual = None if self.is_endless else self.prefix_frames + round_up(self.pipe.frames, chunk)
         self.options["frames"] = frames or usual
 
     @property
@@ -232,7 +232,7 @@ class JobRunner:
         if pipe.preset.folder:  # the demo refuses an unknown word, which should happen now and not an hour in
             pipe.encode_prompt([text for video in videos for text in video])
         chunk = self.window.chunk
-        lead = self.given % chunk
+        lead = self.prefix_frames % chunk
         times = self.switch_at.split(",") if self.switch_at else []
         switches = [pipe.preset.units.switch_frame(time, chunk, lead) for time in times]
         cycled = [videos[i % len(videos)] for i in range(count or len(videos))]
@@ -272,7 +272,7 @@ class JobRunner:
             request.texts[tensor] = [job.text_at(start)] * request.layout.batch
         return request
 
-    def method(self, policy: Policy) -> Method:
+    def method(self, policy: MethodSpec) -> Method:
         return policy.method(self.pipe, self.other_weights)
 
     def check(self, job: Job, method: Method, clean_pass: bool = True) -> None:

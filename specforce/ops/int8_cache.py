@@ -18,7 +18,7 @@ from torch import Tensor
 from ..utils.arithmetic import round_up
 from .attention import choice, int8
 from .attention.api import check_scale
-from .attention.builtin import INT8_ON_CARD
+from .attention.builtin import INT8_ON_GPU
 from .attention.call import AttentionCall
 from .attention.operators import as_ranges, check_ranges, on_host
 from .attention.reference import MAX_LOGITS, host_parts
@@ -256,7 +256,7 @@ def _int8_cached_attention(
     call = call._replace(key_ranges=key_ranges, block_lists=block_lists, k_scale=key_scale, v_scale=value_scale)
     pick_backend(backend, q.device)  # it refuses an unknown one
     if int8.takes_kernel(backend, q.device):
-        choice.check_kernel(INT8_ON_CARD, "attention", q, keys, values)
+        choice.check_kernel(INT8_ON_GPU, "attention", q, keys, values)
         int8.run_int8(call)
         return
     out.zero_()

@@ -267,7 +267,7 @@ class Tuning:
 @cache
 def tuning_for(device: torch.device) -> Tuning:
     """Of several measurements, the largest shape decides between kernels, and the fullest one among tiles."""
-    card = describe_card(device)
+    card = describe_gpu(device)
     if card is None:
         return Tuning()
     name, sms = card
@@ -303,7 +303,7 @@ def _cudnn_wins_from(table: Mapping[tuple[int, ...], AttentionChoice]) -> float:
     return least
 
 
-def describe_card(device: torch.device) -> tuple[str, int] | None:
+def describe_gpu(device: torch.device) -> tuple[str, int] | None:
     """Its name and its count of SMs; None for a device that is no card."""
     if device.type != "cuda":
         return None

@@ -15,7 +15,7 @@ from ..models.families import FAMILIES, PRESETS
 from ..models.family import Preset
 from ..utils.files import content_digest, open_tensors
 from ..verifiers import SafePlan, Verifier
-from .policies import Policy
+from .method_spec import MethodSpec
 
 HEAD = "verifier.safetensors"
 REFRESH_MAPS = "refresh.safetensors"
@@ -24,7 +24,7 @@ REFRESH_MAPS = "refresh.safetensors"
 def recipe_keywords(recipe: Recipe, target: Target, other_weights: bool = False) -> dict[str, Any]:
     """Return the recipe's settings as keywords of `generate`. Its `precision` belongs to loading the model."""
     recipe.check(target.model, other_weights, target.later_steps)
-    policy = replace(Policy.of(recipe), recipe=None)  # or `keywords` would hash the model's weights again
+    policy = replace(MethodSpec.of(recipe), recipe=None)  # or `keywords` would hash the model's weights again
     try:
         keywords = policy.keywords(target, other_weights)
     except (TypeError, ValueError) as error:

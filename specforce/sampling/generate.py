@@ -3,17 +3,18 @@
 import threading
 from collections import abc
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Generic, TypedDict, TypeVar
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from ..engine import LONGLIVE, Generator, Prompts, Request, VideoOptions, check_request
+from ..engine import LONGLIVE, EngineConfig, Generator, Prompts, Request, VideoOptions, check_request
 from ..engine.parallel import check_same
 from ..ops.checks import check_type
 from ..utils.checks import check_keywords
+from ..utils.keywords import shows_keywords
 from ..utils.memory import check_fits
 from ..verifiers import RisingPlan, TrainingFree, Verifier
 from .oracle import DenseOracle
@@ -30,7 +31,7 @@ class Result:
     latents: Tensor  # float32 [B, C, F, H, W]
     depths: Tensor  # int64 [B, F, H/2, W/2], how often the generator computed each token; 0 in given frames
     chunk: int = LONGLIVE.chunk
-    given: int = 0  # frames that head the video
+    prefix_frames: int = 0  # frames that head the video
     cheap_passes: float = 0  # of a method's predictor or drafter, a video
     frames: Tensor | None = None  # from a Pipeline: uint8 [B, T, H, W, 3] on the CPU
     saturation: float | None = None  # with attention="int8": the share of the cache's numbers that did not fit
@@ -38,7 +39,7 @@ class Result:
     @property
     def mean_steps(self) -> float:
         """Denoising evaluations a generated token, without the clean pass."""
-        return int(self.depths.sum()) / self.depths[:, self.given :].numel()
+        return int(self.depths.sum()) / self.depths[:, self.prefix_frames :].numel()
 
     @property
     def full_passes(self) -> float:
@@ -90,30 +91,45 @@ class Options(MethodOptions, VideoOptions, total=False):
     """The keywords of `generate`."""
 
 
+DEFAULTS = {field.name: field.default for field in fields(EngineConfig)} | {"seed": 0}
+
+
+@shows_keywords(Options, DEFAULTS)
 def generate(model: Generator, prompt_embeds: Prompts, **options: Unpack[Options]) -> Result:
-    """Generate a batch of videos as latents. Frames and sizes are in latent units; tensors are on the model's device.
+    """Generate a batch of videos as latents. Tensors must be on the model's device.
+
+    Lengths and sizes are in latent units: `frames=21` gives the 81 video frames of `--frames 81`.
 
     prompt_embeds:    [B, L, text_dim], or {first frame: embeds} to switch prompts. One prompt serves a whole batch
-    frames:           a multiple of the chunk, given frames included. By default those of `noise`, or 21 new ones
-    size:             even (height, width). By default that of `noise` or `initial_latents`, or (60, 104)
-    mean_steps:       the denoising steps of a mean token, in each chunk after the first. See `RisingPlan`
+    mean_steps:       mean denoising steps per token, not counting the first chunk. See `RisingPlan`
     verifier:         decides which tokens commit early, or with `mean_steps` only ranks them. Without either, every
-                      step runs
-    method:           one of `specforce.methods`, in place of a verifier
-    refresh:          a `KVRefresh`, which keeps committed tokens' keys and values fresh; it needs a verifier
-    seed:             an int (video b gets seed + b), or one a video
+                      token takes every step
+    method:           a baseline from `specforce.methods`, in place of a verifier
+    refresh:          a `KVRefresh`, which keeps committed tokens' keys and values fresh. It needs a verifier
+    frames:           latent frames, a multiple of the chunk, with any prefix frames. By default those of `noise`, or 21
+    size:             even (height, width) in latents. By default that of `noise` or `initial_latents`, or (60, 104)
+    seed:             an int (video b gets seed + b), or one for each video
     noise:            [steps, B, C, F, H, W] in place of seeds, for the generated frames only. For a model that
                       draws noise once, `steps` is 1
-    initial_latents:  [B, C, F, H, W], that head the video: whole chunks, or one frame and then whole chunks
+    initial_latents:  prefix frames [B, C, F, H, W] to continue: whole chunks, or one frame and then whole chunks
     conditioning:     a world model's image and camera, from `specforce.world`. It sets the size, and the default length
-
-    The other keywords are the fields of `EngineConfig`, such as `window`, `schedule` and `attention`.
+    window:           which frames a chunk attends to
+    schedule:         the denoising steps
+    keep_sink:        at a prompt switch, keep the video's first frames as the sink. Else the window's oldest become it
+    clean_pass:       False keeps the keys of each token's last step as history, which is faster and changes the result
+    merge:            run each clean pass together with the next chunk's first step. The result is the same
+    backend:          "auto", "triton" or "torch"
+    attention:        the self-attention kernel: "auto", "triton", "hopper", "int8", "cudnn", "torch" or your own
+    context:          policies from `specforce.context`, which shorten what each head reads and change the result
+    graphs:           replay passes as CUDA graphs. By default they are used wherever that is safe. See `warm_up`
+    group:            a torch.distributed process group whose ranks all make this call, and all get the result
     """
     request, method = prepare(model, prompt_embeds, 21, options)
     check_result_fits(model, request)
     return collect(start_stream(model, request, method), request)
 
 
+@shows_keywords(Options, DEFAULTS)
 def stream(model: Generator, prompt_embeds: Prompts, **options: Unpack[Options]) -> Stream[Tensor]:
     """Yield each chunk as soon as its last token commits. Without `frames` or `noise` the stream never ends.
 
@@ -204,4 +220,4 @@ def collect(chunks: Iterable[Chunk], request: Request) -> Result:
             frames.append(chunk.frames)
     pixels = torch.cat(frames, 1) if frames else None
     share = None if saturation is None else float(saturation)
-    return Result(latents, depths, layout.window.chunk, request.given, cheap_passes, pixels, share)
+    return Result(latents, depths, layout.window.chunk, request.prefix_frames, cheap_passes, pixels, share)

@@ -24,8 +24,9 @@ from ..engine import (
 )
 from ..ops.checks import FLOATS, check_dtype, check_int, check_same, check_shape
 from ..utils.checks import check_keywords
+from ..utils.keywords import shows_keywords
 from ..verifiers import Verifier
-from .generate import as_method
+from .generate import DEFAULTS, as_method
 from .refresh import KVRefresh
 from .rollout import Rollout, check_weights, inference, start_video
 from .skipping import (
@@ -145,6 +146,7 @@ class OpenVideo:
 
 
 @contextmanager
+@shows_keywords(VideoOptions, DEFAULTS, without=SAMPLERS_OWN)
 def open_video(
     model: Generator,
     prompt_embeds: Tensor,

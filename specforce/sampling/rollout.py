@@ -73,7 +73,7 @@ def start_video(model: Generator, request: Request) -> Video:
             weights = {"the dtype": str(model.dtype), "the config": model.config, "the weights": weights_digest(model)}
             check_same(request.summary() | weights, request.config.group, model.device)
             runner = SharedRunner(model, lease(model, request.layout), request.config.group)
-        return Video(runner, request.config, given=request.given, conditioning=request.conditioning)
+        return Video(runner, request.config, prefix_frames=request.prefix_frames, conditioning=request.conditioning)
 
 
 def rollout(video: Video, request: Request, method: Method) -> abc.Generator[Chunk, None, None]:
@@ -97,8 +97,8 @@ def next_chunks(video: Video, rollouts: abc.Sequence[Rollout], method: Method) -
         check_weights(video)
         for each in rollouts:
             each.update_prompt(video)
-        is_given = starts[0] < video.given
-        made = _given_chunk(video, rollouts[0].request) if is_given else _denoise(video, rollouts, method)
+        is_prefix = starts[0] < video.prefix_frames
+        made = _prefix_chunk(video, rollouts[0].request) if is_prefix else _denoise(video, rollouts, method)
         video.finish(made.latents)
     sizes = [len(each.tracks) for each in rollouts]
     return [
@@ -112,7 +112,7 @@ def check_weights(video: Video) -> None:
         raise RuntimeError("the model's weights have changed under a video in progress, whose keys the old ones made")
 
 
-def _given_chunk(video: Video, request: Request) -> Denoised:
+def _prefix_chunk(video: Video, request: Request) -> Denoised:
     assert request.initial is not None
     latents = request.initial.narrow(2, video.start, len(video.chunk_frames))
     depths = latents.new_zeros((video.batch, latents.shape[2], *video.grid), dtype=torch.int64)
@@ -124,4 +124,4 @@ def _denoise(video: Video, rollouts: abc.Sequence[Rollout], method: Method) -> D
         return torch.cat([each.request.noise_tokens(each.start, step) for each in rollouts])
 
     first = rollouts[0]
-    return method.denoise(video, noise, first.request.config.schedule.for_chunk(first.start, video.given))
+    return method.denoise(video, noise, first.request.config.schedule.for_chunk(first.start, video.prefix_frames))

@@ -84,8 +84,8 @@ class SpeculativeForcing(Method):
         layout = request.layout
         schedule = request.config.schedule
         verified = [schedule]
-        if request.given or not self.verifier.full_first_chunk:
-            verified.append(schedule.for_chunk(request.given, request.given))
+        if request.prefix_frames or not self.verifier.full_first_chunk:
+            verified.append(schedule.for_chunk(request.prefix_frames, request.prefix_frames))
         # A plan must fit each chunk that it applies to. Any other verifier only has to stay within the longest.
         step_counts = [len(each.timesteps) for each in verified] if self.verifier.has_budget else [schedule.steps]
         for steps in step_counts:

@@ -72,7 +72,7 @@ def draft_of(
     video = chunk.video
     return Draft(
         step=step.number,
-        frame=video.start - video.given if video.is_aligned else None,
+        frame=video.start - video.prefix_frames if video.is_aligned else None,
         latents=chunk.latents(),
         previous=previous,
         history=video.last_frame,

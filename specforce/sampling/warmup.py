@@ -23,9 +23,10 @@ from ..engine import (
 )
 from ..utils.arithmetic import cdiv
 from ..utils.checks import check_keywords
+from ..utils.keywords import shows_keywords
 from ..utils.progress import tracked
 from ..verifiers import FixedBudget, TrainingFree
-from .generate import Options, pop_method
+from .generate import DEFAULTS, Options, pop_method
 from .refresh import KVRefresh
 from .rollout import Rollout, inference, next_chunks, start_video
 from .sampler import Denoised, Method, Noise, Sampler
@@ -34,6 +35,7 @@ from .speculative import SpeculativeForcing
 CONTENT = {"seed", "noise", "initial_latents", "conditioning"}  # keywords of `stream` that a warm-up has no use for
 
 
+@shows_keywords(Options, DEFAULTS, without=CONTENT)
 def warm_up(
     model: Generator, *, batch: int = 1, leading_frame: bool = False, tune: bool = False, **options: Unpack[Options]
 ) -> None:
@@ -121,7 +123,7 @@ def _play(runner: Runner, videos: list[_Rehearsal]) -> None:
         tracks[0].start = lead
         with inference(runner.model):
             runner.workspace.cache.begin_video()
-            video = Video(runner, request.config, tracks, given=request.given)
+            video = Video(runner, request.config, tracks, prefix_frames=request.prefix_frames)
             method.begin(video, request)
         progress = Rollout(request, tracks)
         while not progress.is_finished:
@@ -135,7 +137,7 @@ def _shortened(request: Request) -> Request:
     chunks = layout.window_lengths
     if issubclass(layout.history, Ring):  # twice more, since a relative window's first rotation is not merged
         chunks = 2 if layout.window.size is None else chunks + 2
-    end = request.given + chunks * chunk
+    end = request.prefix_frames + chunks * chunk
     prompts = {min(start, end): prompt for start, prompt in request.prompts.items()}
     frames = end + chunk * (end in prompts)
     return replace(request, frames=min(frames, request.frames or frames), prompts=prompts)
@@ -155,8 +157,8 @@ def _every_kind(request: Request, method: Method, sweeps: bool = True) -> list[_
     videos = [_Rehearsal(configured(plain, merge=True), dense), _Rehearsal(configured(plain, merge=False), thorough)]
     starts = layout.chunk_starts(plain.frames or 0)
     if issubclass(layout.history, Ring) and starts[1:]:
-        given = torch.zeros((len(prompt), request.channels, starts[-1], *layout.size), device=layout.device)
-        headed = replace(plain, initial=given)
+        prefix_frames = torch.zeros((len(prompt), request.channels, starts[-1], *layout.size), device=layout.device)
+        headed = replace(plain, initial=prefix_frames)
         videos += [_Rehearsal(configured(headed, merge=merge), dense) for merge in (True, False)]
 
         # A switch runs eagerly, but each size of its rewrite has a cuDNN plan.

@@ -56,7 +56,7 @@ def tune_once(device: torch.device, dtype: torch.dtype, heads: int, head_dim: in
     this much work or more. A trial that ran out of time, or in which no candidate ran to its end, is not saved: it
     applies to this process only.
     """
-    card = tuning.describe_card(device)
+    card = tuning.describe_gpu(device)
     if card is None or dtype.itemsize != 2 or head_dim not in hopper.HEAD_DIMS or hopper.device_problem(device):
         return
     shape = Shape(heads, head_dim, keys, rows, str(dtype).removeprefix("torch."))

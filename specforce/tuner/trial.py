@@ -52,7 +52,7 @@ class UnavailableError(Exception):
 @torch.inference_mode()
 def examine(candidate: Candidate, device: torch.device) -> Verdict:
     """The trial itself, in this process."""
-    on_card = device.type == "cuda"
+    on_gpu = device.type == "cuda"
     times = {}
     errors = []
     last_timed = None
@@ -61,15 +61,15 @@ def examine(candidate: Candidate, device: torch.device) -> Verdict:
         errors.append(relative_error(first, call.expected))
         if not errors[-1] <= call.tolerance:
             return Verdict("wrong", f"{call.label}: off by {errors[-1]:.1e}, where {call.tolerance:.0e} is allowed")
-        for _ in range(call.repeats if on_card else min(call.repeats, 1)):
+        for _ in range(call.repeats if on_gpu else min(call.repeats, 1)):
             again = call.run()
             if not torch.equal(again, first):
                 return Verdict("unrepeatable", f"{call.label}: two calls gave different bits")
             again.fill_(math.nan)  # the next call may get this memory, and must write all of it
         if call.timed_as is not None:
-            times[str(call.timed_as)] = 1e6 * time_kernel(call.run, device, 9 if on_card else 1)
+            times[str(call.timed_as)] = 1e6 * time_kernel(call.run, device, 9 if on_gpu else 1)
             last_timed = call
-    if on_card and last_timed and last_timed.in_graph:
+    if on_gpu and last_timed and last_timed.in_graph:
         error = relative_error(_replayed(last_timed.run), last_timed.expected)
         if not error <= last_timed.tolerance:
             return Verdict("wrong", f"{last_timed.label}, replayed in a CUDA graph: off by {error:.1e}")

@@ -34,7 +34,7 @@ def test_a_failed_or_slow_stage_does_not_stop_the_rest(run_all, tmp_path):
         run_all.Stage("broken", 300, "-c exit(3)"),
         run_all.Stage("last", 300, "-c print('{out}')"),
     ]
-    assert not run_all.run_stages(todo, tmp_path, run_all.open_run(tmp_path / "new", on_card=False, rehearse=True))
+    assert not run_all.run_stages(todo, tmp_path, run_all.open_run(tmp_path / "new", on_gpu=False, rehearse=True))
     outcomes = [stage["outcome"] for stage in json.loads((tmp_path / "run.json").read_text())["stages"]]
     assert outcomes == ["CUT SHORT (out of time)", "FAILED (exit status 3)", "passed"]
     assert (tmp_path / "last.log").read_text().strip() == str(tmp_path)
@@ -66,7 +66,7 @@ def test_a_killed_test_run_names_its_failed_and_running_tests(run_all, tmp_path,
     todo = [run_all.Stage("tests", 120, suite, told), run_all.Stage("later", 120, "-c pass")]
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     try:
-        assert not run_all.run_stages(todo, tmp_path, run_all.open_run(tmp_path / "new", on_card=False, rehearse=True))
+        assert not run_all.run_stages(todo, tmp_path, run_all.open_run(tmp_path / "new", on_gpu=False, rehearse=True))
     finally:
         signal.signal(signal.SIGINT, handler)
 
@@ -82,7 +82,7 @@ def test_the_summary_is_there_while_a_stage_runs(run_all, tmp_path):
     assert run_all.run_stages(
         [run_all.Stage("waits", 60, "{out}/wait.py {out}/summary.md")],
         tmp_path,
-        run_all.open_run(tmp_path / "new", on_card=False, rehearse=True),
+        run_all.open_run(tmp_path / "new", on_gpu=False, rehearse=True),
     )
 
 

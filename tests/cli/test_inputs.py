@@ -41,7 +41,7 @@ def test_a_leading_frame_on_the_command_line(demo, capsys):
     assert not capsys.readouterr().err
     still = torch.tensor([0, 128, 128], dtype=torch.uint8).expand(1, 16, 16, 3)
     expected = demo({0: "red", 4: "white"}, video=still, frames=7, size=(8, 8))
-    assert expected.given == 1 and torch.equal(expected.frames[0, :1], still)
+    assert expected.prefix_frames == 1 and torch.equal(expected.frames[0, :1], still)
     assert torch.equal(load_file("led.safetensors", DEVICE)["latents"], expected.latents)
     assert status(f"generate {SMALL} --video still.png --frames 7 -o led.gif") == 0
     assert len(read_video("led.gif", (16, 16))) == 7

@@ -88,9 +88,10 @@ def test_every_example(tmp_path):
 
 PROFILE = """
 import json, fake_cuda, torch, specforce.cli, specforce.tuner
-from specforce.bench.profiler import measuring
+from specforce.bench.profiler import chunk, measuring
 
 log = []
+chunk.measured_peaks = lambda *args, peaks=chunk.measured_peaks: peaks(*args, side=64)
 specforce.tuner.tune_once = lambda *shape: None
 torch.cuda.profiler.start = torch.cuda.profiler.stop = lambda: log.append(fake_cuda.report()["captures"])
 torch.cuda.nvtx.range_push = lambda name: log.append(name)

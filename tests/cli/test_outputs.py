@@ -19,7 +19,7 @@ from specforce.jobs.journal import Journal
 from specforce.jobs.rendering import interruptible_writer
 from specforce.pipeline import mp4
 from specforce.pipeline.media import read_video
-from specforce.pipeline.policies import Policy
+from specforce.pipeline.method_spec import MethodSpec
 from specforce.utils.files import claimed
 
 GENERATE = "generate --size 16x16 --frames 9 --no-compare"
@@ -197,7 +197,7 @@ def test_a_journals_key_follows_every_file_behind_a_method(demo, tmp_path, monke
     monkeypatch.syspath_prepend(tmp_path)
     shutil.copytree(SHIPPED / "demo-drafter", "drafter")
     Path("rewards.py").write_text("def keep(frames, prompt):\n    return [1]\n")
-    policy = Policy.parse("sdvg:0.5,drafter=drafter,reward=rewards:keep")
+    policy = MethodSpec.parse("sdvg:0.5,drafter=drafter,reward=rewards:keep")
     keys = [policy.key]
     other = copy.deepcopy(load_model("drafter"))
     other.patch_out.weight.mul_(2)

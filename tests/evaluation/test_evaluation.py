@@ -24,7 +24,7 @@ from specforce.learning.head import auroc
 from specforce.learning.predictor import _Recording, predict
 from specforce.methods.predictors import Predictor
 from specforce.models.families import random_model
-from specforce.pipeline.policies import Policy
+from specforce.pipeline.method_spec import MethodSpec
 from specforce.sampling.generate import Result
 from specforce.verifiers import FixedDepths
 from specforce.world import Camera, Scene, poses_from_actions
@@ -103,7 +103,7 @@ def test_generate_takes_what_calibrate_finds_after_a_kill(command, monkeypatch, 
 
 def test_a_calibration_file_runs_no_code(command, demo, capsys):
     Path("judge.py").write_text("open('imported', 'w')\ndef keep(frames, prompt):\n    return [1]\n")
-    policy = Policy.parse("sdvg:0.5,reward=judge:keep")
+    policy = MethodSpec.parse("sdvg:0.5,reward=judge:keep")
     header = {"format": "specforce-calibration", "version": 1, **model_identity(demo.model, "demo")}
     Path("c.json").write_text(json.dumps(header | {"name": policy.name, "options": policy.options}))
     assert status("generate --calibration c.json") == 2 and not Path("imported").exists()
@@ -244,6 +244,6 @@ def test_a_mistake_is_one_line_and_leaves_nothing(command, capsys, line, message
 
 @pytest.mark.quick
 def test_a_policy_survives_its_text():
-    policy = Policy.parse(" Training_Free : 0.123456789, Chunk-Wise=Yes,clean_pass=off")
+    policy = MethodSpec.parse(" Training_Free : 0.123456789, Chunk-Wise=Yes,clean_pass=off")
     assert policy.options == {"redundancy": 0.123456789, "chunk_wise": True, "clean_pass": False}
-    assert Policy.parse(str(policy)) == policy
+    assert MethodSpec.parse(str(policy)) == policy

@@ -8,7 +8,7 @@ import torch
 from specforce.evaluation import metrics
 from specforce.evaluation.comparison import DENSE, Comparison
 from specforce.evaluation.evaluating import evaluate
-from specforce.pipeline.policies import Policy
+from specforce.pipeline.method_spec import MethodSpec
 
 PROMPT = "a red ball at noon"
 
@@ -50,7 +50,7 @@ def test_speeds(rows):
 def test_psnr_leaves_out_the_first_chunk(rows, demo):
     options = {"frames": 6, "size": (8, 8), "seed": 0}  # in latents, where `evaluate` takes pixels
     dense = demo(PROMPT, verifier=None, **options).frames[0].double()
-    two_steps = demo(PROMPT, method=Policy.parse("naive:2").method(demo), **options).frames[0].double()
+    two_steps = demo(PROMPT, method=MethodSpec.parse("naive:2").method(demo), **options).frames[0].double()
     assert torch.equal(dense[:3], two_steps[:3])
     squared_errors = (dense[3:] - two_steps[3:]).square().mean((1, 2, 3))
     assert rows[1]["psnr"] == pytest.approx((10 * torch.log10(255**2 / squared_errors)).mean().item(), abs=0.01)
@@ -70,7 +70,7 @@ def test_borders_and_the_drift_of_steps():
     """Of three chunks of three frames, the second begins with a change three times the usual."""
     frames = torch.tensor([0, 10, 20, 50, 60, 70, 80, 90, 100], dtype=torch.uint8)
     depths = torch.tensor([4, 1, 3]).repeat_interleave(3).view(1, 9, 1, 1)
-    result = SimpleNamespace(given=0, chunk=3, depths=depths)
+    result = SimpleNamespace(prefix_frames=0, chunk=3, depths=depths)
     figures = metrics.rollout_figures(result, frames, video_frames=lambda latent_frames: latent_frames)
     assert figures == pytest.approx({"border_ratio": 2, "border_jumps": 0.5, "steps_drift": 2}, rel=1e-3)
     assert metrics.later_steps(result) == 2

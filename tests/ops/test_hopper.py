@@ -159,7 +159,7 @@ def test_auto_takes_it_only_from_a_record(launches, as_a_card, monkeypatch):
         tuning.Tuning, hopper_min_rows=wins, hopper_tiles=HopperTiles(stages=3, turns=False, job_cost=9999)
     )
     monkeypatch.setattr(tuning, "Tuning", record)
-    monkeypatch.setattr(tuning, "describe_card", lambda device: None)
+    monkeypatch.setattr(tuning, "describe_gpu", lambda device: None)
     tuning.tuning_for.cache_clear()
     choice.choose.cache_clear()
     assert ops.attention_choice(q, k, v, kv_len).backend == "hopper"

@@ -36,7 +36,7 @@ def test_a_clip_is_resampled_to_the_models_rate(demo, suffix):
         write(greys(36))
     with pytest.warns(UserWarning, match="from 24 FPS to the model's 8"):
         assert (read_video(clip, (16, 16), 8).int() - greys(36)[1::3]).abs().max() <= 2
-        assert demo.request("red", 3, video=clip, size=(8, 8))[0].given == 12
+        assert demo.request("red", 3, video=clip, size=(8, 8))[0].prefix_frames == 12
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert len(read_video(clip, (16, 16), 24)) == 36

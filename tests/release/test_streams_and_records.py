@@ -90,7 +90,7 @@ def test_refresh_maps_give_what_they_gave(files):
 def test_a_tuning_record_is_applied(files, monkeypatch):
     record = json.loads((files / "tuning-a-card.json").read_text())
     monkeypatch.setenv("SPECFORCE_CACHE", str(files))
-    monkeypatch.setattr(tuning, "describe_card", lambda device: ("a card", 8))
+    monkeypatch.setattr(tuning, "describe_gpu", lambda device: ("a card", 8))
     monkeypatch.setattr(tuning, "machine", lambda card, sms: record["machine"])
     applied = tuning.tuning_for.__wrapped__(torch.device("cpu"))
     assert applied.hopper_min_rows[torch.bfloat16, 128] == 256

@@ -357,7 +357,7 @@ def warm(driver, every_way=False):
             module.read_back = lambda video, step, draft, *asked: [next(counts) for _ in asked]
     TextCache.collapse = lambda self, prompt, rows: prompt
     backends.has_kernels = lambda device: True
-    tuning.describe_card = lambda device: ("stand-in", 132)
+    tuning.describe_gpu = lambda device: ("stand-in", 132)
     layout.graph_problem = lambda layout: None
     request.draw_noise = lambda seeds, frames, step, shape, device: empty(len(seeds), 16, len(frames), *shape[1:])
     rollout.inference = warmup.inference = lambda model: contextlib.nullcontext()

@@ -11,13 +11,13 @@ from ...engine import free_workspaces
 from ...jobs.environment import running_on, versions
 from ...methods.recipe import Recipe
 from ...ops.testing.timing import standard_error
-from ...pipeline.policies import DEFAULT_POLICY, TRAINING_FREE, Policy
+from ...pipeline.method_spec import DEFAULT_SPEC, TRAINING_FREE, MethodSpec
 from ...utils.arithmetic import cdiv
 from ...utils.checks import check_keywords
 from ...utils.memory import usable_device
 from ...utils.report import Report
 from ..decoders import DecoderChoice
-from ..roofline import DEFAULT_CARD, measured_peaks, stated_peaks
+from ..roofline import DEFAULT_GPU, measured_peaks, stated_peaks
 from ..runs import Run
 from ..workload import Workload, check_counts
 from . import h100
@@ -37,7 +37,7 @@ WORKLOAD = (
 
 def profile(
     *,
-    method: str | Policy | None = None,
+    method: str | MethodSpec | None = None,
     mean_steps: float | None = None,
     recipe: str | os.PathLike[str] | None = None,
     decoder: str | None = None,
@@ -68,14 +68,14 @@ def profile(
     """
     check_keywords("profile", workload, WORKLOAD)
     check_counts(repeats=repeats)
-    policy = None if method is None else Policy.parse(method)
+    policy = None if method is None else MethodSpec.parse(method)
     if recipe is not None:
         loaded = Recipe.load(recipe)
         workload = {name: getattr(loaded, name) for name in ("context", "precision", "attention")} | workload
-        policy = Policy.of(loaded, policy)
+        policy = MethodSpec.of(loaded, policy)
     if mean_steps is not None:
         policy = (policy or TRAINING_FREE).with_budget(mean_steps, None)
-    policy = policy or DEFAULT_POLICY
+    policy = policy or DEFAULT_SPEC
     work = Workload(**workload, mean_steps=())
 
     if estimate:
@@ -84,7 +84,7 @@ def profile(
                 raise ValueError(f"an estimate runs nothing, so it takes no {name}; got {value}")
         if backend != "auto" or dtype == torch.float32:
             raise ValueError(f"an estimate is for the default kernels in 16 bits; got backend {backend} and {dtype}")
-        return _estimate(work, policy, decoder, card or DEFAULT_CARD)
+        return _estimate(work, policy, decoder, card or DEFAULT_GPU)
     if card is not None:
         raise ValueError(f"--card is for --estimate, as a measurement times its own peaks; got {card}")
     device = usable_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
@@ -125,7 +125,7 @@ def _measure(clip: Run, figures: dict[str, Any], decoder: DecoderChoice, repeats
     return Report(figures | {"stages": stage_totals(rows), "kernels": rows}, as_text)
 
 
-def _estimate(work: Workload, policy: Policy, asked_decoder: str | None, card: str) -> Report:
+def _estimate(work: Workload, policy: MethodSpec, asked_decoder: str | None, card: str) -> Report:
     peaks = stated_peaks(card, work.precision, work.attention)
     clip, figures = _clip(work, policy, META, torch.bfloat16)
     decoder = DecoderChoice(clip.pipe, asked_decoder, work.random_shape(META))
@@ -160,7 +160,7 @@ def _estimate(work: Workload, policy: Policy, asked_decoder: str | None, card: s
 
 
 def _clip(
-    work: Workload, policy: Policy, device: torch.device, dtype: torch.dtype, **engine: Any
+    work: Workload, policy: MethodSpec, device: torch.device, dtype: torch.dtype, **engine: Any
 ) -> tuple[Run, dict[str, Any]]:
     """Return the run of a clip of the usual length, and what a report says of its settings."""
     pipe = work.pipeline(device, dtype)

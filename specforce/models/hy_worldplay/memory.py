@@ -70,8 +70,8 @@ class RetrievedMemory(History):
     has_fixed_lengths = False
     serves_streams = False
 
-    def __init__(self, runner: Runner, tracks: Sequence[Track], config: EngineConfig, given: int) -> None:
-        super().__init__(runner, tracks, config, given)
+    def __init__(self, runner: Runner, tracks: Sequence[Track], config: EngineConfig, prefix_frames: int) -> None:
+        super().__init__(runner, tracks, config, prefix_frames)
         self.model: Any = runner.model
         self.cache = cast(PropeCache, runner.workspace.cache)
         self.scene = cast(PosedScene, tracks[0].conditioning)
@@ -136,8 +136,8 @@ class RetrievedMemory(History):
         """Only the prefix is written: the next memory pass sees it anyway."""
         visions = self.scene.vision.to(self.model.device).expand(self.layout.batch, -1, -1)
         for track, own in zip(tracks, prompt.split(1), strict=True):
-            for layer, (k, v) in enumerate(self.model.text_keys_and_values(own, visions[track.row, None])):
-                self.cache.write_prefix(layer, track.row, k, v)
+            for layer, (k, v) in enumerate(self.model.text_keys_and_values(own, visions[track.batch_index, None])):
+                self.cache.write_prefix(layer, track.batch_index, k, v)
             self._prefix_lens[track] = k.shape[1]
         self._is_recalled = False
 
@@ -191,7 +191,7 @@ class RetrievedMemory(History):
         numbers = torch.arange(len(frames), device=device)
         frame_of_row = numbers.repeat_interleave(layout.frame_tokens).repeat(videos)[None]
         positions = token_positions(first_position + numbers, layout.grid).repeat(1, videos, 1)
-        after_prefix = [track.row * self.cache.slots + self._prefix_lens[track] for track in self.tracks]
+        after_prefix = [track.batch_index * self.cache.slots + self._prefix_lens[track] for track in self.tracks]
         places = first_position * layout.frame_tokens + torch.arange(image.shape[1], device=device)
         return Segment(
             (on_device(after_prefix, device)[:, None] + places).view(1, -1),

@@ -74,7 +74,7 @@ class SteeredRing(Ring):
             key = id(source), frames
             if key not in known:
                 known[key] = self._input_tokens(source, frames)
-            own = track.row if source.batch > 1 else 0
+            own = track.batch_index if source.batch > 1 else 0
             images.append(known[key][0][own])
             rays.append(known[key][1][own])
         return super().place(spans)._replace(image=torch.cat(images)[None], camera=torch.cat(rays)[None])

@@ -24,6 +24,6 @@ HOPPER = add_kernel(
     AttentionKernel("hopper", run_hopper, hopper_problem, head_dims=HEAD_DIMS, takes_ranges=True, tiles=hopper_tiles)
 )
 _INT8 = AttentionKernel("int8", _refuse_floats, cache="int8", takes_ranges=True)
-INT8_ON_CARD = _INT8._replace(problem=int8_problem, head_dims=HEAD_DIMS, tiles=int8_tiles)
-add_kernel(_INT8._replace(capturable=False, on_card=INT8_ON_CARD))
+INT8_ON_GPU = _INT8._replace(problem=int8_problem, head_dims=HEAD_DIMS, tiles=int8_tiles)
+add_kernel(_INT8._replace(capturable=False, on_gpu=INT8_ON_GPU))
 RESERVED = ("auto", *KERNELS)

@@ -21,7 +21,7 @@ class AttentionKernel(NamedTuple):
     custom: bool = False  # it is a user's Python
     cache: str = "float"  # the engine's kind of KV cache. One of another kind runs attention itself, in no public op
     capturable: bool = True
-    on_card: "AttentionKernel | None" = None  # the kernel that the engine takes for this definition on a GPU
+    on_gpu: "AttentionKernel | None" = None  # the kernel that the engine takes for this definition on a GPU
     takes_ranges: bool = False  # and on a cache of floats, `lse`, `cache_index` and grouped heads
     tiles: Callable[[Tensor], Any] | None = None  # the `Tiles` that it runs such a q in, if it reads `block_lists`
 

@@ -14,7 +14,7 @@ from ...sampling.rollout import Chunk, Rollout, inference, next_chunks, start_vi
 from ...sampling.sampler import Method
 from ...utils.codec_output import DecodedSoFar
 
-NO_ROW = -1  # of a stream before its first chunk
+NO_ENTRY = -1  # of a stream before its first chunk
 
 
 class ReadAhead(Conditioning):
@@ -70,7 +70,7 @@ class Batches:
         group = [stream for stream in group if self._is_ready(stream, live)]
         if not group:
             return
-        group = sorted(group, key=lambda stream: stream.track.row)
+        group = sorted(group, key=lambda stream: stream.track.batch_index)
         tracks = [stream.track for stream in group]
         if self._batch is None or self._batch.tracks != tracks:
             self.settle(live)
@@ -93,18 +93,18 @@ class Batches:
         except Exception as error:
             track.failure = error
             return False
-        if track.row == NO_ROW:
+        if track.batch_index == NO_ENTRY:
             self.admit(stream, live)
         return True
 
     def admit(self, stream: LiveStream, live: Collection[LiveStream]) -> None:
         """Give the stream a row that no live one has."""
         self.settle(live)
-        taken = {other.track.row for other in live}
+        taken = {other.track.batch_index for other in live}
         row = next(row for row in range(self.runner.layout.batch) if row not in taken)
         with inference(self.runner.model):
             self.runner.workspace.cache.begin_video(row)
-        stream.track.row = row
+        stream.track.batch_index = row
 
     def settle(self, live: Collection[LiveStream]) -> None:
         """End the current batch, leaving the cache whole for its streams that are still live."""

@@ -15,15 +15,16 @@ from ...engine import FOUR_STEPS, Conditioning, EngineOptions, Generator, Prompt
 from ...methods.recipe import Recipe
 from ...ops.checks import check_int
 from ...ops.linear import Fp8Linear
-from ...sampling.generate import MethodOptions, pop_method, with_defaults
+from ...sampling.generate import DEFAULTS, MethodOptions, pop_method, with_defaults
 from ...sampling.rollout import Chunk, inference
 from ...sampling.warmup import warm_up_mixes
 from ...utils.checks import check_keywords
 from ...utils.codec_output import ChunkDecoding
 from ...utils.files import check_output, write_tensors
+from ...utils.keywords import shows_keywords
 from ...utils.signals import uninterrupted
 from ..recipes import keywords_for_model
-from .batches import NO_ROW, Batches, LiveStream, ReadAhead, StreamTable
+from .batches import NO_ENTRY, Batches, LiveStream, ReadAhead, StreamTable
 from .stream_file import StreamFiles
 
 
@@ -43,6 +44,7 @@ class Engine(AbstractContextManager["Engine"]):
     `add`, `switch` and `remove` return at once; the others wait for a running step.
     """
 
+    @shows_keywords(StreamOptions, DEFAULTS | {"other_weights": False}, without=["group"])
     def __init__(
         self, model: Generator, *, max_streams: int = 4, max_frames: int | None = None, **options: Unpack[StreamOptions]
     ) -> None:
@@ -160,7 +162,7 @@ class Engine(AbstractContextManager["Engine"]):
     def warm_up(self) -> None:
         """Compile the kernels and capture the graphs for every mix of streams. Call it before the first step."""
         with self._using_cache():
-            if any(stream.track.row != NO_ROW for stream in self._table.live().values()):
+            if any(stream.track.batch_index != NO_ENTRY for stream in self._table.live().values()):
                 raise RuntimeError("warm_up would overwrite the running streams' cache: call it before the first step")
             self._batches.settle(())
             warm_up_mixes(self._batches.runner, self._every_row, self._batches.method)
@@ -188,7 +190,7 @@ class Engine(AbstractContextManager["Engine"]):
             raise ValueError(f"frames must be at most the engine's max_frames, {self.max_frames}; got {request.frames}")
         if conditioning is not None and self._every_row.conditioning is not None:
             conditioning = ReadAhead(conditioning, self._every_row.conditioning)
-        return LiveStream(request, [request.layout.history.new_track(NO_ROW, request.layout, conditioning)])
+        return LiveStream(request, [request.layout.history.new_track(NO_ENTRY, request.layout, conditioning)])
 
     def _files(self) -> StreamFiles:
         self._table.check_open()
@@ -209,7 +211,7 @@ class Engine(AbstractContextManager["Engine"]):
     def _take_new_weights(self) -> None:
         """Streams that have started are dropped, since the old weights made their keys."""
         for stream in self._table.live().values():
-            if stream.track.row != NO_ROW:
+            if stream.track.batch_index != NO_ENTRY:
                 stream.track.failure = RuntimeError("the model's weights changed under it")
         self._table.drop_failed()
         self._batches.close()

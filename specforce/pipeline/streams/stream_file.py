@@ -81,11 +81,11 @@ class StreamFiles:
             "frames": json.dumps(stream.request.frames),
         }
         if track.is_sink_saved:  # the file gets the sink as it was written; the next chunk rotates it again
-            self.runner.workspace.cache.restore_sink(track.row)
+            self.runner.workspace.cache.restore_sink(track.batch_index)
             track.is_sink_saved = False
         if track.start:
             tensors["history"] = torch.cat(list(track.history), 2)
-            tensors |= self._cache_views(track.row, track.start)
+            tensors |= self._cache_views(track.batch_index, track.start)
         if track.start and self.codec is not None:
             metadata["decoder"] = json.dumps(self._decoder_entry(stream.decoded, tensors))
         return {name: x.to("cpu", copy=True) for name, x in tensors.items()}, metadata
@@ -122,7 +122,7 @@ class StreamFiles:
         track.start = saved.start
         track.sink_start = saved.sink_start
         track.history.extend(saved.tensors["history"].to(self.model.device, copy=True).split(1, 2))
-        for name, view in self._cache_views(track.row, track.start).items():
+        for name, view in self._cache_views(track.batch_index, track.start).items():
             view.copy_(saved.tensors[name])
         stream.prompt = stream.request.prompts[0]
         stream.decoded = saved.decoded
@@ -130,7 +130,7 @@ class StreamFiles:
             latents, depths = (saved.undelivered[name].to(self.model.device) for name in ("latents", "depths"))
             start = saved.start - latents.shape[2]
             stream.undelivered = Chunk(latents, depths, start, frames=saved.undelivered.get("frames"))
-        self.runner.write_prompt(stream.prompt, [track.row])
+        self.runner.write_prompt(stream.prompt, [track.batch_index])
 
     def _cache_views(self, row: int, start: int) -> dict[str, Tensor]:
         views = self.runner.workspace.cache.state(row, self.layout.live_slots(start))

@@ -26,7 +26,7 @@ PARSERS: Parsers = {"bool": boolean, "int": int, "float": float, "str": str}  # 
 
 
 @dataclass(frozen=True)
-class Policy:
+class MethodSpec:
     """A catalogue entry's name, with the options that a user or a calibration gave it."""
 
     name: str
@@ -34,8 +34,8 @@ class Policy:
     recipe: Recipe | None = None  # that it is from
 
     @classmethod
-    def parse(cls, text: "str | Policy") -> "Policy":
-        if isinstance(text, Policy):
+    def parse(cls, text: "str | MethodSpec") -> "MethodSpec":
+        if isinstance(text, MethodSpec):
             return text
         name, _, rest = text.partition(":")
         named_class = re.fullmatch(r"([A-Za-z_][\w.]*:[A-Za-z_]\w*)(?:[:,](.*))?", text.strip())
@@ -45,7 +45,7 @@ class Policy:
         return cls.checked(name, [(key, value) if equals else (None, key) for key, equals, value in parts])
 
     @classmethod
-    def checked(cls, name: str, entries: list[tuple[str | None, Any]]) -> "Policy":
+    def checked(cls, name: str, entries: list[tuple[str | None, Any]]) -> "MethodSpec":
         """From pairs of option and value. An option of None is the first."""
         entry = _entry(name)
         parsers = entry.parsers
@@ -62,7 +62,7 @@ class Policy:
         return cls(entry.name, options)
 
     @classmethod
-    def of(cls, recipe: Recipe, given: "Policy | None" = None) -> "Policy":
+    def of(cls, recipe: Recipe, given: "MethodSpec | None" = None) -> "MethodSpec":
         """A recipe's. Another that is `given` takes its place; one of the same name may only change its thresholds."""
         try:
             own = replace(cls.checked(recipe.name, list(recipe.settings.items())), recipe=recipe)
@@ -81,12 +81,12 @@ class Policy:
             raise ValueError(f"{recipe.path} names a {option}, and a file may not run code: {cure}")
         return own.updated(**options)
 
-    def on(self, pipe: "Pipeline") -> "Policy":
+    def on(self, pipe: "Pipeline") -> "MethodSpec":
         """The default under its own name, where it has one: a recipe's, or a preset's calibrated thresholds."""
-        if self.name != DEFAULT_POLICY.name:
+        if self.name != DEFAULT_SPEC.name:
             return self
         if pipe.recipe and pipe.follows_recipe and not self.has_budget:
-            return replace(Policy.of(pipe.recipe), recipe=None).updated(**self.options)  # the pipeline has checked it
+            return replace(MethodSpec.of(pipe.recipe), recipe=None).updated(**self.options)  # it has been checked
         return replace(self, name=TRAINING_FREE.name) if pipe.verifier is pipe.preset.verifier else self
 
     def __str__(self) -> str:
@@ -129,13 +129,13 @@ class Policy:
         """For a journal: it changes with the content of any file that the policy names."""
         return " ".join([str(self), *map(file_digest, self.files.values()), *content_digest(*self.inputs).split()])
 
-    def updated(self, **options: Any) -> "Policy":
+    def updated(self, **options: Any) -> "MethodSpec":
         return replace(self, options=self.options | options)
 
-    def without(self, *names: str) -> "Policy":
+    def without(self, *names: str) -> "MethodSpec":
         return replace(self, options={name: value for name, value in self.options.items() if name not in names})
 
-    def with_refresh(self, refresh: str) -> "Policy":
+    def with_refresh(self, refresh: str) -> "MethodSpec":
         if refresh.lower() == NO_REFRESH:
             return self.without("refresh")
         if not self.is_verifier:
@@ -145,7 +145,7 @@ class Policy:
             raise FileNotFoundError(f"--refresh must name a file, or {FIRST_LAYER}; got {refresh}")
         return policy
 
-    def with_budget(self, mean_steps: float | None, keep: Sequence[float] | None) -> "Policy":
+    def with_budget(self, mean_steps: float | None, keep: Sequence[float] | None) -> "MethodSpec":
         if not self.is_verifier or self.is_chunk_wise:
             cure = f"for {self}, use `specforce calibrate`"
             raise ValueError(f"--mean-steps and --budget need a token-wise verifier; {cure}")
@@ -172,7 +172,7 @@ class Policy:
     def clean_pass(self) -> bool:
         return self.options.get("clean_pass", True)
 
-    def turned(self, pipe: "Pipeline", amount: float) -> "Policy":
+    def turned(self, pipe: "Pipeline", amount: float) -> "MethodSpec":
         """With its knobs set. A larger `amount` saves more steps; 0 is the preset's, or a first guess."""
         entry = self.entry
         if entry.turn is not None:
@@ -207,8 +207,8 @@ class Policy:
         return {option: value for option, value in self.entry.defaults(target).items() if value is not None}
 
 
-DEFAULT_POLICY = Policy("default")
-TRAINING_FREE = Policy("training-free")
+DEFAULT_SPEC = MethodSpec("default")
+TRAINING_FREE = MethodSpec("training-free")
 
 
 def context_names(given: str | Sequence[str] | None) -> list[str]:
