@@ -1,4 +1,4 @@
-"""The `specforce` command: each subcommand has `add_arguments`, `run` and an example."""
+"""The `specforce` command. Each subcommand has `add_arguments`, `run`, `USAGE`, `EXAMPLE` and `MOST_USED`."""
 
 import argparse
 import signal
@@ -13,7 +13,7 @@ import torch
 
 from .. import __version__
 from . import bench, compare, doctor, generate, profile, tune
-from .options import UsageError
+from .options import OUTPUT, Parser, UsageError
 from .studies import STUDIES
 
 __all__ = ["main"]
@@ -30,14 +30,9 @@ COMMANDS: dict[str, Any] = {
 MISTAKES = (UsageError, ValueError, OSError, ImportError, MemoryError, torch.OutOfMemoryError)
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
-
-
 @contextmanager
 def _terminating_gently() -> Iterator[None]:
-    """SIGTERM ends a command as Ctrl-C does."""
+    """Make SIGTERM end a command as Ctrl-C does."""
 
     def stop(number: int, frame: object) -> NoReturn:
         raise KeyboardInterrupt(number)
@@ -53,23 +48,30 @@ def _terminating_gently() -> Iterator[None]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status: 2 for a user's mistake, 1 for a failed check or a draft gone NaN."""
+    """Run a command and return its exit status: 2 for a user's mistake, 1 for a failed check or a NaN result."""
     parser = Parser("specforce", description="Fast video diffusion.", epilog="example: specforce generate")
     parser.add_argument("--version", action="version", version=f"specforce {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
         command = commands.add_parser(
             name,
+            usage=f"%(prog)s {module.USAGE}",
             help=module.__doc__,
             description=module.__doc__,
             epilog=f"example:\n  {module.EXAMPLE}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,  # a later flag would break whoever relied on one
+            allow_abbrev=False,  # adding a flag could make an abbreviation in a script ambiguous
+            add_help=False,  # so that "most used" comes first
+            most_used=module.MOST_USED,
         )
         module.add_arguments(command)
-        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        output = command.section(OUTPUT)
+        output.add_argument("--json", action="store_true", help="print the result as JSON")
+        output.add_argument("-h", "--help", action="help", help="show this help and exit")
     args = parser.parse_args(argv)
-    args.words = iter(sys.argv[1:] if argv is None else argv)  # as typed
+    args.words = iter(
+        sys.argv[1:] if argv is None else argv
+    )  # the arguments as typed, which `eval` repeats in its advice
 
     def tell(message: object, *_: object, **__: object) -> None:
         print(f"specforce {args.command}: {' '.join(str(message).split())}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Measure frames a second against mean steps, beside a plain dense PyTorch sampler."""
+"""Measure frames per second against mean steps, beside a plain dense PyTorch sampler."""
 
 import argparse
 
@@ -14,44 +14,53 @@ from ..utils.report import Report
 from . import options
 from .options import ending, flags, path
 
+USAGE = "[--model MODEL | --shape SHAPE] [--mean-steps LIST] [options]"
+MOST_USED = ("--mean-steps", "--method", "--size", "--frames", "--estimate", "--output", "--plot")
 EXAMPLE = "specforce bench --shape 1.3b --size 480x832 --mean-steps 2.55,1.7 --plot fps.png"
-NOT_WITH = {  # the flags that cannot apply
+NOT_WITH = {  # the flags that each mode refuses
     "estimate": "--device --backend --no-graphs --compile --profile",
     "streams": "--batch --depths --decoder --compile --plot --profile --compare --estimate --card",
 }
 NAMES = {"--method": "methods", "--no-graphs": "graphs"}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = flags(parser.add_mutually_exclusive_group())
-    add("--model MODEL", str, "a checkpoint or a preset's name, in place of random weights")
-    add("--shape", shapes(), "random weights (default: 1.3b on a GPU, else small)")
+def add_arguments(parser: options.Parser) -> None:
+    add = flags(parser, options.MOST_USED, exclusive=True)
+    add("--model MODEL", str, "a checkpoint or a preset to measure, in place of random weights")
+    add("--shape", shapes(), "the size of a model with random weights (default: 1.3b on a GPU, else small)")
+
     usual = ",".join(map(str, USUAL_MEAN_STEPS))
-    add = flags(parser.add_mutually_exclusive_group(), Workload)
-    add("--mean-steps LIST", options.numbers, f"of the depth maps to replay, after the first chunk (default: {usual})")
-    add("--depths FILE", path, "replay depths saved by `specforce generate`; they set size, frames and batch")
-    add = flags(parser, measure)
-    options.add_method(parser, "a row; repeat it for more", dest="methods", action="append")
-    add("--layers N", int, "another depth for --shape")
-    add("--size HxW", options.pixels, "pixels (default: 480x832 on a GPU, else 160x256)")
-    add("--frames LENGTH", str, "video frames or seconds (default: 81; 93 or 125 for a world model)")
-    add("--batch N", int, "videos (default: 1)")
-    options.add_schedule(add)
-    about = f"time a KV refresh: fitted maps, {RANDOM_MAPS} ones, or {FIRST_LAYER} (without a value)"
-    add("--refresh FILE", str, about, nargs="?", const=FIRST_LAYER)
-    add("--decoder NAME", str, "wan or tiny with random weights, a TAEHV file, own or none (default: that of generate)")
-    add("--repeats N", int, "clips a figure")
+    add = flags(parser, options.MOST_USED, Workload, exclusive=True)
+    about = "mean denoising steps per token, not counting the first chunk; a depth map is replayed for each value"
+    add("--mean-steps LIST", options.numbers, f"{about} (default: {usual})")
+    add("--depths FILE", path, "replay the depths that `specforce generate` saved; they set size, frames and batch")
+
+    add = flags(parser, "the workload", measure)
+    options.add_method(add, "a method to time too; repeat the flag for several", dest="methods", action="append")
+    add("--layers N", int, "override the number of layers in --shape")
+    add("--size HxW", options.pixels, "height and width in pixels (default: 480x832 on a GPU, else 160x256)")
+    add("--frames LENGTH", str, f"{options.FRAMES_HELP} (default: 81; 93 or 125 for a world model)")
+    add("--batch N", int, "videos in a batch (default: 1)")
+    about = f"time a KV refresh: a file of fitted maps, {RANDOM_MAPS} for random maps, or {FIRST_LAYER}"
+    add("--refresh FILE", str, f"{about} (also without a value)", nargs="?", const=FIRST_LAYER)
+    add("--decoder NAME", str, options.DECODER_HELP)
+
+    add = flags(parser, "the measurement", measure)
+    add("--repeats N", int, "clips to time for each figure")
     add("--streams N", int, "time this many live streams in one engine, in place of clips")
-    add("--no-ablation", bool, "leave the ablation out", dest="ablate", const=False)
-    about = "also time the plain sampler under torch.compile with CUDA graphs (default: on a GPU)"
-    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help=about)
-    add("-o --output FILE", ending(".json"), "keep the JSON report here, after each measurement")
-    add("--plot FILE", ending(".png", ".svg", ".pdf"), "draw FPS against mean steps: .png, .svg or .pdf")
-    add("--profile FILE", ending(".json"), "write a Chrome trace of one clip")
-    add("--compare FILE", path, "set this earlier measurement beside the result")
-    add("--estimate", bool, "run nothing, and project a card's limit from counted work")
-    add("--card", GPUS, f"add this GPU's roofline limit (default for --estimate: {DEFAULT_GPU})")
+    add("--no-ablation", bool, "skip the ablation, which times each optimisation in turn", dest="ablate", const=False)
+    about = "also time the plain PyTorch sampler under torch.compile with CUDA graphs (default: yes on a GPU)"
+    parser.section("the measurement").add_argument("--compile", action=argparse.BooleanOptionalAction, help=about)
+    add("--estimate", bool, "run nothing: project a GPU's roofline limit from the counted FLOPs and bytes")
+    add("--card", GPUS, f"the GPU whose roofline limit to report (default with --estimate: {DEFAULT_GPU})")
+    options.add_schedule(parser)
     options.add_runtime(parser, shares_work=True)
+
+    add = flags(parser, options.OUTPUT, measure)
+    add("-o --output FILE", ending(".json"), "save the JSON report here, after each measurement")
+    add("--plot FILE", ending(".png", ".svg", ".pdf"), "plot FPS against mean steps: .png, .svg or .pdf")
+    add("--profile FILE", ending(".json"), "write a Chrome trace of one clip")
+    add("--compare FILE", path, "an earlier report from --output, to compare the result with")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -59,10 +68,10 @@ def run(args: argparse.Namespace) -> int:
         if getattr(args, mode) is not None:
             for flag in others.split():
                 if getattr(args, NAMES.get(flag, flag[2:])) not in (None, "auto"):
-                    raise ValueError(f"--{mode} takes no {flag}")
+                    raise ValueError(f"--{mode} takes no {flag}; leave one of them out")
     args.schedule = options.schedule(args)
-    if policy := options.read_recipe(args):
-        args.methods = [policy, *(args.methods or ())]
+    if spec := options.read_recipe(args):
+        args.methods = [spec, *(args.methods or ())]
     if args.estimate and args.dtype == "float32":
         raise ValueError("--estimate has rates for bfloat16 and float16; got --dtype float32")
     if args.output and args.profile and args.output.resolve() == args.profile.resolve():

@@ -5,12 +5,16 @@ import argparse
 from ..bench import compare
 from . import options
 
+USAGE = "OLD NEW [--json]"
+MOST_USED = ()
 EXAMPLE = "specforce compare old.json new.json"
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("old", type=options.path, help="a report from `profile -o` or `bench -o`, or a folder")
-    parser.add_argument("new", type=options.path, help="a later one of the same kind")
+def add_arguments(parser: options.Parser) -> None:
+    add = parser.section(options.MOST_USED).add_argument
+    kinds = "a file from `profile -o` or `bench -o`, or a folder from run_all.py"
+    add("old", type=options.path, help=f"the earlier report: {kinds}")
+    add("new", type=options.path, help="the later report, of the same kind as the earlier one")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""Say what runs on this machine and why the rest does not, and check each kernel against float64."""
+"""Report which backends run on this machine and why the rest do not, and check each kernel against float64."""
 
 import argparse
 import json
@@ -20,14 +20,18 @@ from ..tuner.choices import findings
 from ..utils.report import table
 from . import options
 
+USAGE = "[--device DEVICE] [--op NAME] [options]"
+MOST_USED = ("--device",)
 EXAMPLE = "TRITON_INTERPRET=1 specforce doctor    # checks the Triton kernels without a GPU"
 CHECKED_BY_TUNE = ("hopper", "int8", "fp8 tensor cores")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--base", type=options.path, metavar="FOLDER", help="say which decoder its VAE gets")
-    parser.add_argument("--op", metavar="NAME", help="check only this op, or this form of it")
+def add_arguments(parser: options.Parser) -> None:
+    add = parser.section(options.MOST_USED).add_argument
+    add("--op", metavar="NAME", help="check only this op, or this form of an op")
     options.add_device(parser)
+    about = "a local copy of Wan's repository: report which decoder would run its VAE"
+    parser.section("the decoder").add_argument("--base", type=options.path, metavar="FOLDER", help=about)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -35,14 +39,15 @@ def run(args: argparse.Namespace) -> int:
     problems = {"torch": None, "triton": triton_problem(device), "cuda": extension_problem(device)}
     rows = torch.zeros((1, 128, 2, 64), dtype=torch.bfloat16, device=device)
     problems["cudnn"] = cudnn.cudnn_problem(rows, rows, rows)
-    problems["hopper"] = hopper.device_problem(device)  # only `tune` launches these two, where a hang does no harm
+    # Only `tune` launches hopper and int8, in a process where a hang does no harm.
+    problems["hopper"] = hopper.device_problem(device)
     problems["int8"] = int8.device_problem(device)
     problems["fp8 tensor cores"] = tensor_core_problem(rows.view(128, 128), rows.dtype)
     if args.base and not args.base.exists():
         raise FileNotFoundError(f"--base {args.base} does not exist")
     setting = args.base and uncovered(read_config(vae_source(args.base)))
     decoder = f"diffusers', as the VAE has {setting}" if setting else f"WanDecoder, on {pick_backend('auto', device)}"
-    plan = {**_plan(device), "decoder": decoder}
+    found = {**_tuning_and_choices(device), "decoder": decoder}
     cases = [case for case in kernel_cases("small") if case.id.endswith("/100")]
     if args.op is not None:
         chosen = find_case(cases, args.op)
@@ -55,16 +60,17 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         backends = {name: {"runs": problem is None, "problem": problem} for name, problem in problems.items()}
         report = {"version": 1, "versions": versions(), "device": device_name(device), "backends": backends}
-        print(json.dumps({**report, **plan, "checks": checks, "ok": passed == len(checks)}, indent=2))
+        print(json.dumps({**report, **found, "checks": checks, "ok": passed == len(checks)}, indent=2))
     else:
         print(", ".join(f"{name} {version}" for name, version in versions().items() if version))
         print(f"device: {device} ({device_name(device)})\n")
         for name, problem in problems.items():
-            state = "suits this card; `specforce tune` checks it" if name in CHECKED_BY_TUNE else "runs"
+            state = "suits this GPU; `specforce tune` checks it" if name in CHECKED_BY_TUNE else "runs"
             print(f"{name}: does not run: {problem}" if problem else f"{backend_name(name)}: {state}")
         print(f"decoder: {decoder}")
-        choices = [[choice["rows"], choice["lengths"], choice["backend"], choice["reason"]] for choice in plan["auto"]]
-        print("", *plan["tuning"], "", table([["rows", "lengths on the", "`auto` runs", "why"], *choices]), sep="\n")
+        choices = [[choice["rows"], choice["lengths"], choice["backend"], choice["reason"]] for choice in found["auto"]]
+        choices_table = table([["rows", "lengths on the", "`auto` runs", "why"], *choices])
+        print("", *found["tuning"], "", choices_table, sep="\n")
         print(f"\n{'kernel':<30}{'backend':<9}error against float64")
         for check in checks:
             outcome = f"{check['error']:.1e}  ok" if check["ok"] else f"FAILED: {check['problem']}"
@@ -73,14 +79,17 @@ def run(args: argparse.Namespace) -> int:
     return 0 if passed == len(checks) else 1
 
 
-def _plan(device: torch.device) -> dict[str, Any]:
-    """What the tuning record says, and what `auto` then runs at its last shape, or else at the 1.3B model's."""
-    card = tuning.describe_gpu(device)
-    measurements = tuning.read_record(*card) if card else []
-    if card and measurements:
-        notes = [f"tuning record: {tuning.record_path(card[0])}", *findings(measurements[-1].stored)]
-    elif card:
-        notes = ["no tuning record for this machine yet: the first video on a Hopper card makes one, as does `tune`"]
+def _tuning_and_choices(device: torch.device) -> dict[str, Any]:
+    """Return the tuning record's findings, and the attention kernels that `auto` picks.
+
+    The shape is the last one that was tuned, or else the 1.3B model's.
+    """
+    gpu = tuning.describe_gpu(device)
+    measurements = tuning.read_record(*gpu) if gpu else []
+    if gpu and measurements:
+        notes = [f"tuning record: {tuning.record_path(gpu[0])}", *findings(measurements[-1].stored)]
+    elif gpu:
+        notes = ["no tuning record for this machine yet: the first video on a Hopper GPU makes one, as does `tune`"]
     else:
         notes = ["no tuning record, as there is no GPU"]
 
@@ -100,6 +109,6 @@ def _check(case: Case, backend: str, device: torch.device) -> dict[str, Any]:
         inputs = case.inputs(device)
         expected = case.reference(inputs)
         outcome = {"ok": True, "error": case.check(case.run(inputs, backend), expected)}
-    except Exception as error:  # whatever stops one kernel is the finding, and the others are still checked
+    except Exception as error:  # report any failure, and go on to the other kernels
         outcome = {"ok": False, "problem": f"{type(error).__name__}: {error}"}
     return {"op": case.id.partition("/")[0], "backend": backend, **outcome}

@@ -10,26 +10,35 @@ from ..utils.files import read_tensor
 from . import options, step_options
 from .options import flags, path
 
+USAGE = "[PROMPT ...] [--model MODEL] [--mean-steps STEPS] [-o PATH] [options]"
+MOST_USED = ("--model", "--output", "--frames", "--size", "--seed", "--mean-steps", "--recipe", "--decoder")
 EXAMPLE = 'specforce generate --model longlive "a fox runs through snow" --frames 5s --mean-steps 2 -o out.mp4'
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", nargs="*", help="several follow one another in one video")
-    add = flags(parser)
-    add("--prompt-embeds FILE", path, "in place of text: safetensors, [B, L, text_dim] or [L, text_dim]")
-    add("-o --output PATH", path, ".mp4, .gif, or .safetensors for latents; with --prompts, a folder")
-    add("--format", [suffix[1:] for suffix in FORMATS], "of the files in that folder")
-    about = "show dense sampling and the depth map too (default: on the demo)"
-    parser.add_argument("--compare", action=argparse.BooleanOptionalAction, help=about)
-    add("--parallel", ("prompts", "stream"), "what torchrun's ranks share (default: a file's prompts, or the stream)")
-
+def add_arguments(parser: options.Parser) -> None:
+    about = "the text of the prompt; several prompts follow one another in one video"
+    parser.section(options.MOST_USED).add_argument("prompt", nargs="*", help=about)
     step_options.add_arguments(parser)
     options.add_arguments(parser, write_videos, decoder=True)
+
+    add = flags(parser, options.VIDEOS)
+    add("--prompt-embeds FILE", path, "prompt embeddings, not text: safetensors, [B, L, text_dim] or [L, text_dim]")
+    add = flags(parser, options.RUNTIME)
+    about = "what torchrun's ranks divide: the prompts of a file, or each video's passes (stream)"
+    add("--parallel", ("prompts", "stream"), f"{about} (default: prompts with --prompts, else stream)")
+
+    add = flags(parser, options.OUTPUT)
+    add(
+        "-o --output PATH", path, "the file to write: .mp4, .gif, or .safetensors for latents. With --prompts, a folder"
+    )
+    add("--format", [suffix[1:] for suffix in FORMATS], "the format of the files in the output folder of --prompts")
+    about = "show the video beside one that ran every step, and the depth map (default: yes for a demo model)"
+    parser.section(options.OUTPUT).add_argument("--compare", action=argparse.BooleanOptionalAction, help=about)
 
 
 def run(args: argparse.Namespace) -> int:
     preset = PRESETS.get(args.model.lower())
-    examples = preset.prompts if preset and preset.folder else ()  # a demo, which ships in the package
+    examples = preset.prompts if preset and preset.folder else ()  # only a demo has a folder: it ships in the package
     sources = [source for source in (args.prompt, args.prompts, args.prompt_embeds) if source]
     if len(sources) > 1:
         raise ValueError("give prompts in one way: as text, with --prompts or with --prompt-embeds")
@@ -49,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     given: dict[str, Any] = {
         "output": output,
         "format": format if args.prompts else None,
-        "method": step_options.policy(args),
+        "method": step_options.method_spec(args),
     }
     suffix = check_destination(output, given["format"], bool(args.compare))
     options.guard(args, *(output.glob(VIDEO_FILES) if args.prompts else [output]), more_inputs=given["method"])

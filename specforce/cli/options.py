@@ -1,4 +1,4 @@
-"""The flags that commands share, and the pipeline and the policy that they name."""
+"""The flags that commands share, and the pipeline and the method spec that they name."""
 
 import argparse
 import inspect
@@ -13,7 +13,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -36,22 +36,72 @@ from ..utils.memory import usable_device
 from ..utils.report import Report
 
 MAX_COUNT = 1_000_000
-NO_INPUTS = ("output", "plot", "profile", "prompt", "command")  # flags
+NO_INPUTS = ("output", "plot", "profile", "prompt", "command")  # flags that name no input file
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 MAX_STEPS = 50
 SHIFT = 5
 
+# Headings in `--help` that several modules add flags to.
+MOST_USED = "most used"
+MODEL = "the model"
+VIDEOS = "the videos"
+RUNTIME = "the device and the kernels"
+OUTPUT = "output"
+
+FRAMES_HELP = (
+    "a video's length in video frames or seconds, such as 81 or 5s. In Python, frames= of pipe(...) and generate "
+    "counts latent frames instead: for Wan, 81 video frames are 21 latent frames"
+)
+MEAN_STEPS_HELP = "mean denoising steps per token, not counting the first chunk"
+BUDGET_HELP = (
+    "a step plan: the share of the tokens that each step after the first computes, such as 0.15,0.25,0.6. "
+    "A method spec's budget= differs: it takes mean steps, like --mean-steps"
+)
+DECODER_HELP = (
+    "the decoder to time: wan or tiny with random weights, a TAEHV file, own (the model's) or none "
+    "(default: the one that `specforce generate` uses)"
+)
+
 
 class UsageError(Exception):
-    """A user's mistake that is no ValueError by nature."""
+    """A user's mistake that is not about a bad value, such as tuning without a GPU."""
 
 
-def flags(parser: Any, *functions: Callable[..., Any]) -> Callable[..., None]:
-    """Gives `add(usage, kind, about)`, as in `add("-o --output FILE", path, "...")`.
+class Parser(argparse.ArgumentParser):
+    """An argument parser whose errors take one line, and whose help lists the flags under headings.
 
-    A kind is a function of the flag's text, its choices, or `bool` for a switch. The help gets the functions' default.
+    most_used:  the flags that are listed first, under "most used", in place of their usual heading
+    """
+
+    def __init__(self, *args: Any, most_used: Collection[str] = (), **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.most_used = most_used
+        self._sections = {MOST_USED: self.add_argument_group(MOST_USED)}
+
+    def section(self, heading: str, flag: str = "") -> Any:
+        """Return the argument group with this heading, or the "most used" group if `flag` belongs there."""
+        if flag in self.most_used:
+            heading = MOST_USED
+        if heading not in self._sections:
+            self._sections[heading] = self.add_argument_group(heading)
+        return self._sections[heading]
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def flags(
+    parser: Parser, heading: str, *functions: Callable[..., Any], exclusive: bool = False, required: bool = False
+) -> Callable[..., None]:
+    """Return a function that adds a flag under `heading`, as in `add("-o --output FILE", path, "the help")`.
+
+    Its second argument is a function that parses the flag's text, the flag's choices, or `bool` for a switch.
+
+    functions:  the help shows the default of their parameter of the same name
+    exclusive:  at most one of the flags may be given; or exactly one, if `required`
     """
     defaults = {name: parameter.default for name, parameter in parameters(*functions).items()}
+    one_of = parser.section(heading).add_mutually_exclusive_group(required=required) if exclusive else None
 
     def add(usage: str, kind: Callable[[str], Any] | Collection[str], about: str, **more: Any) -> None:
         names = [word for word in usage.split() if word.startswith("-")]
@@ -65,19 +115,24 @@ def flags(parser: Any, *functions: Callable[..., Any]) -> Callable[..., None]:
             more |= {"type": lambda text: text if text in kind else text.lower(), "choices": kind}
         if kind is not bool and default not in (None, (), inspect.Parameter.empty):
             about += f" (default: {','.join(map(str, default)) if isinstance(default, tuple) else default})"
-            more |= {"default": default} if name == "output" else {}  # so that inputs can be checked against it
-        parser.add_argument(*names, help=about, **more)
+            if name == "output":  # `guard` must see the default output too, to check it against the inputs
+                more["default"] = default
+        group = one_of or parser.section(heading, names[-1])
+        group.add_argument(*names, help=about, **more)
 
     return add
 
 
-def add_method(parser: Any, about: str, **more: Any) -> None:
-    forms = f"NAME[:VALUE,OPTION=VALUE,...], from {', '.join(sorted(CATALOGUE))}; or your own module:Class"
-    flags(parser)("--verifier --method SPEC", MethodSpec.parse, f"{about}: {forms}", **{"dest": "method"} | more)
+def add_method(add: Callable[..., None], about: str, **more: Any) -> None:
+    """Add `--method`, which takes a method spec. `about` says what the command does with it."""
+    forms = f"SPEC is NAME[:VALUE,OPTION=VALUE,...], with NAME one of {', '.join(sorted(CATALOGUE))}"
+    trap = "In a SPEC, budget= takes mean steps (budget=2), unlike the flag --budget, which takes shares of tokens"
+    about = f"{about}. {forms}, or your own module:Class. {trap}"
+    add("--verifier --method SPEC", MethodSpec.parse, about, **{"dest": "method"} | more)
 
 
 def keywords(args: argparse.Namespace, *functions: Callable[..., Any]) -> dict[str, Any]:
-    """The flags that were given, of those that the functions take."""
+    """Return the values of the flags that were given and that the functions take as keywords."""
     return {name: value for name in parameters(*functions) if (value := getattr(args, name, None)) is not None}
 
 
@@ -88,12 +143,12 @@ def parameters(*functions: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 def _parsed(kind: Callable[[str], Any], text: str) -> Any:
     try:
         return kind(text)
-    except (ValueError, OSError) as error:  # whose message argparse would drop
+    except (ValueError, OSError) as error:  # argparse would drop the message of these
         raise argparse.ArgumentTypeError(error) from None
 
 
 def guard(args: argparse.Namespace, *outputs: Path, more_inputs: Any = None) -> None:
-    """Refuse outputs that cannot be written, or that are files which any other flag makes the command read."""
+    """Raise if an output cannot be written, or is a file that another flag makes the command read."""
     preset = PRESETS.get(str(getattr(args, "model", "")).lower())
     given = [value for name, value in vars(args).items() if name not in NO_INPUTS and not (name == "model" and preset)]
     heads = [name.partition(":")[2] for name in getattr(args, "context", None) or ()]
@@ -115,14 +170,16 @@ def _names(value: Any) -> Iterator[str | Path]:
 
 
 def show(args: argparse.Namespace, report: Report, *last_lines: str) -> None:
+    """Print the report as text or JSON. Under torchrun, only rank 0 prints."""
     if os.environ.get("RANK", "0") == "0":
         text = json.dumps(report, indent=2) if args.json else "\n".join([str(report), *last_lines])
         encoding = sys.stdout.encoding or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
-def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", type=str.lower, help="cpu, cuda or cuda:N (default: cuda if there is one)")
+def add_device(parser: Parser) -> None:
+    about = "the device to run on: cpu, cuda or cuda:N (default: cuda if there is a GPU)"
+    parser.section(RUNTIME, "--device").add_argument("--device", type=str.lower, help=about)
 
 
 def device(args: argparse.Namespace) -> torch.device:
@@ -150,7 +207,10 @@ def ending(*suffixes: str) -> Callable[[str], Path]:
 
 
 def prompt(text: str) -> str:
-    """Python keeps as escapes the bytes that the locale cannot read, and those are UTF-8 or nothing."""
+    """Decode a prompt from the command line.
+
+    Bytes that the locale could not read, which Python escapes, must be UTF-8.
+    """
     try:
         return text.encode(errors="surrogateescape").decode()
     except UnicodeError:
@@ -173,7 +233,7 @@ def pixels(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"(\d{1,9})([x*,\u00d7])(\d{1,9})", text.lower().replace(" ", ""))):
         raise ValueError(f"expected HEIGHTxWIDTH in pixels, such as 480x832; got {text!r}")
     first, mark, second = match.groups()
-    if mark == "*" and first != second:  # Wan's script puts the width before it, and LingBot's the height
+    if mark == "*" and first != second:  # Wan's script writes W*H, and LingBot's H*W
         raise ValueError(f"{text} has two readings; write HxW: {second}x{first} for {first} wide, or {first}x{second}")
     return int(first), int(second)
 
@@ -203,65 +263,91 @@ def positive(text: str) -> float:
     return float(text)
 
 
-def add_arguments(parser: argparse.ArgumentParser, function: Callable[..., Report], decoder: bool = False) -> None:
-    add = flags(parser.add_argument_group("the model"))
-    add("--model MODEL", str, f"a checkpoint's file or folder, or one of {', '.join(PRESETS)}", default="demo")
-    add("--weights PATH", path, "a local copy of the preset's generator")
-    add("--lora PATH", path, "a LoRA to merge; repeat it for several", action="append")
-    add("--lora-strength X", finite, "of the --lora before it (default: 1)", action=_Strength)
-    add("--lora-alpha ALPHA", positive, "scale LoRAs by ALPHA / rank (default: their own)")
-    add("--base FOLDER", path, "the encoders and the VAE: a local copy of Wan's or HunyuanVideo 1.5's repository")
-    add("--entry NAME", str, "which generator, in a file that has several")
-    add("--num-heads N", count, "for a checkpoint without a config, if heads are not 128 wide")
-    add_schedule(add)
-    if decoder:
-        add("--decoder NAME", str, "wan, the VAE (default); tiny, which is much faster and softer; or a TAEHV file")
-
-    add = flags(parser.add_argument_group("the videos"), function)
-    add("--prompts FILE", path, 'a prompt a line, JSON such as {"prompts": [...]}, or CSV with a prompt column')
-    add("--frames LENGTH", str, "video frames or seconds, such as 81 or 5s (default: the model's)")
-    add("--size HxW", pixels, "pixels (default: the model's)")
-    add("--seed SEED", int, "video i gets SEED + i")
-    add("--switch-at LENGTHS", str, "where a video's later prompts start, such as 45,93 or 3s,6s (default: evenly)")
-    add("--new-sink", bool, "at a switch, the window's oldest frames become the sink")
-    add("--relative", bool, "count positions from the window's start, for very long video")
-    add("--image FILE", existing, "a world model's scene, or a still that heads the video")
-    add("--video FILE", existing, "a video to continue; --frames includes it")
-    add("--leading-frame", bool, "the image or first frame is a chunk of its own, and is not held")
-    add("--actions PATH", str, "a camera path: 'forward 50, yaw-left 50', 'w-15, right-16', or 'random' (the default)")
-    about = "or a file of it: poses.npy, or HY-WorldPlay's pose.json"
-    add("--poses FILE", partial(existing, hint=". A path in words goes in --actions"), about)
-    add("--intrinsics FILE", existing, "and its intrinsics.npy")
-    add("--intrinsics-size HxW", pixels, "the picture they are for (default: 480x832)")
+def add_arguments(parser: Parser, function: Callable[..., Report], decoder: bool = False) -> None:
+    """Add the flags of every command that loads a model and generates videos. Defaults come from `function`."""
+    _add_videos(parser, function)
+    _add_model(parser, decoder)
+    add_schedule(parser)
     add_runtime(parser, shares_work="group" in parameters(function))
 
 
-def add_schedule(add: Callable[..., None]) -> None:
+def _add_model(parser: Parser, decoder: bool) -> None:
+    add = flags(parser, MODEL)
+    add("--model MODEL", str, f"a checkpoint's file or folder, or a preset: {', '.join(PRESETS)}", default="demo")
+    add("--weights PATH", path, "a local copy of the preset's generator, in place of its download")
+    add("--lora PATH", path, "a LoRA to merge into the weights; repeat the flag for several", action="append")
+    add("--lora-strength X", finite, "the strength of the --lora just before this flag (default: 1)", action=_Strength)
+    add("--lora-alpha ALPHA", positive, "scale each LoRA by ALPHA / rank (default: each LoRA's own alpha)")
+    add("--base FOLDER", path, "a local copy of Wan's or HunyuanVideo 1.5's repository, for the encoders and the VAE")
+    add("--entry NAME", str, "the generator to load, from a checkpoint that holds several")
+    add("--num-heads N", count, "attention heads, for a checkpoint that has no config and whose head_dim is not 128")
+    if decoder:
+        about = "the decoder: wan, the VAE (default); tiny, which is much faster and softer; or a TAEHV file"
+        add("--decoder NAME", str, about)
+
+
+def _add_videos(parser: Parser, function: Callable[..., Report]) -> None:
+    add = flags(parser, VIDEOS, function)
+    about = 'a file with one prompt per line, JSON such as {"prompts": [...]}, or CSV with a prompt column'
+    add("--prompts FILE", path, about)
+    add("--frames LENGTH", str, f"{FRAMES_HELP} (default: the model's)")
+    add("--size HxW", pixels, "height and width in pixels, such as 480x832 (default: the model's)")
+    add("--seed SEED", int, "the seed of the first video; video i gets SEED + i")
+    about = "the video frames or seconds at which a video's later prompts start, such as 45,93 or 3s,6s"
+    add("--switch-at LENGTHS", str, f"{about} (default: evenly spaced)")
+    add("--new-sink", bool, "at a prompt switch, make the window's oldest frames the attention sink")
+    add("--relative", bool, "count RoPE positions from the window's start, for very long videos")
+
+    add = flags(parser, "images, videos and camera paths as input", function)
+    add("--image FILE", existing, "an image to start the video from, or a world model's scene")
+    add("--video FILE", existing, "a video to continue; --frames includes its length")
+    about = "make --image, or the first frame of --video, a chunk of its own, so that an image is not held still"
+    add("--leading-frame", bool, about)
+    about = "a world model's camera path in words: 'forward 50, yaw-left 50', 'w-15, right-16', or 'random' (default)"
+    add("--actions PATH", str, about)
+    about = "a world model's camera path as a file: poses.npy, or HY-WorldPlay's pose.json"
+    add("--poses FILE", partial(existing, hint=". A path in words goes in --actions"), about)
+    add("--intrinsics FILE", existing, "the camera's intrinsics.npy, which goes with --poses")
+    add("--intrinsics-size HxW", pixels, "the image size in pixels that --intrinsics is for (default: 480x832)")
+
+
+def add_schedule(parser: Parser) -> None:
+    """Add the flags that say how a checkpoint was trained to sample: its timesteps and its attention window."""
+    add = flags(parser, "the schedule and the window")
     add("--timesteps T,...", _levels, "the checkpoint's denoising_step_list, such as 1000,500 (default: the model's)")
-    add("--first-timesteps T,...", _levels, "another list for a video's first chunk")
-    add("--shift X", positive, f"how both are warped; 1 leaves them as they are (default: {SHIFT})")
+    add("--first-timesteps T,...", _levels, "the timesteps of a video's first chunk, if they differ from --timesteps")
+    about = f"the timestep shift for --timesteps and --first-timesteps; 1 leaves them as they are (default: {SHIFT})"
+    add("--shift X", positive, about)
+    about = "latent frames in a chunk, in the attention sink and in the whole window, such as 3,3,12"
+    add("--window CHUNK,SINK,SIZE", window, f"{about}; a SIZE of 'all' keeps every frame (default: the model's)")
 
 
-def add_runtime(parser: argparse.ArgumentParser, shares_work: bool, backends: Collection[str] = BACKENDS) -> None:
-    add_device(parser)
-    add = flags(parser)
-    add("--dtype", DTYPES, "default: bfloat16 on a GPU, float32 on a CPU")
-    add("--precision", PRECISIONS, "fp8 quantises the blocks' linear layers, which changes the result")
-    add("--backend", backends, "the kernels to run")
-    add("--attention", ("auto", *KERNELS), "the self-attention kernel (default: the fastest that is exact)")
-    about = "short-clean[:FRAMES], recent:SINK,FRAMES, forcing-kv[:FILE] or none: what heads read. Repeat it for more"
-    add("--context POLICY", context, about, action="append")
-    about = "what `specforce calibrate` saved. Other flags override it"
+def add_runtime(parser: Parser, shares_work: bool, backends: Collection[str] = BACKENDS) -> None:
+    """Add the flags for the device, the kernels and the approximations. `shares_work` means that torchrun applies."""
+    add = flags(parser, "recipes and approximations")
+    about = "apply the settings that `specforce calibrate` saved. Other flags override them"
     add("--calibration --recipe FILE", path, about, dest="recipe")
-    add("--other-weights", bool, "accept maps, heads, predictors and recipes made for other weights")
-    add("--window CHUNK,SINK,SIZE", window, "in latent frames; a SIZE of 'all' keeps every frame")
-    add("--no-graphs", bool, "capture no CUDA graphs", dest="graphs", const=False)
+    add("--other-weights", bool, "accept refresh maps, verifier heads, predictors and recipes made for other weights")
+    add("--precision", PRECISIONS, "fp8 quantises the transformer blocks' linear layers, which changes the result")
+    about = "a context policy, which limits the keys that each head reads and changes the result"
+    forms = "short-clean[:FRAMES], recent:SINK,FRAMES, forcing-kv[:FILE] or none"
+    add("--context POLICY", context, f"{about}: {forms}. Repeat the flag for several", action="append")
+
+    add_device(parser)
+    add = flags(parser, RUNTIME)
+    add("--dtype", DTYPES, "the dtype of weights and activations (default: bfloat16 on a GPU, float32 on a CPU)")
+    add("--backend", backends, "the implementation of the kernels to run (default: auto)")
+    add("--attention", ("auto", *KERNELS), "the self-attention kernel (default: the fastest that is exact)")
+    add("--no-graphs", bool, "do not capture CUDA graphs", dest="graphs", const=False)
     if shares_work:
         add("--timeout SECONDS", positive, "under torchrun, how long a rank waits for the others", default=TIMEOUT)
 
 
 def read_recipe(args: argparse.Namespace, method: MethodSpec | None = None) -> MethodSpec | None:
-    """Give the flags that were left out the recipe's values, and return its policy unless `method` overrides that."""
+    """Fill the flags that were left out from `--recipe`.
+
+    Return the recipe's method spec, unless `method` overrides it.
+    """
     if args.recipe is None:
         return method
     args.recipe = Recipe.load(args.recipe)
@@ -273,15 +359,16 @@ def read_recipe(args: argparse.Namespace, method: MethodSpec | None = None) -> M
 def call(
     args: argparse.Namespace, function: Callable[..., Report], has_reference: bool = False, **given: Any
 ) -> Report:
-    """Load the model, and call the function with the flags that it and `JobRunner` take.
+    """Load the model, and call `function` with the flags that it and `JobRunner` take.
 
-    A function that `has_reference` gets the native model, and quantises a copy.
+    With `has_reference`, the function gets the unquantised model, and quantises a copy itself.
     """
     _check_before_loading(args)
     given = {"prompts": args.prompts and read_prompts(args.prompts)} | given
     with runtime(args) as (device, dtype, group):
         loading = keywords(args, Pipeline.from_pretrained, load_model)
-        loading |= {"device": device, "dtype": dtype, "schedule": schedule(args), "recipe": None}  # the flags have it
+        # `read_recipe` has applied the recipe to the flags.
+        loading |= {"device": device, "dtype": dtype, "schedule": schedule(args), "recipe": None}
         loading["precision"] = None if has_reference else args.precision
         pipe = Pipeline.from_pretrained(args.model, **loading)
         if args.recipe:
@@ -292,26 +379,27 @@ def call(
 
 @contextmanager
 def runtime(args: argparse.Namespace) -> Iterator[tuple[torch.device, torch.dtype | None, Any]]:
-    """The device, the dtype if one was asked for, and the group of torchrun's ranks."""
+    """Yield the device, the dtype if one was asked for, and torchrun's process group."""
     chosen = device(args)
     with joined(chosen, args.timeout) if "timeout" in args else nullcontext() as group:
         yield chosen, DTYPES.get(args.dtype), group
 
 
 def _check_before_loading(args: argparse.Namespace) -> None:
-    """A preset's units are known, so a length or size that does not fit need not wait for a download."""
+    """Check `--frames` and `--size` against a preset's units, so that a mistake does not wait for a download."""
     if preset := PRESETS.get(args.model.lower()):
         chunk = (args.window or preset.window).chunk
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the notices come later
-            if args.frames and args.frames.lower() != "endless" and not args.video:  # which may be one leading frame
+            warnings.simplefilter("ignore")  # the same warnings are given later
+            # A video of one frame would change the valid lengths.
+            if args.frames and args.frames.lower() != "endless" and not args.video:
                 preset.units.latent_frames(args.frames, chunk, bool(args.leading_frame) % chunk)
         if args.size:
             preset.units.latent_size(args.size, preset.patch)
 
 
 class _Strength(argparse.Action):
-    """A flag of its own, as any mark between a path and a number could be part of a file's name."""
+    """`--lora-strength`. It is a separate flag because any separator in PATH:STRENGTH could be part of a file name."""
 
     def __call__(self, parser: Any, args: argparse.Namespace, value: Any, option: str | None = None) -> None:
         if not args.lora or isinstance(args.lora[-1], tuple):

@@ -1,4 +1,4 @@
-"""Show which kernel of a chunk is furthest from its limit; or check and time one op."""
+"""Show which kernel of a chunk is furthest from its roofline limit, or check and time one op."""
 
 import argparse
 import sys
@@ -18,37 +18,40 @@ from ..utils.report import Report
 from . import options, step_options
 from .options import count, ending, flags, path
 
+USAGE = "[--model MODEL | --shape SHAPE] [--estimate | --op NAME] [options]"
+MOST_USED = ("--estimate", "--op", "--output", "--plot")
 EXAMPLE = """specforce profile --estimate --model longlive
   specforce profile --op residual_norm --against ../specforce-main"""
 ONLY_WITH_OP = ("against", "rows")
 WITH_OP = ("op", *ONLY_WITH_OP, "shape", "batch", "dtype", "backend", "device", "output", "json", "command", "words")
-CASE_SHAPES = {"1.3b": "wan-1.3b", "14b": "wan-14b"}  # the models' shapes, under their names in `kernel_cases`
-FLAGS = {"graphs": "no-graphs"}  # that are named otherwise than their values
+CASE_SHAPES = {"1.3b": "wan-1.3b", "14b": "wan-14b"}  # each model shape's name in `kernel_cases`
+FLAGS = {"graphs": "no-graphs"}  # flags whose name differs from their `dest`
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("most used")
-    add = flags(group)
-    model = flags(group.add_mutually_exclusive_group())
-    model("--model MODEL", str, "a checkpoint or a preset's name, in place of random weights")
-    model("--shape", list(shapes() | SHAPES), "random weights (default: 1.3b on a GPU, else small)")
-    add("--estimate", bool, "run nothing: count the work for --card, with no GPU and no weights")
+def add_arguments(parser: options.Parser) -> None:
+    add = flags(parser, options.MOST_USED, exclusive=True)
+    add("--model MODEL", str, "a checkpoint or a preset to profile, in place of random weights")
+    about = "the size of a model with random weights (default: 1.3b on a GPU, else small)"
+    add("--shape", list(shapes() | SHAPES), about)
+    add = flags(parser, options.MOST_USED)
+    add("--estimate", bool, "run nothing: count the work for the GPU of --card. Needs no GPU and no weights")
     add("-o --output FILE", ending(".json"), "save the report, for `specforce compare`")
-    add("--plot FILE", ending(".png", ".svg", ".pdf"), "draw the roofline and the time by kernel")
+    add("--plot FILE", ending(".png", ".svg", ".pdf"), "plot the roofline and the time by kernel")
 
-    add = flags(parser.add_argument_group("one op in place of a chunk"))
-    add("--op NAME", str, "check this op against float64, and time it. It takes the names in the profile's table")
-    add("--against CHECKOUT", path, "time the op of another checkout too, and say whether this one is faster")
-    add("--rows N", count, "the op's active rows in each video (default: a whole chunk)")
+    add = flags(parser, "one op in place of a chunk")
+    add("--op NAME", str, "check one op against float64, and time it. NAME is a name from the profile's table")
+    add("--against CHECKOUT", path, "with --op, time the op in another checkout too, and say which is faster")
+    add("--rows N", count, "with --op, the active tokens of each video (default: a whole chunk)")
 
-    add = flags(parser.add_argument_group("the chunk"))
-    add("--size HxW", options.pixels, "pixels (default: the model's; for a --shape, 480x832, or 160x256 on a CPU)")
-    add("--batch N", count, "videos (default: 1)")
-    add("--layers N", count, "another number of layers for --shape")
-    add("--decoder NAME", str, "wan or tiny with random weights, a TAEHV file, own or none (default: that of generate)")
-    add("--repeats N", count, f"of the measurement (default: {REPEATS})")
+    add = flags(parser, "the chunk")
+    about = "height and width in pixels (default: the model's; for a --shape, 480x832, or 160x256 on a CPU)"
+    add("--size HxW", options.pixels, about)
+    add("--batch N", count, "videos in a batch (default: 1)")
+    add("--layers N", count, "override the number of layers in --shape")
+    add("--decoder NAME", str, options.DECODER_HELP)
+    add("--repeats N", count, f"how many times to repeat the measurement (default: {REPEATS})")
     add("--card", GPUS, f"the GPU of an --estimate (default: {DEFAULT_GPU}, the only one with expected times)")
-    options.add_schedule(add)
+    options.add_schedule(parser)
     step_options.add_arguments(parser)
     options.add_runtime(parser, shares_work=False, backends=(*BACKENDS, "cuda", "cudnn", "hopper"))
 
@@ -75,12 +78,12 @@ def _one_chunk(args: argparse.Namespace) -> Report:
             raise ValueError(f"--{name} needs --op")
     if args.backend not in (None, *BACKENDS):
         raise ValueError(f"--backend {args.backend} needs --op; a chunk takes {', '.join(BACKENDS)}")
-    policy = step_options.policy(args)
-    options.guard(args, *filter(None, (args.output, args.plot)), more_inputs=policy)
+    spec = step_options.method_spec(args)
+    options.guard(args, *filter(None, (args.output, args.plot)), more_inputs=spec)
     args.schedule = options.schedule(args)
     args.shape = {case_name: name for name, case_name in CASE_SHAPES.items()}.get(args.shape, args.shape)
     given = _given(args, *WORKLOAD, "decoder", "estimate", "card", "repeats", "device", "backend", "graphs")
-    return profile(**given, method=policy, dtype=options.DTYPES.get(args.dtype))
+    return profile(**given, method=spec, dtype=options.DTYPES.get(args.dtype))
 
 
 def _one_op(args: argparse.Namespace) -> Report:

@@ -8,19 +8,19 @@ from . import options
 from .options import flags
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("what saves steps")
-    add = flags(group)
-    options.add_method(group, "by default a plan of 2.5 steps, or a demo's calibrated thresholds")
-    add("--mean-steps STEPS", float, "denoising steps per token after the first chunk; it needs no calibration")
-    add("--budget SHARES", options.numbers, "or the share of the tokens in each later step, such as 0.15,0.25,0.6")
-    add("--redundancy X", float, "the training-free threshold of step 1 (default: the model's)")
-    add("--stability X", float, "and that of later steps")
+def add_arguments(parser: options.Parser) -> None:
+    add = flags(parser, "skipping steps")
+    about = "the verifier or method that saves steps (default: a plan of 2.5 steps, or a demo's calibrated thresholds)"
+    options.add_method(add, about)
+    add("--mean-steps STEPS", float, f"{options.MEAN_STEPS_HELP}. Needs no calibration")
+    add("--budget SHARES", options.numbers, options.BUDGET_HELP)
+    add("--redundancy X", float, "the training-free verifier's threshold after step 1 (default: the model's)")
+    add("--stability X", float, "the training-free verifier's threshold after later steps (default: the model's)")
     about = f"keep committed tokens' keys fresh: maps from `specforce fit-refresh`, {FIRST_LAYER} or {NO_REFRESH}"
     add("--refresh FILE", str, f"{about}. Without FILE, the model's own maps if any", nargs="?", const=BEST_REFRESH)
 
 
-def policy(args: argparse.Namespace) -> MethodSpec:
+def method_spec(args: argparse.Namespace) -> MethodSpec:
     """Return the method spec that the flags and the recipe name together."""
     has_budget = args.budget or args.mean_steps is not None
     thresholds = {name: value for name in TRAINING_FREE.entry.knobs if (value := getattr(args, name)) is not None}

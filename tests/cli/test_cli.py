@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from support import DEVICE, ROOT, python, save_folder, status, thorough
 
 from specforce import generate
 from specforce.cli import COMMANDS
+from specforce.cli.options import Parser
 from specforce.jobs import write_videos
 from specforce.verifiers import TrainingFree
 
@@ -25,7 +27,7 @@ def prompt(model, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("backend", ["torch", thorough("triton")])
 def test_generate_saves_what_the_api_gives(model, prompt, backend, capsys):
-    # A card draws other noise than a CPU, and one seed in three commits the whole second chunk at its first step.
+    # A GPU draws other noise than a CPU, and one seed in three commits the whole second chunk at its first step.
     for seed in range(3, 30):
         expected = generate(model, prompt, frames=6, size=(8, 12), seed=seed, verifier=TrainingFree(0.97, 0.8))
         if expected.mean_steps > 2.5:
@@ -96,6 +98,30 @@ for more in ([dash, "-o", dash + ".gif"], ["--prompts", "p.txt"], [os.fsdecode(b
 def test_help_has_an_example(command, capsys):
     assert status(f"{command} --help") == 0
     assert f"specforce {command}" in capsys.readouterr().out.partition("example:")[2]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_is_a_short_usage_and_then_the_most_used_flags(command, capsys):
+    assert status(f"{command} --help") == 0
+    text = capsys.readouterr().out
+    usage = text.partition("\n\n")[0]
+    assert usage.startswith(f"usage: specforce {command} ") and "\n" not in usage and len(usage) <= 120
+    headings = re.findall(r"^(\S.*):$", text, re.MULTILINE)
+    assert headings[0] == "most used" and "options" not in headings
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_flag_has_help_that_stands_alone(command):
+    module = COMMANDS[command]
+    parser = Parser(command, most_used=module.MOST_USED)
+    module.add_arguments(parser)
+    for action in parser._actions:
+        assert action.help and not re.match(r"(or|and|of|for|in|its|default)\b", action.help), action.dest
+    most_used = parser.section("most used")._group_actions
+    assert 1 <= len(most_used) <= 10
+    assert set(module.MOST_USED) <= {flag for action in most_used for flag in action.option_strings}
 
 
 @pytest.mark.thorough  # .ci/packaging runs it on the wheel
