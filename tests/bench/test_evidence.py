@@ -93,9 +93,9 @@ def test_the_refreshs_flops_are_those_really_done(model):
     )
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a card's events take no made-up clock")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's events take no made-up clock")
 def test_error_bars_shares_and_the_refreshs_time(monkeypatch, change_plain, capsys):
-    """In the three repeats, a step takes 1, 2 and 4 s, and a refresh half of that."""
+    """A step takes 1, 2 and 4 s in the three repeats, and a refresh half of that."""
     clock = [0.0]
 
     def taking(share, function):
@@ -156,7 +156,7 @@ def test_an_estimate_has_a_measurements_figures_and_stands_beside_them(capsys):
 
 
 def test_a_published_model_is_estimated_without_its_weights(capsys):
-    report = estimate(capsys, "--model lingbot-world")
+    report = estimate(capsys, "--model lingbot-world --frames 61")  # its chunks have four latent frames
     assert report["config"]["camera"] and report["config"]["dim"] == 1536 and report["window"]["sink"] == 6
 
 
