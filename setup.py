@@ -15,7 +15,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
-ARCHS = (80, 89, 90, 100, 120)  # sm_86 runs sm_80's code; later cards compile the PTX of the last
+ARCHS = (80, 89, 90, 100, 120)  # sm_86 runs sm_80's code; later GPUs compile the PTX of the last
 CSRC = Path(__file__).resolve().parent / "csrc"
 WANTED = os.environ.get("SPECFORCE_CUDA", "")
 

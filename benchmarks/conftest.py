@@ -24,7 +24,7 @@ ROWS: dict[str, list[dict[str, Any]]] = defaultdict(list)
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--results", type=Path, help="add each result to this file as a line of JSON, as it comes")
     parser.addoption(
-        "--shape", choices=SHAPES, help="of the kernel cases (default: wan-1.3b on a GPU, and small on a CPU)"
+        "--shape", choices=SHAPES, help="the kernel cases' shape (default: wan-1.3b on a GPU, and small on a CPU)"
     )
     parser.addoption("--batch", type=int, default=1, help="videos in each kernel case")
     parser.addoption("--rows", type=int, help="active rows in each kernel case (default: from one row to a chunk)")

@@ -31,7 +31,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def troubled_tests(log: str) -> dict[str, list[str]]:
-    """The tests in a log that failed, and those that started and never ended."""
+    """Return the tests in a log that failed, and those that started and never ended."""
     started, ended, failed = (
         set(re.findall(rf"^\[{event}\] (.+)$", log, re.MULTILINE)) for event in ("started", "ended", "failed")
     )

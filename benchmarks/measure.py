@@ -1,4 +1,4 @@
-"""The device that the suites measure, and its own peaks to hold a kernel against."""
+"""The device that the suites measure, and its measured peak rates to compare a kernel with."""
 
 from functools import cache
 from typing import Any
@@ -21,6 +21,6 @@ def peaks(rehearse: bool) -> Peaks:
 
 
 def dense_run(model: Any, frames: int, size: tuple[int, int]) -> Run:
-    """Four steps on one video, with LongLive's window."""
+    """Return a run of four steps on one video, with LongLive's window."""
     pipe = Pipeline(model, family_of(model).default, "random weights")
     return Run(pipe, torch.full((1, frames, size[0] // 2, size[1] // 2), 4))

@@ -1,4 +1,4 @@
-"""Other ways to compute each case: SDPA's backends, flex_attention, other libraries, and the compiled definitions."""
+"""Baselines for each kernel case: SDPA's backends, flex_attention, other libraries, and compiled reference code."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -32,14 +32,14 @@ LIBRARIES = {
 
 def names(op: str) -> list[str]:
     attention = {"active_attention": [*SDPA, "flex", *LIBRARIES], "masked_attention": ["sdpa-dense"]}
-    compiled = ["compiled"] if op in DEFINITIONS else []
+    compiled = ["compiled"] if op in REFERENCES else []
     return [*attention.get(op, []), *compiled]
 
 
 def peer(op: str, name: str, inputs: dict[str, Any], compiler: str) -> Callable[[], Any]:
-    """A call that computes the op on `inputs`, and returns what the op returns."""
+    """Return a call that computes the op on `inputs` with the baseline `name`, and returns what the op would."""
     if name == "compiled":
-        return lambda: compiled(DEFINITIONS[op], compiler)(**inputs)
+        return lambda: compiled(REFERENCES[op], compiler)(**inputs)
     q, k, v = (inputs[key].transpose(1, 2) for key in ("q", "k_cache", "v_cache"))
     if name == "flex":
         return lambda: compiled(flex_attention, compiler)(q, k, v).transpose(1, 2)
@@ -60,7 +60,7 @@ def peer(op: str, name: str, inputs: dict[str, Any], compiler: str) -> Callable[
 
 @cache
 def compiled(function: Callable[..., Any], compiler: str) -> Callable[..., Any]:
-    """Row counts change at every step of a real sampler, so shapes become dynamic once they have varied."""
+    """Compile a function once. Row counts change at every step of a real sampler, so shapes may become dynamic."""
     return torch.compile(function, backend=compiler)
 
 
@@ -87,7 +87,7 @@ def draft_scores(**inputs: Any) -> Tensor:
     return out
 
 
-DEFINITIONS: dict[str, Callable[..., Any]] = {
+REFERENCES: dict[str, Callable[..., Any]] = {
     "active_attention": active_attention,
     "masked_attention": masked_attention,
     "kv_write": kv_cache.kv_write_torch,

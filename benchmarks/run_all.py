@@ -35,19 +35,19 @@ from specforce.utils.files import read_json, replacing  # noqa: E402
 
 REFRESH = 5  # seconds between rewrites of the summary
 REHEARSAL_STRETCH = 4  # a rehearsal checks that the stages run, so a slow CPU must not fail it
-SAME = ("on_card", "rehearsal", "device", "versions", "commit")  # in the calls that share a folder
+SAME = ("on_card", "rehearsal", "device", "versions", "commit")  # must be equal in all calls that share a folder
 INTERRUPTED = "CUT SHORT (interrupted)"
 
 
 class Stage(NamedTuple):
     name: str
     seconds: float  # its share of the ten minutes; what it leaves goes to the later stages
-    arguments: str  # to Python; {out} is the results folder
+    arguments: str  # Python's arguments; {out} is the results folder
     environment: dict[str, str] = {}
 
 
 def stages(on_gpu: bool, scratch: str, rehearse: bool = False) -> list[Stage]:
-    """The most valuable figures come first, after the build and the tuning that they rest on."""
+    """Return the stages. The most valuable figures come first, after the build and the tuning that they rest on."""
     pytest = "-m pytest -q -p no:cacheprovider -p benchmarks.live_log --tb=short"
     suite = pytest + " --benchmark-quiet --results={out}/benchmarks.jsonl"
     bench = "-m specforce bench"
@@ -98,7 +98,7 @@ def stages(on_gpu: bool, scratch: str, rehearse: bool = False) -> list[Stage]:
 
 
 def run_stage(stage: Stage, out: Path, environment: dict[str, str], deadline: float, tick: Callable[[], None]) -> str:
-    """The stage's outcome. `tick` is called now and then while it runs."""
+    """Run a stage and return its outcome. `tick` is called now and then while it runs."""
     command = [sys.executable, *(word.replace("{out}", str(out)) for word in stage.arguments.split())]
     with (out / f"{stage.name}.log").open("w") as log:
         options = {"cwd": ROOT, "env": environment | stage.environment, "stdin": subprocess.DEVNULL}
@@ -136,14 +136,14 @@ def output_of(*command: str) -> str:
 
 
 def open_run(out: Path, on_gpu: bool, rehearse: bool) -> dict[str, Any]:
-    """What run.json says: of this machine and checkout, and of the stages that earlier calls on the folder ran."""
-    card = "driver_version,clocks.max.sm,clocks.max.mem,clocks.sm,power.limit"
+    """Return the content of run.json: this machine and checkout, and the stages that earlier calls ran."""
+    query = "driver_version,clocks.max.sm,clocks.max.mem,clocks.sm,power.limit"
     run = {
         "version": 1,
         "on_card": on_gpu,
         "rehearsal": rehearse,
         "device": device_name(torch.device("cuda" if on_gpu else "cpu")),
-        "driver_and_clocks": output_of("nvidia-smi", f"--query-gpu={card}", "--format=csv") if on_gpu else "no card",
+        "driver_and_clocks": output_of("nvidia-smi", f"--query-gpu={query}", "--format=csv") if on_gpu else "no GPU",
         "versions": versions(),
         "commit": output_of("git", "describe", "--always", "--dirty"),
         "stages": [],

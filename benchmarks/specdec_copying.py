@@ -22,7 +22,7 @@ from specforce.evaluation.metrics import ratio_estimate
 
 TARGET = "facebook/bart-large-cnn"
 TEXTS = Path(__file__).parent / "texts"
-CASES = {  # each one's file, and its encoder_no_repeat_ngram_size
+CASES = {  # each case's file, and its encoder_no_repeat_ngram_size
     "articles": ("articles.txt", 0),
     "notes": ("notes.txt", 0),
     "articles, copying forbidden": ("articles.txt", 2),
@@ -96,6 +96,6 @@ def main(device: str, cpu_time: bool) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a machine that has other work")
+    parser.add_argument("--device", default="cpu", help="the device to run on (default: cpu)")
+    parser.add_argument("--cpu-time", action="store_true", help="time by CPU seconds, for one thread on a busy machine")
     main(**vars(parser.parse_args()))

@@ -52,7 +52,7 @@ class Results:
         return _at_steps(_checked(self.eight_bit_benches[0])["runs"], steps)["fps"]["full_window"]
 
     def tuned(self, kernel: str) -> dict[int, float]:
-        """Microseconds by rows, of the kernel's fastest tiles that passed their trial."""
+        """Return the microseconds by row count, for the kernel's fastest tiles that passed their trial."""
         if not (times := times_of(fastest(self.records[0]["results"].values(), kernel))):
             raise LookupError(f"{kernel} has not passed")
         return times
@@ -63,7 +63,7 @@ class Results:
         return min(rows * row_flops / us / 1e6 for rows, us in self.tuned(kernel).items() if rows >= MANY_ROWS)
 
     def over_cudnn(self) -> float:
-        """Below MANY_ROWS, the worst time of the faster of our kernels over that of cuDNN's best splits."""
+        """Return the worst ratio, below MANY_ROWS, of our faster kernel's time to that of cuDNN's best splits."""
         results = self.records[0]["results"].values()
         cudnn = best_cudnn(results)
         triton = self.tuned("triton few") | self.tuned("triton many")
@@ -71,7 +71,7 @@ class Results:
         return max(min(us, hopper.get(rows, us)) / cudnn[rows][0] for rows, us in triton.items() if rows < MANY_ROWS)
 
     def int8_over_cudnn(self) -> float:
-        """On a full chunk, the rate of the Triton kernel for 8 bits over that of cuDNN's best splits in bfloat16."""
+        """Return the rate of the 8-bit Triton kernel over that of cuDNN's best splits in bfloat16, on a full chunk."""
         results = self.records[0]["results"].values()
         if "rows" not in (fastest(results, "int8") or {"options": {}})["options"]:
             raise LookupError("Hopper has another kernel")
@@ -186,7 +186,7 @@ def page(run: dict[str, Any], folder: Path) -> str:
             met = "met" if COMPARISONS[comparison](value, bound) else "**missed**"
             outcome = f"{value:.4g} | {met}" if measured else "not measured | rehearsed"
         except LookupError:
-            outcome = "not measured | needs a card" if needs_gpu and not measured else "not measured |"
+            outcome = "not measured | needs a GPU" if needs_gpu and not measured else "not measured |"
         rows.append(f"| {name} | {comparison} {bound} | {outcome} |")
     lines = [
         f"# {run['device']}" + ("" if measured else ": a rehearsal, with no GPU figure"),
@@ -219,7 +219,7 @@ def page(run: dict[str, Any], folder: Path) -> str:
 
 
 def _checked(report: dict[str, Any]) -> dict[str, Any]:
-    """The report, whole or partial. A rollout's speed enters it together with its check."""
+    """Return the report, whole or partial, if all its checks passed. A speed is only ever saved with its check."""
     if not report["checks"] or not all(check["ok"] for check in report["checks"]):
         raise LookupError("a wrong or unchecked result has no speed")
     return report
@@ -242,7 +242,7 @@ def _clip_of(report: dict[str, Any], method: str) -> dict[str, Any]:
 
 
 def _read(path: Path, by_line: bool) -> list[Any]:
-    """The whole JSON values in a file, which a stage that was cut short may have left unfinished."""
+    """Return the complete JSON values in a file, which a stage that was cut short may have left unfinished."""
     text = path.read_text() if path.exists() else ""
     values = []
     parts = text.splitlines() if by_line else [text]

@@ -1,4 +1,4 @@
-"""Each kernel beside its peers, from one row to 100 % active: the 1.3B shapes on a GPU, small ones on a CPU."""
+"""Each kernel beside its baselines, from one row to 100 % active: the 1.3B shapes on a GPU, small ones on a CPU."""
 
 import statistics
 from collections.abc import Callable
@@ -49,7 +49,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     cases = [case for case in cases if not rehearse or case.id.endswith("/100") or case.op == "active_attention"]
     pairs = []
     for case in cases:
-        if case.form:  # the peers take only an op's usual arguments
+        if case.form:  # the baselines take only an op's usual arguments
             names = (*case.backends, "auto") if case.op in ON_CUBLAS else case.backends
             pairs += [(case, name) for name in names if not rehearse or case.id.endswith("/100")]
             continue
@@ -74,7 +74,7 @@ def test_kernel(benchmark: Any, report: Callable[..., None], rehearse: bool, cas
     problems = {name: case.problem(name, DEVICE) for name in case.backends}
     if ON_GPU:  # a CPU runs the reference implementation
         problems["int8"] = int8.device_problem(DEVICE)
-    if rehearse and ON_GPU:  # which may be a stand-in that runs only operators
+    if rehearse and ON_GPU:  # the GPU may be a stand-in that runs only operators
         problems |= dict.fromkeys(("cudnn", "flex"), "it launches kernels outside any operator")
     if problem := problems.get(name):
         pytest.skip(problem)

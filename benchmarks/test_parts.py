@@ -41,7 +41,7 @@ print((peak_memory(torch.device("cpu")) - before) / sum(weight.nbytes for weight
 
 @torch.inference_mode()
 def test_the_learned_head(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
-    """Over a pass of 30 layers on a full window. On a CPU that is the model's two, times 15."""
+    """Time the head against a pass of 30 layers on a full window. On a CPU, that is the model's two layers times 15."""
     size = (4, 4) if rehearse else FULL_SIZE
     head = Head(model.config.dim).to(DEVICE)
     with open_video(model, torch.randn(1, 63, model.config.text_dim, device=DEVICE), size=size) as video:
@@ -58,7 +58,7 @@ def test_the_learned_head(benchmark: Any, report: Report, rehearse: bool, model:
 
 
 def test_the_refresh(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
-    """With random maps of the default rank, at 1.7 mean steps."""
+    """Time the KV refresh with random maps of the default rank, at 1.7 mean steps."""
     size = (4, 4) if rehearse else FULL_SIZE
     frames = 3 if rehearse else 15
     if rehearse:  # maps need a second layer
@@ -76,7 +76,7 @@ def test_the_refresh(benchmark: Any, report: Report, rehearse: bool, model: Wan)
 
 
 def test_key_ranges_beside_a_contiguous_cache(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
-    """A chunk under Forcing-KV's ranges, and on a cache with as many keys as a head then reads on average."""
+    """Time a chunk under Forcing-KV's ranges, and on a cache with as many keys as a head then reads on average."""
     frame = 6 if rehearse else FULL_SIZE[0] * FULL_SIZE[1] // 4
     heads = model.config.num_heads, model.config.head_dim
     q, k, v = (torch.randn(1, n * frame, *heads, device=DEVICE, dtype=model.dtype) for n in (3, 12, 12))
@@ -95,7 +95,7 @@ def test_key_ranges_beside_a_contiguous_cache(benchmark: Any, report: Report, re
 
 @pytest.mark.skipif(ON_GPU, reason="`specforce bench --decoder wan` measures it on a GPU")
 def test_wans_decoder_beside_diffusers(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
-    """A later chunk at 80x96 pixels and the real widths, in turns."""
+    """Time both decoders in turns, on a later chunk at 80x96 pixels and the real widths."""
     pytest.importorskip("diffusers")
     run = dense_run(model, 3, (2, 2) if rehearse else (10, 12))
     run.latents = [torch.randn(1, 16, 3, *run.size)]
@@ -108,14 +108,14 @@ def test_wans_decoder_beside_diffusers(benchmark: Any, report: Report, rehearse:
 
 
 class OneFrameMoves(FlowCache):
-    """Random weights change all frames alike, which would make every pass a full one."""
+    """FlowCache in which only one frame changes. Random weights change all alike, which would make every pass full."""
 
     def estimate(self, change: torch.Tensor, state: Any) -> torch.Tensor:
         return super().estimate(change, state) * (torch.arange(3, device=DEVICE) == 1).view(3, 1, 1)
 
 
 def test_methods_that_skip_tokens(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
-    """Full-window chunks in turns, without clean passes, which would hide a part of the bookkeeping."""
+    """Time full-window chunks in turns, without clean passes, which would hide a part of the bookkeeping."""
     size = (8, 8) if rehearse else FULL_SIZE
     rounds = 2 if rehearse else 5
     window = Window()
@@ -159,7 +159,7 @@ def test_methods_that_skip_tokens(benchmark: Any, report: Report, rehearse: bool
 @pytest.mark.skipif(ON_GPU, reason="it measures the host's memory")
 @pytest.mark.parametrize("suffix", [".safetensors", ".pt"])
 def test_peak_memory_of_loading(benchmark: Any, report: Report, rehearse: bool, tmp_path: Path, suffix: str) -> None:
-    """A float32 file into a bfloat16 model, in a fresh process."""
+    """Measure the peak memory of loading a float32 file into a bfloat16 model, in a fresh process."""
     if rehearse:
         pytest.skip("a toy model's memory is lost in the process's")
     tiny = WanConfig(dim=128, ffn_dim=8, num_heads=1, num_layers=1, text_dim=8)

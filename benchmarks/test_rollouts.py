@@ -28,7 +28,7 @@ LONG_CLIP_SIZE = (60, 104) if ON_GPU else (12, 20)
 
 @torch.inference_mode()
 def test_first_chunk_beside_diffusers(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
-    """Without history, diffusers' Wan transformer is the same network."""
+    """Time a first chunk against diffusers' Wan transformer, which without history is the same network."""
     diffusers = pytest.importorskip("diffusers")
     from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
 
@@ -64,7 +64,7 @@ def test_first_chunk_beside_diffusers(benchmark: Any, report: Report, rehearse: 
 
 
 def test_ten_times_the_length(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
-    """One clip of 837 video frames, whose end takes turns with the full window of 81-frame clips."""
+    """Time the end of one clip of 837 video frames, in turns with the full window of 81-frame clips."""
     size = (4, 4) if rehearse else LONG_CLIP_SIZE
     depths = clustered_depths(1.7, (1, 210, size[0] // 2, size[1] // 2), 3)
     short, long = (dense_run(model, frames, size).replaying(depths[:, :frames]) for frames in (21, 210))
@@ -105,7 +105,7 @@ def test_ten_times_the_length(benchmark: Any, report: Report, rehearse: bool, mo
 
 @pytest.mark.skipif(ON_GPU, reason="`specforce bench` measures it on a GPU")
 def test_realised_over_ideal(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
-    """Many full-window chunks in turns, as a shared CPU's speed drifts by a tenth within a minute."""
+    """Time many full-window chunks in turns, as a shared CPU's speed drifts by a tenth within a minute."""
     height, width = (8, 8) if rehearse else (40, 70)
     rounds = 2 if rehearse else 4
     window = Window()
@@ -147,7 +147,7 @@ def test_realised_over_ideal(benchmark: Any, report: Report, rehearse: bool, mod
 
 
 def test_a_callers_loop(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
-    """A re-noising sampler on `open_video`, with and without `mean_steps`: full-window chunks in turns."""
+    """Time a re-noising sampler on `open_video`, with and without `mean_steps`: full-window chunks in turns."""
     size = (60, 104) if ON_GPU else (30, 52)
     if rehearse:
         size = (8, 8)

@@ -26,7 +26,7 @@ def replaying(size: tuple[int, int], chunk: int) -> ReplayedDepths:
 
 
 def test_four_streams_beside_four_in_turn(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
-    """The streams join one step apart. Each step takes turns with the same chunks made alone, the joins included."""
+    """Time streams that join one step apart, in turns with the same chunks made alone. The joins are included."""
     size = (30, 52) if ON_GPU else (20, 32)
     if rehearse:
         size = (4, 4)
@@ -70,7 +70,7 @@ def test_four_streams_beside_four_in_turn(benchmark: Any, report: Report, rehear
 
 
 def test_memory_over_a_thousand_joins(benchmark: Any, report: Report, rehearse: bool, model: Wan) -> None:
-    """Streams of one to three chunks take every place that falls free. Every fifth is removed early, or fails."""
+    """Measure memory while streams of 1 to 3 chunks take every free place. Every fifth is removed early, or fails."""
     joins = 8 if rehearse else 1000
     size = (4, 4)
     model = random_model(replace(model.config, num_layers=1), device=DEVICE, dtype=model.dtype)

@@ -1,4 +1,4 @@
-"""Token-wise commitment in someone else's model: diffusers' Wan transformer, with nothing of ours but `ops`.
+"""Token-wise commitment in someone else's model: diffusers' Wan transformer, using only `specforce.ops`.
 
 python examples/inside_diffusers.py
 
@@ -22,7 +22,7 @@ SIGMAS = (1, 15 / 16, 5 / 6, 5 / 8)
 
 
 class Placement(NamedTuple):
-    """Where some of a chunk's tokens are."""
+    """Where some of a chunk's tokens are: their cache slots and RoPE angles."""
 
     slots: Tensor  # in the KV cache
     cos: Tensor
@@ -36,11 +36,11 @@ class Segment(NamedTuple):
     x: Tensor
     sigma: Tensor
     placement: Placement
-    count: Tensor  # of each video's rows; the rest are padding
+    count: Tensor  # each video's number of rows; the rest are padding
 
 
 def gather(x: Tensor, sigma: Tensor, placement: Placement, index: Tensor, count: Tensor) -> Segment:
-    """The tokens `index` of a chunk, of which each video has `count`."""
+    """Gather the tokens `index` of a chunk, of which each video has `count`."""
     slots = ops.gather_rows(placement.slots, index, fill=-1)  # padding writes nothing
     cos = ops.gather_rows(placement.cos, index)
     sin = ops.gather_rows(placement.sin, index)
@@ -55,7 +55,10 @@ class Chunk(NamedTuple):
 
 
 class CausalWan:
-    """Their blocks on gathered rows, and a ring cache. A token's values run channel, row, column, as they embed it."""
+    """Runs diffusers' blocks on gathered rows, with a ring cache.
+
+    As there, a token's values run channel, row, column.
+    """
 
     def __init__(self, model: WanTransformer3DModel, prompt: Tensor, slots: int) -> None:
         self.model = model
@@ -71,7 +74,7 @@ class CausalWan:
         return ops.commit(chunk.scores, rows.active, threshold, smooth=False)
 
     def flow(self, *segments: Segment) -> Tensor:
-        """One pass, whose matmuls all its segments share. It returns the last segment's flow."""
+        """Run one pass, in which all segments share the matmuls, and return the last segment's flow."""
         model = self.model
         x = torch.cat([segment.x for segment in segments], 1)
         rows = [segment.x.shape[1] for segment in segments]
@@ -90,7 +93,7 @@ class CausalWan:
         return model.proj_out(x).unflatten(2, (4, -1)).transpose(2, 3).flatten(2)
 
     def attend(self, attention: nn.Module, x: Tensor, cache: Tensor, segments: Sequence[Segment]) -> Tensor:
-        """Self-attention of a step's rows, with the clean rows of the chunk before in front if they are waiting."""
+        """Run self-attention on a step's rows, preceded by the previous chunk's clean rows if they are waiting."""
         q, k, v = (layer(x).unflatten(2, self.heads) for layer in (attention.to_q, attention.to_k, attention.to_v))
         slots = torch.cat([segment.placement.slots for segment in segments], 1)
         cos = torch.cat([segment.placement.cos for segment in segments], 1)
@@ -121,7 +124,7 @@ def sample(
     bucket: int = 1,
     wrap: Callable[[Callable], Callable] = lambda step: step,
 ) -> Tensor:
-    """Latents from noise [4, B, C, F, H, W]. `depths` [B, F, H/2, W/2] stand in for a verifier's scores.
+    """Sample latents from noise [4, B, C, F, H, W]. `depths` [B, F, H/2, W/2] stand in for a verifier's scores.
 
     With `merge`, a chunk's clean pass waits for the next chunk's first step, and they run as one.
     Row counts are rounded up to a multiple of `bucket`, and `wrap` may compile or capture the step.
@@ -155,7 +158,7 @@ def sample(
             if most == 0:
                 break
             index = remaining.index[:, : math.ceil(most / bucket) * bucket]
-            following = fresh[min(number + 1, 3)]  # the last step's has no weight
+            following = fresh[min(number + 1, 3)]  # after the last step, the noise has weight 0
             remaining = step(state, remaining._replace(index=index), levels[number], following, *waiting)
             waiting = []
         clean = Segment(draft, noise.new_zeros(()), placement, all_tokens.count)

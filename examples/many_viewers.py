@@ -13,7 +13,7 @@ def main() -> None:
             if step == 2:
                 engine.switch(viewers[1], "a white ball at noon")
             if step == 3:
-                engine.remove(viewers[0])  # which makes room for the third
+                engine.remove(viewers[0])  # make room for the third viewer
             if step in ARRIVALS:
                 viewers.append(engine.add(ARRIVALS[step], seed=step))
             for viewer, chunk in engine.step().items():

@@ -1,4 +1,4 @@
-"""Token skipping under diffusers' UniPC solver, a loop that we do not own: python examples/multistep_solver.py"""
+"""Token skipping inside another sampler, diffusers' UniPC solver: python examples/multistep_solver.py"""
 
 import torch
 from diffusers import UniPCMultistepScheduler
@@ -20,7 +20,7 @@ def sample(pipe: specforce.Pipeline, prompt: str, noise: Tensor, mean_steps: flo
         for x in noise.split(pipe.window.chunk, 2):
             solver.set_timesteps(STEPS, device=noise.device)
             for timestep, sigma in zip(solver.timesteps, solver.sigmas, strict=False):
-                flow, _ = video.step(x, timestep, sigma=sigma)  # computes only the tokens that the plan keeps
+                flow, _ = video.step(x, timestep, sigma=sigma)  # computes only the tokens that the step plan keeps
                 x = solver.step(flow, timestep, x).prev_sample
             video.finish(x)
             chunks.append(x)

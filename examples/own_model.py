@@ -1,4 +1,4 @@
-"""A model of one's own on our loop, cache and kernels: python examples/own_model.py
+"""Your own model on specforce's loop, cache and kernels: python examples/own_model.py
 
 It is the smallest network that meets the `Generator` protocol: self-attention and text attention, with no FFN.
 """
@@ -50,7 +50,7 @@ class AttentionOnly(nn.Module):
         return f"{float(self.head.weight.sum()):.4f}"
 
     def modulation(self, timesteps: Tensor) -> Tensor:
-        """A scale and a shift for each timestep."""
+        """Return a scale and a shift for each timestep."""
         return self.time(timesteps[:, None].to(self.dtype) / 1000).unflatten(1, (2, -1))
 
     def text_keys_and_values(self, prompt: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -1,4 +1,4 @@
-"""A sampler of one's own on our model and cache: python examples/own_sampler.py
+"""Your own sampler on specforce's model and cache: python examples/own_sampler.py
 
 It commits the tokens that a step has hardly changed, with no smoothing and no history.
 """
@@ -11,7 +11,7 @@ from specforce import ops
 
 
 def sample(pipe: specforce.Pipeline, prompt: str, noise: Tensor, threshold: float) -> Tensor:
-    """Latents from noise [steps, B, C, F, H, W]."""
+    """Sample latents from noise [steps, B, C, F, H, W]."""
     schedule = pipe.schedule
     chunks = []
     with specforce.open_video(pipe.model, pipe.encode_prompt(prompt), size=pipe.size, window=pipe.window) as video:

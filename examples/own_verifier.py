@@ -1,4 +1,4 @@
-"""A verifier of one's own: python examples/own_verifier.py"""
+"""Your own verifier: python examples/own_verifier.py"""
 
 from torch import Tensor
 

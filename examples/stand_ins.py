@@ -35,7 +35,7 @@ def snapshot(cache: Path, repo: str) -> Path:
 
 
 def wan_text_weights(model: UMT5EncoderModel) -> dict[str, torch.Tensor]:
-    """Under the names of Wan's T5Encoder."""
+    """Return the text encoder's weights under the names of Wan's T5Encoder."""
     weights = {"token_embedding.weight": model.shared.weight, "norm.weight": model.encoder.final_layer_norm.weight}
     for i, block in enumerate(model.encoder.block):
         attention, ffn = block.layer

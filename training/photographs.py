@@ -21,15 +21,15 @@ CROPS = {  # scikit-image's name, and the top, left and side of the square that 
     "coffee": ("coffee", 0, 95, 400),
 }
 VIEW = 48  # pixels along the video's side
-PHOTOGRAPH = 72  # and along the photograph's, without zoom
+PHOTOGRAPH = 72  # pixels along the photograph's side, without zoom
 ORBIT = 8  # the radius of the camera's path, in pixels
-SPEED = 1.1  # of the camera, in pixels a frame on average
+SPEED = 1.1  # the camera's mean speed, in pixels per frame
 ZOOM = 0.12  # the most that the view grows or shrinks
 
 
 @cache
 def photograph(name: str) -> Tensor:
-    """[1, 3, side, side] in [0, 1]: as sharp as the video, on a grid twice as fine."""
+    """Return a photograph as [1, 3, side, side] in [0, 1]: as sharp as the video, on a grid twice as fine."""
     from skimage import data
 
     source, top, left, side = CROPS[name]
@@ -51,7 +51,7 @@ class PanScene:
 
     @classmethod
     def random(cls, rng: np.random.Generator, side: int, frames: int, centred: bool = False) -> "PanScene":
-        """A `centred` video opens as every generated one does: from one viewpoint, with the sprite in the middle."""
+        """Make a random scene. If `centred`, it opens like a generated video: one viewpoint, the sprite centred."""
         drift = np.convolve(rng.normal(0, 0.1, frames + 5), np.ones(6), "valid")
         turns = SPEED / ORBIT * (1 + drift).clip(0.5, 1.5)
         start = 0 if centred else rng.uniform(0, 2 * np.pi)
@@ -66,7 +66,7 @@ class PanScene:
         return PAN_WORDS.template.format(colour=self.colour, shape=self.shape, scene=self.scene)
 
     def places(self, frames: slice) -> Tensor:
-        """[F, side, side, 2]: the column and row of the photograph that each pixel shows, from -1 to 1."""
+        """Return [F, side, side, 2]: the column and row of the photograph that each pixel shows, from -1 to 1."""
         angles = self.angles[frames, None, None, None]
         centres = ORBIT * torch.cat([angles.sin(), -angles.cos()], 3)
         scales = 1 + ZOOM * (angles + np.pi / 4).sin()
@@ -75,24 +75,27 @@ class PanScene:
         return (centres + scales * offsets) / (PHOTOGRAPH / 2)
 
     def background(self, frames: slice) -> Tensor:
-        """[3, F, side, side] in [0, 1]."""
+        """Return the frames without the sprite, [3, F, side, side] in [0, 1]."""
         places = self.places(frames)
         source = photograph(self.scene).expand(len(places), -1, -1, -1)
         return F.grid_sample(source, places, padding_mode="border", align_corners=False).transpose(0, 1)
 
     def draw(self, frames: slice, opacity: float = 1, softness: float = 1, growth: float = 0) -> Tensor:
-        """Pixels [3, F, side, side] in [-1, 1]."""
+        """Return pixels [3, F, side, side] in [-1, 1]."""
         return self._with_sprite(self.background(frames), frames, opacity, softness, growth)
 
     def draw_damaged(self, rng: np.random.Generator, frames: slice) -> Tensor:
-        """With the flaws of generated history. Moving a picture blurs it, so the model must learn to sharpen it."""
+        """Draw with the flaws of generated history.
+
+        Moving a picture blurs it, so the model must learn to sharpen it.
+        """
         sharp = self.background(frames)
         blurred = F.avg_pool2d(sharp, 3, 1, 1, count_include_pad=False)
         background = self._smeared(rng, torch.lerp(sharp, blurred, rng.random()))
         return add_flaws(rng, self._with_sprite(background, frames, *flawed_sprite(rng)))
 
     def _smeared(self, rng: np.random.Generator, background: Tensor) -> Tensor:
-        """Errors that have built up over many chunks: the picture is bent, and parts of it have lost their detail."""
+        """Add the errors that build up over many chunks: the picture is bent, and parts of it lose their detail."""
 
         def smooth_field(channels: int) -> Tensor:
             coarse = torch.from_numpy(rng.normal(size=(1, channels, 4, 4))).float()

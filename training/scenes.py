@@ -18,7 +18,7 @@ SPEED = 2.5  # pixels a frame
 
 
 def wander(rng: np.random.Generator, side: int, frames: int, centred: bool) -> Tensor:
-    """A sprite's rows and columns, [frames, 2]. It turns at random, and bounces off the picture's edges."""
+    """Return a sprite's rows and columns, [frames, 2]. It turns at random, and bounces off the picture's edges."""
     turns = rng.normal(0, 0.2, frames) + (rng.random(frames) < 0.08) * rng.uniform(-2, 2, frames)
     heading = rng.uniform(0, math.tau) + turns.cumsum()
     margin = RADII["ball"]
@@ -32,7 +32,7 @@ def wander(rng: np.random.Generator, side: int, frames: int, centred: bool) -> T
 def draw_sprite(
     background: Tensor, path: Tensor, colour: str, shape: str, radius: float, opacity: float, softness: float
 ) -> Tensor:
-    """From a background [3, F or 1, side, side] in [0, 1] to pixels [3, F, side, side] in [-1, 1]."""
+    """Draw a sprite on a background [3, F or 1, side, side] in [0, 1]. Return pixels [3, F, side, side] in [-1, 1]."""
     centres = torch.arange(background.shape[-1]) + 0.5
     rows, columns = (centres - path[:, :, None]).abs().unbind(1)
     measure = torch.hypot if shape == "ball" else torch.maximum
@@ -42,7 +42,7 @@ def draw_sprite(
 
 
 def flawed_sprite(rng: np.random.Generator) -> tuple[float, float, float]:
-    """The opacity, softness and growth of a sprite as the model may draw it."""
+    """Return a random opacity, softness and growth, like those of a sprite that the model draws."""
     return 1 - 0.5 * rng.random() ** 3, 1 + 3 * rng.random() ** 3, rng.uniform(-0.4, 0.4)
 
 
@@ -72,7 +72,7 @@ class Scene:
         return f"a {self.colour} {self.shape} at {self.scene}"
 
     def draw(self, frames: slice, opacity: float = 1, softness: float = 1, growth: float = 0) -> Tensor:
-        """Pixels [3, F, side, side] in [-1, 1]."""
+        """Return pixels [3, F, side, side] in [-1, 1]."""
         side = len(self.horizon)
         centres = torch.arange(side) + 0.5
         top, bottom, ground = torch.tensor(SCENES[self.scene]).view(3, 3, 1, 1, 1)
@@ -82,6 +82,6 @@ class Scene:
         return draw_sprite(background, self.path[frames], self.colour, self.shape, radius, opacity, softness)
 
     def draw_damaged(self, rng: np.random.Generator, frames: slice) -> Tensor:
-        """With the flaws of generated history, so that the model learns to mend them and not to copy them."""
+        """Draw with the flaws of generated history, so that the model learns to mend them and not to copy them."""
         scene = replace(self, horizon=self.horizon + rng.uniform(-0.7, 0.7)) if frames.start else self
         return add_flaws(rng, scene.draw(frames, *flawed_sprite(rng)))

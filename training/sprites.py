@@ -9,6 +9,6 @@ from specforce.pipeline.demo import sprite_pixels
 
 
 def intact(frames: Tensor, prompt: str) -> Tensor:
-    """1 for each frame where the prompt's colour makes exactly one patch of over 4 pixels, and that has 80 to 200."""
+    """Return 1 for each frame whose prompt colour makes exactly one patch of over 4 pixels, and that has 80 to 200."""
     sizes = (np.bincount(ndimage.label(mask)[0].ravel())[1:] for mask in sprite_pixels(frames, prompt).numpy())
     return torch.tensor([float((areas > 4).sum() == 1 and 80 <= areas.max() <= 200) for areas in sizes])

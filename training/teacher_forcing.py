@@ -50,7 +50,7 @@ def draw_clips(
     first: str = "anywhere",
     scenery: Scenery = HILLS,
 ) -> Clips:
-    """`side` counts tokens. The chunk right after a `jump` lacks its history, so it has no loss.
+    """Draw a batch of clips. `side` counts tokens. The chunk right after a `jump` lacks its history, so it has no loss.
 
     In the `first` chunk the sprite is "anywhere" or "centred"; or it is anywhere, and the chunk is only "history".
     """
@@ -80,7 +80,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def drafts(model: Wan, clips: Clips, noised: Tensor, sigmas: Tensor) -> Tensor:
-    """The model's clean estimate of `noised`, which is like `clips.targets`; `sigmas` is [B, scored]."""
+    """Return the model's clean estimate of `noised`, which is shaped like `clips.targets`. `sigmas` is [B, scored]."""
     config = model.config
     batch, clean, rows, _ = clips.history.shape
     chunks = [*range(clean), *clips.scored]

@@ -27,9 +27,9 @@ SIGMAS = torch.tensor(FOUR_STEPS.sigmas)
 
 class Phase(NamedTuple):
     steps: int
-    sides: tuple[int, ...]  # of the token grid. The sprite keeps its size, so small grids teach it cheaply
+    sides: tuple[int, ...]  # sides of the token grid. The sprite keeps its size, so small grids teach it cheaply
     clips: str  # F: a first chunk alone. A: two chunks. B: three. C: the first, a jump, and three more
-    tokens: int  # of a frame, summed over the batch, for a clip A
+    tokens: int  # tokens in a frame, summed over the batch, for a clip A
     rates: tuple[float, float]
     own_history: float  # the chance that a step's history holds the model's own drafts
     firsts: tuple[str, ...] = ()  # what a clip's first chunk may be; see draw_clips
@@ -89,7 +89,7 @@ class PlaceProbe(nn.Module):
 
 @torch.no_grad()
 def fresh_model(layers: int) -> Wan:
-    """Starts near the identity, with each head attending to its own neighbourhood 2, 0 or 1 frames back."""
+    """Return a model near the identity, with each head attending to its own neighbourhood 2, 0 or 1 frames back."""
     sizes = {"in_dim": 12, "out_dim": 12, "freq_dim": 64, "text_dim": len(HILL_WORDS.vocabulary), "text_len": 3}
     model = Wan(WanConfig(dim=96, ffn_dim=192, num_heads=3, num_layers=layers, **sizes))
     for weight in (model.head_modulation, *model.patch_out.parameters(), *model.time_projection.parameters()):
@@ -110,7 +110,7 @@ def fresh_model(layers: int) -> Wan:
 
 
 def with_fewer_layers(model: Wan, layers: int) -> Wan:
-    """A drafter's starting point: a deeper model's first layers and its last."""
+    """Return a drafter's starting point: a deeper model's first layers and its last."""
     model.blocks = nn.ModuleList([*model.blocks[: layers - 1], model.blocks[-1]])
     model.config = replace(model.config, num_layers=layers)
     return model
@@ -156,7 +156,7 @@ def save_model(model: Wan, folder: Path) -> None:
 
 
 def make_optimisers(model: Wan, probe: PlaceProbe) -> dict[torch.optim.Optimizer, float]:
-    """Each with its peak learning rate."""
+    """Return the optimisers, each with its peak learning rate."""
     weights = dict(model.named_parameters())
     matrices = [weights.pop(name) for name in list(weights) if name.startswith("blocks") and name.endswith(".weight")]
     return {
@@ -206,7 +206,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--recipe", choices=RECIPES, default="hills", help="`demo` has hills, `demo-pan` photographs")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--stage", type=int, choices=(1, 2), help="only this one; the second starts from FOLDER")
+    parser.add_argument("--stage", type=int, choices=(1, 2), help="run only this stage; stage 2 starts from FOLDER")
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--start-from", type=Path, help="a deeper model, of which stage 2 keeps --layers layers")
     parser.add_argument("--length", type=float, default=1, help="scales every phase's steps")

@@ -43,7 +43,10 @@ def read_sentences(wordnet: Path) -> list[str]:
 
 
 def translate(target: Any, tokenizer: Any, sentences: list[str]) -> list[tuple[list[int], list[int]]]:
-    """The target's own greedy outputs, in bfloat16 for speed. Those that do not end are dropped."""
+    """Return pairs of a source and the target's greedy output, made in bfloat16 for speed.
+
+    Unfinished ones are dropped.
+    """
     quick = copy.deepcopy(target).bfloat16()
     pairs = []
     sources = sorted(tokenizer([TASK + sentence for sentence in sentences]).input_ids, key=len)
@@ -58,14 +61,14 @@ def translate(target: Any, tokenizer: Any, sentences: list[str]) -> list[tuple[l
 
 
 class NoDrafter:
-    """Greedy decoding in the same loop, which drops finished rows."""
+    """A drafter that proposes nothing: greedy decoding in the same loop, which drops finished batch entries."""
 
     def start(self, source: object) -> Any:
         return lambda rows, prefix, lengths: prefix[:, :0]
 
 
 def measure(target: Any, tokenizer: Any, drafter: specdec.Drafter, sentences: list[str]) -> dict[str, Any]:
-    """One sentence at a time, each decoder in turn."""
+    """Time each decoder in turn, one sentence at a time."""
     decoders = {"greedy, in our loop": (NoDrafter(), 1), "beta 1": (drafter, 1), "beta 3, tau 1": (drafter, 3)}
     greedy = []
     rows = {name: [] for name in decoders}

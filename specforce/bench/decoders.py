@@ -12,11 +12,11 @@ from ..models.wan.vae_weights import decoder_dtype
 from ..pipeline import Pipeline
 
 NAMES = {"wan": "Wan VAE, random weights", "tiny": "tiny, random weights", "own": "the model's own", "none": None}
-SMALL_VAE = {"base_dim": 16}  # for the small shapes, which are as much narrower than the 1.3B model
+SMALL_VAE = {"base_dim": 16}  # for the small shapes, narrowed by the same factor as their generator
 
 
 class DecoderChoice:
-    """The decoder loads late, so that the generator's peak memory is its own.
+    """The decoder of a benchmark. It loads on first use, so that the generator's peak memory can be measured alone.
 
     asked:  wan, tiny, own, none or a TAEHV file. By default, the decoder that `generate` would use
     shape:  the name of the generator's shape, if its weights are random

@@ -1,4 +1,4 @@
-"""From noise to a user's frames: the generator, a decoder and MP4 encoding, together and each alone."""
+"""End-to-end timing: the generator, a decoder and MP4 encoding, together and each alone."""
 
 import copy
 import importlib.util
@@ -27,7 +27,7 @@ from .decoders import DecoderChoice
 from .runs import Run
 
 CPU = torch.device("cpu")
-DEFAULT = DEFAULT_SPEC.name  # of the row that runs what `generate` does
+DEFAULT = DEFAULT_SPEC.name  # the name of the row that runs the default of `generate`
 
 
 class EndToEnd:
@@ -35,7 +35,8 @@ class EndToEnd:
 
     def __init__(self, pipe: Pipeline, asked: str | None, shape: str = "") -> None:
         self.pipe = pipe
-        self.is_asked = asked is not None  # else only the default, the fewest steps and the methods are decoded
+        # If False, only the default, the fewest steps and the chosen methods are decoded.
+        self.is_asked = asked is not None
         self.device = pipe.model.device
         has_picture = pipe.family.has_camera
         if has_picture and self.device == CPU and not pipe.preset.folder:  # encoding the picture takes minutes
@@ -78,9 +79,11 @@ class EndToEnd:
         return dict(zip(codecs, rows, strict=True)), [relative_error(x, pixels[0].double()) for x in pixels[1:]]
 
     def measure(self, run: Run) -> tuple[dict[str, Any], list[float]]:
-        """The figures of a run whose generator has been timed, and its clips' errors against the stages alone."""
+        """Return the end-to-end figures of a run that has been timed, and its clips' errors against the separate
+        stages.
+        """
         if run.conditioning is not None and self.decoder.kind != "own":
-            self.pipe.codec = self._vae  # which encodes the picture
+            self.pipe.codec = self._vae  # the VAE encodes the scene's image
         self._clip(run, stop_after=2)  # warms the decoder up: a video's first chunk has shapes of its own
         stages, decoding, thumbnails = self._stages_alone(run)
         seconds, clips = zip(*(timing.timed(self.device, self._clip, run) for _ in run.repeats), strict=True)
@@ -90,7 +93,10 @@ class EndToEnd:
         return clip_figures(run, seconds, first_frames, stages, decoding), errors
 
     def _clip(self, run: Run, stop_after: int | None = None) -> tuple[float, list[Tensor], list[Tensor]]:
-        """By the route of `specforce generate`: the seconds to the first frame, the latents, and thumbnails."""
+        """Make a clip as `specforce generate` does.
+
+        Return the seconds to the first frame, the latents, and thumbnails.
+        """
         began = timing.now(self.device)
         arrivals, latents, thumbnails = [], [], []
 
@@ -109,7 +115,10 @@ class EndToEnd:
         return arrivals[0] - began, latents, thumbnails
 
     def _stages_alone(self, run: Run) -> tuple[dict[str, float], float, Tensor]:
-        """Each stage's seconds for one clip on its own, those of decoding its last chunk, and thumbnails."""
+        """Time each stage of one clip alone.
+
+        Return their seconds, the last chunk's decoding seconds, and thumbnails.
+        """
         device = self.device
         seconds = {"generating": sum(run.seconds), "decoding": 0.0, "copying": 0.0}
         if run.conditioning is not None:
@@ -132,7 +141,10 @@ def default_first(runs: Sequence[Run]) -> list[Run]:
 
 
 def _encode_scene(run: Run) -> None:
-    """All that a world model's picture costs in a pipeline. The timed rollout runs on a stand-in of the result."""
+    """Encode a world model's image as a pipeline would, for its cost.
+
+    The timed rollout uses a stand-in for the result.
+    """
     if run.conditioning is not None:
         image = torch.zeros(*(run.pipe.preset.units.pixels * side for side in run.size), 3, dtype=torch.uint8)
         scene: Any = run.request(image=image, camera=run.pipe.family.random_camera(0, run.frames)).conditioning
@@ -141,7 +153,7 @@ def _encode_scene(run: Run) -> None:
 
 
 def _write(run: Run, pieces: Iterable[Tensor]) -> None:
-    """Frames [B, T, H, W, 3] into temporary MP4 files. Without PyAV they are dropped."""
+    """Write frames [B, T, H, W, 3] to temporary MP4 files. Without PyAV they are dropped."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         paths = [Path(folder) / f"{video}.mp4" for video in range(run.batch) if importlib.util.find_spec("av")]
         writers = [stack.enter_context(video_writer(path, run.pipe.preset.units.fps)) for path in paths]

@@ -18,8 +18,8 @@ Context = Sequence[ContextPolicy]
 class PassWork(NamedTuple):
     """A pass's useful FLOPs."""
 
-    linear_flops: int = 0  # of the blocks' linear layers
-    attention_flops: int = 0  # of self-attention
+    linear_flops: int = 0  # in the blocks' linear layers
+    attention_flops: int = 0  # in self-attention
     other_flops: int = 0
 
     @property
@@ -37,20 +37,23 @@ def step_work(config: Config, rows: int, keys: int, is_clean: bool = False) -> P
     dim = config.dim
     layers = config.num_layers - is_clean
     weights = layers * terms.block + is_clean * 3 * dim * dim
-    cached = 2 * terms.attentions * layers * (keys + terms.prefix_keys) * dim  # of one video
+    cached = 2 * terms.attentions * layers * (keys + terms.prefix_keys) * dim  # per row, against one video's keys
     others = terms.embedding + (not is_clean) * terms.head + 2 * layers * dim * terms.text_keys
     return PassWork(2 * rows * weights, 2 * rows * cached, 2 * rows * others)
 
 
 def refresh_flops(config: Config, tokens: int, committed: float, rank: int) -> float:
-    """Of one step. The first layer's projections run on all of a chunk's tokens, and the maps on the committed."""
+    """Return the FLOPs of one step's KV refresh.
+
+    The first layer runs on all `tokens`, and the maps on the `committed`.
+    """
     first_layer = terms_of(config).embedding + 3 * config.dim**2
     maps = (config.num_layers - 1) * (4 * config.dim + feature_count(config.out_dim)) * rank
     return 2 * (tokens * first_layer + committed * maps)
 
 
 class ChunkWork(NamedTuple):
-    """The passes of the chunk at frame `start`, on the keys that the heads read."""
+    """Counts the passes of the chunk at frame `start`, on the keys that the heads read."""
 
     config: Config
     window: Window
@@ -64,7 +67,7 @@ class ChunkWork(NamedTuple):
         return step_work(self.config, rows, keys, is_clean)
 
     def history(self, videos: int = 1) -> PassWork:
-        """What comes first: the clean pass of the chunk before, or the pass of a whole memory."""
+        """Count the pass before the chunk's steps: the previous chunk's clean pass, or a world model's memory pass."""
         if not terms_of(self.config).memory_pass:
             return self._replace(start=self.start - self.window.chunk).step(videos, is_clean=True)
         tokens = (self.window.live(self.start + self.window.chunk) - self.window.chunk) * self.per_frame
@@ -72,7 +75,10 @@ class ChunkWork(NamedTuple):
 
 
 def chunk_cost(video: Video, steps: float) -> float:
-    """Of its current chunk and the pass before it, in exact steps. A FLOP in 8 bits counts half."""
+    """Return the cost of the current chunk and the pass before it, in exact full passes.
+
+    A FLOP in 8 bits counts half.
+    """
     chunk = ChunkWork(video.model.config, video.window, video.layout.frame_tokens, video.start, video.config.context)
     is_fp8 = precision_of(cast(nn.Module, video.model)) == "fp8"
     is_int8 = video.config.attention == "int8"
@@ -88,9 +94,9 @@ def later_mean_steps(depths: Tensor, chunk: int) -> float:
 
 
 def ideal_long_video(config: Config, window: Window, depths: Tensor, steps: int, context: Context = ()) -> float:
-    """The speed-up over all `steps` that the saved work allows on a full window.
+    """Return the ideal speed-up over running all `steps`, on a full window.
 
-    A clean pass on a step's keys counts as one step.
+    A clean pass that reads the same keys as a step counts as one step.
     """
     history = 1.0
     if (terms_of(config).memory_pass or context) and window.size is not None:

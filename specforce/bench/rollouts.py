@@ -55,7 +55,8 @@ def measure(
 ) -> Report:
     """Time the default of `generate`, the plain sampler, every step, each depth map and each method.
 
-    `watch` gets the report as it grows.
+    This is `specforce bench`. `watch` is called with the report after each measurement. `workload` holds the keywords
+    of `Workload`: `frames` counts video frames (81) or seconds ("5s"), and `size` pixels.
     """
     check_counts(repeats=repeats, streams=streams)
     work = Workload(**workload)
@@ -74,12 +75,12 @@ def measure(
     figures |= running_on(dense.model, backend, work.attention) | {"device_type": device.type}
     figures |= {"format": tables.FORMAT, "version": 1, "ranks": ranks, "repeats": repeats}
     figures["graphs"] = dense.request().layout.graphs
-    policies = [MethodSpec.parse(method) for method in methods]
-    has_other_rows = len(runs) > 1 or bool(policies)
-    if DEFAULT_SPEC not in policies and not (streams and has_other_rows):
-        policies.append(DEFAULT_SPEC)
-    for policy in policies:
-        runs.append(_run_of(policy, dense, work))
+    specs = [MethodSpec.parse(method) for method in methods]
+    has_other_rows = len(runs) > 1 or bool(specs)
+    if DEFAULT_SPEC not in specs and not (streams and has_other_rows):
+        specs.append(DEFAULT_SPEC)
+    for spec in specs:
+        runs.append(_run_of(spec, dense, work))
         runs[-1].method.check(dense.model, runs[-1].request())
     if streams:
         tasks = stream_tasks(figures, runs[1:], streams, repeats)
@@ -109,6 +110,8 @@ def estimate(
 ) -> Report:
     """Return a measurement's figures at a GPU's roofline, and for an H100 also the FPS to expect.
 
+    `workload` holds the keywords of `Workload`: `frames` counts video frames (81) or seconds ("5s"), and `size` pixels.
+
     methods:  step plans, for further rows
     compare:  a measured report to set beside the result
     """
@@ -119,10 +122,10 @@ def estimate(
     pipe = runs[0].pipe
     choice = DecoderChoice(pipe, decoder, work.random_shape(META))
     fewest = len(runs) - 1
-    policies = [MethodSpec.parse(method) for method in methods]
-    if DEFAULT_SPEC not in policies and isinstance(pipe.verifier, FixedBudget):  # a threshold's cost is not fixed
-        policies.append(DEFAULT_SPEC)
-    runs += [_run_of(policy, runs[0], work) for policy in policies]
+    specs = [MethodSpec.parse(method) for method in methods]
+    if DEFAULT_SPEC not in specs and isinstance(pipe.verifier, FixedBudget):  # a threshold's cost is not fixed
+        specs.append(DEFAULT_SPEC)
+    runs += [_run_of(spec, runs[0], work) for spec in specs]
 
     projections = [Projection(run, peaks) for run in runs]
     figures |= {"format": "specforce-estimate", "version": 2, "projection": True}
@@ -160,14 +163,15 @@ def _runs(
     return [dense, *(dense.replaying(depths, refresh) for depths in maps)], {
         "versions": versions(),
         **work.settings(dense),
-        "counted": {"verifier": True, history: True} | dict.fromkeys(left_out, False),  # but in end-to-end figures
+        # end-to-end figures do count decoding.
+        "counted": {"verifier": True, history: True} | dict.fromkeys(left_out, False),
         "card": peaks and peaks._asdict(),
     }
 
 
-def _run_of(policy: MethodSpec, dense: Run, work: Workload) -> Run:
-    method = policy.method(dense.pipe, work.other_weights)
-    return replace(dense.on(clean_pass=policy.clean_pass), method=method, name=policy.text())
+def _run_of(spec: MethodSpec, dense: Run, work: Workload) -> Run:
+    method = spec.method(dense.pipe, work.other_weights)
+    return replace(dense.on(clean_pass=spec.clean_pass), method=method, name=spec.text())
 
 
 def _limits(work: Workload, peaks: Peaks, ranks: int) -> Callable[[Run], dict[str, float | None]]:

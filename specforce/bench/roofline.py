@@ -12,11 +12,11 @@ from ..ops.linear import quantise_rows_torch, tensor_core_problem
 from ..ops.testing.cold_timer import time_call
 from .profiler.work import Work
 
-PEAK_ROUNDS = 8  # the best counts, as a peak is what the device can do when nothing disturbs it
+PEAK_ROUNDS = 8  # the fastest round counts, since a peak is what an undisturbed device can do
 
 
 class Peaks(NamedTuple):
-    """Dense rates. docs/estimates.md gives the sources of the stated ones."""
+    """A device's peak rates, without sparsity. docs/estimates.md gives the sources of the stated ones."""
 
     name: str  # as torch reports it
     tflops: float  # bfloat16 and float16, or the dtype that was measured
@@ -38,21 +38,21 @@ GPUS = {
 DEFAULT_GPU = "h100"
 
 
-def stated_peaks(card: str, precision: str, attention: str) -> Peaks:
+def stated_peaks(gpu: str, precision: str, attention: str) -> Peaks:
     """Return the rates of a GPU that `--card` names, if it can run such arithmetic."""
-    if card not in GPUS:
-        raise ValueError(f"--card must be one of {', '.join(GPUS)}; got {card!r}")
-    if attention in ("hopper", "int8") and card not in ("h100", "h200"):
-        raise ValueError(f"--card cannot apply: the {attention} kernel needs a Hopper GPU; got {card}")
-    if precision == "fp8" and GPUS[card].eight_bit_tflops is None:
-        raise ValueError(f"--card cannot apply: the {card} has no FP8 tensor cores")
-    return GPUS[card]
+    if gpu not in GPUS:
+        raise ValueError(f"--card must be one of {', '.join(GPUS)}; got {gpu!r}")
+    if attention in ("hopper", "int8") and gpu not in ("h100", "h200"):
+        raise ValueError(f"--card cannot apply: the {attention} kernel needs a Hopper GPU; got {gpu}")
+    if precision == "fp8" and GPUS[gpu].eight_bit_tflops is None:
+        raise ValueError(f"--card cannot apply: the {gpu} has no FP8 tensor cores")
+    return GPUS[gpu]
 
 
 def measured_peaks(device: torch.device, dtype: torch.dtype, side: int | None = None) -> Peaks:
     """Time a large matmul and a large copy.
 
-    side:  of the matrices. A small one makes both quick, and their rates meaningless
+    side:  the matrices' side. A small one makes both quick, and their rates meaningless
     """
     side = side or (8192 if device.type == "cuda" else 1024)
     generator = torch.Generator(device).manual_seed(0)
@@ -62,7 +62,7 @@ def measured_peaks(device: torch.device, dtype: torch.dtype, side: int | None = 
         return amount / min(time_call(call, device)[0] for _ in range(PEAK_ROUNDS)) / 1e12
 
     tflops = rate(2 * side**3, partial(torch.mm, a, b.T, out=torch.empty_like(a)))
-    if device.type == "cpu":  # where another library runs convolutions, which can be twice as fast
+    if device.type == "cpu":  # on a CPU, convolutions run in another library, which can be twice as fast
         channels = side // 8
         pictures = a.view(1, -1, 64, channels)
         weight = b.flatten()[: 9 * channels**2].view(channels, 3, 3, channels).movedim(3, 1)

@@ -26,7 +26,8 @@ from ..verifiers import FixedDepths
 from . import flops
 from .workload import ReplayedDepths, clip_depths
 
-# Between two routes to the same latents. Rounding in half precision adds up over layers, steps and chunks.
+# The relative error allowed between two routes to the same latents. Rounding in half precision adds up over layers,
+# steps and chunks.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # A value near a tie of 8-bit rounding falls either way, by a whole step of the format, and later layers add to that.
 EIGHT_BIT_TOLERANCE = 1e-1
@@ -39,13 +40,16 @@ class _Replaying(SpeculativeForcing):
 
 @dataclass(eq=False)
 class Run:
+    """A clip under one configuration, with the times of its repeats."""
+
     pipe: Pipeline
     depths: Tensor  # [B, F, H/2, W/2]: the clip's shape, and once it has run the steps that its tokens took
     engine: dict[str, Any] = field(default_factory=dict)  # the keywords of `stream` that say how to run
     method: Method = SpeculativeForcing(None)  # noqa: RUF009 (it is frozen)
-    name: str | None = None  # of a method that the user chose
-    plain: Callable[..., Any] | None = None  # then the family's plain sampler runs, with this around its blocks
-    embeddings: Tensor | None = None  # of the prompt. By default they are random
+    name: str | None = None  # the method spec's text, if the user chose the method
+    # If set, the family's plain PyTorch sampler runs, with this wrapped around each block.
+    plain: Callable[..., Any] | None = None
+    embeddings: Tensor | None = None  # the prompt's embeddings; random by default
 
     def __post_init__(self) -> None:
         self.model = self.pipe.model
@@ -54,8 +58,8 @@ class Run:
         self.batch, self.frames, *grid = self.depths.shape
         self.size = tuple(self.pipe.preset.patch * side for side in grid)
         self.repeats: list[list[float]] = []  # seconds, by repeat and chunk
-        self.steps: list[list[dict[str, list[float]]]] = []  # those of each named range, by repeat and chunk
-        self.latents: list[Tensor] = []  # of the last repeat, by chunk
+        self.steps: list[list[dict[str, list[float]]]] = []  # the seconds of each named range, by repeat and chunk
+        self.latents: list[Tensor] = []  # the last repeat's latents, by chunk
 
     def on(self, **engine: Any) -> "Run":
         return replace(self, engine=self.engine | engine)
@@ -87,7 +91,7 @@ class Run:
         return start_stream(self.model, self.request(), self.method)
 
     def start(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each chunk's latents and depths."""
+        """Start the clip, and yield each chunk's latents and depths."""
         if self.plain is None:
             return ((chunk.latents, chunk.depths) for chunk in self.chunks())
         sampler: Any = self.pipe.family.benchmark.plain_chunks
@@ -97,7 +101,10 @@ class Run:
 
     @cached_property
     def reference(self) -> "Run":
-        """The same on the unmerged torch backend. Rounding can change a choice, so depths that tell it are replayed."""
+        """This run, repeated on the unmerged torch backend.
+
+        Rounding can change a commit, so depths are replayed where possible.
+        """
         reference = self.on(**BARE, group=None)
         if isinstance(self.method, SpeculativeForcing) and self.method.verifier and not self.method.verifier.rejoins:
             reference.method = replace(self.method, verifier=FixedDepths(self.depths))
@@ -105,7 +112,10 @@ class Run:
         return reference
 
     def error(self, other: "Run") -> float:
-        """Return the latents' relative error. A user's method counts only until the two runs first decide otherwise."""
+        """Return the latents' relative error.
+
+        A user's method is compared only until the two runs' depths first differ.
+        """
         pairs = zip(*(run.depths.split(self.window.chunk, 1) for run in (self, other)), strict=False)
         count = 0
         for own, others in pairs:
@@ -123,7 +133,7 @@ class Run:
 
     @property
     def seconds(self) -> list[float]:
-        """Each chunk's median."""
+        """Each chunk's median seconds over the repeats."""
         return [statistics.median(times) for times in zip(*self.repeats, strict=True)]
 
     @property
@@ -163,7 +173,7 @@ class Run:
         }
 
     def figures(self, dense: "Run", **baselines: "Run") -> dict[str, Any]:
-        """Its speeds, its gains over our dense run, and theirs over each baseline."""
+        """Return the run's speeds, its gains over the dense run, and the dense run's gains over each baseline."""
         config = self.model.config
         dense_flops, own_flops = (
             flops.chunk_flops(config, self.window, run.depths, self.context) for run in (dense, self)
@@ -192,7 +202,9 @@ class Run:
         }
 
     def refresh_figures(self, rank: int, dense: "Run") -> dict[str, Any]:
-        """A step's refresh beside a full pass: at most so many FLOPs, and the time beside a dense second step."""
+        """Return one step's KV refresh relative to a full pass: its most FLOPs, and its time against a dense second
+        step.
+        """
         config = self.model.config
         last = self.frames - self.window.chunk
         full_pass = flops.ChunkWork(config, self.window, self.depths[0, 0].numel(), last, self.context).step(rows=1)
@@ -204,7 +216,7 @@ class Run:
 
 
 def time_runs(runs: list[Run]) -> None:
-    """One more repeat of each, in turns, so that a machine's drift falls on all alike.
+    """Time one more repeat of each run, in turns, so that a machine's drift affects all alike.
 
     A CPU drifts within seconds, so there a turn is a chunk. On a GPU it is a clip, and runs share a warm workspace.
     """
@@ -215,7 +227,7 @@ def time_runs(runs: list[Run]) -> None:
             with timing.timed_steps(run.model.device) as steps:
                 seconds, (latents, depths) = timing.timed(run.model.device, next, chunks)
             yield seconds, steps, latents.cpu(), depths.cpu()
-        next(chunks, None)  # ends it, so that its workspace is free for the next
+        next(chunks, None)  # finish the stream, to free its workspace for the next run
 
     take_turns = runs[0].model.device.type == "cpu"
     groups = [runs] if take_turns else [[run] for run in runs]

@@ -12,7 +12,7 @@ BASELINES = {"plain": "plain PyTorch", "compiled": "plain PyTorch, compiled"}
 Entries = dict[str, Any]
 FORMAT = "specforce-bench"
 SIGNS = {"change": "+", "noise": ""}  # the figures that are shown as percentages
-COLUMNS = {  # of the tables of rollouts: a figure's key in the report, and its heading
+COLUMNS = {  # for the tables of rollouts: each figure's key in the report, and its heading
     "engine_gain": "engine gain",
     "engine_gain_over_compiled": "over compiled",
     "speculation_gain": "speed-up",
@@ -126,7 +126,7 @@ def _tables(report: Entries) -> Iterator[tuple[str, list[tuple[str, Entries]]]]:
 
 
 def save_plot(report: Entries, path: Path) -> None:
-    """FPS against mean steps, beside what the saved FLOPs would ideally give."""
+    """Plot FPS against mean steps, beside what the saved FLOPs would ideally give."""
     runs = sorted((run for run in report["runs"] if not run.get("method")), key=lambda run: run["mean_steps"])
     steps = [run["mean_steps"] for run in runs]
     others = [(name, run) for name, run in rollouts(report) if run not in runs]

@@ -28,7 +28,10 @@ Limits = Callable[[Run], dict[str, float | None]]  # returns a run's FPS at the 
 
 
 class Throughput:
-    """The runs of one report, the dense one first. The last depth map also serves the ablation and the trace."""
+    """Measures the runs of one report, the dense one first.
+
+    The last depth map also serves the ablation and the trace.
+    """
 
     def __init__(
         self, figures: dict[str, Any], runs: list[Run], limits: Limits | None, ablate: bool, compiles: bool
@@ -45,11 +48,15 @@ class Throughput:
         self.baselines = {name: replace(self.dense, plain=wrap) for name, wrap in wraps.items() if has_plain}
         self.ablation = _ablation(self.dense, self.fewest) if ablate else {}
         self.compiles = compiles
-        self.exact = self.dense.on(context=()) if self.dense.context else self.dense  # as the plain sampler reads
+        # No context policy, like the plain sampler.
+        self.exact = self.dense.on(context=()) if self.dense.context else self.dense
         self._checks: dict[str, dict[str, Any]] = {}
 
     def tasks(self, repeats: int, end_to_end: EndToEnd, trace: Path | None) -> list[Task]:
-        """Each adds to `figures`. The headline comes early, should the run be cut short."""
+        """Return the measurements, each of which adds to `figures`.
+
+        The main ones come first, in case the run is stopped.
+        """
         baselines = list(self.baselines.values())
         main = [*baselines[:1], *self.runs]
         others = [*(stage for stage in self.ablation.values() if isinstance(stage, Run)), *baselines[1:]]
@@ -74,7 +81,7 @@ class Throughput:
         return tasks
 
     def _cold_start(self) -> None:
-        """The process's first clip, which also gives the engine's peak memory before anything else has run."""
+        """Time the process's first clip, which also gives the engine's peak memory before anything else has run."""
         timing.reset_peak_memory(self.device)
         warm_up, _ = timing.timed(self.device, self.fewest.warm_up)
         chunks = self.fewest.start()
@@ -84,7 +91,7 @@ class Throughput:
         self.figures |= {"warm_up_s": warm_up, "cold_start_s": warm_up + first, "peak_memory_bytes": memory}
 
     def _small_pass(self) -> None:
-        """One pass on few rows, from the host's call to the device's end, in the fullest window of the clip."""
+        """Time one pass on a few rows, from the host's call to the device's end, in the clip's fullest window."""
         run = self.dense
         chunk = run.window.chunk
         latents = torch.randn(run.batch, run.model.config.out_dim, chunk, *run.size, device=self.device)
@@ -103,11 +110,12 @@ class Throughput:
         for run in runs:
             if self.on_gpu and not run.plain:
                 run.warm_up()
-            for _ in range(3 if run.plain is _compiled else self.on_gpu):  # it compiles, warms up, and then records
+            # torch.compile takes three runs: to compile, to warm up and to record.
+            for _ in range(3 if run.plain is _compiled else self.on_gpu):
                 list(run.start())
 
     def _time(self, runs: list[Run]) -> None:
-        """A rollout's speed never enters the figures without its check."""
+        """Time one repeat of the runs and update the figures. No speed is reported without a check of its latents."""
         time_runs(runs)
         baselines = {name: run for name, run in self.baselines.items() if run.repeats}
         if baselines and not self.exact.repeats:
@@ -151,7 +159,7 @@ class Throughput:
             profiler.export_chrome_trace(str(temporary))
 
     def _check(self, name: str, errors: list[float]) -> None:
-        """A check that has failed stays so, whatever later repeats give."""
+        """Record a check. One that has failed stays failed, whatever later repeats give."""
         if name not in self._checks or self._checks[name]["ok"]:
             self._checks[name] = self.dense.check(name, errors)
         self.figures["checks"] = list(self._checks.values())
@@ -159,13 +167,13 @@ class Throughput:
 
 @cache
 def _compiled(block: Callable[..., Any]) -> Callable[..., Any]:
-    """One compilation serves all blocks, and on a card each replays as a CUDA graph, which reuses its outputs."""
+    """Compile a block, once for all blocks. On a GPU it replays as a CUDA graph, so its outputs must be cloned."""
     compiled = torch.compile(block, mode="reduce-overhead", fullgraph=True)
     return lambda *inputs: [output.clone() for output in compiled(*inputs)]
 
 
 def _ablation(dense: Run, sparse: Run) -> dict[str, Run | str]:
-    """Each stage adds one thing to the stage before. A string says why a stage cannot run."""
+    """Return the ablation's stages, each adding one optimisation to the last. A string says why a stage cannot run."""
     layout = dense.request().layout
     no_kernels = layout.kernels.backend == "torch" and "the backend is torch"
     no_graphs = "they are turned off" if dense.engine["graphs"] is False else no_graphs_reason(dense.model, layout)
@@ -179,7 +187,10 @@ def _ablation(dense: Run, sparse: Run) -> dict[str, Run | str]:
 
 
 def stream_tasks(figures: dict[str, Any], runs: list[Run], count: int, repeats: int) -> list[Callable[[], None]]:
-    """`count` streams for each chosen method, and for the last chunk of each depth map. Each adds to `figures`."""
+    """Return tasks that time `count` streams: one for each chosen method, and one for each depth map's last chunk.
+
+    Each task adds to `figures`.
+    """
     window = runs[0].window
     if window.size is None:
         raise ValueError(f"live streams need a window with a size; got {window}")
@@ -190,9 +201,9 @@ def stream_tasks(figures: dict[str, Any], runs: list[Run], count: int, repeats: 
     steps = count - 1 + cdiv(window.size, window.chunk) + timed
 
     def measure(run: Run) -> None:
-        """The streams join one step apart, so that no two are at one position, and are timed once all windows are full.
+        """Time streams that join one step apart, so that no two are at one position, once all their windows are full.
 
-        The first also runs alone, a chunk after each step, for the check and a ratio.
+        The first stream also runs alone, a chunk after each step, for the check and a ratio.
         """
         one_chunk = run.depths[:1, -window.chunk :]
         run = run if run.name else run.replaying(one_chunk, getattr(run.method, "refresh", None), repeats=True)
@@ -236,6 +247,6 @@ def stream_tasks(figures: dict[str, Any], runs: list[Run], count: int, repeats: 
 
 
 def _latency(seconds: list[float], chunk_frames: int) -> dict[str, float]:
-    """Of all of a stream's chunks, from its joining on."""
+    """Return the latency figures of all of a stream's chunks, from when it joined."""
     median, p99 = timing.quantiles_ms(seconds)
     return {"chunks": len(seconds), "median_ms": median, "p99_ms": p99, "p99_fps": 1e3 * chunk_frames / p99}

@@ -34,12 +34,15 @@ if TYPE_CHECKING:
 
 RANDOM_MAPS = "random"
 USUAL_MEAN_STEPS = (2.55, 1.7)
-MOST = 1024  # layers, videos, streams or repeats
+MOST = 1024  # the limit on layers, videos, streams and repeats
 
 
 @dataclass(kw_only=True)
 class Workload:
-    """The flags of `specforce bench` that say what is run or projected."""
+    """The flags of `specforce bench` that say what is run or projected.
+
+    `frames` counts video frames (81) or seconds ("5s"), and `size` pixels, whereas a `Pipeline` call counts latents.
+    """
 
     model: str | os.PathLike[str] | None = None
     shape: str | None = None
@@ -64,7 +67,7 @@ class Workload:
         return self.shape or ("small" if device.type == "cpu" else "1.3b")
 
     def pipeline(self, device: torch.device, dtype: torch.dtype) -> Pipeline:
-        """On the meta device its model has no weights, and nothing is downloaded."""
+        """Build the pipeline to measure. On the meta device its model has no weights, and nothing is downloaded."""
         check_counts(layers=self.layers, batch=self.batch)
         if self.model and (self.shape or self.layers):
             raise ValueError("--layers changes a random --shape; got --model")
@@ -163,7 +166,7 @@ def check_counts(**counts: int | None) -> None:
 
 
 def clustered_depths(mean: float, shape: Sequence[int], chunk: int, steps: int = 4) -> Tensor:
-    """Seeded depths [B, F, H/2, W/2] in smooth blobs, with the given mean in every chunk.
+    """Return seeded depths [B, F, H/2, W/2] in smooth blobs, with the given mean in every chunk.
 
     The same share p of the active tokens survives each step, so that `mean = 1 + p + p^2 + ...`. Above a mean of 1,
     some tokens of every chunk reach the last step: no pass is spared as a whole.
@@ -185,10 +188,10 @@ class ReplayedDepths(FixedDepths):
         self.reads_frame = not repeats
 
     def check(self, batch: int, frames: int | None, grid: tuple[int, int], steps: int) -> None:
-        """The workload has, and a warm-up replays only the first chunks."""
+        """Check nothing: the workload has checked the depths, and a warm-up replays only the first chunks."""
 
     def score(self, draft: Draft) -> Tensor:
-        """If it `repeats`, the depths of one chunk and one video serve them all."""
+        """Return the replayed scores. With `repeats`, the depths of one chunk of one video serve for all."""
         return super().score(draft if self.reads_frame else draft._replace(frame=0)).expand_as(draft.active)
 
     def commit(self, scores: Tensor, draft: Draft) -> ops.Commit:
@@ -198,7 +201,7 @@ class ReplayedDepths(FixedDepths):
 
 
 def random_refresh(config: Any, schedule: Schedule = FOUR_STEPS) -> KVRefresh:
-    """With seeded maps of the default rank, which change a key or value by about a tenth."""
+    """Return a `KVRefresh` with seeded maps of the default rank, which change a key or value by about a tenth."""
     if config.num_layers < 2:
         raise ValueError("refresh maps are for the layers after the first, and this model has one")
     rank = default_rank(config)

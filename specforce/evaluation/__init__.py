@@ -1,4 +1,4 @@
-"""Judging verifiers and methods: their calibration, and what each gains and loses."""
+"""Calibrating verifiers and methods, and measuring their speed and error."""
 
 from .calibration import calibrate
 from .evaluating import evaluate

@@ -1,4 +1,4 @@
-"""`specforce calibrate`: it runs one of the two searches, and keeps the result as a recipe."""
+"""`specforce calibrate`: search for a step plan or for thresholds, and save the result as a recipe."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -38,28 +38,32 @@ def calibrate(
     seed: int = 100_000,
     **settings: Any,
 ) -> Report:
-    """The best plan of `mean_steps` after the first chunk, or the cheapest within `max_error`.
+    """Find the best step plan for `mean_steps`, or the cheapest within `max_error`, and save it as a recipe.
 
-    With `method`, `full` or `ratio` it finds the thresholds that give `mean_steps`, or `full` passes a video.
+    This is `specforce calibrate`. Mean steps do not count the first chunk. With `method`, `full` or `ratio`, it finds
+    thresholds instead: those that give `mean_steps`, or `full` passes per video.
+
+    `settings` are the command's other flags: `frames` counts video frames (81) or seconds ("5s"), and `size` pixels. A
+    `Pipeline` call counts latents instead.
     """
-    policy = MethodSpec.parse(method or TRAINING_FREE).on(pipe)
+    spec = MethodSpec.parse(method or TRAINING_FREE).on(pipe)
     output = Path(output)
     check_output(output)
-    if not policy.is_open:
-        raise ValueError(f"{policy} has no threshold left to calibrate")
-    if ratio and len(policy.entry.knobs) != 2:
-        raise ValueError(f"--ratio needs the training-free verifier; got {policy.name}")
+    if not spec.is_open:
+        raise ValueError(f"{spec} has no threshold left to calibrate")
+    if ratio and len(spec.entry.knobs) != 2:
+        raise ValueError(f"--ratio needs the training-free verifier; got {spec.name}")
     if [mean_steps, full, max_error].count(None) != 2:
         raise ValueError("give one aim: --mean-steps, --full or --max-error")
     if method or full or ratio:
         if max_error or consider or refresh:
             raise ValueError(
-                "--max-error, --consider and --refresh are for plans: leave out --method, --full and --ratio"
+                "--max-error, --consider and --refresh are for step plans: leave out --method, --full and --ratio"
             )
         study = _Study(JobRunner(pipe, **settings), prompts, seed, videos, output)
-        return _calibrate_thresholds(study, policy, mean_steps, full, ratio)
+        return _calibrate_thresholds(study, spec, mean_steps, full, ratio)
     study = _Study(_shortened(JobRunner(pipe, **settings)), prompts, seed, videos, output)
-    return _calibrate_plan(study, policy, mean_steps, max_error, consider, refresh)
+    return _calibrate_plan(study, spec, mean_steps, max_error, consider, refresh)
 
 
 @dataclass
@@ -69,7 +73,7 @@ class _Study:
     runner: JobRunner
     prompts: Prompts | None
     seed: int
-    videos: int  # for the trials. Further ones are held out, to check the result
+    videos: int  # videos in each trial. Further ones are held out, to check the result
     output: Path
 
     def jobs(self, held_out: int) -> Sequence[Job]:
@@ -84,9 +88,9 @@ class _Study:
         with self.runner.journal(folder, self.runner.description(seed=self.seed), Ranks()) as journal:
             trials = Calibrator(self.runner, jobs[: self.videos], journal, Ranks())
             checks = Calibrator(self.runner, jobs[self.videos :], journal, Ranks())
-            runner, policy, figures, lines = search(trials, checks)
-            options, context = moved(policy.options, runner.context, lambda file: os.path.relpath(file, output.parent))
-            entries = {"format": FORMAT, "version": VERSION, **runner.identity, "name": policy.name, "options": options}
+            runner, spec, figures, lines = search(trials, checks)
+            options, context = moved(spec.options, runner.context, lambda file: os.path.relpath(file, output.parent))
+            entries = {"format": FORMAT, "version": VERSION, **runner.identity, "name": spec.name, "options": options}
             entries |= {"context": context, "precision": runner.precision, "attention": runner.attention}
             setting = runner.setting | {"versions": versions()}
             report = Report(entries | figures | {"setting": setting}, lambda _: "\n".join(lines))
@@ -96,25 +100,25 @@ class _Study:
 
 
 def _calibrate_thresholds(
-    study: _Study, policy: MethodSpec, mean_steps: float | None, full: float | None, ratio: float | None
+    study: _Study, spec: MethodSpec, mean_steps: float | None, full: float | None, ratio: float | None
 ) -> Report:
     runner = study.runner
     schedule = runner.pipe.schedule
     first_steps = len(schedule.for_chunk(0, 0).timesteps)
     jobs = study.jobs(held_out=cdiv(study.videos, 2))
     if full is not None:
-        dense_chunks = int(policy.options.get("full_first_chunk", True) and not runner.prefix_frames)
+        dense_chunks = int(spec.options.get("full_first_chunk", True) and not runner.prefix_frames)
         chunks = (runner.options["frames"] - runner.prefix_frames) // runner.window.chunk
         mean_steps = (full - dense_chunks * first_steps) / (chunks - dense_chunks)
     assert mean_steps is not None
     wanted = check_mean_steps(mean_steps, schedule.later_steps)
-    runner.check(jobs[0], runner.method(policy.turned(runner.pipe, 0)))
-    return study.run(jobs, lambda trials, checks: find_thresholds(policy, wanted, ratio, trials, checks))
+    runner.check(jobs[0], runner.method(spec.turned(runner.pipe, 0)))
+    return study.run(jobs, lambda trials, checks: find_thresholds(spec, wanted, ratio, trials, checks))
 
 
 def _calibrate_plan(
     study: _Study,
-    policy: MethodSpec,
+    spec: MethodSpec,
     mean_steps: float | None,
     max_error: float | None,
     consider: Sequence[str],
@@ -123,9 +127,9 @@ def _calibrate_plan(
     runner = study.runner
     jobs = study.jobs(held_out=study.videos)
     wanted = 0 if mean_steps is None else check_mean_steps(mean_steps, runner.pipe.schedule.later_steps)
-    scorer = policy.turned(runner.pipe, 0)
+    scorer = spec.turned(runner.pipe, 0)
 
-    # A mistake should not wait for the search.
+    # Report a mistake now, before the long search.
     runner.check(jobs[0], runner.method(scorer.updated(budget=wanted or 1).with_refresh(refresh or NO_REFRESH)))
     runner.under(runner.approximations).request(jobs[0])
     for option in consider:

@@ -22,11 +22,15 @@ from .metrics import SameHistory, later_steps
 TOLERANCE = 0.02  # of mean steps
 MOST_TRIALS = 10
 WIDEST = 8.0  # the largest amount by which the knobs turn, either way
-Choice = tuple[JobRunner, MethodSpec, dict[str, Any], list[str]]  # with its figures, and their lines of text
+# A search's result: the runner, the method spec, its figures, and those as text.
+Choice = tuple[JobRunner, MethodSpec, dict[str, Any], list[str]]
 
 
 def solve(cost: Callable[[float], float], wanted: float, known: dict[float, float]) -> float:
-    """Where a decreasing function, perhaps a step function, comes nearest to `wanted`. Trials are added to `known`."""
+    """Return where a decreasing function, perhaps a step function, comes nearest to `wanted`.
+
+    Adds trials to `known`.
+    """
     for trial in range(MOST_TRIALS):
         if any(abs(value - wanted) <= TOLERANCE for value in known.values()):
             break
@@ -54,7 +58,7 @@ def _next_guess(known: dict[float, float], wanted: float, margin: float) -> floa
 
 @dataclass(frozen=True, eq=False)
 class _ChangeRecorder(TeaCache):
-    """Full steps that record, from each to the next, the relative change of the indicator and of the residual."""
+    """Runs full steps, and records the relative change of the indicator and of the residual from each to the next."""
 
     pairs: list[list[float]] | None = None
 
@@ -72,7 +76,7 @@ class _ChangeRecorder(TeaCache):
 
 @dataclass
 class Calibrator:
-    """Every trial is a real rollout of every job. The search is deterministic, so a journal resumes it."""
+    """Runs trials, each a real rollout of every job. Searches are deterministic, so the journal can resume them."""
 
     runner: JobRunner
     jobs: Sequence[Job]
@@ -82,15 +86,15 @@ class Calibrator:
     def __post_init__(self) -> None:
         self._trials: dict[str, dict[float, float]] = {}
 
-    def steps(self, policy: MethodSpec) -> float:
-        how = self.runner.method(policy), policy.clean_pass
-        videos = self.each_job(policy.key, policy.text(), lambda job: later_steps(self.runner.run(job, *how)))
+    def steps(self, spec: MethodSpec) -> float:
+        how = self.runner.method(spec), spec.clean_pass
+        videos = self.each_job(spec.key, spec.text(), lambda job: later_steps(self.runner.run(job, *how)))
         return statistics.fmean(videos)
 
-    def fitted(self, policy: MethodSpec) -> tuple[MethodSpec, float | None]:
-        """With its polynomial, if it takes one and was given none; and that fit's R^2."""
-        if not policy.entry.fits_polynomial or {"slope", "offset"} & set(policy.options):
-            return policy, None
+    def fitted(self, spec: MethodSpec) -> tuple[MethodSpec, float | None]:
+        """Return the spec with a fitted polynomial, if it takes one and was given none; and the fit's R^2."""
+        if not spec.entry.fits_polynomial or {"slope", "offset"} & set(spec.options):
+            return spec, None
 
         def changes(job: Job) -> list[list[float]] | None:
             method = _ChangeRecorder(0, pairs=[], schedule="F" * self.runner.pipe.schedule.steps)
@@ -99,28 +103,31 @@ class Calibrator:
 
         x, y = np.concatenate(self.each_job("polynomial", "fitting the polynomial", changes)).T
         slope, offset = (float(f"{value:.6g}") for value in np.polyfit(x, y, 1))
-        return policy.updated(slope=slope, offset=offset), float(np.corrcoef(x, y)[0, 1] ** 2)
+        return spec.updated(slope=slope, offset=offset), float(np.corrcoef(x, y)[0, 1] ** 2)
 
-    def calibrated(self, policy: MethodSpec, wanted: float, ratio: float | None = None) -> tuple[MethodSpec, float]:
-        """The policy whose mean steps after the first chunk come nearest to `wanted`, and those steps.
+    def calibrated(self, spec: MethodSpec, wanted: float, ratio: float | None = None) -> tuple[MethodSpec, float]:
+        """Return the spec whose mean steps after the first chunk come nearest to `wanted`, and those steps.
 
-        For a policy with two knobs, `ratio` is the second over the first; by default the preset's.
+        For a spec with two knobs, `ratio` is the second over the first; by default the preset's.
         """
 
         def at(amount: float) -> MethodSpec:
-            turned = policy.turned(self.runner.pipe, amount)
+            turned = spec.turned(self.runner.pipe, amount)
             if ratio is None:
                 return turned
-            first, second = policy.entry.knobs
+            first, second = spec.entry.knobs
             return turned.updated(**{second: ratio * turned.options[first]})
 
-        known = self._trials.setdefault(f"{policy} {ratio}", {})
+        known = self._trials.setdefault(f"{spec} {ratio}", {})
         amount = solve(lambda x: self.steps(at(x)), wanted, known)
         return at(amount), known[amount]
 
-    def same_history(self, runner: JobRunner, policies: list[MethodSpec], label: str) -> list[list[dict[str, float]]]:
-        """Each job's figures for each policy, under the runner's approximations. None may need the first chunk."""
-        methods = {policy.key: runner.method(policy) for policy in policies}
+    def same_history(self, runner: JobRunner, specs: list[MethodSpec], label: str) -> list[list[dict[str, float]]]:
+        """Return each job's figures for each spec, under the runner's approximations.
+
+        No spec may need the first chunk.
+        """
+        methods = {spec.key: runner.method(spec) for spec in specs}
 
         def figures(job: Job) -> list[dict[str, float]]:
             return list(map(SameHistory(methods, {}, job.seed, skips_first=True).on(runner, job).figures, methods))
@@ -128,7 +135,7 @@ class Calibrator:
         return self.each_job(repr((list(methods), runner.approximations, runner.setting["inputs"])), label, figures)
 
     def each_job(self, key: str, label: str, work: Callable[[Job], Any]) -> list[Any]:
-        """The work's result for every job, from the journal where it has them under `key`."""
+        """Return the result of `work` for every job, from the journal where it has them under `key`."""
         return self.ranks.share({f"{key} {job.key}": job for job in self.jobs}, work, self.journal, label)
 
 
@@ -139,15 +146,16 @@ def check_mean_steps(wanted: float, steps: int) -> float:
 
 
 def find_thresholds(
-    policy: MethodSpec, wanted: float, ratio: float | None, trials: Calibrator, checks: Calibrator
+    spec: MethodSpec, wanted: float, ratio: float | None, trials: Calibrator, checks: Calibrator
 ) -> Choice:
-    policy, r_squared = trials.fitted(policy)
-    policy, found = trials.calibrated(policy, wanted, ratio)
-    held_out = checks.steps(policy)
-    lines = [policy.text(), f"{found:.2f} mean steps after the first chunk; {held_out:.2f} on videos held out"]
+    """Calibrate the spec's thresholds to `wanted` mean steps on `trials`, and check them on the held-out `checks`."""
+    spec, r_squared = trials.fitted(spec)
+    spec, found = trials.calibrated(spec, wanted, ratio)
+    held_out = checks.steps(spec)
+    lines = [spec.text(), f"{found:.2f} mean steps after the first chunk; {held_out:.2f} on videos held out"]
     if abs(found - wanted) > 2 * TOLERANCE:
         lines.append(f"no threshold gave {wanted:.2f} mean steps, and this one comes nearest")
     if r_squared is not None:
         lines.append(f"the polynomial's R^2 is {r_squared:.2f}")
     figures = {"wanted_steps": wanted, "steps": found, "held_out_steps": held_out, "r_squared": r_squared}
-    return trials.runner, policy, figures, lines
+    return trials.runner, spec, figures, lines

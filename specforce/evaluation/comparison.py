@@ -1,4 +1,4 @@
-"""One video under every policy, beside the dense sampler and two baselines of equal cost."""
+"""Running one video under every method spec, beside the dense sampler and two baselines of equal cost."""
 
 import itertools
 import random
@@ -25,29 +25,32 @@ from ..utils.files import replacing
 from ..verifiers import FixedDepths
 from .metrics import DENSE, Fidelity, Quality, SameHistory, at_random, drift, later_steps, rollout_figures, shuffled
 
-Figures = dict[str, dict[str, Any]]  # by row and name
+Figures = dict[str, dict[str, Any]]  # by the report row's label, then by the figure's name
 
 
 class Row(NamedTuple):
+    """One row of the evaluation's report: a method under its label."""
+
     label: str
-    policy: MethodSpec
+    spec: MethodSpec
     method: Method
-    baselines: tuple[str, str] | None = None  # the labels of uniform steps and random depths at its cost
+    # The labels of its baselines of equal cost: uniform steps and random depths.
+    baselines: tuple[str, str] | None = None
     level: float | None = None  # the mean steps that it was calibrated to
 
     @property
     def is_oracle(self) -> bool:
-        """Whether it reads the final draft. Then it runs every step, whatever depths it reports."""
+        """Whether the method reads the final draft. If so it runs every step, whatever depths it reports."""
         return isinstance(self.method, DenseOracle)
 
     @property
     def leaves_stale_keys(self) -> bool:
         has_verifier = isinstance(self.method, SpeculativeForcing) and self.method.verifier is not None
-        return has_verifier and not (self.is_oracle or self.policy.is_chunk_wise)
+        return has_verifier and not (self.is_oracle or self.spec.is_chunk_wise)
 
 
 def even_depths(result: Result, seed: int) -> Tensor:
-    """One depth a chunk, the two nearest to the result's mean in turns, so that the cost is equal on average."""
+    """Return one depth per chunk, alternating between the two nearest to the result's mean, for equal average cost."""
     depths = result.depths[:, result.prefix_frames :].clone()
     first = 0 if result.prefix_frames else result.chunk
     chunks = (depths.shape[1] - first) // result.chunk
@@ -59,17 +62,19 @@ def even_depths(result: Result, seed: int) -> Tensor:
 
 @dataclass
 class Comparison:
+    """Runs a job under every row's method, measures the results, and writes the videos."""
+
     runner: JobRunner
     rows: list[Row]
     fidelities: Mapping[str, Fidelity]
     qualities: Mapping[str, Quality]
     folder: Path
-    suffix: str | None  # of the videos to write, if any
+    suffix: str | None  # the suffix of the videos to write, if any
     paired: set[str]  # the names of the jobs that also get side-by-side videos
-    names: Mapping[str, str]  # of the files, by each job's key
+    names: Mapping[str, str]  # the files' names, by job key
 
     def __call__(self, job: Job) -> Figures:
-        """Each row's figures: from free rollouts, and then on the dense rollout's history."""
+        """Return each row's figures, from free rollouts and then from chunks on the dense rollout's history."""
         methods: dict[str, Method] = {DENSE: SpeculativeForcing(None)}
         self._pay_first_costs(job, methods[DENSE])
         dense, times = self._timed_rollout(self.runner.exact, job, methods[DENSE], clean_pass=True)
@@ -83,14 +88,14 @@ class Comparison:
 
         for row in self.rows:
             methods[row.label] = row.method
-            result = add_rollout(row.label, row.method, row.policy.clean_pass)
+            result = add_rollout(row.label, row.method, row.spec.clean_pass)
             if row.baselines:
                 uniform_label, random_label = row.baselines
                 methods[uniform_label] = SpeculativeForcing(FixedDepths(even_depths(result, job.seed)))
-                add_rollout(uniform_label, methods[uniform_label], row.policy.clean_pass)
+                add_rollout(uniform_label, methods[uniform_label], row.spec.clean_pass)
                 random_depths = shuffled(result.depths[:, result.prefix_frames :], result.chunk, job.seed)
                 random_method = at_random(row.method, random_depths, self.runner.pipe.schedule)
-                add_rollout(random_label, random_method, row.policy.clean_pass)
+                add_rollout(random_label, random_method, row.spec.clean_pass)
                 shuffled_rows[random_label] = row.label
 
         split = [row.label for row in self.rows if row.leaves_stale_keys]
@@ -105,7 +110,7 @@ class Comparison:
         return figures
 
     def _pay_first_costs(self, job: Job, method: Method) -> None:
-        """They would count against the dense row, which runs first."""
+        """Pay the first-call costs, which would otherwise count against the dense row because it runs first."""
         for request in (self.runner.exact.request(job), self.runner.request(job)):
             if request.conditioning is not None and request.frames:
                 request.conditioning.inputs(request.frames - 1, request.frames)
@@ -116,7 +121,7 @@ class Comparison:
     def _timed_rollout(
         self, runner: JobRunner, job: Job, method: Method, clean_pass: bool
     ) -> tuple[Result, dict[str, float]]:
-        """The decoded video, and the seconds of the generator and then of the decoder."""
+        """Return the decoded video, and the seconds that the generator and the decoder took."""
         pipe = runner.pipe
         device = pipe.model.device
         seconds, chunks = timed(device, list, runner.chunks(job, method, clean_pass))
@@ -138,7 +143,8 @@ class Comparison:
         first = units.video_frames(result.prefix_frames or result.chunk)  # earlier frames equal the dense ones
         figures |= rollout_figures(result, frames, units.video_frames)
         for name, fidelity in self.fidelities.items():
-            pairs = zip(frames[first:].split(4), reference[first:].split(4), strict=True)  # to bound a card's memory
+            # Four frames at a time, to bound GPU memory.
+            pairs = zip(frames[first:].split(4), reference[first:].split(4), strict=True)
             figures[name] = float(
                 torch.cat([fidelity(*torch.stack(x).to(result.latents.device)) for x in pairs]).mean()
             )
@@ -155,7 +161,7 @@ class Comparison:
         return figures
 
     def _frame_qualities(self, name: str, job: Job, frames: Tensor, result: Result) -> Tensor:
-        """A value for each frame. Each chunk is judged against the prompt that was in effect."""
+        """Return a quality value for each frame. Each chunk is judged against the prompt that was in effect."""
         units = self.runner.pipe.preset.units
         parts = []
         layout = self.runner.request(job).layout

@@ -1,4 +1,4 @@
-"""What verifiers and methods gain and lose, beside baselines of equal cost."""
+"""`specforce eval`: the speed and error of verifiers and methods, beside baselines of equal cost."""
 
 import importlib.util
 import warnings
@@ -26,8 +26,8 @@ from .comparison import DENSE, Comparison, Figures, Row, uniform_label
 from .plan_search import uniform_plans
 
 LEVELS = (1.7, 2.5)
-CALIBRATION_SEEDS = 100_000  # after the evaluation's own
-SHARE = 0.7  # of a chunk's tokens that must have converged: the best rule of the study in docs/quality.md
+CALIBRATION_SEEDS = 100_000  # the offset of the calibration videos' seeds from the evaluation's
+SHARE = 0.7  # of a chunk's tokens must have converged under the chunk-wise baseline; the best value in docs/quality.md
 WRITTEN_FILES = ("report.*", "videos/*/*", "side-by-side/*/*")  # in the output folder
 
 
@@ -50,9 +50,13 @@ def evaluate(
     group: Any = None,
     **settings: Any,
 ) -> Report:
-    """`specforce eval`. The report, its plot and the videos go into the folder `output`, from which it resumes.
+    """Measure the speed and error of `methods`, beside baselines of equal cost. This is `specforce eval`.
 
-    Every row but the reference runs under `context`, `attention` and `precision`.
+    The report, its plot and the videos go into the folder `output`, from which a second call resumes. Every row but the
+    reference runs under `context`, `attention` and `precision`.
+
+    `settings` are the command's other flags: `frames` counts video frames (81) or seconds ("5s"), and `size` pixels. A
+    `Pipeline` call counts latents instead.
     """
     output = Path(output)
     format = format or ("mp4" if importlib.util.find_spec("av") else "gif")
@@ -72,37 +76,38 @@ def evaluate(
     pipe.check_pixels_fit(runner.request(trial_jobs[0]), FEWER_FRAMES)
     named = list(methods)
     if runner.exact is not runner:
-        named.append("none")  # that row has the approximations' own error
-    policies = list({str(policy): policy for policy in (MethodSpec.parse(name).on(pipe) for name in named)}.values())
-    refreshed = _refreshed(runner, trial_jobs[0], policies, refresh)
+        named.append("none")  # this row shows the error of the approximations alone
+    specs = list({str(spec): spec for spec in (MethodSpec.parse(name).on(pipe) for name in named)}.values())
+    refreshed = _refreshed(runner, trial_jobs[0], specs, refresh)
 
     ranks = Ranks(group)
     description = runner.description(seed=seed)
     judges = [f"{name} {content_digest(source_file(judge))}" for name, judge in qualities.items()] if quality else None
-    plan = {"mean_steps": levels, "quality": judges, "lpips": lpips, "format": format, "side_by_side": side_by_side}
-    plan |= {"method": [policy.key for policy in policies + refreshed], "prompts": digest(repr(jobs + trial_jobs))}
-    ranks.check_same(description | plan)
+    choices = {"mean_steps": levels, "quality": judges, "lpips": lpips, "format": format, "side_by_side": side_by_side}
+    choices |= {"method": [spec.key for spec in specs + refreshed], "prompts": digest(repr(jobs + trial_jobs))}
+    ranks.check_same(description | choices)
     with runner.journal(output / ".journal", description, ranks) as journal:
         calibrator = Calibrator(runner, trial_jobs, journal, ranks)
         # Each group has its own entries in the journal, which serve a later call that changes another group.
         groups = [
-            method_rows(policies, levels, calibrator, with_baselines=True),
+            method_rows(specs, levels, calibrator, with_baselines=True),
             method_rows(refreshed, levels, calibrator, with_baselines=False),
             yardstick_rows(levels, calibrator),
         ]
         rows = [row for group in groups for row in group]
         runner.exact.warm_up(jobs[0], SpeculativeForcing(None))
         for row in rows:
-            runner.warm_up(jobs[0], row.method, row.policy.clean_pass)
+            runner.warm_up(jobs[0], row.method, row.spec.clean_pass)
         paired = {job.name for job in jobs[: max(side_by_side, 0)]}
         names = vbench_names(jobs, ignores_case=(output / ".JOURNAL").exists())
         suffix = None if format == "none" else f".{format}"
         comparison = Comparison(runner, rows, fidelities, qualities, output, suffix, paired, names)
 
         parts = []
-        for group in filter(None, groups):  # a key names all that its figures depend on, the device that timed them too
+        # A key names all that its figures depend on, including the device that timed them.
+        for group in filter(None, groups):
             labels = [
-                (row.label, row.policy.key + repr(pipe.verifier) * (row.policy.name == "default")) for row in group
+                (row.label, row.spec.key + (repr(pipe.verifier) if row.spec.name == "default" else "")) for row in group
             ]
             key = repr((labels, list(fidelities), judges, format, runner.setting["device"], *runner.approximations))
             keyed_jobs = {f"{key} {job.key} {job.name in paired}": job for job in jobs}
@@ -115,7 +120,7 @@ def evaluate(
 
 
 def _qualities(judges: Sequence[str | metrics.Quality]) -> dict[str, metrics.Quality]:
-    """Each by its name without the module."""
+    """Return the quality functions by name, without their modules."""
     qualities: dict[str, metrics.Quality] = {}
     for judge in judges:
         name = judge.replace(":", ".").rpartition(".")[2] if isinstance(judge, str) else judge.__name__
@@ -125,28 +130,28 @@ def _qualities(judges: Sequence[str | metrics.Quality]) -> dict[str, metrics.Qua
     return qualities
 
 
-def _refreshed(runner: JobRunner, job: Job, policies: list[MethodSpec], refresh: str | None) -> list[MethodSpec]:
-    """Each policy that leaves stale keys, with the refresh; without one, with the model's own maps if it has any.
+def _refreshed(runner: JobRunner, job: Job, specs: list[MethodSpec], refresh: str | None) -> list[MethodSpec]:
+    """Return each spec that leaves stale keys, with `refresh` added; by default the model's own maps, if it has any.
 
-    Every policy is checked here, since a mistake would otherwise show after hours of calibration.
+    Every spec is also checked here, since a mistake would otherwise show after hours of calibration.
     """
 
-    def checked(policy: MethodSpec) -> Row:
-        guess = policy.turned(runner.pipe, 0) if policy.is_open else policy
-        row = Row(policy.text(), policy, runner.method(guess))
-        runner.check(job, row.method, policy.clean_pass)
+    def checked(spec: MethodSpec) -> Row:
+        guess = spec.turned(runner.pipe, 0) if spec.is_open else spec
+        row = Row(spec.text(), spec, runner.method(guess))
+        runner.check(job, row.method, spec.clean_pass)
         return row
 
-    stale = [row.policy for row in map(checked, policies) if row.leaves_stale_keys]
-    stale = [policy for policy in stale if "refresh" not in policy.options]
+    stale = [row.spec for row in map(checked, specs) if row.leaves_stale_keys]
+    stale = [spec for spec in stale if "refresh" not in spec.options]
     if str(refresh).lower() == NO_REFRESH or not (refresh or runner.pipe.refresh_maps):
         return []
     if refresh and not stale:
         wanted = "a token-wise verifier that is no oracle and has no refresh yet"
-        raise ValueError(f"--refresh needs {wanted}; got {', '.join(map(str, policies))}")
+        raise ValueError(f"--refresh needs {wanted}; got {', '.join(map(str, specs))}")
     try:
-        return [checked(policy.with_refresh(str(refresh or BEST_REFRESH))).policy for policy in stale]
-    except ValueError as error:  # another schedule or cache than the maps are for
+        return [checked(spec.with_refresh(str(refresh or BEST_REFRESH))).spec for spec in stale]
+    except ValueError as error:  # the maps are for another schedule or KV cache
         if refresh:
             raise
         warnings.warn(f"there are no rows with a refresh, since {error}", stacklevel=1)
@@ -154,7 +159,7 @@ def _refreshed(runner: JobRunner, job: Job, policies: list[MethodSpec], refresh:
 
 
 def _joined(figures: Figures, more: Figures) -> Figures:
-    """One video's rows from two comparisons. Each timed its own dense rollout, so times are put on one scale."""
+    """Join one video's rows from two comparisons. Each timed its own dense rollout, so times are put on one scale."""
     rows = dict(figures)
     for label, row in more.items():
         scales = {name: figures[DENSE][name] / more[DENSE][name] for name in ("seconds", "denoising_seconds")}
@@ -163,28 +168,28 @@ def _joined(figures: Figures, more: Figures) -> Figures:
 
 
 def method_rows(
-    policies: list[MethodSpec], levels: Sequence[float], calibrator: Calibrator, with_baselines: bool
+    specs: list[MethodSpec], levels: Sequence[float], calibrator: Calibrator, with_baselines: bool
 ) -> list[Row]:
-    """A row for each open policy at each level of mean steps, then one for each other policy.
+    """Return a row for each spec without thresholds at each level of mean steps, then one for each other spec.
 
     The first verifier at each level gets the baselines.
     """
     rows = []
-    look_alike = len({policy.text() for policy in policies}) < len(policies)
+    look_alike = len({spec.text() for spec in specs}) < len(specs)
     for level in [*levels, None]:
-        chosen = [policy for policy in policies if policy.is_open == (level is not None)]
-        first_verifier = next((policy for policy in chosen if policy.is_verifier and with_baselines), None)
+        chosen = [spec for spec in specs if spec.is_open == (level is not None)]
+        first_verifier = next((spec for spec in chosen if spec.is_verifier and with_baselines), None)
         cost = "" if level is None else f" @{level:g}"
-        for policy in chosen:
-            label = (str(policy) if look_alike else policy.text()) + cost
-            tuned = policy if level is None else calibrator.calibrated(calibrator.fitted(policy)[0], level)[0]
-            baselines = (f"uniform steps{cost}", f"random depths{cost}") if policy is first_verifier else None
+        for spec in chosen:
+            label = (str(spec) if look_alike else spec.text()) + cost
+            tuned = spec if level is None else calibrator.calibrated(calibrator.fitted(spec)[0], level)[0]
+            baselines = (f"uniform steps{cost}", f"random depths{cost}") if spec is first_verifier else None
             rows.append(Row(label, tuned, calibrator.runner.method(tuned), baselines, level))
     return rows
 
 
 def yardstick_rows(levels: Sequence[float], calibrator: Calibrator) -> list[Row]:
-    """The best schedule for each whole count of steps, and the chunk-wise rule at each level of mean steps."""
+    """Return rows for the best uniform schedule of each number of steps, and for the chunk-wise rule at each level."""
     pipe = calibrator.runner.pipe
     steps = pipe.schedule.later_steps
     rows = []
@@ -195,6 +200,6 @@ def yardstick_rows(levels: Sequence[float], calibrator: Calibrator) -> list[Row]
         best = min(same, key=lambda x: sum(row[same.index(x)]["error"] for row in videos))
         rows.append(Row(uniform_label(count), best, best.method(pipe)))
     for level in levels:
-        policy, _ = calibrator.calibrated(TRAINING_FREE.updated(share=SHARE), level)
-        rows.append(Row(f"chunk-wise @{level:g}", policy, policy.method(pipe), level=level))
+        spec, _ = calibrator.calibrated(TRAINING_FREE.updated(share=SHARE), level)
+        rows.append(Row(f"chunk-wise @{level:g}", spec, spec.method(pipe), level=level))
     return rows

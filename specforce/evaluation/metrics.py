@@ -1,4 +1,4 @@
-"""Measures of a method: on a video's frames, uint8 [T, H, W, 3], and on the very chunks of a dense rollout."""
+"""Metrics of a method: on a video's frames, uint8 [T, H, W, 3], and chunk by chunk on a dense rollout's history."""
 
 import itertools
 import statistics
@@ -27,18 +27,18 @@ from ..verifiers import FixedBudget, FixedDepths
 
 DENSE = "every step"
 SEGMENT_SECONDS = 2
-JUMP = 1.5  # a border's ratio above this counts as one
+JUMP = 1.5  # a chunk border whose change is this many times its neighbours' counts as a jump
 Fidelity = Callable[[Tensor, Tensor], Tensor]
 Quality = Callable[[Tensor, str], Tensor]
 
 
 def psnr(frames: Tensor, reference: Tensor) -> Tensor:
-    """In dB, on values in [0, 1]. Equal frames give 120."""
+    """Return each frame's PSNR in dB, on values in [0, 1]. Equal frames give 120."""
     return -10 * (_unit(frames) - _unit(reference)).square().mean((1, 2, 3)).double().clamp_min(1e-12).log10()
 
 
 def ssim(frames: Tensor, reference: Tensor) -> Tensor:
-    """With an 11x11 Gaussian of sigma 1.5, where it fits whole; the mean over the colours."""
+    """Return each frame's SSIM, averaged over colours, with an unpadded 11x11 Gaussian window of sigma 1.5."""
     x = _unit(frames)
     y = _unit(reference)
     side = min(11, *x.shape[2:])
@@ -55,13 +55,13 @@ def load_lpips(device: torch.device) -> Fidelity:
 
 
 def sharpness(frames: Tensor, prompt: str) -> Tensor:
-    """The mean size of the Laplacian, times 100: a stand-in for a model of imaging quality, with no download."""
+    """Return 100 times each frame's mean absolute Laplacian: a stand-in for a quality model that needs no download."""
     grey = _unit(frames).mean(1, keepdim=True)
     return 100 * F.conv2d(grey, grey.new_tensor([[[[0, 1, 0], [1, -4, 1], [0, 1, 0]]]])).abs().mean((1, 2, 3))
 
 
 def drift(qualities: Tensor, fps: int) -> float | None:
-    """The standard deviation of the quality of whole 2-second segments; None with fewer than two."""
+    """Return the standard deviation of the quality of whole 2-second segments; None with fewer than two."""
     length = SEGMENT_SECONDS * fps
     if len(qualities) < 2 * length:
         return None
@@ -69,14 +69,18 @@ def drift(qualities: Tensor, fps: int) -> float | None:
 
 
 def later_steps(result: Result) -> float:
-    """Mean steps without a video's first chunk, which takes every step: the figure that a long video tends to."""
+    """Return mean steps without the first chunk, which takes every step. A long video tends to this figure."""
     return float(result.depths[:, result.prefix_frames or result.chunk :].double().mean())
 
 
 def rollout_figures(result: Result, frames: Tensor, video_frames: Callable[[int], int]) -> dict[str, float | None]:
-    """What one chunk's error misses: each border's change over the four around it, and the drift of mean steps."""
+    """Return the figures that one chunk's error misses.
+
+    They are the change across each chunk border, relative to the four changes around it, and the drift of mean steps.
+    """
     starts = range(result.prefix_frames or result.chunk, result.depths.shape[1], result.chunk)
-    changes = [float((b.float() - a).abs().mean()) + 1e-3 for a, b in itertools.pairwise(frames)]  # a still gives 1
+    # The offset gives a still video a ratio of 1.
+    changes = [float((b.float() - a).abs().mean()) + 1e-3 for a, b in itertools.pairwise(frames)]
     borders = [video_frames(start) - 1 for start in starts]
     ratios = np.array(
         [changes[n] / np.mean(changes[max(n - 2, 0) : n] + changes[n + 1 : n + 3] or changes) for n in borders]
@@ -88,18 +92,18 @@ def rollout_figures(result: Result, frames: Tensor, video_frames: Callable[[int]
 
 
 def chunk_error(latents: Tensor, reference: Tensor) -> float:
-    """The root mean square distance, over the reference's standard deviation."""
+    """Return the root mean square distance, over the reference's standard deviation."""
     return float((latents - reference).square().mean().sqrt() / reference.std().clamp_min(1e-6))
 
 
 def estimate(values: Sequence[float | None]) -> dict[str, float | None]:
-    """The mean over videos, and its standard error."""
+    """Return the mean over videos, and its standard error."""
     known = [value for value in values if value is not None]
     return {"mean": statistics.fmean(known) if known else None, "error": standard_error(known)}
 
 
 def ratio_estimate(above: Sequence[float], below: Sequence[float]) -> dict[str, float | None]:
-    """The ratio of two paired means, with its standard error to first order."""
+    """Return the ratio of two paired means, with its standard error to first order."""
     if not (base := statistics.fmean(below)):
         return estimate([])
     ratio = statistics.fmean(above) / base
@@ -111,20 +115,23 @@ def _unit(frames: Tensor) -> Tensor:
 
 
 def shuffled(depths: Tensor, chunk: int, seed: int) -> Tensor:
-    """The depths [1, F, H/2, W/2] of each chunk, dealt to its tokens at random."""
+    """Return depths [1, F, H/2, W/2] with those of each chunk shuffled among its tokens."""
     rows = depths.cpu().reshape(-1, chunk * depths[0, 0].numel())
     order = torch.rand(rows.shape, generator=torch.Generator().manual_seed(seed % 2**63)).argsort(1)
     return rows.gather(1, order).view_as(depths)
 
 
 def plan_of(method: Method | None, steps: int) -> Any:
-    """Its verifier, if tokens rejoin under that. Their depths then do not say which steps they took."""
+    """Return the method's step plan if tokens can rejoin under it, else None.
+
+    Depths then do not say which steps ran.
+    """
     verifier = method.verifier if isinstance(method, SpeculativeForcing) else None
     return verifier.for_steps(steps) if verifier and verifier.rejoins else None
 
 
 def at_random(method: Method, depths: Tensor, schedule: Schedule) -> Method:
-    """The method's steps on other tokens, which `depths` ranks."""
+    """Return a method that runs as many tokens in each step as `method`, but picks them by `depths`."""
     plan = plan_of(method, schedule.later_steps)
     ranks = FixedDepths(depths)
     ranks.full_first_chunk = bool(plan and plan.full_first_chunk)
@@ -133,17 +140,19 @@ def at_random(method: Method, depths: Tensor, schedule: Schedule) -> Method:
 
 @dataclass(eq=False)
 class SameHistory(Method):
-    """Runs each of `methods` on every chunk of one video, and goes on with the dense result.
+    """Runs each of `methods` on every chunk of one video, and continues from the dense result, so all share a history.
 
-    `randoms` maps further rows to the row whose depths they take, shuffled. Times leave the clean passes out.
-    The errors of the rows in `split` are divided into the choice of tokens and stale keys.
+    randoms:  maps the labels of further rows to the row whose depths they take, shuffled
+    split:    the rows whose error is divided into that from the choice of tokens and that from stale keys
+
+    Times leave the clean passes out.
     """
 
     methods: Mapping[str, Method]
     randoms: Mapping[str, str]
     seed: int
     split: Sequence[str] = ()
-    skips_first: bool = False  # the first chunk, which is only timed
+    skips_first: bool = False  # skip the first chunk, which only adds to the times
 
     def __post_init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
@@ -152,7 +161,10 @@ class SameHistory(Method):
         self.approximate: tuple[Any, Request] | None = None
 
     def on(self, runner: JobRunner, job: Job) -> "SameHistory":
-        """Run the job exactly. Under the runner's approximations, the methods get a cache of their own."""
+        """Run the job with no approximations.
+
+        If the runner has any, the methods run under them on a cache of their own.
+        """
         self.approximate = (runner.model, runner.request(job)) if runner.approximations else None
         runner.exact.run(job, self)
         return self
@@ -203,7 +215,10 @@ class SameHistory(Method):
         return exact.result
 
     def figures(self, name: str) -> dict[str, float]:
-        """A row's means over the chunks after the first. Uniform steps are interpolated to its cost."""
+        """Return a row's means over the chunks after the first.
+
+        The uniform steps' error is interpolated to its cost.
+        """
         chunks = self.by_chunk[name]
         means = {figure: statistics.fmean(chunk[figure] for chunk in chunks) for figure in chunks[0]}
         uniform = np.mean(self.uniform, 0)
@@ -212,12 +227,12 @@ class SameHistory(Method):
 
 
 def _repeated(video: Video, depths: Tensor) -> Tensor:
-    """One chunk's depths, for every chunk up to the video's current one."""
+    """Repeat one chunk's depths for every chunk up to the video's current one."""
     return depths.repeat(1, video.start // video.window.chunk + 1, 1, 1)
 
 
 def _refresh_steps(video: Video, rank: int, depths: Tensor, plan: FixedBudget | None) -> float:
-    """The FLOPs of a chunk's refreshes, in full passes."""
+    """Return the FLOPs of a chunk's KV refreshes, in full passes."""
     config = video.model.config
     keep = plan.keep if plan else [float((depths >= step).double().mean()) for step in range(2, int(depths.max()) + 1)]
     flops = sum(refresh_flops(config, 1, 1 - share, rank) for share in keep if 0 < share < 1)

@@ -1,4 +1,4 @@
-"""An evaluation's figures over all its videos: as data and advice, a table, CSV and a plot."""
+"""Summarising an evaluation over all its videos: as JSON with advice, a table, CSV and a plot."""
 
 import importlib.util
 import math
@@ -61,19 +61,19 @@ def make_report(
 ) -> Report:
     summary = {label: _summary(results, label, runner.pipe.schedule.later_steps) for label in results[0]}
     for row in rows:  # the dense history hides what is lost without a clean pass
-        if row.policy.clean_pass:
+        if row.spec.clean_pass:
             continue
         for label in (row.label, *(row.baselines or ())):
             summary[label] |= {name: estimate([]) for name in summary[label] if "error" in name and name in COLUMNS}
     steps = {label: figures["steps"]["mean"] for label, figures in summary.items()}
     missed = [row.label for row in rows if row.level and abs(steps[row.label] - row.level) > MISS]
-    usable = {row.label: row.policy for row in rows if not row.is_oracle}
+    usable = {row.label: row.spec for row in rows if not row.is_oracle}
     videos = zip(jobs, results, strict=True)
     kernels = {"precision": runner.precision, "attention": runner.attention}
     more = [f"--{name}={value}" for name, value in kernels.items() if value not in ("native", "auto")]
     more += [f"--context={name}" for name in runner.context]
     switches = [f"--{name}".replace("_", "-") for name in ("other_weights", "relative") if getattr(runner, name)]
-    flags = {DENSE: ["--method", "none"]} | {label: [*_flags(policy), *more] for label, policy in usable.items()}
+    flags = {DENSE: ["--method", "none"]} | {label: [*_flags(spec), *more] for label, spec in usable.items()}
     advice = {label: shlex.join([*own, *switches, *runner.model_flags]) for label, own in flags.items()}
     entries = {
         "format": "specforce-eval",
@@ -82,7 +82,7 @@ def make_report(
         "versions": versions(),
         "counts_decoding": {"end_to_end_fps": True, "fps": False},
         "qualities": qualities,
-        "policies": {row.label: str(row.policy) for row in rows},
+        "policies": {row.label: str(row.spec) for row in rows},
         "rows": summary,
         "videos": [{"prompts": job.prompts, "seed": job.seed, "rows": result} for job, result in videos],
         "missed": {label: steps[label] for label in missed},
@@ -156,7 +156,7 @@ def save(report: Report, folder: Path) -> None:
 
 
 def save_plot(report: dict[str, Any], path: Path) -> None:
-    """Fidelity against time. Rows that differ only in their cost are joined."""
+    """Plot fidelity against time. Rows that differ only in their cost are joined by a line."""
     families: dict[str, list[dict[str, Any]]] = {}
     for label, row in report["rows"].items():
         if label != DENSE:
@@ -175,7 +175,7 @@ def save_plot(report: dict[str, Any], path: Path) -> None:
 
 
 def over_best_uniform(videos: Videos, label: str, steps: int) -> dict[str, float | None]:
-    """A row's error over that of the best uniform schedules, interpolated to its FLOPs, a refresh's included."""
+    """Return a row's error over that of the best uniform schedules, interpolated to its FLOPs (with any refresh)."""
     errors = []
     for video in videos:
         figures = video[label]
@@ -187,9 +187,10 @@ def over_best_uniform(videos: Videos, label: str, steps: int) -> dict[str, float
 
 
 def best_options(rows: Rows, flags: dict[str, str], budgets: Sequence[float]) -> list[dict[str, Any]]:
-    """For each budget of mean steps, the row within it that has the least error, and its flags.
+    """Return, for each budget of mean steps, the row within it that has the least error, and its flags.
 
-    The uniform schedule within the budget is its `plain` alternative, unless it beats such by a standard error.
+    The uniform schedule within the budget is offered as `plain`, unless that row beats uniform schedules by a standard
+    error.
     """
     judged = [label for label in flags if rows[label]["error"]["mean"] is not None]
     options = []
@@ -204,8 +205,11 @@ def best_options(rows: Rows, flags: dict[str, str], budgets: Sequence[float]) ->
     return options
 
 
-def _flags(policy: MethodSpec) -> list[str]:
-    """Maps get a flag of their own, where a comma in their name is no separator."""
-    if "refresh" in policy.files:
-        return ["--method", str(policy.without("refresh")), f"--refresh={policy.options['refresh']}"]
-    return ["--method", str(policy)]
+def _flags(spec: MethodSpec) -> list[str]:
+    """Return the flags that select a spec.
+
+    Refresh maps get their own flag, where a comma in a file name is harmless.
+    """
+    if "refresh" in spec.files:
+        return ["--method", str(spec.without("refresh")), f"--refresh={spec.options['refresh']}"]
+    return ["--method", str(spec)]

@@ -1,4 +1,4 @@
-"""Our engine and our kernels inside other people's pipelines."""
+"""Running specforce's engine and kernels inside other projects' pipelines."""
 
 from .diffusers_wan import WanAttnProcessor
 

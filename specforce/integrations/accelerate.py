@@ -1,4 +1,4 @@
-"""`accelerate`: the caller's loop always runs, and our engine answers the calls of its generator."""
+"""`accelerate`: the caller's sampling loop still runs, and specforce's engine serves the calls to its generator."""
 
 import os
 from collections.abc import Sequence
@@ -31,15 +31,15 @@ def accelerate(
     warm_up: bool | Sequence[int] = False,
     **options: Any,
 ) -> Theirs:
-    """Run every call of a Self-Forcing or LongLive generator on our engine, in any loop. Returns its argument.
+    """Run every call of a Self-Forcing or LongLive generator on specforce's engine, in any loop. Returns `pipeline`.
 
     pipeline:    anything with a `generator`, which then runs 2.5 steps of four; or a generator, which stays exact
-    mean_steps:  the denoising steps of a mean token, in each chunk after the first. None gives their own latents
+    mean_steps:  mean denoising steps per token, not counting the first chunk. None gives the original's latents
     options:     `verifier`, which with `mean_steps` only ranks the tokens; `refresh`, `context`, `attention`, `graphs`
     warm_up:     compile, tune and capture now, for noise of this shape [B, F, C, H, W]. True is one video of 480x832.
                  For a generator alone, F is the frames of one call
 
-    A second call replaces the settings for later videos. One that has none, or is refused, changes nothing.
+    A second call replaces the settings for later videos. One that has no settings, or raises, changes nothing.
     """
     if "method" in options:
         cure = "load the weights with Pipeline.from_pretrained(weights=generator.model), which does"
@@ -59,7 +59,7 @@ def accelerate(
         ours = Accelerated(generator, holder, settings)
         _check_steps(ours, settings)
         if network.patch_embedding.weight.is_cuda or not torch.cuda.is_available():
-            ours.prepare()  # else their script has yet to move it, and their attention needs the GPU
+            ours.prepare()  # otherwise the caller has yet to move the model to the GPU, which its attention needs
     elif options or recipe or precision:
         if ours.pipeline is not holder:
             first = "by itself" if ours.pipeline is None else "as part of a pipeline"
@@ -86,7 +86,7 @@ def restore(pipeline: Theirs) -> Theirs:
 
 
 class _Restored(InPlaceOfTheirs):
-    """Their own method, for as long as a cache that we have served may still come to it."""
+    """Runs the network's original method after `restore`, while a cache with placeholders may still arrive."""
 
     def __init__(self, generator: Any) -> None:
         self.generator = generator
@@ -126,9 +126,9 @@ def _settings(
 
 
 def _check_steps(ours: Accelerated, settings: Settings) -> None:
-    """Refuse now what the first videos would."""
+    """Raise now if the settings do not fit the pipeline's steps, and not at the first video."""
     expected = ours.expected_steps()
-    if settings.recipe:  # the rest of it needs our model
+    if settings.recipe:  # the rest of a recipe can be checked only once the model is loaded
         if expected and not settings.options.keys() & {"verifier", "mean_steps"}:
             settings.recipe.check_steps(len(expected.timesteps))
         return

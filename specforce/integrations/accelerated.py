@@ -1,4 +1,4 @@
-"""Our copy of their weights, which takes the place of their network's method. Their blocks rest in host memory."""
+"""specforce's copy of the caller's weights, which replaces their network's method. Their blocks move to host memory."""
 
 import inspect
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ from .their_cache import END, OURS
 from .their_generator import GLOBAL, SERVED, attention_of, is_refill, network_of, own_method, rope_of
 from .trial import ShortVideo, compare, run_trial, set_up_for
 
-GLOBAL_KEYS = 32760  # the most that a window attends to if it does not slide
+GLOBAL_KEYS = 32760  # the most keys that a window attends to if it does not slide
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,10 @@ class Settings:
     skips_by_default: bool
 
     def resolve(self, model: Generator | None) -> tuple[SpeculativeForcing, dict[str, Any]]:
-        """Return the method, and the engine's keywords. Without our model, only what does not need it is checked."""
+        """Return the method and the engine's keywords.
+
+        Without `model`, only the settings that do not need it are checked.
+        """
         defaults: dict[str, Any] = {"verifier": SafePlan(TrainingFree())} if self.skips_by_default else {}
         if self.recipe and model:
             defaults = keywords_for_model(self.recipe, model, None, self.other_weights)
@@ -57,7 +60,10 @@ class Settings:
 
 
 class InPlaceOfTheirs:
-    """A callable in the network's attribute `SERVED`. It has their signature, by which Scope filters its keywords."""
+    """A callable in the network's attribute `SERVED`.
+
+    It keeps the original signature, by which Scope filters keywords.
+    """
 
     generator: Any
 
@@ -74,9 +80,9 @@ class InPlaceOfTheirs:
 
 
 class Accelerated(InPlaceOfTheirs):
-    """The copy is made, and tried against the original, again whenever their network changes.
+    """Serves a generator from a copy of its weights, which is remade and rechecked whenever the original changes.
 
-    pipeline:  the one that was accelerated, if any. It only tells the window and the timesteps in advance
+    pipeline:  the pipeline that was accelerated, if any. It only tells the window and the timesteps in advance
     """
 
     def __init__(self, generator: Any, pipeline: Any, settings: Settings) -> None:
@@ -97,7 +103,8 @@ class Accelerated(InPlaceOfTheirs):
         if self._server is None or is_refill(self.network) or not int(cache.get(END, 0)):
             return self.prepare()(**arguments)
         result = self._server(**arguments)
-        if change := self._change():  # afterwards, as it takes milliseconds, for which the GPU now has work
+        # Checked after the call, so that the GPU has work during the milliseconds that it takes.
+        if change := self._change():
             raise RuntimeError(
                 f"{change} has changed in the middle of a video, and an accelerated generator follows changes only "
                 f"between videos. To start a new one, set {END} to 0"
@@ -127,7 +134,7 @@ class Accelerated(InPlaceOfTheirs):
         self.settings = settings
 
     def give_back(self) -> None:
-        """Free our copy, and return their blocks to their device."""
+        """Free the copy, and move the caller's blocks back to their device."""
         if self._server is not None:
             self._server.end_loans()
             free_workspaces(self._server.model)
@@ -168,7 +175,7 @@ class Accelerated(InPlaceOfTheirs):
         return self._snapshot.change(self.network) if self._snapshot else None
 
     def _window(self) -> tuple[Window, bool]:
-        """Return the window that their calls will have, as far as it is known; and whether it may slide."""
+        """Return the window that the caller's calls will have, as far as it is known, and whether it may slide."""
         attention = attention_of(self.generator)
         sink = getattr(self.pipeline, "sink_size", None) or attention.sink  # LongLive 2.0 sets it for each video
         size = getattr(self.pipeline, "local_attn_size", GLOBAL)
@@ -184,11 +191,14 @@ class Accelerated(InPlaceOfTheirs):
 
     @torch.no_grad()
     def _checked_server(self, window: Window, slides: bool) -> Server:
-        """Their blocks leave the device before ours arrive, so that it never holds both."""
+        """Copy the weights, check the copy against the original, and return its server.
+
+        The original blocks leave the device before the copy arrives, so that it never holds both.
+        """
         generator = self.generator
         network = self.network
         like = network.patch_embedding.weight
-        rope_of(network)  # it names what we do not implement
+        rope_of(network)  # raises for a RoPE variant that is not implemented
         theirs = run_trial(generator, window, slides, None, network.blocks[0].self_attn.o)
         network.blocks.cpu()
         with network.register_state_dict_post_hook(_unfuse):
@@ -206,7 +216,10 @@ class Accelerated(InPlaceOfTheirs):
 
 
 def _unfuse(network: nn.Module, tensors: dict[str, Tensor], *others: object) -> None:
-    """Krea's server computes with `to_qkv`, and leaves q, k and v in place unused."""
+    """Split `to_qkv` into q, k and v in a state dict.
+
+    Krea's server computes with it, and leaves the originals unused.
+    """
     for name in [name for name in tensors if name.endswith((".to_qkv.weight", ".to_qkv.bias"))]:
         for part, tensor in zip("qkv", tensors.pop(name).chunk(3), strict=True):
             tensors[name.replace("to_qkv", part)] = tensor

@@ -1,7 +1,7 @@
-"""A video whose loop is the caller's. The calls on one chunk are its steps, and the last of them is its clean pass.
+"""A video whose sampling loop is the caller's. The calls on one chunk are its steps, and the last is its clean pass.
 
-The previous chunk's timesteps are the schedule. A chunk skips tokens only while its calls repeat them, and any other
-call computes every token.
+The previous chunk's timesteps are taken as the schedule. A chunk skips tokens only while its calls repeat them, and any
+other call computes every token.
 """
 
 import itertools
@@ -24,11 +24,11 @@ class Steps(NamedTuple):
 
     timesteps: Sequence[float]
     clean_timestep: float = 0
-    is_guess: bool = False  # it is that of a video's first chunk, which may have a schedule of its own
+    is_guess: bool = False  # learnt from a video's first chunk, which may have a schedule of its own
 
 
 def steps_in(calls: Sequence[float], ends_with_clean_pass: bool) -> Steps | None:
-    """Return the schedule in a chunk's timesteps; None if they are no falling steps, as for given frames."""
+    """Return the schedule in a chunk's timesteps, or None if they do not fall, as for prefix frames."""
     clean = calls[-1] if calls and ends_with_clean_pass else 0
     timesteps = list(itertools.takewhile(lambda timestep: timestep not in (0, clean), calls))
     falls = all(earlier > later for earlier, later in itertools.pairwise(timesteps))
@@ -36,10 +36,10 @@ def steps_in(calls: Sequence[float], ends_with_clean_pass: bool) -> Steps | None
 
 
 class CallersVideo(Video):
-    """Our cache for one of theirs.
+    """The specforce video, with its KV cache, that stands behind one of the caller's caches.
 
     expected:  the schedule, if it is known before the first chunk
-    sigma_of:  the sigma that the caller takes for a timestep
+    sigma_of:  maps a timestep to the sigma that the caller uses for it
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class CallersVideo(Video):
         return steps._replace(is_guess=self.is_first_chunk)
 
     def move_to(self, placement: Placement, attention: Attention, theirs: Position) -> Position:
-        """Prepare for a call on these frames, and return what their cache's indices become."""
+        """Prepare for a call on these frames, and return the new indices of the caller's cache."""
         window = self.callers_window
         window.follow(theirs, placement.frames.start, attention)
         if placement == window.placement:
@@ -89,7 +89,7 @@ class CallersVideo(Video):
         return position
 
     def serve(self, latents: Tensor, timestep: Timestep) -> Tensor:
-        """Return the flow of the call that `move_to` has prepared for. Both are [B, C, F, H, W]."""
+        """Return the flow for the call that `move_to` prepared. Latents and flow are [B, C, F, H, W]."""
         x = to_tokens(latents)
         level = level_of(timestep)
         is_clean = level == 0 or (self.expected is not None and level == self.expected.clean_timestep)
@@ -137,7 +137,10 @@ class CallersVideo(Video):
         return None
 
     def _is_expected_step(self, timestep: float) -> bool:
-        """The first step computes every token anyway, so its timestep may change, as in video-to-video."""
+        """Return whether this is the schedule's next step.
+
+        The first step computes every token anyway, so its timestep may change, as in video-to-video.
+        """
         assert self._skipping is not None and self.expected is not None
         done = self._skipping.steps_done
         return done == 0 or (done < self._skipping.steps and timestep == self.expected.timesteps[done])

@@ -1,6 +1,7 @@
-"""The window of a video whose caller says which frames come next.
+"""The attention window of a video whose caller says which frames come next.
 
-Their cache shifts its keys as frames leave. Ours never moves a key, so `order` lists our place of each of their frames.
+The caller's cache shifts its keys as frames leave. specforce's never moves a key, so `order` maps each position in the
+caller's cache to the place that holds that frame in specforce's.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from ..engine import Ring, Segment, Spans, Track, on_device, token_positions
 from .their_cache import END, Position
 from .their_generator import GLOBAL, Attention
 
-PROTECTED = -1  # in place of a frame's place: its keys are not written
+PROTECTED = -1  # the place of a frame whose keys must not be written
 
 
 class Placement(NamedTuple):
@@ -30,13 +31,16 @@ class CallersWindow(Ring):
         super().__init__(*arguments)
         self.end = 0
         self.order: list[int] = []
-        self.frame_in = list(range(self.layout.frames))  # by place
+        self.frame_in = list(range(self.layout.frames))  # the frame that each place holds
         self.placement = Placement(range(0))
-        self.is_rewrite = False  # the call writes frames again that are not just the last chunk
-        self._places: list[int] = []  # of the call's frames
+        self.is_rewrite = False  # the call rewrites frames other than just the last chunk
+        self._places: list[int] = []  # the places of the call's frames
 
     def follow(self, theirs: Position, start: int, attention: Attention) -> None:
-        """Raise unless their indices are ours. LongLive 2.0 may drop all but its global sink before a clean pass."""
+        """Raise unless the caller's cache indices match this window.
+
+        One change is followed: LongLive 2.0 may drop all but its global sink before a clean pass.
+        """
         is_ours = (theirs.end, theirs.filled) == (self.end, len(self.order))
         if theirs.end == start and theirs.filled == attention.global_sink <= len(self.order) and not is_ours:
             if not attention.global_sink or sorted(self.order[: theirs.filled]) != list(range(theirs.filled)):
@@ -48,7 +52,7 @@ class CallersWindow(Ring):
             raise self._moved(theirs)
 
     def move_to(self, placement: Placement, attention: Attention, pinned: range | None) -> Position:
-        """Give places to frames that follow the video's end, or that are its last ones once more."""
+        """Assign places to frames that follow the video's end, or that rewrite its last frames."""
         frames = placement.frames
         if pinned and self.layout.context:
             raise ValueError("context policies do not follow a pinned shot: leave out context, or multi_shot_sink")
@@ -89,7 +93,10 @@ class CallersWindow(Ring):
         )
 
     def _append(self, frames: range, attention: Attention, pinned: range | None) -> range | None:
-        """Evict the oldest frames after the sink as they do. Returns where the pinned frames then are."""
+        """Append frames, evicting the oldest after the sink as the caller would.
+
+        Return the pinned frames' new position.
+        """
         room = self.layout.frames
         if pinned is None:
             sink = max(attention.sink, attention.global_sink, self.layout.window.sink)
@@ -109,9 +116,10 @@ class CallersWindow(Ring):
 
     def _rewritten(self, placement: Placement, sink: int) -> list[int]:
         frames = placement.frames
-        first = len(self.order) - len(frames)  # in their cache
+        first = len(self.order) - len(frames)  # a position in the caller's cache
         places = self.order[first:]
-        on_sink = min(max(sink - first, 0), len(frames)) if frames.start > first else 0  # later frames than it holds
+        # How many of the frames would overwrite the sink's earlier ones.
+        on_sink = min(max(sink - first, 0), len(frames)) if frames.start > first else 0
         if on_sink and placement.keeps_sink:
             places[:on_sink] = [PROTECTED] * on_sink
         elif on_sink and first:

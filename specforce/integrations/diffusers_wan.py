@@ -1,4 +1,4 @@
-"""Our attention in diffusers' Wan transformer."""
+"""specforce's attention kernels inside diffusers' Wan transformer."""
 
 from typing import Any
 
@@ -9,13 +9,16 @@ from .. import ops
 from ..ops.attention.registry import find_kernel
 from ..ops.kv_cache import rotate
 
-TEXT_ROWS = 512  # an image's rows come before them
+TEXT_ROWS = 512  # in `encoder_hidden_states`, any image tokens come before these
 KNOWN_LAYERS = ("WanAttention", "SkyReelsV2Attention")  # the second is a copy of the first
 ONE_RANK = "WanAttnProcessor attends on one rank, so it takes no context parallelism"
 
 
 class WanAttnProcessor:
-    """For `transformer.set_attn_processor`. `attention` names the kernel of self-attention, as in `generate`."""
+    """An attention processor that runs specforce's kernels. Pass it to a Wan transformer's `set_attn_processor`.
+
+    `attention` names the self-attention kernel, as in `generate`.
+    """
 
     def __init__(self, attention: str = "auto") -> None:
         self.attention = attention if attention == "auto" else find_kernel(attention, "attention").name
@@ -64,7 +67,7 @@ class WanAttnProcessor:
 
     @property
     def _parallel_config(self) -> None:
-        """diffusers sets it to split a video among ranks, whose keys this processor would not gather."""
+        """Always None. diffusers sets it to split a video among ranks, whose keys this processor would not gather."""
 
     @_parallel_config.setter
     def _parallel_config(self, config: object) -> None:

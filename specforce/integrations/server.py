@@ -1,4 +1,4 @@
-"""Answering the calls of their network: its arguments and caches on one side, and a `CallersVideo` on the other."""
+"""Serving the calls to the caller's network: translating its arguments and caches for a `CallersVideo`."""
 
 import weakref
 from dataclasses import dataclass, field
@@ -27,13 +27,13 @@ from .their_generator import (
     sigma_lookup,
 )
 
-# Of the further keywords that their networks take, those that change no result, and those that have one neutral value.
+# Further keywords that the supported networks take: those that change no result, and those with one neutral value.
 WITHOUT_EFFECT = ("seq_len", "cache_start", "current_end", "update_cache", "update_bank", "q_bank", "is_recache")
 NEUTRAL = {"kv_cache_attention_bias": 1, "vace_context_scale": 1}
 
 
 class Loan:
-    """Our video, as the entry `OURS` of their cache. It ends when that cache is emptied or dropped."""
+    """A `CallersVideo`, kept in the caller's cache under `OURS`. It ends when that cache is emptied or dropped."""
 
     def __init__(self, video: CallersVideo, layers: Layers) -> None:
         self.video: CallersVideo | None = video
@@ -45,22 +45,22 @@ class Loan:
         self.video = None
 
     def __deepcopy__(self, memo: object) -> None:
-        """A copy of their cache does not get ours."""
+        """Return None, so that a copy of the caller's cache does not share this video."""
 
 
 @dataclass(eq=False)
 class Server:
-    """Serves a generator's calls on our copy of its weights."""
+    """Serves a generator's calls on specforce's copy of its weights."""
 
     generator: Any
     model: Generator
     relative: bool  # positions count from the window's start
-    caches_prompt: bool  # their network reads the prompt only while its crossattn_cache is not initialised
+    caches_prompt: bool  # the original network reads the prompt only while its crossattn_cache is not initialised
     loans: weakref.WeakSet[Loan] = field(default_factory=weakref.WeakSet)
 
-    # For the videos that start from now on.
+    # Settings for the videos that start from now on.
     method: SpeculativeForcing = field(default_factory=lambda: SpeculativeForcing(None))
-    options: dict[str, Any] = field(default_factory=dict)  # the engine's
+    options: dict[str, Any] = field(default_factory=dict)  # the engine's keywords
     expected: Steps | None = None
 
     def __call__(
@@ -86,7 +86,7 @@ class Server:
         batch, _, count, height, width = x.shape
         frame_tokens = max(height * width // 4, 1)
         times = (t[:, None] if t.ndim == 1 else t).cpu()
-        by_frame("timestep", times, batch, count)  # it raises before anything has changed
+        by_frame("timestep", times, batch, count)  # validates the timesteps before any state changes
 
         refills = is_refill(network)
         chunk = getattr(network, "num_frame_per_block", 1)
@@ -139,13 +139,13 @@ class Server:
             if refills and loan.video is not None:
                 expected = loan.video.learnt_steps(ends_with_clean_pass=False)
             loan.end()
-        free_tensors(layers)  # before ours are allocated
+        free_tensors(layers)  # before specforce's cache is allocated
         video = CallersVideo(self.model, request, self.method, expected, sigma_lookup(self.generator))
         layers[0][OURS] = loan = Loan(video, layers)
         self.loans.add(loan)
 
     def _video_in(self, layers: Layers, x: Tensor, rewrites_window: bool) -> CallersVideo:
-        """Return the video that their cache stands for, if nothing but our calls has changed that cache."""
+        """Return the video behind the caller's cache. Raise if anything but this server has changed that cache."""
         loan = layers[0].get(OURS)
         cure = f"To start a new video, set {END} to 0"
         if loan is None or loan not in self.loans or loan.video is None:
@@ -169,7 +169,7 @@ class Server:
         prompt = pad_sequence(list(context), batch_first=True).to(self.model.device)
         check_prompt(self.model, "prompt_embeds", prompt)
         if len(prompt) not in (1, batch):
-            raise ValueError(f"an accelerated generator takes one prompt a video; got {len(prompt)} for {batch}")
+            raise ValueError(f"an accelerated generator takes one prompt per video; got {len(prompt)} for {batch}")
         if self.caches_prompt:
             text |= {OURS: prompt, "is_init": True}
         return prompt
@@ -183,7 +183,7 @@ def _check_keywords(others: dict[str, Any]) -> None:
 
 
 def _room(layers: Layers, attention: Attention, video_tokens: int, frame_tokens: int) -> int:
-    """Return the frames that their cache holds. A call must attend to all of them."""
+    """Return the number of frames that the caller's cache holds. A call must attend to all of them."""
     if not isinstance(layers[0]["k"], Tensor):
         raise ValueError("an accelerated generator cannot honour kv_quant; use attention='int8' in its place")
     keys = layers[0]["k"].shape[1]

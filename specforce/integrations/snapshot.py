@@ -1,4 +1,4 @@
-"""Noticing that their network is no longer the one that we copied and tried. It is checked at every call."""
+"""Detecting, at every call, that the caller's network has changed since it was copied and checked."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# The attributes that each call reads anew, or that change no result of a call on a KV cache. Any other counts.
+# Attributes that each call reads anew, or that cannot affect a call on a KV cache. A change to any other counts.
 IGNORED = frozenset({
     *vars(nn.Module()), "_compiled_call_impl", "_forward_inference", "_forward_train",
     "block_mask", "_block_mask_batch_size", "num_frame_per_block", "frame_seq_length", "rope_temporal_offset",
@@ -32,7 +32,7 @@ class Snapshot:
                 self._marked[name] = weight
             else:
                 self._copies[name] = weight.detach().clone()
-        self._held = list(_parts(network))  # so that no id is used again
+        self._held = list(_parts(network))  # keeps the objects alive, so that no id is reused
         self._description = _description(self._held)
 
     def change(self, network: nn.Module) -> str | None:

@@ -1,4 +1,4 @@
-"""The caller's KV cache, a dict for each layer. Its indices say where the video stands, and we hold the keys."""
+"""The caller's KV cache, a dict per layer. Its indices say where the video stands, while specforce holds the keys."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
@@ -7,22 +7,22 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-OURS = "specforce"  # the entry that we add to the first layer's dict of each of their caches
+OURS = "specforce"  # the entry that specforce adds to the first layer's dict in each of the caller's caches
 END = "global_end_index"
 FILLED = "local_end_index"
 Layers = list[dict[str, Any]]
 
 
 class Position(NamedTuple):
-    """Their indices, in frames."""
+    """The indices of the caller's cache, in frames."""
 
-    end: int  # of the video so far
-    filled: int  # of the cache
+    end: int  # the length of the video so far
+    filled: int  # how much of the cache is filled
     pinned: range | None  # the part of the cache that holds a shot's first frames, in LongLive 2.0
 
 
 class Placeholder(Tensor):
-    """Stands for a layer's keys or values, and takes no memory. Their scripts read its shape and zero it."""
+    """Stands in for a layer's keys or values, and takes no memory. Callers' scripts may read its shape and zero it."""
 
     ALLOWED = ("__get__", "__hash__", "__len__", "size", "dim", "numel", "element_size", "is_floating_point")
     alive: ClassVar["WeakValueDictionary[int, Placeholder]"] = WeakValueDictionary()
@@ -84,14 +84,14 @@ def keys_and_values(layers: Layers) -> list[Any]:
 
 
 def free_tensors(layers: Layers) -> None:
-    """Put placeholders in place of their keys and values, so that the cache is not held twice."""
+    """Replace the caller's keys and values with placeholders, so that the cache is not held twice."""
     for cache in layers:
         for name in ("k", "v"):
             cache[name] = Placeholder.like(cache[name])
 
 
 def give_tensors_back(layers: Layers, text_layers: Layers) -> None:
-    """Make caches that we have served fit for the original generator. Only an emptied one can be."""
+    """Make served caches usable by the original generator again. Raise unless the KV cache has been emptied."""
     if isinstance(layers[0]["k"], Placeholder):
         if int(layers[0][END]):
             raise RuntimeError(

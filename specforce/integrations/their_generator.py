@@ -1,4 +1,4 @@
-"""What we read from the generator of Self-Forcing, LongLive or a fork: a wrapper whose `model` is the network."""
+"""Reading the generator of Self-Forcing, LongLive or a fork: a wrapper whose `model` is the network."""
 
 import inspect
 from collections.abc import Callable
@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 from ..engine import TRAINING_STEPS
 
-GLOBAL = -1  # their `local_attn_size` for a window that does not slide
-SERVED = "_forward_inference"  # the network's method that runs on a KV cache. We take its place
-KEEPS_NO_SINK = "sink_recache_after_switch"  # a keyword of it that only LongLive 1.0 has
+GLOBAL = -1  # the `local_attn_size` of a window that does not slide
+SERVED = "_forward_inference"  # the network's method that runs on a KV cache, which `accelerate` replaces
+KEEPS_NO_SINK = "sink_recache_after_switch"  # a keyword of that method that only LongLive 1.0 has
 NETWORK_NEEDS = (SERVED, "blocks", "patch_embedding", "text_embedding", "num_heads", "text_len", "eps")
 ATTENTION_NEEDS = ("o", "sink_size", "local_attn_size", "max_attention_size")
 
 
 class Attention(NamedTuple):
-    """The settings of the self-attention layers, which their scripts change between calls."""
+    """The settings of the self-attention layers, which callers' scripts change between calls."""
 
     sink: int  # frames
     global_sink: int  # frames that stay beside a pinned shot, in LongLive 2.0
@@ -34,7 +34,7 @@ def is_generator(candidate: Any) -> bool:
 
 
 def check_interface(generator: Any) -> None:
-    """Raise unless the network has all that we read. Forks keep the class names."""
+    """Raise unless the network has every attribute that specforce reads. Class names do not tell: forks keep them."""
     network = network_of(generator)
     missing = [name for name in NETWORK_NEEDS if not hasattr(network, name)]
     if not missing:
@@ -81,12 +81,15 @@ def is_krea(network: Any) -> bool:
 
 
 def is_refill(network: Any) -> bool:
-    """Krea's server empties the cache before each chunk, and fills it again in one call under a block-causal mask."""
+    """Return whether this is a refill: Krea's server empties the cache before each chunk, and refills it in one call.
+
+    That call runs under a block-causal mask.
+    """
     return is_krea(network) and network.block_mask is not None
 
 
 def sigma_lookup(generator: Any) -> Callable[[float], float]:
-    """Return the sigma that the generator forms its draft with: that of the nearest timestep in its scheduler."""
+    """Return a function from a timestep to the generator's sigma: that of the nearest timestep in its scheduler."""
     scheduler = getattr(generator, "scheduler", None)
 
     @lru_cache(128)

@@ -1,4 +1,7 @@
-"""Checking that their network computes what ours does. Forks keep the class names and change the maths."""
+"""Checking that the caller's network computes what specforce's does.
+
+Forks keep the class names but change the maths.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,19 +16,19 @@ from ..engine import Window
 from .their_cache import END, FILLED, Placeholder
 from .their_generator import GLOBAL, SERVED, is_krea, network_of, own_method, refusal
 
-SIZE = (8, 12)  # of a trial's latents
+SIZE = (8, 12)  # the size of a trial's latents
 KREA_SIZE = (60, 104)  # the only one at which Krea's code counts positions in frames
 TIMESTEPS = (750, 0)
-EVICTIONS = 2  # chunks of a short video after its window is full
-MOST_CHUNKS = 21  # of one whose window does not slide. At a small size, that has room for thousands
+EVICTIONS = 2  # chunks that a short video runs after its window is full
+MOST_CHUNKS = 21  # for a window that does not slide, which at a small size has room for thousands
 ROUNDING = 1e-4  # an error that counts as none
-MOST_ERROR = 0.15  # where their attention takes 16 bits, as on any GPU. Its rounding adds up over the layers
-MOST_GROWTH = 3  # of the error, in those last chunks
+MOST_ERROR = 0.15  # where the caller's attention runs in 16 bits, as on any GPU; rounding adds up over the layers
+MOST_GROWTH = 3  # the factor by which the error may grow in the chunks after the window is full
 FAILURES = (RuntimeError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
 
 class Trial(NamedTuple):
-    """What a short video has shown of a network."""
+    """The outputs and behaviour of a network on a short video."""
 
     outputs: dict[str, Sequence[Tensor]]  # for each chunk
     caches_prompt: bool
@@ -35,7 +38,7 @@ class Trial(NamedTuple):
 class ShortVideo:
     """Seeded calls of a generator, until frames have left the window if it slides.
 
-    is_served:  we answer the calls, so their cache needs no memory
+    is_served:  specforce serves the calls, so the caller's cache needs no memory
     """
 
     def __init__(self, generator: Any, window: Window, size: Sequence[int], batch: int, is_served: bool) -> None:
@@ -83,7 +86,7 @@ class ShortVideo:
 
 @contextmanager
 def set_up_for(network: Any, window: Window, size: Sequence[int], slides: bool) -> Iterator[None]:
-    """Give their network this window for a while, and leave out any wrapper of its `forward`."""
+    """Give the network this window within the block, and bypass any wrapper of its `forward`."""
     settings: dict[str, Any] = {
         "sink_size": window.sink,
         "local_attn_size": window.size if slides else GLOBAL,
@@ -99,9 +102,9 @@ def set_up_for(network: Any, window: Window, size: Sequence[int], slides: bool) 
 def run_trial(
     generator: Any, window: Window, slides: bool, served: Callable[..., Tensor] | None, out: nn.Module
 ) -> Trial:
-    """Make a short video, with the network's own code or with ours.
+    """Make a short video, with the network's own code or with `served`.
 
-    out:  the output layer of the first self-attention, where 16 bits show what the flow would hide
+    out:  the output layer of the first self-attention. In 16 bits it shows differences that the flow would hide
     """
     network = network_of(generator)
     for name, module in network.named_modules():
@@ -129,8 +132,8 @@ def run_trial(
 
 
 def compare(generator: Any, theirs: Trial, ours: Trial) -> None:
-    """Raise unless the two differ only by rounding."""
-    if not theirs.keeps_sink:  # by too little, perhaps, for 16-bit flows to show it
+    """Raise unless the two trials differ only by rounding."""
+    if not theirs.keeps_sink:  # checked directly, as the change may be too small to show in 16-bit flows
         raise refusal(generator, "its attention sink changes as frames leave the window")
     like = network_of(generator).patch_embedding.weight
     limit = ROUNDING if like.is_cpu and like.dtype == torch.float32 else MOST_ERROR

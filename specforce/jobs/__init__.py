@@ -1,4 +1,4 @@
-"""Videos as files: one, or a prompt file's, with a journal that resumes them and a spread over ranks."""
+"""Generating videos into files, with a journal to resume from and a way to divide the work among ranks."""
 
 from .generating import write_videos
 from .job import read_prompts

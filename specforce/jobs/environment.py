@@ -1,4 +1,4 @@
-"""What a report says of the machine, the versions and the arithmetic."""
+"""The machine, library versions and precision that every report records."""
 
 import platform
 import re
@@ -25,7 +25,7 @@ def device_name(device: torch.device) -> str:
 
 
 def backend_name(backend: str) -> str:
-    """Says so if Triton only interprets, as its timings then tell nothing."""
+    """Return the backend's name, marked if Triton runs in its interpreter, where timings mean nothing."""
     return "triton (interpreter)" if backend == "triton" and kernels().INTERPRETED else backend
 
 
@@ -41,10 +41,10 @@ def versions() -> dict[str, Any]:
 
 
 def running_on(model: Any, backend: str, attention: str) -> dict[str, str]:
-    """What every command's report says of the device and the arithmetic."""
+    """Return a report's entries for the device, dtype, precision, backend and attention kernel."""
     try:
         kernels = resolve_kernels(model, backend, attention)
-    except RuntimeError as error:  # to a command, a kernel that cannot run here is a mistake in its arguments
+    except RuntimeError as error:  # for a command, a kernel that cannot run here is a mistake in the arguments
         raise ValueError(error) from None
     return {
         "device": device_name(model.device),
@@ -56,7 +56,7 @@ def running_on(model: Any, backend: str, attention: str) -> dict[str, str]:
 
 
 def kernels_text(report: Mapping[str, Any]) -> str:
-    """The dtype and the backend that a command ran on, and its attention kernel if one was named."""
+    """Return a line that names a report's dtype and backend, and its attention kernel and context policies if any."""
     linears = " with FP8 linear layers" if report["precision"] == "fp8" else ""
     attention = "" if report["attention"] == "auto" else f", attention {report['attention']}"
     context = "".join(f", context {name}" for name in report.get("context", ()))

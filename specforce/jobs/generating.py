@@ -1,4 +1,4 @@
-"""Prompts into video files."""
+"""`specforce generate` in Python: from prompts to video files."""
 
 import statistics
 import warnings
@@ -24,7 +24,7 @@ from .sparing import spares_inputs
 FORMATS = (*SUFFIXES, ".safetensors")
 AVERAGES: dict[str, Any] = dict.fromkeys(("mean_steps", "later_mean_steps", "seconds"), statistics.fmean)
 AVERAGES |= dict.fromkeys(("fps", "end_to_end_fps"), statistics.harmonic_mean)
-VIDEO_FILES = "[0-9][0-9][0-9][0-9][0-9]*-*"  # in a folder of videos
+VIDEO_FILES = "[0-9][0-9][0-9][0-9][0-9]*-*"  # matches the files in an output folder
 
 
 @spares_inputs(VIDEO_FILES)
@@ -41,12 +41,16 @@ def write_videos(
     parallel: str | None = None,
     **settings: Any,
 ) -> Report:
-    """`specforce generate`: one video into the file `output`, or with a `format`, each into that folder.
+    """Generate one video into the file `output` or, with `format`, one per prompt into that folder.
 
-    A folder's finished videos are not made again. `prompts` may be embeddings [B, L, text_dim] for one file.
+    This is `specforce generate`. Videos that a folder already holds are not made again. For a single file, `prompts`
+    may be embeddings [B, L, text_dim].
+
+    `settings` are the command's other flags: `frames` counts video frames (81) or seconds ("5s"), and `size` pixels. A
+    `Pipeline` call counts latents instead.
     """
     output = Path(output)
-    policy = MethodSpec.parse(method).on(pipe)
+    spec = MethodSpec.parse(method).on(pipe)
     suffix = check_destination(output, format, compare)
     shares_stream = parallel == "stream" if parallel else not format
     ranks = Ranks(group)
@@ -62,24 +66,24 @@ def write_videos(
     if isinstance(prompts, Tensor):
         for each in runners:
             each.embeds = prompts.to(pipe.model.device)
-        prompts = pipe.prompts[:1] or ["embeddings"]  # they need only a name
+        prompts = pipe.prompts[:1] or ["embeddings"]  # with embeddings, the prompt only names the job
     jobs = runner.jobs(prompts, seed)
     if len(jobs) > 1 and not format:
         raise ValueError(f"a file holds one video, so give a folder and a format for {len(jobs)}; got {output}")
     runner.expect(jobs)
     if format:
-        policy = _with_stored_shares(policy, output / ".journal")
-    renderer = Renderer(runner, policy, compare, writes=ranks.rank == 0 or not shares_stream)
+        spec = _with_stored_shares(spec, output / ".journal")
+    renderer = Renderer(runner, spec, compare, writes=ranks.rank == 0 or not shares_stream)
 
-    entries = {"version": 1, "policy": str(policy)}
+    entries = {"version": 1, "policy": str(spec)}
     description = {}
-    if format or ranks.count > 1:  # a lone video is compared with nothing, and hashing weights takes time
-        choices = {"policy": policy.without("keep").key, "budget": policy.options.get("keep"), "compare": compare}
+    if format or ranks.count > 1:  # a single video is never resumed, so skip the slow hash of the weights
+        choices = {"policy": spec.without("keep").key, "budget": spec.options.get("keep"), "compare": compare}
         description = runner.description(seed=seed, **entries | choices, method=describe("", renderer.method))
         work = {"prompts": digest(repr(jobs)), "format": suffix, "parallel": shares_stream}
         ranks.check_same(description | work | {"a prompt file": bool(format)})
     if format:
-        _tell_if_uncalibrated(policy, pipe)
+        _tell_if_uncalibrated(spec, pipe)
         with runner.journal(output / ".journal", description, ranks) as journal:
             files = _unless_finished(jobs, suffix, journal, ranks)
             results = ranks.share(files, lambda file: renderer.render(*file), journal, "videos", shares_stream)
@@ -87,22 +91,22 @@ def write_videos(
     else:
         with ranks.claimed(output):
             figures = renderer.render(jobs[0], output)
-        _tell_if_uncalibrated(policy, pipe)  # afterwards, so that an error is the only line printed
+        _tell_if_uncalibrated(spec, pipe)  # warn last, so that an error is the only line printed
     counted = {name: counts for name, counts in COUNTS_DECODING.items() if name in figures}
     entries |= runner.setting | {"versions": versions()}
     return Report(entries | {"ranks": ranks.count, **figures, "counts_decoding": counted}, _text)
 
 
-def _with_stored_shares(policy: MethodSpec, journal: Path) -> MethodSpec:
-    """Finish a folder with the shares that it was begun with. Release 0.1.0 stored `--mean-steps` as `budget`."""
-    if "mean_steps" not in policy.options:
-        return policy
-    falling = policy.without("mean_steps").updated(budget=policy.options["mean_steps"])
-    return falling if begun_with(journal).get("policy") == falling.key else policy
+def _with_stored_shares(spec: MethodSpec, journal: Path) -> MethodSpec:
+    """Return the method spec to resume a folder with. Release 0.1.0 stored `--mean-steps` as `budget`, another plan."""
+    if "mean_steps" not in spec.options:
+        return spec
+    falling = spec.without("mean_steps").updated(budget=spec.options["mean_steps"])
+    return falling if begun_with(journal).get("policy") == falling.key else spec
 
 
 def check_destination(output: Path, format: str | None, compare: bool) -> str:
-    """The suffix of the files to write."""
+    """Check the output path and format, and return the suffix of the files to write."""
     suffix = f".{format}" if format else output.suffix.lower()
     if not format:
         check_output(output)
@@ -117,20 +121,21 @@ def check_destination(output: Path, format: str | None, compare: bool) -> str:
 
 
 def _unless_finished(jobs: list[Job], suffix: str, journal: Journal, ranks: Ranks) -> dict[str, tuple[Job, Path]]:
-    """Each job and its file, by the key that the journal has if that very file was finished and is still there."""
+    """Return each job and its file by journal key. The journal has that key only if the file is finished and exists."""
     folder = journal.folder.parent
     written = {key: folder / Path(entry["output"]).name for key, entry in journal.entries().items()}
     finished = {key: path.name for key, path in written.items() if path.exists()}
     everywhere = {key: name for known in ranks.gather(finished) for key, name in known.items()}
-    if not (journal.version == 1 and any(job.key in everywhere for job in jobs)):  # then runs could share a folder
+    # Version 1 let several runs share a folder.
+    if not (journal.version == 1 and any(job.key in everywhere for job in jobs)):
         _check_same_prompts(everywhere, jobs, folder)
     for key in written.keys() - finished.keys():
         journal.path(key).unlink(missing_ok=True)
-    ranks.gather(None)  # ranks may share the journal, so none starts before all have done that
+    ranks.gather(None)  # a barrier: ranks may share the journal, so all must finish cleaning it first
 
     files = {}
     for number, job in enumerate(jobs):
-        key = job.key + suffix  # but a video's first format has the bare key
+        key = job.key + suffix  # the first format that a video was written in uses the bare key
         if key not in everywhere and everywhere.get(job.key, suffix).endswith(suffix):
             key = job.key
         files[key] = job, folder / f"{number:05}-{file_stem(job.prompts[0], 60)}-{digest(job.key)[:6]}{suffix}"
@@ -138,7 +143,7 @@ def _unless_finished(jobs: list[Job], suffix: str, journal: Journal, ranks: Rank
 
 
 def _check_same_prompts(finished: dict[str, str], jobs: list[Job], folder: Path) -> None:
-    """A prompt file may grow or shrink at its end. A video's number may not pass to another prompt or seed."""
+    """Raise if a finished video's number now has another prompt or seed. A prompt file may only change at its end."""
     for key, name in sorted(finished.items(), key=lambda item: item[1]):
         number = int(name.partition("-")[0])
         if number < len(jobs) and not key.startswith(jobs[number].key):
@@ -147,12 +152,8 @@ def _check_same_prompts(finished: dict[str, str], jobs: list[Job], folder: Path)
             raise ValueError(f"{folder / name} has another prompt or seed ({change}); {cure}")
 
 
-def _tell_if_uncalibrated(policy: MethodSpec, pipe: Pipeline) -> None:
-    if (
-        policy.is_verifier
-        and policy.is_open
-        and not (pipe.preset.calibrated and policy.name in ("training-free", "learned"))
-    ):
+def _tell_if_uncalibrated(spec: MethodSpec, pipe: Pipeline) -> None:
+    if spec.is_verifier and spec.is_open and not (pipe.preset.calibrated and spec.name in ("training-free", "learned")):
         cure = "use --mean-steps, or `specforce calibrate`"
         warnings.warn(f"the thresholds are not calibrated for {pipe.name}: {cure}", stacklevel=1)
 

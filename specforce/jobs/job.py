@@ -18,11 +18,11 @@ from ..utils.files import read_bytes
 
 MAX_BYTES = 64 << 20
 MAX_LINES = 1_000_000
-MAX_CHARACTERS = 100_000  # of one prompt, of which a text encoder reads a few thousand
+MAX_CHARACTERS = 100_000  # per prompt; a text encoder reads only a few thousand
 COLUMNS = ("prompt", "prompts", "caption")
 LABELS = ("#", "id", "idx", "index", "category", "dimension", "tags", "source", "note", "notes", "comment")
-UNNAMED = ("", "unnamed: 0")  # pandas' index, as it is saved the first time and the second
-MARKUP = {  # that would otherwise become part of a prompt
+UNNAMED = ("", "unnamed: 0")  # pandas' index column, after saving once and twice
+MARKUP = {  # text that would otherwise become part of a prompt
     "a Markdown fence": re.compile(r"^(```|~~~)"),
     "a length in brackets": re.compile(r"(?i)\[\s*\d+(\.\d+)?\s*s\s*#?\s*\]\s*(\||$)"),
 }
@@ -31,7 +31,7 @@ MAX_NAME_BYTES = 220
 
 
 def read_prompts(path: str | os.PathLike[str]) -> list[list[str]]:
-    """Each video's prompts, in the order of its switches."""
+    """Read a text, JSON or CSV file of prompts. Return a list per video: its prompts, in the order that they apply."""
     path = Path(path).expanduser()
     data = read_bytes(path, MAX_BYTES)
     try:
@@ -89,7 +89,7 @@ def _prompts(entry: Any, place: str) -> list[str]:
     if isinstance(entry, dict):
         entry = {name.strip().lower(): value for name, value in entry.items()}
         if unknown := [name for name in entry if name not in (*COLUMNS, *LABELS, *UNNAMED)]:
-            rule = f"beside a prompt there may be {', '.join(LABELS)}; flags set the rest for all videos"
+            rule = f"the only other fields allowed are {', '.join(LABELS)}; flags set the rest for all videos"
             raise ValueError(f"{place} sets {unknown[0]}, which would be ignored: remove it. {rule.capitalize()}")
         named = [entry[name] for name in COLUMNS if name in entry]
         entry = named[0] if len(named) == 1 else None
@@ -107,9 +107,11 @@ def _prompts(entry: Any, place: str) -> list[str]:
 
 
 class Job(NamedTuple):
-    prompts: dict[int, str]  # by latent frame
+    """One video to generate."""
+
+    prompts: dict[int, str]  # by the latent frame at which each starts
     seed: int
-    name: str  # the first prompt, and how many videos before had it in any letter case
+    name: str  # the first prompt, and how many earlier videos had it (ignoring case)
 
     @property
     def key(self) -> str:
@@ -122,9 +124,10 @@ class Job(NamedTuple):
 def make_jobs(
     videos: Sequence[Sequence[str]], seed: int, frames: int | None, chunk: int, switches: Any = None, lead: int = 0
 ) -> list[Job]:
-    """Video i gets `seed + i`. Its prompts switch at the given latent frames, or else share its chunks evenly.
+    """Return a job per video, where video i gets `seed + i`.
 
-    The whole chunks start after `lead` frames.
+    switches:  the latent frames at which later prompts start. By default the prompts share the chunks evenly
+    lead:      the number of frames before the first whole chunk
     """
     jobs = []
     seen = Counter[str]()
@@ -134,7 +137,7 @@ def make_jobs(
         else:
             chunks = (frames or 0) // chunk
             firsts = [chunks * k // len(prompts) for k in range(len(prompts))]
-            starts = [first and lead + first * chunk for first in firsts]
+            starts = [lead + first * chunk if first else 0 for first in firsts]
         if len(starts) != len(prompts) or starts != sorted(set(starts)) or (frames and starts[-1] >= frames):
             need = f"{len(prompts) - 1} rising switch points, each in a chunk of its own before the end"
             raise ValueError(f"the {len(prompts)} prompts of video {i + 1} need {need}; got latent frames {starts[1:]}")
@@ -145,9 +148,9 @@ def make_jobs(
 
 
 def vbench_names(jobs: Sequence[Job], ignores_case: bool) -> dict[str, str]:
-    """By each job's key: its first prompt, and how many videos before had exactly that one.
+    """Return VBench file names by job key: the first prompt, and how many earlier videos had exactly that prompt.
 
-    On a disk that ignores case, a prompt that it would take for an earlier one gets a hash as well.
+    On a disk that ignores case, a prompt that differs from an earlier one only in case gets a hash as well.
     """
     names = {}
     seen = Counter[str]()
@@ -163,7 +166,7 @@ def vbench_names(jobs: Sequence[Job], ignores_case: bool) -> dict[str, str]:
 
 
 def file_stem(text: str, most: int = MAX_NAME_BYTES) -> str:
-    """The text itself if every system takes it in a file name. Otherwise what is left of it, and a hash."""
+    """Return `text` if it is a valid file name on every system, or else a cleaned, shortened form with a hash."""
     plain = re.sub(r'[\x00-\x1f\x7f<>:"/\\|?*]', "_", text).lstrip(".- ")
     encoding = sys.getfilesystemencoding()
     safe = plain.encode(encoding, "replace").decode(encoding).replace("?", "_").encode()

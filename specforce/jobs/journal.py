@@ -1,4 +1,4 @@
-"""Work that resumes: a folder of finished jobs."""
+"""A folder of finished jobs' results, from which an interrupted command resumes."""
 
 import hashlib
 import json
@@ -13,13 +13,13 @@ from ..utils.files import check_format, read_json, write_json
 FORMAT = "specforce-journal"
 VERSION = 2
 OWN_FILE = re.compile(r"[0-9a-f]{24}\.\w+")
-# An older journal lacks some settings. Those that could have had only one value are implied, and the rest are unknown.
+# An older journal lacks some settings. IMPLIED ones could have had only one value; UNKNOWN ones are not compared.
 IMPLIED = {"decoder": "wan", "attention": "auto", "precision": "native"}
 UNKNOWN = ("signs", "weights", "config", "seed", "method", "base")
 
 
 class Journal:
-    """Results by key. It refuses a folder whose work was done under other `settings`."""
+    """A folder of JSON results by key. Opening one raises if its work was done under other `settings`."""
 
     def __init__(self, folder: Path, settings: dict[str, Any], implied: dict[str, Any] = IMPLIED) -> None:
         self.folder = folder
@@ -50,7 +50,7 @@ class Journal:
         return value
 
     def remove(self) -> None:
-        """Only its own files go. The folder stays if it has any other."""
+        """Delete the journal's own files, and the folder too if nothing else is in it."""
         for path in (*self._files(), self.folder / "settings.json"):
             path.unlink(missing_ok=True)
         with suppress(OSError):
@@ -70,7 +70,7 @@ class Journal:
 
 
 def begun_with(folder: Path) -> dict[str, Any]:
-    """Return the settings of the work that a journal's folder holds; none if it holds no work."""
+    """Return the settings of the work in a journal's folder, or an empty dict if it holds no work."""
     header = folder / "settings.json"
     if not (header.is_file() and any(OWN_FILE.fullmatch(path.name) for path in folder.iterdir())):
         return {}

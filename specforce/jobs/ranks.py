@@ -1,4 +1,4 @@
-"""Dealing jobs out among torchrun's processes."""
+"""Dividing jobs among torchrun's processes."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -22,7 +22,7 @@ TIMEOUT = 600  # seconds
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process among others. Without a group it is alone."""
+    """This process's place in a process group. Without a group, it is the only rank."""
 
     group: Any = None
 
@@ -43,7 +43,7 @@ class Ranks:
 
     @contextmanager
     def claimed(self, output: Path | None) -> Iterator[None]:
-        """The first rank locks the output for all. If it is busy, all refuse."""
+        """Lock `output` on rank 0, on behalf of all ranks. If another command holds the lock, every rank raises."""
         with ExitStack() as stack:
             problem = None
             try:
@@ -58,10 +58,10 @@ class Ranks:
     def share(
         self, jobs: Mapping[str, Job], work: Callable[[Job], Any], journal: Journal, label: str, together: bool = False
     ) -> list[Any]:
-        """Every job's result, which must be JSON, on every rank. Those in any rank's journal are not done again.
+        """Run `work` on every job, and return all the results on every rank. Results must be JSON.
 
-        Ranks meet after each round of one job apiece, so a timeout has to cover one job and not all. If they work
-        `together`, every rank runs every job, and the first keeps the journal.
+        Jobs in any rank's journal are not run again. Ranks synchronise after each round of one job apiece, so a timeout
+        has to cover only one job. With `together`, every rank runs every job, and rank 0 keeps the journal.
         """
         own = {key: value for key in jobs if (value := journal.get(key)) is not None}
         results = {key: value for known in self.gather(own) for key, value in known.items()}
@@ -77,7 +77,7 @@ class Ranks:
 
 @contextmanager
 def joined(device: torch.device, timeout: float = TIMEOUT) -> Iterator[Any]:
-    """The group of torchrun's ranks, or None if there is one. A rank that waits longer than `timeout` raises."""
+    """Yield torchrun's process group, or None for a single process. A rank that waits longer than `timeout` raises."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield None
         return
@@ -86,4 +86,4 @@ def joined(device: torch.device, timeout: float = TIMEOUT) -> Iterator[Any]:
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
     yield dist.group.WORLD
-    dist.destroy_process_group()  # not after an error: it could wait for ranks that are waiting for this one
+    dist.destroy_process_group()  # skipped after an error, when it could deadlock with ranks that wait for this one

@@ -1,4 +1,4 @@
-"""One job into one file, written as it is generated."""
+"""Rendering one job into one file, which is written while it is generated."""
 
 import itertools
 import time
@@ -30,27 +30,28 @@ from .runner import FEWER_FRAMES, JobRunner
 
 LATENTS = {"format": "specforce-latents", "version": 1}
 COUNTS_DECODING = {"end_to_end_fps": True, "dense_end_to_end_fps": True, "fps": False, "dense_fps": False}
-STEM_CHARACTERS = 50  # of the output's, so that a partial file's longer name is still allowed
+STEM_CHARACTERS = 50  # of the output's name, so that the longer name of a partial file is still valid
 EVERY_STEP = SpeculativeForcing(None)
-Turns = Iterable[tuple[Chunk, ...]]  # the method's chunk, and in a comparison the dense one
+Turns = Iterable[tuple[Chunk, ...]]  # the method's chunk and, in a comparison, the dense sampler's
 
 
 class Tally:
-    """The generator's time and depths. Each chunk ends with a read from the device, so the host's clock is right."""
+    """Sums the generator's time and depths. Each chunk ends with a device read, so the host's clock is accurate."""
 
     def __init__(self, steps: int) -> None:
         self.seconds = 0.0
         self.cheap_passes = 0.0
         self.full_passes = 0.0
-        self.counts = torch.zeros(2, steps + 1, dtype=torch.int64)  # of tokens by depth: in the first chunk, and later
+        # Tokens by depth, for the first chunk and for the later ones.
+        self.counts = torch.zeros(2, steps + 1, dtype=torch.int64)
 
-    def watch(self, chunks: Stream[Any], given: int) -> Generator[Chunk, None, None]:
+    def watch(self, chunks: Stream[Any], prefix_frames: int) -> Generator[Chunk, None, None]:
         with closing(chunks):
             began = time.perf_counter()
             for chunk in chunks:
                 depths = chunk.depths.cpu()
                 self.seconds += time.perf_counter() - began
-                if chunk.start >= given:
+                if chunk.start >= prefix_frames:
                     self.counts[min(chunk.start, 1)] += depths.flatten().bincount(minlength=self.counts.shape[1])
                     self.full_passes += float(depths.double().mean())
                     self.cheap_passes += chunk.cheap_passes
@@ -72,18 +73,22 @@ class Tally:
 
 
 class Renderer:
-    """If it `compares`, the dense sampler runs in turns with the method, and both are shown beside the depth map."""
+    """Renders jobs into files under one method spec.
 
-    def __init__(self, runner: JobRunner, policy: MethodSpec, compares: bool, writes: bool) -> None:
+    With `compares`, the dense sampler runs in turns with the method, and both are shown beside the depth map.
+    """
+
+    def __init__(self, runner: JobRunner, spec: MethodSpec, compares: bool, writes: bool) -> None:
         self.runner = runner
         self.pipe = runner.pipe
-        self.policy = policy
-        self.method = runner.method(policy)
+        self.spec = spec
+        self.method = runner.method(spec)
         self.compares = compares
-        self.writes = writes  # else this rank only takes its part in the passes
+        self.writes = writes  # if False, this rank only takes part in the passes
         self._has_told = False
 
     def render(self, job: Job, output: Path) -> dict[str, Any]:
+        """Generate the job into `output`, and return its figures: steps, seconds and FPS."""
         pipe = self.pipe
         request = self.runner.request(job)
         as_latents = output.suffix.lower() == ".safetensors"
@@ -95,7 +100,7 @@ class Renderer:
 
         tally, dense = (Tally(pipe.schedule.steps) for _ in range(2))
         decoding = DecodingTime()
-        streams = [tally.watch(self.runner.chunks(job, self.method, self.policy.clean_pass), request.prefix_frames)]
+        streams = [tally.watch(self.runner.chunks(job, self.method, self.spec.clean_pass), request.prefix_frames)]
         if self.compares:
             streams.append(dense.watch(self.runner.exact.chunks(job, EVERY_STEP), request.prefix_frames))
         if codec is not None:
@@ -145,15 +150,15 @@ class Renderer:
         check_video_output(output.suffix, frames * height * width)
 
     def _warm_up(self, job: Job, decodes: bool) -> None:
-        """First-call costs would count against one side of a comparison, and on a card against the FPS."""
+        """Pay the first-call costs now. They would count against one side of a comparison, or against a GPU's FPS."""
         runner = self.runner
         device = self.pipe.model.device
-        runner.warm_up(job, self.method, self.policy.clean_pass)
+        runner.warm_up(job, self.method, self.spec.clean_pass)
         if not (self.compares or device.type == "cuda"):
             return
-        with closing(runner.chunks(job, self.method, self.policy.clean_pass)) as stream:
+        with closing(runner.chunks(job, self.method, self.spec.clean_pass)) as stream:
             first = [next(stream)]
-            if self.compares:  # while that stream is open, the dense one gets a cache and graphs of its own
+            if self.compares:  # while the method's stream is open, the dense one gets its own cache and graphs
                 runner.exact.warm_up(job, EVERY_STEP)
             first += itertools.islice(stream, 1)  # a later chunk has other shapes in the decoder
         if decodes:
@@ -161,7 +166,10 @@ class Renderer:
 
     @contextmanager
     def _watching_the_pace(self, decoding: DecodingTime, tally: Tally) -> Iterator[None]:
-        """On a GPU the decoder and the generator overlap and slow each other, but the larger job still takes longer."""
+        """Warn once if decoding took longer than generating.
+
+        On a GPU they overlap, but the larger job still takes longer.
+        """
         try:
             yield
         finally:  # an endless video ends by Ctrl-C
@@ -178,8 +186,8 @@ class Renderer:
         write_tensors(output, {"latents": result.latents, "depths": result.depths.to(torch.uint8)}, LATENTS | settings)
 
     def _write_video(self, turns: Turns, output: Path) -> None:
-        label = "Speculative Forcing" if self.policy.is_verifier else self.policy.name
-        overlap = not self.compares  # in a comparison, the encoder would slow the method's turn and never the dense one
+        label = "Speculative Forcing" if self.spec.is_verifier else self.spec.name
+        overlap = not self.compares  # in a comparison, a background encoder would slow only the method's turn
         with interruptible_writer(output, self.pipe.preset.units.fps, overlap) as write:
             for chunks in turns:
                 frames, *dense = (chunk.frames[0] for chunk in chunks if chunk.frames is not None)
@@ -191,7 +199,10 @@ class Renderer:
 
 @contextmanager
 def interruptible_writer(output: Path, fps: int, overlap: bool = True) -> Iterator[Write]:
-    """A video that is cut short takes the output's name if no earlier file has it, and no write has failed."""
+    """Yield a function that appends frames to a partial file, which is renamed to `output` at the end.
+
+    A video that is cut short gets the output's name only if no earlier file has it and no write has failed.
+    """
     suffix = output.suffix
     output = output.resolve()
     partial = output.with_name(f"{output.stem[:STEM_CHARACTERS]}.partial-{uuid.uuid4().hex[:12]}{suffix}")
@@ -200,10 +211,10 @@ def interruptible_writer(output: Path, fps: int, overlap: bool = True) -> Iterat
         with video_writer(partial, fps, overlap) as write:
             try:
                 yield write
-            except BaseException as error:  # held back, so that the writer can raise an error of its own
+            except BaseException as error:  # re-raised below, so that the writer can first raise an error of its own
                 stopped = error
     except BaseException as error:
-        if suffix.lower() == ".gif" and isinstance(error, Exception):  # unlike an MP4, it is of use only when whole
+        if suffix.lower() == ".gif" and isinstance(error, Exception):  # unlike an MP4, a partly written GIF is useless
             partial.unlink(missing_ok=True)
         _keep(partial, partial)
         raise

@@ -30,17 +30,17 @@ from .job import Job, make_jobs
 from .journal import IMPLIED, Journal
 from .ranks import Ranks
 
-GROUP = 32  # prompts for one visit of the text encoder to the GPU
-MAX_BYTES = 1 << 30  # of host memory: 256 prompts of the greatest length in 16 bits
+GROUP = 32  # prompts to encode each time the text encoder is moved to the GPU
+MAX_BYTES = 1 << 30  # of host memory for embeddings: 256 prompts of maximum length in 16 bits
 PathLike = str | os.PathLike[str]
-Prompts = Sequence[str | Sequence[str]]  # for each video, its prompt or those that follow one another in it
+Prompts = Sequence[str | Sequence[str]]  # per video: one prompt, or several that follow one another
 EIGHT_BITS = ("fp8", "int8")
 FEWER_FRAMES = "ask for fewer --frames"
 BASE_PARTS = ("*encoder*", "tokenizer*", "vae", "google", "*.pth")  # a base folder may hold a generator too
 
 
 class PromptCache:
-    """`encode` gives each of some prompts its own embeddings. Those used least recently are dropped first."""
+    """An LRU cache of prompt embeddings. `encode` maps a list of prompts to the embeddings of each."""
 
     def __init__(self, encode: Callable[[Sequence[str]], list[Tensor]]) -> None:
         self._encode = encode
@@ -52,7 +52,7 @@ class PromptCache:
         self._expected = list(dict.fromkeys(prompts))
 
     def get(self, prompts: Sequence[str]) -> list[Tensor]:
-        """Their embeddings, on the CPU. If any must be encoded, so are those expected next."""
+        """Return the prompts' embeddings, on the CPU. On a miss, the prompts expected next are encoded too."""
         if missing := [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._embeds]:
             first = [*self._expected, missing[0]].index(missing[0])
             upcoming = [prompt for prompt in self._expected[first : first + GROUP] if prompt not in self._embeds]
@@ -68,8 +68,10 @@ class PromptCache:
 
 @dataclass(eq=False)
 class JobRunner:
-    """Its keywords are the commands' flags of the same names, so lengths are video frames or seconds, as in 81 or
-    "5s", and sizes are pixels.
+    """Runs a command's jobs on one pipeline, under shared settings.
+
+    The keywords are the commands' flags of the same names. So `frames` counts video frames (81) or seconds ("5s"), and
+    `size` pixels, whereas a `Pipeline` call counts latents.
     """
 
     pipe: Pipeline
@@ -88,11 +90,11 @@ class JobRunner:
     intrinsics_size: tuple[int, int] | None = None
     other_weights: bool = False
     backend: str = "auto"
-    attention: str | None = None  # these two are by default those of the pipeline's recipe
+    attention: str | None = None  # `attention` and `context` default to those of the pipeline's recipe
     context: Any = None
     precision: str = "native"  # "fp8" runs a quantised copy, so that the pipeline's model can be the reference
     graphs: bool | None = None
-    model_flags: Sequence[str] = ()  # those that loaded the pipeline, which advice repeats
+    model_flags: Sequence[str] = ()  # the flags that loaded the pipeline, which `eval` repeats in its advice
 
     def __post_init__(self) -> None:
         pipe = self.pipe
@@ -117,22 +119,23 @@ class JobRunner:
         }
         self.prefix_frames = self._add_start()
         self._add_length_and_camera()
-        self.embeds: Tensor | None = None  # in place of every job's prompts
+        self.embeds: Tensor | None = None  # if set, replaces every job's prompts
         self.is_warm = False
         self._last: tuple[str, Request] | None = None
         self._prompts = PromptCache(pipe.encode_each)
 
     @property
     def approximations(self) -> list[str]:
-        """What changes the result of every step: names of context policies, "fp8" and "int8"."""
+        """The settings that change the result of every step: context policies' names, "fp8" and "int8"."""
         return [*self.context, *(name for name in EIGHT_BITS if name in (self.precision, self.attention))]
 
     @cached_property
     def exact(self) -> "JobRunner":
+        """A runner for the same videos with no approximations."""
         return self.under(())
 
     def under(self, approximations: Sequence[str]) -> "JobRunner":
-        """The same videos with only those."""
+        """Return a runner for the same videos with only the given approximations."""
         if precision_of(self.pipe.model) == "fp8":
             raise ValueError('the reference must be exact: load a native pipeline, and pass precision="fp8" here')
         if list(approximations) == self.approximations:
@@ -147,7 +150,10 @@ class JobRunner:
         return other
 
     def _add_start(self) -> int:
-        """Returns how many latent frames are given. A clip is encoded once for all jobs."""
+        """Add the image or video to the options, and return the number of prefix frames.
+
+        A video is encoded only once.
+        """
         pictures = {"image": self.image, "video": self.video, "leading_frame": self.leading_frame}
         if not (self.video or self.leading_frame):
             self.options |= pictures
@@ -184,7 +190,7 @@ class JobRunner:
 
     @cached_property
     def setting(self) -> dict[str, Any]:
-        """What a report says of what ran, and where."""
+        """The report's entries that say what ran, and where."""
         pipe = self.pipe
         frames = self.options["frames"]
         files = {name: getattr(self, name) for name in ("image", "video", "poses", "intrinsics")}
@@ -205,7 +211,10 @@ class JobRunner:
         }
 
     def description(self, **more: Any) -> dict[str, Any]:
-        """All that results depend on besides their own prompts and method. Work may resume on another device."""
+        """Return everything that results depend on, besides prompts and method.
+
+        The device is left out: work may resume on another.
+        """
         model = self.model
         base = self.pipe.base
         parts = None
@@ -217,19 +226,22 @@ class JobRunner:
 
     @contextmanager
     def journal(self, folder: Path, description: dict[str, Any], ranks: Ranks) -> Iterator[Journal]:
-        """The journal in `folder`, for this call alone."""
+        """Lock `folder`, and yield the journal in it."""
         folder.parent.mkdir(parents=True, exist_ok=True)
         with ranks.claimed(folder):
             yield Journal(folder, description, IMPLIED | {"schedule": repr(self.pipe.preset.schedule)})
 
     def jobs(self, prompts: Prompts | None, seed: int, count: int | None = None) -> list[Job]:
-        """`count` jobs that go round the prompts, by default one each. Without any, it takes the model's examples."""
+        """Return `count` jobs that cycle through the prompts; by default one each.
+
+        Without prompts, use the model's examples.
+        """
         pipe = self.pipe
         prompts = [prompts] if isinstance(prompts, str) else prompts or pipe.prompts
         videos = [[texts] if isinstance(texts, str) else texts for texts in prompts]
         if not videos:
             raise ValueError(f"{pipe.name} has no example prompts: give --prompts")
-        if pipe.preset.folder:  # the demo refuses an unknown word, which should happen now and not an hour in
+        if pipe.preset.folder:  # a demo refuses unknown words, and should do so before any work
             pipe.encode_prompt([text for video in videos for text in video])
         chunk = self.window.chunk
         lead = self.prefix_frames % chunk
@@ -243,7 +255,7 @@ class JobRunner:
         self._prompts.expect(prompt for job in jobs for prompt in job.prompts.values())
 
     def expect_studied(self, jobs: Sequence[Job]) -> None:
-        """The same, for a command that keeps whole videos and studies their later chunks."""
+        """Call `expect`, and check that the videos fit in memory whole and have later chunks to study."""
         if self.is_endless:
             raise ValueError("--frames must be a length here, such as 81 or 5s; got endless")
         self.expect(jobs)
@@ -253,7 +265,7 @@ class JobRunner:
             raise ValueError("--frames must make at least two chunks, as the first takes every step")
 
     def request(self, job: Job, clean_pass: bool = True) -> Request:
-        """The last job's is kept, so that its pictures are encoded once for all the methods that run it."""
+        """Return the job's request. The last one is cached, so that its images are encoded once for all methods."""
         if self._last is None or self._last[0] != job.key:
             self._last = job.key, self._new_request(job)
         request = self._last[1]
@@ -272,8 +284,8 @@ class JobRunner:
             request.texts[tensor] = [job.text_at(start)] * request.layout.batch
         return request
 
-    def method(self, policy: MethodSpec) -> Method:
-        return policy.method(self.pipe, self.other_weights)
+    def method(self, spec: MethodSpec) -> Method:
+        return spec.method(self.pipe, self.other_weights)
 
     def check(self, job: Job, method: Method, clean_pass: bool = True) -> None:
         """Raise if the method cannot make this video. It allocates no workspace."""
@@ -282,13 +294,13 @@ class JobRunner:
         method.check(self.model, request)
 
     def warm_up(self, job: Job, method: Method, clean_pass: bool = True) -> None:
-        """Try the card's kernels if that was never done, and capture the graphs that this method will replay."""
-        self.check(job, method, clean_pass)  # a mistake should not wait for either
+        """Tune the GPU's kernels if that was never done, and capture the CUDA graphs that this method will replay."""
+        self.check(job, method, clean_pass)  # report a mistake before the slow part
         warm_up_for(self.model, self.request(job, clean_pass), method, tune=True)
         self.is_warm = True
 
     def chunks(self, job: Job, method: Method, clean_pass: bool = True) -> Stream[Tensor]:
-        if not self.is_warm:  # where nothing is timed, other passes are captured as they come
+        if not self.is_warm:  # nothing is being timed, so the method's other passes can be captured as they come
             self.check(job, method, clean_pass)
             self.warm_up(job, SpeculativeForcing(None))
         return start_stream(self.model, self.request(job, clean_pass), method)
@@ -298,7 +310,7 @@ class JobRunner:
 
 
 def _decoder_identity(pipe: Pipeline) -> str:
-    """A tiny decoder goes by its content, since different weights have been published under one name."""
+    """Name the decoder. A tiny one includes its hash, since different weights have been published under one name."""
     if pipe.decoder_file is None:
         return "wan"
     return f"{'lighttaew2_1' if getattr(pipe.codec, 'light', False) else 'taew2_1'} {file_digest(pipe.decoder_file)}"

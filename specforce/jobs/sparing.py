@@ -1,4 +1,4 @@
-"""The functions behind the commands refuse an output that they, or their pipeline, have read."""
+"""A guard that keeps the commands' Python functions from overwriting a file that they or their pipeline read."""
 
 import inspect
 from collections.abc import Callable
@@ -13,7 +13,10 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 def spares_inputs(*patterns: str) -> Callable[[Command], Command]:
-    """For a function with the arguments `pipe` and `output`. If that is a folder, `patterns` match what it writes."""
+    """Decorate a function that takes `pipe` and `output`, so that it refuses to overwrite its inputs.
+
+    If `output` is a folder, `patterns` match the files that the function writes there.
+    """
 
     def decorate(function: Command) -> Command:
         @wraps(function)

@@ -24,7 +24,7 @@ from ..verifiers.learned import FORMAT, Head
 from .training import Sample, Samples, fit, load_sample, training
 
 TOLERANCES = (0.20, 0.24, 0.28)
-KNEE = 0.1  # of the smooth L1 loss. At torch's 1 the few large gaps drown the small ones, among which thresholds lie
+KNEE = 0.1  # the smooth L1 loss's beta. At torch's 1, the few large gaps drown the small ones, where thresholds lie
 
 
 def _sample(draft: Draft) -> Sample:
@@ -70,7 +70,7 @@ def _loss(head: Head, sample: Sample) -> Tensor:
 
 
 def auroc(scores: Tensor, positive: Tensor) -> float | None:
-    """The chance that a positive scores above a negative, ties counting half; None if there is only one kind."""
+    """Return the chance that a positive scores above a negative, ties counting half; None if either kind is missing."""
     positives = scores[positive]
     negatives = scores[~positive].sort().values
     if not len(positives) or not len(negatives):
@@ -81,7 +81,7 @@ def auroc(scores: Tensor, positive: Tensor) -> float | None:
 
 @torch.no_grad()
 def accuracy(head: Head, samples: Samples, tolerances: Sequence[float]) -> dict[str, dict[str, float | None]]:
-    """By step and tolerance, the AUROC for a gap above the tolerance."""
+    """Return the AUROC of detecting a gap above each tolerance, by step and tolerance."""
     pairs: dict[int, list[Tensor]] = {}
     for sample in (load_sample(*stored, "cpu") for stored in samples):
         scores = head(sample["hidden"].to(head.norm.weight)).cpu()
@@ -106,7 +106,11 @@ def train_verifier(
     seed: int = 200_000,
     **settings: Any,
 ) -> Report:
-    """`specforce train-verifier`: a head for `Learned`, from oracle rollouts under the threshold `epsilon`."""
+    """Train a head for `Learned` on oracle rollouts under the threshold `epsilon`. This is `specforce train-verifier`.
+
+    `settings` are the command's other flags: `frames` counts video frames (81) or seconds ("5s"), and `size` pixels. A
+    `Pipeline` call counts latents instead.
+    """
     device = pipe.model.device
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)

@@ -56,7 +56,7 @@ def _stored(x: Tensor) -> Tensor:
 
 
 def _block_context(video: Video, step: Step, layer: int) -> Sample:
-    """All else that the block reads: the history's keys, the prompt's, the positions and the camera."""
+    """Return the block's other inputs: the history's and the prompt's keys and values, the positions and the camera."""
     segment = video.segment
     workspace = video.runner.workspace
     is_history = torch.ones(video.kv_len, dtype=torch.bool, device=segment.slots.device)
@@ -77,7 +77,7 @@ def _block_context(video: Video, step: Step, layer: int) -> Sample:
 
 
 def predict(predictor: Predictor, model: Wan, sample: Sample) -> Tensor:
-    """What the predictor gives in a rollout, by a route that autograd can follow."""
+    """Return the predictor's output as in a rollout, but computed by differentiable ops."""
     x = {name: tensor.float() for name, tensor in sample.items()}
     config = model.config
 
@@ -92,7 +92,7 @@ def predict(predictor: Predictor, model: Wan, sample: Sample) -> Tensor:
 
 
 def predictor_loss(predictor: Predictor, model: Wan, sample: Sample) -> Tensor:
-    """The mean squared error of the normed output, plus that of the flow that the frozen head makes of it."""
+    """Return the mean squared error of the normalised output, plus that of the flow from the frozen head."""
     with torch.autocast("cuda", torch.bfloat16, enabled=model.device.type == "cuda"):
         hidden = predict(predictor, model, sample)
     got, want = (F.layer_norm(x.float(), hidden.shape[-1:], eps=model.config.eps) for x in (hidden, sample["target"]))
@@ -126,7 +126,13 @@ def train_predictor(
     seed: int = 200_000,
     **settings: Any,
 ) -> Report:
-    """`specforce train-predictor`: a predictor for DisCa or ATC. `rate` is the fusion's, and the block's a tenth."""
+    """Train a predictor for DisCa or ATC. This is `specforce train-predictor`.
+
+    `rate` is the learning rate of the fusion layers; the block's is a tenth of it.
+
+    `settings` are the command's other flags: `frames` counts video frames (81) or seconds ("5s"), and `size` pixels. A
+    `Pipeline` call counts latents instead.
+    """
     model = pipe.model
     if not isinstance(pipe.family, WanFamily):
         raise ValueError(f"a predictor is a copy of a Wan model's block; got {type(model).__name__}")
@@ -140,7 +146,9 @@ def train_predictor(
     with training(JobRunner(pipe, **settings), prompts, videos, seed, output, **recipe) as run:
 
         def labels(name: str, jobs: list[Job], letter: str) -> Samples:
-            """Every step after a chunk's first is a `letter`: F for dense rollouts, P for the predictor's own."""
+            """Record rollouts whose steps after the first are `letter`: F for dense rollouts, P for the predictor's
+            own.
+            """
             frozen = copy.deepcopy(predictor).requires_grad_(False).to(model.dtype)
             schedule = "F" + letter * (pipe.schedule.steps - 1)
             return run.samples(name, jobs, partial(_Recording, frozen, schedule=schedule))

@@ -52,7 +52,7 @@ from ..verifiers.fixed import rising_shares
 from .training import Training, training, work_folder
 
 SAVE_EVERY = 60  # seconds. At the 1.3B model's size the sums are 7 GB
-LEAST_SAVING = 0.1  # of mean steps
+LEAST_SAVING = 0.1  # mean steps that the rollouts must save
 RIDGE = 1.0
 ROUNDING = 1e-5  # of the mean diagonal: a further penalty, which covers the rounding of sums in float32
 
@@ -85,7 +85,7 @@ class Sums:
 
 
 def low_rank_ridge(gram: Tensor, cross: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """`down` and `up`: the ridge solution, projected onto the leading directions of its own outputs."""
+    """Return `down` and `up`: the ridge solution, projected onto the leading directions of its own outputs."""
     gram = gram.double()
     penalty = RIDGE + ROUNDING * gram.diagonal().mean()
     weights = torch.linalg.solve(gram + penalty * torch.eye(len(gram), device=gram.device), cross.double())
@@ -96,7 +96,7 @@ def low_rank_ridge(gram: Tensor, cross: Tensor, rank: int) -> tuple[Tensor, Tens
 
 @dataclass(frozen=True, eq=False)
 class _Collecting(Method):
-    """Speculative Forcing with fresh keys, which adds to the sums how far each is from the stale one."""
+    """Runs Speculative Forcing with fresh keys, and adds their differences from the stale keys to the sums."""
 
     verifier: Verifier
     sums: Sums
@@ -152,7 +152,11 @@ def fit_refresh(
     seed: int = 200_000,
     **settings: Any,
 ) -> Report:
-    """`specforce fit-refresh`: maps for `KVRefresh`, from rollouts under `mean_steps`, or the plan `keep`."""
+    """Fit the maps of `KVRefresh` on rollouts under `mean_steps` or the step plan `keep`.
+
+    This is `specforce fit-refresh`, where `keep` is `--budget`. `settings` are the command's other flags: `frames`
+    counts video frames (81) or seconds ("5s"), and `size` pixels. A `Pipeline` call counts latents instead.
+    """
     config = pipe.model.config
     timesteps = pipe.schedule.timesteps
     steps = len(timesteps)
@@ -165,7 +169,8 @@ def fit_refresh(
         raise ValueError(f"--mean-steps must be at most {steps - LEAST_SAVING}, so that tokens commit")
     if (rank or 0) > 2 * config.dim:
         raise ValueError(f"--rank must be at most twice the model's width, {2 * config.dim}; got {rank}")
-    if not keep and begun_with(work_folder(output)).get("keep") != []:  # release 0.1.0 stored none: they were falling
+    # Work from release 0.1.0 stored no shares, and resumes with falling ones.
+    if not keep and begun_with(work_folder(output)).get("keep") != []:
         keep = rising_shares(mean_steps, steps)
     verifier = wrapped(pipe.preset.verifier, {"keep": keep} if keep else {"budget": mean_steps}, steps)
     sizes = {"num_layers": config.num_layers, "channels": config.out_dim, "rank": rank or default_rank(config)}

@@ -27,7 +27,8 @@ from ..utils.report import Report, titled_table
 SAVE_EVERY = 30  # seconds
 HELD_OUT = 6  # prompts to learn from, for each one that is held out
 Sample = dict[str, Tensor]
-Samples = list[tuple[Path, dict[str, str]]]  # each one's file, and its tensors' names there. Memory holds few at once
+# Each sample's file, and its tensors' names there. Only a few are in memory at once.
+Samples = list[tuple[Path, dict[str, str]]]
 
 
 def load_sample(file: Path, names: dict[str, str], device: Any) -> Sample:
@@ -37,22 +38,27 @@ def load_sample(file: Path, names: dict[str, str], device: Any) -> Sample:
 
 @dataclass
 class Training:
+    """One training run: its videos, its journal and its output."""
+
     runner: JobRunner
     jobs: list[Job]
-    held_out: list[Job]  # they share no prompt and no seed with those
+    held_out: list[Job]  # these share no prompt and no seed with `jobs`
     journal: Journal
     output: Path
     recipe: dict[str, Any]
 
     def samples(self, label: str, jobs: Sequence[Job], recording: Callable[[], Any]) -> Samples:
-        """Of every job that the journal lacks, `recording` makes a method that keeps a video's `samples`."""
+        """Return the jobs' samples. A job that the journal lacks runs under `recording()`, a method that keeps
+        `samples`.
+        """
         folder = self.journal.folder
         files = [self.journal.path(f"{label} {job.key}", ".safetensors") for job in jobs]
         left = [(job, file) for job, file in zip(jobs, files, strict=True) if not file.exists()]
         for done, (job, file) in enumerate(tracked(left, len(left), label, "video"), 1):
             method = recording()
             self.runner.run(job, method)
-            tensors = {str(id(x)): x for sample in method.samples for x in sample.values()}  # a shared one is kept once
+            # A shared tensor is stored once.
+            tensors = {str(id(x)): x for sample in method.samples for x in sample.values()}
             names = [{name: str(id(x)) for name, x in sample.items()} for sample in method.samples]
             write_tensors(file, tensors, {"samples": json.dumps(names)})
             if (need := file.stat().st_size * (len(left) - done)) > (free := shutil.disk_usage(folder).free):
@@ -77,7 +83,7 @@ def work_folder(output: PathLike) -> Path:
 def training(
     runner: JobRunner, prompts: Prompts | None, videos: int, seed: int, output: PathLike, **recipe: Any
 ) -> Iterator[Training]:
-    """Rollouts and checkpoints wait in a folder beside the output, from which a second call resumes."""
+    """Set up a training run. Rollouts and checkpoints go into a folder beside the output, so a rerun resumes."""
     output = Path(output)
     check_output(output)
     if output.suffix.lower() != ".safetensors":
@@ -106,9 +112,10 @@ def fit(
     batch: int,
     checkpoint: Path,
 ) -> None:
-    """Rates fall to zero over the last third. A batch is taken one sample at a time, so its size costs no memory.
+    """Train `network` on the samples. Learning rates fall to zero over the last third of the updates.
 
-    A run that is killed and resumed ends with the weights of one that was not.
+    A batch is taken one sample at a time, so its size costs no memory. A run that is killed and resumed ends with the
+    same weights as one that was not.
     """
     rates = [group["lr"] for group in optimiser.param_groups]
     device = next(network.parameters()).device

@@ -1,4 +1,7 @@
-"""Other ways to speed up the sampler, on the same engine and noise. Pass one as `method=`; see docs/quality.md."""
+"""Baselines: other ways to speed up sampling, on the same engine and noise.
+
+Pass one as `method=`. See docs/baselines.md.
+"""
 
 from ..sampling.sampler import Method, Sampler
 from .baselines import Euler, NaiveSteps, Reuse, VelocityReuse

@@ -1,4 +1,4 @@
-"""The baselines that decide nothing: fewer steps, another solver, and plain reuse."""
+"""The baselines with a fixed pattern of steps: fewer steps, another solver, and plain reuse."""
 
 from dataclasses import dataclass, field
 
@@ -14,7 +14,10 @@ NAIVE = {1: "F---", 2: "F--F", 3: "F-FF", 4: "FFFF"}
 
 @dataclass(frozen=True, eq=False)
 class NaiveSteps(StepPatternMethod):
-    """Run steps {1}, {1, 4} or {1, 3, 4} of four, re-noising straight to the next one kept; or those of `schedule`."""
+    """Run fewer steps on every token, re-noising straight to the next step that is kept.
+
+    `steps` of 1, 2 or 3 runs steps {1}, {1, 4} or {1, 3, 4} of four. Or give a `schedule` such as "F--F".
+    """
 
     LETTERS = "F-"
     NEEDS_WAN = False
@@ -35,7 +38,7 @@ class NaiveSteps(StepPatternMethod):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Euler(NaiveSteps):
-    """Follow the flow from step to step, with no fresh noise; in the first chunk too."""
+    """Take Euler steps along the flow, with no fresh noise between steps. This applies to the first chunk too."""
 
     FOLLOWS_FLOW = True
     schedule: str = "FFFF"
@@ -43,7 +46,9 @@ class Euler(NaiveSteps):
 
 @dataclass(frozen=True, eq=False)
 class Reuse(StepPatternMethod):
-    """An R adds the last full pass's residual to its own embedding, and runs only the head."""
+    """Skip the blocks in each R step of `schedule`: add the last full pass's residual to the embedding, and run the
+    head.
+    """
 
     LETTERS = "FR-"
     OUTER_STAGES_ONLY = True
@@ -58,7 +63,7 @@ class Reuse(StepPatternMethod):
 
 
 class VelocityReuse(Reuse):
-    """An R takes the last full pass's flow, and runs no network."""
+    """Skip the whole network in each R step of `schedule`, and reuse the last full pass's flow."""
 
     NEEDS_WAN = False
 

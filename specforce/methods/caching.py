@@ -1,5 +1,7 @@
-"""The caching methods. TeaCache reuses a chunk's residual, FlowCache decides that frame by frame, and MotionCache token
-by token. TaylorSeer forecasts every branch's output.
+"""The caching baselines.
+
+TeaCache reuses a chunk's residual, FlowCache decides that frame by frame, and MotionCache token by token. TaylorSeer
+forecasts every branch's output.
 """
 
 import math
@@ -21,7 +23,7 @@ LEAST = 1e-8  # added to each divisor
 
 
 def mean_size(x: Tensor) -> Tensor:
-    """Each token's mean absolute value."""
+    """Return each token's mean absolute value."""
     return torch.linalg.vector_norm(x, 1, dim=-1, dtype=torch.float32) / x.shape[-1]
 
 
@@ -29,8 +31,8 @@ def mean_size(x: Tensor) -> Tensor:
 class TeaCache(StepPatternMethod):
     """Reuse a chunk's residual until the estimated change since its last pass adds up to `threshold`.
 
-    polynomial:  from the relative change of the first block's modulated input to that estimate, highest power first.
-                 `specforce calibrate` fits it
+    polynomial:  maps the relative change of the first block's modulated input to that estimate. Coefficients are
+                 highest power first, and `specforce calibrate` fits them
     """
 
     OUTER_STAGES_ONLY = True
@@ -50,18 +52,24 @@ class TeaCache(StepPatternMethod):
         return values.mean((1, 2, 3), keepdim=True)
 
     def estimate(self, change: Tensor, state: State) -> Tensor:
+        """Estimate the output's change from the relative `change` of the first block's modulated input."""
         total = torch.zeros_like(change)
         for coefficient in self.polynomial:
             total = total * change + coefficient
         return total
 
     def observe(self, video: Video, g: Tensor, state: State) -> None:
-        """Called after every step with the last block's output, computed or not."""
+        """Record the last block's output `g`, computed or reused.
+
+        Called after every step; by default it does nothing.
+        """
 
     def relative_change(self, now: Tensor, before: Tensor, grid: torch.Size) -> Tensor:
+        """Return the pooled relative L1 change from `before` to `now`."""
         return self.pool(mean_size(now - before).view(grid)) / (self.pool(mean_size(before).view(grid)) + LEAST)
 
     def flow(self, video: Video, step: Step, state: State) -> tuple[Tensor, Tensor | bool]:
+        """Return the step's flow and the tokens that were computed. The others reuse their residuals."""
         if step.letter == "F":
             flow, hidden = full_pass(video, step)
             embedded = embed(video, step)
@@ -118,7 +126,10 @@ TEACACHE = add_entry(
 
 @dataclass(frozen=True, eq=False)
 class FlowCache(TeaCache):
-    """Each `group` of latent frames has its own accumulator and residual. Those that are due share one partial pass."""
+    """TeaCache with an accumulator and a residual for each `group` of latent frames.
+
+    Due groups share one partial pass.
+    """
 
     group: int = 1
 
@@ -127,6 +138,7 @@ class FlowCache(TeaCache):
         check_int("group", self.group, 1)
 
     def pool(self, values: Tensor) -> Tensor:
+        """Average [B, F, H/2, W/2] over each group of frames."""
         groups = values.mean((2, 3), keepdim=True).split(self.group, 1)
         return torch.cat([frames.mean(1, keepdim=True).expand_as(frames) for frames in groups], 1)
 
@@ -135,27 +147,34 @@ add_entry(replace(TEACACHE, name="flowcache", build=FlowCache, options={**TEACAC
 
 
 class MotionCache(TeaCache):
-    """Each token has its own accumulator and residual. A skipped token is re-noised, and may be computed again."""
+    """TeaCache with an accumulator and a residual for each token, weighted by its motion.
+
+    A skipped token is re-noised, and may be computed again.
+    """
 
     def pool(self, values: Tensor) -> Tensor:
+        """Return `values` unchanged, since each token is decided alone."""
         return values
 
     def estimate(self, change: Tensor, state: State) -> Tensor:
+        """Return TeaCache's estimate, scaled by each token's motion."""
         return self.weights(state.g, state.frame_before) * super().estimate(change, state)
 
     def observe(self, video: Video, g: Tensor, state: State) -> None:
+        """Keep the last block's output `g`, from which motion is measured."""
         memory = video.memory[self]
         memory.g = state.g = g.view(*video.all_tokens.mask.shape, -1)
         state.frame_before = memory.frame_before
 
     def denoise(self, video: Video, noise: Noise, schedule: Schedule) -> Denoised:
+        """Denoise a chunk, measuring its first frame's motion against the previous chunk's last frame."""
         last = video.memory.get(self)
         video.memory[self] = State(frame_before=None if last is None else last.g[:, -1:])
         return super().denoise(video, noise, schedule)
 
     @staticmethod
     def weights(g: Tensor, frame_before: Tensor | None) -> Tensor:
-        """How far each token of g [B, F, H/2, W/2, width] is from a frame earlier, over its frame's mean."""
+        """Return how far each token of g [B, F, H/2, W/2, width] is from a frame earlier, over its frame's mean."""
         pairs = [(g[:, 1:], g[:, :-1])]
         if frame_before is not None:
             pairs.insert(0, (g[:, :1], frame_before))
@@ -172,9 +191,10 @@ add_entry(replace(TEACACHE, name="motioncache", build=MotionCache))
 
 @dataclass(frozen=True, eq=False)
 class TaylorSeer(StepPatternMethod):
-    """An x is computed once `interval` steps have passed since a full one; a fraction alternates from chunk to chunk.
+    """Forecast each branch's output from the chunk's last two full steps, under the current gates.
 
-    Until then, each branch's output is extrapolated from the chunk's last two full steps, under the current gates.
+    An x step of `schedule` is computed once `interval` steps have passed since a full one, and is forecast until then.
+    A fractional `interval` alternates between whole ones from chunk to chunk.
     """
 
     SHAREABLE = False
@@ -187,6 +207,7 @@ class TaylorSeer(StepPatternMethod):
             raise ValueError(f"interval must be finite and at least 1; got {self.interval}")
 
     def flow(self, video: Video, step: Step, state: State) -> tuple[Tensor, bool]:
+        """Return the step's flow, and whether it came from a full pass and not a forecast."""
         chunk = video.start // video.window.chunk
         gap = math.floor((chunk + 2) * self.interval) - math.floor((chunk + 1) * self.interval)
         if step.letter == "x" and step.k - state.k < gap:
@@ -227,7 +248,7 @@ class TaylorSeer(StepPatternMethod):
 
 
 def _last_rows(output: Tensor, rows: int) -> Tensor:
-    """Without the clean rows of a merged pass, whose memory a view would keep."""
+    """Return the last `rows` rows. Those of a merged pass are copied, as a view would keep its clean rows in memory."""
     return output if output.shape[1] == rows else output[:, -rows:].clone()
 
 

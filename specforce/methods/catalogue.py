@@ -1,4 +1,4 @@
-"""The verifiers and methods by name. The commands know each one only through its entry here."""
+"""The catalogue of verifiers and methods by name. The commands know each one only through its entry here."""
 
 import importlib
 import os
@@ -14,7 +14,7 @@ from ..models.family import Preset
 from ..sampling.sampler import Method
 from ..verifiers import FixedBudget, Verifier
 
-Parsers = dict[str, Callable[[str], Any]]  # by option, from its text to its value
+Parsers = dict[str, Callable[[str], Any]]  # for each option, the function that parses its text
 Values = dict[str, Any]  # by option
 
 
@@ -27,7 +27,7 @@ def boolean(text: str) -> bool:
 
 
 def shares(text: str) -> list[float]:
-    """Those of a plan, as in 0.15/0.25/0.6, or as a file lists them."""
+    """Parse a step plan's shares, from 0.15/0.25/0.6 or from a recipe's list."""
     return [float(share) for share in text.strip("[]").replace(",", "/").split("/") if text != "[]"]
 
 
@@ -49,10 +49,11 @@ class Target:
     steps: int
     preset: Preset
     verifier: Verifier | None  # the pipeline's default
-    head: Path | None  # a learned verifier's weights
-    load_model: Callable[[str], Generator]  # another preset or checkpoint, on the same device and in the same dtype
-    refresh_maps: Path | None = None  # that ship with the model
-    later_steps: int | None = None  # of each chunk after the first; None while the schedule is not known
+    head: Path | None  # a learned verifier's weights, if the model ships any
+    # Loads another preset or checkpoint, on the same device and in the same dtype.
+    load_model: Callable[[str], Generator]
+    refresh_maps: Path | None = None  # the maps that ship with the model
+    later_steps: int | None = None  # the steps of each chunk after the first; None while the schedule is not known
 
     def budgeted(self, verifier: Verifier, mean_steps: float) -> Verifier:
         return FixedBudget.for_mean_steps(verifier, mean_steps, self.steps)
@@ -60,17 +61,17 @@ class Target:
 
 @dataclass(frozen=True)
 class Entry:
-    """How a command line names, builds and calibrates a verifier or a method.
+    """A catalogue entry: how the command line names, builds and calibrates a verifier or a method.
 
     name:       in lower case, with hyphens
     build:      called with the options as keywords; usually the class
     options:    each option's parser. The first may be given without its name. One named `path` must be a file
     knobs:      the options that calibration sets
-    turn:       from an amount to the knobs' values, where more saves more steps and 0 is a first guess.
+    turn:       maps an amount to the knobs' values, where more saves more steps and 0 is a first guess.
                 Without it, calibration multiplies the knobs' defaults by exp(amount)
-    defaults:   from the target to options' values. A value of None is no default
+    defaults:   maps the `Target` to the options' defaults. A value of None means no default
     required:   the options, besides the knobs, that must have a value
-    arguments:  from the options and the target to the keywords of `build`, where those differ
+    arguments:  maps the options and the `Target` to the keywords of `build`, where those differ
     """
 
     name: str
@@ -81,9 +82,9 @@ class Entry:
     defaults: Callable[[Target], Values] = lambda target: {}
     required: tuple[str, ...] = ()
     arguments: Callable[[Values, Target], Values] = lambda options, target: options
-    is_verifier: bool = False  # then it also takes the options of VERIFIER_WRAPPERS
+    is_verifier: bool = False  # a verifier also takes the options of VERIFIER_WRAPPERS
     fits_polynomial: bool = False  # calibration first fits its `slope` and `offset`
-    code_options: tuple[str, ...] = ()  # they name code to import, so a calibration file cannot set them
+    code_options: tuple[str, ...] = ()  # options that name code to import, which a recipe file may not set
 
     def __post_init__(self) -> None:
         for option in (*self.knobs, *self.required, *self.code_options):
@@ -92,11 +93,12 @@ class Entry:
 
     @property
     def parsers(self) -> Parsers:
-        """Of its own options, and of those that the commands apply around it."""
+        """The parsers of the entry's own options, and of those that the commands apply around it."""
         wrappers: Parsers = VERIFIER_WRAPPERS if self.is_verifier else {}
         return {**self.options, **wrappers, "clean_pass": boolean}
 
     def refuse_without(self, option: str) -> NoReturn:
+        """Raise the error for a method spec that lacks `option`."""
         message = f"{self.name} needs {option}, as in {self.name}:{option}=..."
         if option in self.knobs:
             message += "; `specforce calibrate` finds it"
@@ -107,6 +109,7 @@ CATALOGUE: dict[str, Entry] = {}
 
 
 def add_entry(entry: Entry) -> Entry:
+    """Register an entry, so that method specs can name it, and return it."""
     if entry.name != _spelling(entry.name) or entry.name in CATALOGUE:
         raise ValueError(f"an entry needs a new name, in lower case with hyphens; got {entry.name!r}")
     CATALOGUE[entry.name] = entry
@@ -125,13 +128,13 @@ def _spelling(name: str) -> str:
 
 
 def find_function(name: str) -> Callable[..., Any]:
-    """The function that the user names as module:function or module.function, from the current folder too."""
+    """Import the function named as module:function or module.function. The current folder is searched too."""
     module, _, function = name.replace(":", ".").rpartition(".")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     found = getattr(importlib.import_module(module), function, None) if module else None
     if not callable(found):
-        raise ValueError(f"a function must be named as module:function, and be there; got {name!r}")
+        raise ValueError(f"expected module:function, naming a function that exists; got {name!r}")
     return found
 
 
@@ -139,7 +142,7 @@ SHARED_OPTIONS: Parsers = {"smooth": boolean, "full_first_chunk": boolean}
 
 
 def _add_verifier(name: str, verifier: type[Verifier], options: Parsers, **fields: Any) -> Entry:
-    """Unless `fields` say otherwise, its knob is `epsilon`, whose default is the preset's."""
+    """Register a verifier. Unless `fields` say otherwise, its knob is `epsilon`, with the preset's default."""
     usual: Values = {"knobs": ("epsilon",), "defaults": lambda target: {"epsilon": target.preset.epsilon}}
     return add_entry(Entry(name, verifier, options | SHARED_OPTIONS, is_verifier=True, **usual | fields))
 

@@ -32,13 +32,16 @@ class Predictor(nn.Module):
         self.block = Block(config, 17 * config.num_layers // 30)
 
     def context(self, before: Tensor, frames: int) -> list[Tensor]:
-        """What it takes from the previous chunk's output [B, N, width] at the same step."""
+        """Return the predictor's inputs from the previous chunk's output [B, N, width] at the same step."""
         if self.kind == "atc-last-frame":
             return [before.chunk(frames, 1)[-1].repeat(1, frames, 1)]
         return [before] if self.kind == "atc-chunk" else []
 
     def forward(self, inputs: Sequence[Tensor], model: Wan, modulation: Tensor, run: PassOps) -> Tensor:
-        """`modulation` is the model's own table, in which this block's entries replace those of its original."""
+        """Predict the last block's output.
+
+        This block's entries replace its original's in the model's `modulation` table.
+        """
         layer = self.block.layer
         vectors = modulation[:, 6 * layer : 6 * layer + 6] - model.blocks[layer].modulation + self.block.modulation
         fused = self.fuse_out(F.silu(self.fuse_in(torch.cat(list(inputs), 2))))
@@ -53,6 +56,8 @@ def _outline(entries: dict[str, str]) -> Predictor:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Predicting(StepPatternMethod):
+    """The base of the methods in which a predictor replaces the blocks in each P step."""
+
     LETTERS = "FP-"
     SHAREABLE = False
     schedule: str = "FPPF"
@@ -67,6 +72,7 @@ class Predicting(StepPatternMethod):
         return self not in video.memory
 
     def inputs(self, video: Video, step: Step, state: State) -> list[Tensor]:
+        """Return the predictor's inputs: the embedding, the previous step's output, and any from the last chunk."""
         context = self.network(state.anchor).context(state.before[step.k], video.window.chunk)
         return [embed(video, step), state.anchor, *context]
 
@@ -88,13 +94,16 @@ class Predicting(StepPatternMethod):
 
 @dataclass(frozen=True, eq=False)
 class DisCa(Predicting):
-    """A P runs the predictor at `path`, from `specforce train-predictor`. The first generated chunk is always full."""
+    """Replace the blocks with a trained predictor in each P step of `schedule`.
+
+    `path` is a file from `specforce train-predictor`. The first generated chunk always takes full passes.
+    """
 
     OWN_KINDS: ClassVar[tuple[str, ...]] = KINDS[:1]
     path: str | os.PathLike[str]
     predictor: AuxiliaryNetwork[Predictor] = field(init=False, repr=False)
     _: KW_ONLY
-    other_weights: InitVar[bool] = False  # use it although it was made for other weights of this width
+    other_weights: InitVar[bool] = False  # accept a predictor that was made for other weights of this width
 
     def __post_init__(self, other_weights: bool) -> None:
         super().__post_init__()
@@ -106,6 +115,7 @@ class DisCa(Predicting):
             raise ValueError(f"{name} takes a predictor of kind {' or '.join(self.OWN_KINDS)}; {self.path} is {kind}")
 
     def check(self, model: Generator, request: Request) -> None:
+        """Raise if the predictor does not fit the model or the schedule."""
         super().check(model, request)
         self.predictor.check(model)
         for size in ("num_heads", "num_layers"):
@@ -116,6 +126,7 @@ class DisCa(Predicting):
             raise ValueError("a predictor needs a first chunk with at least as many steps as the others")
 
     def network(self, like: Tensor) -> Predictor:
+        """Return the predictor, on the device and in the dtype of `like`."""
         return self.predictor.like(like)
 
 

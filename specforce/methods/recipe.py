@@ -1,4 +1,4 @@
-"""All that `specforce calibrate` chose, as a file: the steps, the refresh, the context and the arithmetic."""
+"""Recipes: the files in which `specforce calibrate` saves the steps, KV refresh, context policies and precision."""
 
 import os
 import re
@@ -21,23 +21,27 @@ BEST_REFRESH = "yes"  # the maps that ship with the model, or else the first lay
 IDENTITY = ("model", "fingerprint", "signs", "width")
 CHOICES = {"name": str, "options": dict, "context": list, "precision": str, "attention": str}
 FIGURES = ("wanted_steps", "max_error", "steps", "held_out_steps", "held_out", "r_squared", "setting")
-PLANS = ("mean_steps", "budget", "keep")  # rising shares, falling shares, and given ones
+# Options that set a step plan: by mean steps with rising shares, by mean steps with falling shares, or by shares.
+PLANS = ("mean_steps", "budget", "keep")
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """The content of a recipe file."""
+
     path: Path
-    identity: dict[str, Any]  # of the model that it is for
-    name: str  # of a verifier or a method, as the commands have it
-    settings: dict[str, Any]  # its options
+    identity: dict[str, Any]  # identifies the model that the recipe is for
+    name: str  # the name in the method spec
+    settings: dict[str, Any]  # the options in the method spec
     context: list[str]
     precision: str
     attention: str
-    steps: int | None  # of each later chunk, in the schedule that it was made on. Early releases did not record it
+    # The steps of each chunk after the first, in the schedule calibrated on. Early releases did not record it.
+    steps: int | None
 
     @classmethod
     def load(cls, path: "str | os.PathLike[str] | Recipe") -> "Recipe":
-        """The files that it names lie relative to it."""
+        """Read a recipe. The files that it names are relative to its folder."""
         if isinstance(path, Recipe):
             return path
         path = Path(path).expanduser()
@@ -57,7 +61,7 @@ class Recipe:
         return cls(path, identity, content["name"], settings, context, *arithmetic, steps)
 
     def check(self, model: Generator, other_weights: bool = False, steps: int | None = None) -> None:
-        """Refuse another model than the recipe's; and another count of later chunks' `steps`, if that is known."""
+        """Raise if the recipe is for another model, or for other `steps` per later chunk, if those are given."""
         check_identity(self.path, self.identity, model, other_weights)
         if steps is not None:
             self.check_steps(steps)
@@ -68,7 +72,7 @@ class Recipe:
 
 
 def _recorded_steps(content: dict[str, Any]) -> int | None:
-    """`setting` holds the schedule's repr, which begins with the later chunks' timesteps."""
+    """Return the steps per later chunk, parsed from the schedule's repr in `setting`; None if it is not there."""
     setting = content.get("setting")
     schedule = setting.get("schedule") if isinstance(setting, dict) else None
     match = re.match(r"Schedule\(timesteps=\((.*?),?\)", str(schedule))
@@ -82,7 +86,7 @@ def invalid(path: Path, error: Exception) -> ValueError:
 def _check(path: Path, content: dict[str, Any]) -> None:
     check_format(path, content, FORMAT, VERSION)
     if unknown := sorted(content.keys() - {"format", "version", *IDENTITY, *CHOICES, *FIGURES}):
-        raise ValueError(f"{unknown[0]!r} is none of its settings, {', '.join(CHOICES)}")
+        raise ValueError(f"{unknown[0]!r} is not a recipe setting; the settings are {', '.join(CHOICES)}")
     for name, kind in CHOICES.items():
         if not isinstance(content.get(name), kind):
             raise ValueError(f"its {name} must be a {kind.__name__}; got {content.get(name)!r}")
@@ -100,7 +104,7 @@ def _check(path: Path, content: dict[str, Any]) -> None:
 
 
 def named_files(options: dict[str, Any]) -> dict[str, Path]:
-    """The options that name one."""
+    """Return the options that name a file, as paths."""
     names = {option: str(options[option]) for option in ("path", "refresh") if option in options}
     if names.get("refresh", "").lower() in (FIRST_LAYER, BEST_REFRESH):
         del names["refresh"]
@@ -108,21 +112,21 @@ def named_files(options: dict[str, Any]) -> dict[str, Path]:
 
 
 def moved(options: dict[str, Any], context: list[str], move: Callable[[Path], Any]) -> tuple[dict[str, Any], list[str]]:
-    """Both, with each file that they name under another path."""
+    """Return `options` and `context` with `move` applied to the path of each file that they name."""
     heads = re.compile(r"(?i)(?<=forcing.kv:).+")
     context = [heads.sub(lambda file: str(move(Path(file[0]).expanduser())), str(text)) for text in context]
     return options | {option: str(move(file)) for option, file in named_files(options).items()}, context
 
 
 def wrapped(verifier: Verifier, options: dict[str, Any], steps: int) -> Verifier:
-    """Apply `chunk_wise`, `share` and the `PLANS`, which every verifier takes."""
+    """Wrap a verifier for the options that every verifier takes: `chunk_wise`, `share` and the `PLANS`."""
     is_chunk_wise = options.get("chunk_wise", "share" in options)
     if is_chunk_wise + sum(plan in options for plan in PLANS) > 1:
-        raise ValueError("a budget chooses single tokens, so it does not go with chunk_wise or with another budget")
+        raise ValueError(f"a method spec takes only one of chunk_wise, {', '.join(PLANS)}; got {', '.join(options)}")
     if is_chunk_wise:
         return ChunkWise(verifier, options.get("share"))
     if "share" in options:
-        raise ValueError("share is a chunk-wise rule; got chunk_wise=no")
+        raise ValueError("share applies only to a chunk-wise verifier; got chunk_wise=no")
     if "mean_steps" in options:
         return RisingPlan(verifier, options["mean_steps"])
     if "keep" in options:

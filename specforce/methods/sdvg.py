@@ -31,14 +31,15 @@ def _shared_traits(model: Generator) -> dict[str, Any]:
 
 @dataclass(frozen=True, eq=False)
 class SDVG(Method):
-    """Keep the drafter's chunk if its score is at least `threshold`. The first chunk is always the target's.
+    """Draft each chunk with a small model, and regenerate it with the target model if it scores below `threshold`.
 
-    reward:    from one video's frames, uint8 [T, H, W, 3], and its prompt to a score a frame. Outside a Pipeline there
-               are no pixels or words: it gets latents [C, F, H, W] and the prompt's embeddings
+    reward:    maps one video's frames, uint8 [T, H, W, 3], and its prompt to a score per frame. Outside a Pipeline
+               there are no pixels or text, so it gets latents [C, F, H, W] and the prompt's embeddings
     rule:      the "worst" frame's score, the "mean", or a seeded "random" number in [0, 1) with no reward
     verifier, drafter_verifier:  Speculative Forcing within the target and the drafter
 
-    Depths count the target's steps. In a batch each video decides alone, but the target runs on all if one needs it.
+    The first chunk is always the target's. Depths count the target's steps. In a batch each video decides alone, but
+    the target runs on all if one needs it.
     """
 
     drafter: Generator = field(repr=False)
@@ -58,6 +59,7 @@ class SDVG(Method):
             raise TypeError(f"reward must be a function of frames and prompt; got {self.reward!r}")
 
     def check(self, model: Generator, request: Request) -> None:
+        """Raise if the drafter does not match the target, or cannot run this request."""
         drafter_traits = _shared_traits(self.drafter)
         for name, value in _shared_traits(model).items():
             if drafter_traits[name] != value:
@@ -70,6 +72,7 @@ class SDVG(Method):
         as_method(self.drafter_verifier).check(self.drafter, request)
 
     def begin(self, video: Video, request: Request) -> None:
+        """Start the drafter's own video, which follows the target's."""
         kernels = resolve_kernels(self.drafter, request.config.backend, request.config.attention)
         layout = replace(request.layout, heads=self.drafter.config.num_heads, kernels=kernels, graphs=False)
         layout = with_graphs(self.drafter, layout, None if request.layout.graphs else False)
@@ -78,6 +81,7 @@ class SDVG(Method):
         video.memory[self] = State(request=request, drafter=drafter, decoded=DecodedSoFar(), draft=None)
 
     def denoise(self, video: Video, noise: Noise, schedule: Schedule) -> Denoised:
+        """Draft a chunk, score it, and regenerate it with the target if it is rejected."""
         target = as_method(self.verifier)
         state = video.memory[self]
         if video.start == 0:
@@ -105,7 +109,7 @@ class SDVG(Method):
 
     @staticmethod
     def _decode(video: Video, latents: Tensor, state: State) -> Tensor:
-        """The draft's frames. The decoder's state follows the chunks that were kept."""
+        """Decode the draft into frames. The decoder's state advances only over the chunks that were kept."""
         request = state.request
         codec = request.codec()
         while state.decoded.latent_frames < video.start:
@@ -124,7 +128,7 @@ class SDVG(Method):
 
 
 class ImageReward:
-    """The reward of the SDVG paper. It needs the image-reward package, which downloads the weights."""
+    """The reward model of the SDVG paper. It needs the image-reward package, which downloads the weights."""
 
     def __init__(self, name: str = "ImageReward-v1.0", device: torch.device | str = "cuda") -> None:
         self.model = need("ImageReward", "image-reward").load(name, device=device)

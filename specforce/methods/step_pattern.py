@@ -1,4 +1,4 @@
-"""The steps of a chunk under a pattern such as "FxxF", and the stages of the generator that such methods run."""
+"""The base of methods that follow a step pattern such as "FxxF", and the generator's stages that they run."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from .catalogue import Parsers, boolean
 
 MEANINGS = {"F": "a full pass", "x": "the method decides", "R": "reuse", "P": "the predictor", "-": "left out"}
 PATTERN_OPTIONS: Parsers = {"schedule": str, "full_first_chunk": boolean}  # for a catalogue entry
-State = SimpleNamespace  # a method's own, new in every chunk
+State = SimpleNamespace  # a method's own state, new in every chunk
 
 
 class Step(NamedTuple):
@@ -31,15 +31,18 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class StepPatternMethod(Method):
-    """schedule:          a letter a step, starting with F
+    """A method that treats each step according to its letter in a pattern such as "FxxF".
+
+    schedule:          one letter per step, starting with F. `MEANINGS` explains the letters
     full_first_chunk:  a video's first chunk takes every step in full, whatever the schedule
     """
 
     LETTERS: ClassVar[str] = "Fx-"
-    SHAREABLE: ClassVar[bool] = True  # among the ranks of a group
+    SHAREABLE: ClassVar[bool] = True  # the ranks of a process group can share its passes
     NEEDS_WAN: ClassVar[bool] = True  # it runs single stages of Wan's network
-    OUTER_STAGES_ONLY: ClassVar[bool] = False  # those are the embedding and the head, which all our networks have
-    FOLLOWS_FLOW: ClassVar[bool] = False  # to the next noise level, with no fresh noise
+    # It runs only the embedding and the head, which every supported network has.
+    OUTER_STAGES_ONLY: ClassVar[bool] = False
+    FOLLOWS_FLOW: ClassVar[bool] = False  # it follows the flow to the next noise level, with no fresh noise
     SELECTS_TOKENS: ClassVar[bool] = False  # some of its passes are on a part of the chunk
     schedule: str = "FxxF"
     full_first_chunk: bool = True
@@ -49,17 +52,20 @@ class StepPatternMethod(Method):
         letters = self.schedule.strip().lower() if isinstance(self.schedule, str) else ""
         if not letters.startswith("f") or set(letters) - set(spelt):
             forms = ", ".join(f"{letter} ({MEANINGS[letter]})" for letter in self.LETTERS)
-            rule = f"a letter a step, starting with F, from {forms}; such as F{self.LETTERS[1] * 2}F"
+            rule = f"one letter per step, starting with F, from {forms}; such as F{self.LETTERS[1] * 2}F"
             raise ValueError(f"the schedule of {type(self).__name__} must be {rule}. Got {self.schedule!r}")
         object.__setattr__(self, "schedule", "".join(spelt[letter] for letter in letters))
 
     def check(self, model: Generator, request: Request) -> None:
+        """Raise if the pattern does not fit the schedule, or the method does not fit the model or the ranks."""
         schedules = [request.config.schedule]
         if not self.full_first_chunk and request.config.schedule.first_chunk:
             schedules.append(request.config.schedule.first_chunk)
         for steps in schedules:
             if len(self.letters(len(steps.timesteps))) != len(steps.timesteps):
-                raise ValueError(f"schedule must have a letter a step, {len(steps.timesteps)}; got {self.schedule!r}")
+                raise ValueError(
+                    f"schedule must have {len(steps.timesteps)} letters, one per step; got {self.schedule!r}"
+                )
         if self.NEEDS_WAN and not isinstance(model, Network if self.OUTER_STAGES_ONLY else Wan):
             raise ValueError(f"{type(self).__name__} works on the parts of a Wan model; got {type(model).__name__}")
         if request.config.ranks > 1 and not self.SHAREABLE:
@@ -67,19 +73,23 @@ class StepPatternMethod(Method):
 
     @property
     def has_fixed_passes(self) -> bool:
+        """Whether the shapes of the method's passes are known in advance."""
         return not self.SELECTS_TOKENS
 
     def letters(self, steps: int) -> str:
+        """Return the pattern for a schedule of `steps` steps."""
         return self.schedule
 
     def is_first(self, video: Video) -> bool:
+        """Return whether the video is at a first chunk that takes every step in full."""
         return self.full_first_chunk and video.is_first_chunk
 
     @abstractmethod
     def flow(self, video: Video, step: Step, state: State) -> tuple[Tensor, Tensor | bool]:
-        """The flow, like `step.x`, and which tokens the generator computed for it: all, none, or a mask."""
+        """Return the flow, shaped like `step.x`, and the tokens that the generator computed: all, none, or a mask."""
 
     def denoise(self, video: Video, noise: Noise, schedule: Schedule) -> Denoised:
+        """Denoise one chunk, calling `flow` for each step that the pattern does not leave out."""
         steps = len(schedule.timesteps)
         letters = "F" * steps if self.is_first(video) else self.letters(steps)
         sampler = _PatternSampler(self, letters, video, noise, schedule)
@@ -87,7 +97,7 @@ class StepPatternMethod(Method):
 
 
 class _PatternSampler(Sampler):
-    """Every token gets a flow in each step that is not left out, from the generator or from what the method has."""
+    """A sampler in which every token gets a flow in each step that is kept, from the generator or from the method."""
 
     def __init__(self, method: StepPatternMethod, letters: str, video: Video, noise: Noise, schedule: Schedule) -> None:
         super().__init__(video, noise, schedule.only(k for k, letter in enumerate(letters, 1) if letter != "-"))
@@ -107,30 +117,30 @@ class _PatternSampler(Sampler):
 
 
 def network_of(video: Video) -> Network:
-    """The video's model, for a method that sets `NEEDS_WAN`."""
+    """Return the video's model as a `Network`, for a method that sets `NEEDS_WAN`."""
     return cast(Network, video.model)
 
 
 def full_pass(video: Video, step: Step) -> tuple[Tensor, Tensor]:
-    """The float32 flow and the last block's hidden states. Both are the caller's to keep."""
+    """Run all tokens, and return the float32 flow and the last block's hidden states. The caller owns both."""
     flow, hidden, _ = video.step(step.x, step.timestep, video.all_tokens)
     return flow.view_as(step.x).to(step.x.dtype, copy=True), hidden.view(*step.x.shape[:2], -1).clone()
 
 
 def embed(video: Video, step: Step) -> Tensor:
-    """The first block's input. The chunk must have had a step."""
+    """Return the first block's input. The chunk must already have had a step."""
     tokens = video.runner.model_input([video.segment._replace(tokens=packed(step.x))])
     return network_of(video).embed(tokens.view(*step.x.shape[:2], -1)).x
 
 
 def indicator(video: Video, step: Step, h: Tensor) -> Tensor:
-    """The first block's modulated input, whose change TeaCache takes as a sign of the output's."""
+    """Return the first block's modulated input, whose change TeaCache uses to estimate the output's."""
     shift, scale = video.modulation(step.timestep)[:, :2].unbind(1)
     return _modulated(video, h, shift, scale)
 
 
 def head(video: Video, step: Step, g: Tensor) -> Tensor:
-    """The flow, from the last block's hidden states `g`."""
+    """Return the flow that the model's head computes from the last block's hidden states `g`."""
     shift, scale = video.modulation(step.timestep)[:, -2:].unbind(1)
     return network_of(video).patch_out(_modulated(video, g, shift, scale)).float()
 

@@ -18,9 +18,9 @@ REMEMBERED = 20  # chunks
 
 @dataclass(frozen=True, eq=False)
 class SurpriseForcing(StepPatternMethod):
-    """A chunk's surprise is the largest cosine distance between adjacent frames of its first draft.
+    """Skip a chunk's x steps if fewer than the share `rank` of the last 20 chunks were less surprising.
 
-    It leaves its x steps out if less than the share `rank` of the last 20 chunks were less surprising.
+    A chunk's surprise is the largest cosine distance between adjacent frames of its first draft.
     """
 
     NEEDS_WAN = False
@@ -32,6 +32,7 @@ class SurpriseForcing(StepPatternMethod):
         check_threshold("rank", self.rank)
 
     def flow(self, video: Video, step: Step, state: State) -> tuple[Tensor, Tensor | bool]:
+        """Return the step's flow and the tokens that were computed. An unsurprising chunk keeps its draft."""
         computed: Tensor | bool = True
         if step.letter == "F":
             flow = full_pass(video, step)[0]

@@ -1,4 +1,4 @@
-"""The models, a folder for each family, and their checkpoints. What the engine asks of a model is here too."""
+"""The models, one folder per family, with their checkpoint loaders and the interface that the engine needs."""
 
 from ..engine import Generator, PassOps, Traits
 from .families import add_family, family_of

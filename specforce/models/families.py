@@ -15,6 +15,7 @@ PRESETS: dict[str, Preset] = {}
 
 
 def add_family(family: Family) -> None:
+    """Register a model family, so that `load_model`, `Pipeline` and the commands know its checkpoints and presets."""
     FAMILIES.append(family)
     PRESETS.update(family.presets)
 
@@ -25,7 +26,7 @@ add_family(WorldPlayFamily())
 
 
 def family_of(model: Any) -> Family:
-    """Of a generator or its config."""
+    """Return the family of a generator or of its config."""
     config = getattr(model, "config", model)
     for family in FAMILIES:
         if family.owns(config):
@@ -38,12 +39,12 @@ def family_of_preset(name: str) -> Family | None:
 
 
 def shapes() -> dict[str, Any]:
-    """The configs that `specforce bench` knows by name."""
+    """Return the configs that `specforce bench` knows, by name."""
     return {name: config for family in FAMILIES for name, config in family.benchmark.shapes.items()}
 
 
 def outline(config: Any, dtype: torch.dtype) -> Any:
-    """A generator that has shapes and no memory."""
+    """Build a generator on the meta device: it has shapes and no memory."""
     with torch.device("meta"):
         return family_of(config).network(config).to(dtype).requires_grad_(False).eval()
 

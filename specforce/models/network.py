@@ -1,4 +1,4 @@
-"""The base class of our networks, and the self-attention that their blocks share."""
+"""The base class of the networks, and the self-attention that their blocks share."""
 
 import hashlib
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ class Residual(NamedTuple):
 
 
 def attend(block: Any, stream: Residual, scale: Tensor, shift: Tensor, run: PassOps) -> tuple[Tensor, Tensor]:
-    """A block's residual stream and its self-attention. In the last layer, both lack the clean rows."""
+    """Return a block's residual stream and self-attention output. In the last layer, both lack the clean rows."""
     x, y = run.norm(*stream, scale, shift, feeds=block.qkv)
     attended = run.attend(block.layer, run.linear(block.qkv, y, transient=True), block.q_norm, block.k_norm)
     return x[:, x.shape[1] - attended.shape[1] :], attended
@@ -42,11 +42,11 @@ class Network(nn.Module):
         return self._own_weight().dtype
 
     def _own_weight(self) -> Tensor:
-        """One that no quantiser or wrapper of linear layers replaces."""
+        """Return a weight that no quantiser or wrapper of linear layers replaces."""
         return self.blocks[0].q_norm
 
     def forward(self, tokens: Tensor, modulation: Tensor, run: PassOps) -> tuple[Tensor, Tensor]:
-        """The flow and the last hidden state of the rows that are not clean."""
+        """Return the flow and the last hidden state of the rows that are not clean."""
         vectors = modulation.unbind(1)
         stream = Residual(self.embed(tokens).x.to(self.stream_dtype or self.dtype))
         for i, block in enumerate(self.blocks):
@@ -62,7 +62,7 @@ class Network(nn.Module):
         return run.linear(self.patch_out, y), hidden.to(self.dtype)
 
     def fingerprint(self) -> str:
-        """The same in any dtype and on any device: it hashes only some signs of the last linear layer's weight."""
+        """Hash some signs of the last FFN's output weight. The result is the same in any dtype and on any device."""
         weight: Tensor = max(self.blocks[-1].ffn_out.parameters(), key=Tensor.numel)  # a module may wrap the layer
         if type(weight) is not nn.Parameter:
             weight = weight.dequantize()

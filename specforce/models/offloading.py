@@ -22,9 +22,9 @@ VISIT_ROOM = 4e9  # for the encoder's activations, and for what another thread's
 
 
 class OffloadedEncoder:
-    """Its `model` lives on the GPU if it `stays`, or if that leaves the room that `leave_room` asked for.
+    """An encoder whose `model` lives on the GPU if it `stays`, or if that leaves the room that `leave_room` asked for.
 
-    Otherwise it lives in host memory, and each block is copied to the GPU while it runs.
+    Otherwise the model lives in host memory, and each block is copied to the GPU while it runs.
     """
 
     def __init__(self, model: Any, device: torch.device, stays: bool) -> None:
@@ -34,11 +34,11 @@ class OffloadedEncoder:
         self._size = storage_bytes(list(model.parameters()))
         self._is_on_device = False
         self._room = math.inf
-        self._spare = 0.0  # the bytes that were free when it had moved in. Since then, videos may hold some of them
+        self._spare = 0.0  # the bytes that were free after the model moved to the GPU; videos may since hold some
         self._lock = threading.RLock()  # a stream's prompt may be switched from any thread
 
     def leave_room(self, size: float) -> None:
-        """From now on, live on the GPU only if that leaves `size` bytes of it for videos."""
+        """Keep the model on the GPU, from now on, only if that leaves `size` bytes there for videos."""
         with self._lock:
             self._room = size
             may_leave = self._is_on_device and self.device.type == "cuda" and not self.stays
@@ -47,7 +47,7 @@ class OffloadedEncoder:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Within the block, `model` takes and gives tensors on the device."""
+        """Make `model` take and return tensors on the device within the block."""
         with self._lock, ExitStack() as stack:
             if self.stays or self.device.type != "cuda":
                 self._move_in()
@@ -57,7 +57,7 @@ class OffloadedEncoder:
 
     @contextmanager
     def visit(self) -> Iterator[None]:
-        """All calls within the block share one copy to the GPU, if the whole model fits there at present."""
+        """Copy the model to the GPU once for all calls within the block, if the whole model fits there at present."""
         with self._lock:
             if self.device.type == "cuda":
                 self._move_in_beside(VISIT_ROOM)
@@ -120,7 +120,7 @@ def block_by_block(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 def video_bytes(model: Generator, layout: Layout) -> float:
-    """A generous estimate of the KV caches, the CUDA graphs and the decoding of these videos."""
+    """Return a generous estimate of the bytes for these videos' KV caches, CUDA graphs and decoding."""
     widest_pass = layout.window.chunk if issubclass(layout.history, Ring) else layout.frames
     graphs = GRAPH_BYTES * widest_pass * layout.frame_tokens * model.config.dim / CHUNK_VALUES
     decoder = DECODER_BYTES * layout.frame_tokens / FRAME_TOKENS

@@ -37,7 +37,7 @@ def read_array(name: str, value: Any) -> np.ndarray:
 
 
 def _unzipped(file: Any) -> np.ndarray:
-    """ViPE saves the numbers of the frames beside their data."""
+    """Return the data in ViPE's .npz, after checking that the frame numbers saved beside it are consecutive."""
     with file:
         if sum(entry.file_size for entry in file.zip.infolist()) > MAX_FILE_BYTES or (np.diff(file["inds"]) != 1).any():
             raise ValueError
@@ -57,14 +57,14 @@ def checked_poses(poses: np.ndarray) -> np.ndarray:
 
 
 def check_covers(covered: int | None, frames: int | None, units: Units) -> None:
-    """Both count latent frames."""
+    """Raise if a camera path covers fewer frames than were asked for. Both count latent frames."""
     if covered and frames and covered < frames:
         has, asked = map(units.video_frames, (covered, frames))
         raise ValueError(f"the camera path ends after {has} frames; got {asked}")
 
 
 def rotation(axis: int, degrees: float) -> np.ndarray:
-    """[4, 4], about x, y or z."""
+    """Return the [4, 4] rotation about axis 0, 1 or 2 (x, y or z)."""
     cos = math.cos(math.radians(degrees))
     sin = math.sin(math.radians(degrees))
     plane = [(axis + 1) % 3, (axis + 2) % 3]

@@ -9,7 +9,7 @@ from ..ops.checks import MAX_WIDTH
 from ..ops.linear import Fp8Linear, tensor_core_problem
 
 PRECISIONS = ("native", "fp8")
-# Those that run on every row of every pass. The prompt's keys are computed once, and stay as they are.
+# The layers that run on every row of every pass. The prompt's keys are computed only once, so they are not quantised.
 FP8_LAYERS = ("qkv", "out", "text_q", "text_out", "ffn_in", "ffn_out")
 
 
@@ -23,7 +23,7 @@ def precision_of(model: nn.Module) -> str:
 
 
 def with_precision(model: Any, precision: str) -> Any:
-    """Convert a native model in place, one layer at a time."""
+    """Convert a native model to `precision` in place, one layer at a time, and return it."""
     check_precision(precision)
     if precision == "native":
         return model

@@ -10,7 +10,7 @@ MAX_LAYERS = 1024
 
 
 def check_sizes(config: Any, widest: int) -> None:
-    """Every number of a config, which is a dataclass, must be positive."""
+    """Raise unless every number in a config, which is a dataclass, is positive and within the limits."""
     for field in fields(config):
         value = getattr(config, field.name)
         if field.type is int:

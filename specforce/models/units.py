@@ -1,4 +1,4 @@
-"""Between what users count (video frames, seconds, pixels) and latent units."""
+"""Converting between what users count (video frames, seconds, pixels) and latent units."""
 
 import math
 import re
@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class Units(NamedTuple):
+    """A model's scale factors between latents and video."""
+
     pixels: int  # along a latent's side
     stride: int  # video frames in each latent frame after the first
     fps: int
@@ -15,9 +17,9 @@ class Units(NamedTuple):
         return max(0, self.stride * (latent_frames - 1) + 1)
 
     def latent_frames(self, length: str, chunk: int, lead: int = 0) -> int:
-        """Video frames ("81") must make whole chunks; seconds ("5s") are rounded to them, with a notice.
+        """Return a length in latent frames. Video frames ("81") must make whole chunks; seconds ("5s") are rounded.
 
-        The whole chunks start after `lead` latent frames.
+        Rounding gives a warning. The whole chunks start after `lead` latent frames.
         """
         frames = self._frames(length)
         chunks = self._chunks(frames, chunk, lead)
@@ -30,7 +32,7 @@ class Units(NamedTuple):
         return nearest
 
     def switch_frame(self, time: str, chunk: int, lead: int = 0) -> int:
-        """The first chunk that starts at or after this video frame or second, with a notice if that is later."""
+        """Return the latent frame of the first chunk that starts at or after `time`, with a warning if it is after."""
         frames = self._frames(time)
         start = lead + max(1, math.ceil(self._chunks(frames, chunk, lead))) * chunk
         if (moved := self.video_frames(start)) != frames:
@@ -54,4 +56,4 @@ class Units(NamedTuple):
 
 
 WAN = Units(pixels=8, stride=4, fps=16)
-WAN_2_2 = Units(pixels=16, stride=4, fps=24)  # of the VAE with 48 channels
+WAN_2_2 = Units(pixels=16, stride=4, fps=24)  # for the VAE with 48 channels

@@ -12,7 +12,7 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 def allocate(model: Module, device: torch.device) -> Module:
-    """Give an outline its memory, unfilled."""
+    """Allocate uninitialised weights on `device` for a model on the meta device."""
     size = sum(weight.nbytes for weight in model.parameters())
     dtype = next(model.parameters()).dtype
     check_fits(size, device, f"the model as {dtype}", "choose a narrower dtype or another device")
@@ -20,7 +20,10 @@ def allocate(model: Module, device: torch.device) -> Module:
 
 
 def randomised(outline: Module, seed: int, device: torch.device | str) -> Module:
-    """With seeded random weights that keep activations near unit size. Speed does not depend on weights."""
+    """Give a meta model seeded random weights that keep activations near unit size.
+
+    Speed does not depend on weights.
+    """
     model = allocate(outline, torch.device(device))
     generator = torch.Generator(device).manual_seed(seed)
     for name, weight in model.named_parameters():

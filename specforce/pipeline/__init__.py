@@ -1,4 +1,4 @@
-"""Presets, text in and pixels out."""
+"""The text-to-video pipeline: presets, prompt encoding, generation and decoding."""
 
 from ..models.wan.decoder import WanDecoder
 from ..models.wan.tiny_decoder import TinyDecoder

@@ -1,4 +1,4 @@
-"""A picture of videos side by side, with the steps that each token took."""
+"""Side-by-side videos, with a map of the steps that each token took."""
 
 import numpy as np
 import torch
@@ -17,16 +17,16 @@ def enlargement(height: int) -> int:
 
 
 def depth_frames(depths: Tensor, like: Tensor) -> Tensor:
-    """Depths [F, H/2, W/2] as frames like those of the video that they belong to."""
+    """Return depths [F, H/2, W/2] as coloured frames, in the shape of the video `like`."""
     frames, height, width, _ = like.shape
-    stride = cdiv(frames, len(depths))  # a video's first latent frame may stand for fewer
+    stride = cdiv(frames, len(depths))  # a video's first latent frame may stand for fewer frames
     colours = torch.tensor(DEPTH_COLOURS, dtype=torch.uint8)[depths.cpu().clamp_max(len(DEPTH_COLOURS) - 1)]
     colours = colours.repeat_interleave(stride, 0)[-frames:]
     return colours.repeat_interleave(height // depths.shape[1], 1).repeat_interleave(width // depths.shape[2], 2)
 
 
 def side_by_side(videos: dict[str, Tensor], depths: Tensor, steps: int = 4) -> Tensor:
-    """Each video under its label, and then the last one's depth map under its key."""
+    """Return the labelled videos side by side, followed by the last one's depth map and its legend."""
     from PIL import Image, ImageDraw, ImageFont
 
     *_, last = videos.values()
@@ -39,10 +39,12 @@ def side_by_side(videos: dict[str, Tensor], depths: Tensor, steps: int = 4) -> T
     font = ImageFont.load_default(15)
     for i, (label, _) in enumerate(panels):
         left = i * (width + GAP)
-        draw.rectangle((left - GAP, 0, left + width, LABEL), (16, 16, 16))  # over a label that was too long
+        # Covers the end of a label that was too long.
+        draw.rectangle((left - GAP, 0, left + width, LABEL), (16, 16, 16))
         draw.text((left + 6, LABEL // 2), label, font=font, anchor="lm")
     for depth, colour in enumerate(DEPTH_COLOURS[1 : steps + 1], 1):
-        text = f"{depth}+" if depth == len(DEPTH_COLOURS) - 1 < steps else str(depth)  # deeper ones share a colour
+        # Greater depths share the last colour.
+        text = f"{depth}+" if depth == len(DEPTH_COLOURS) - 1 < steps else str(depth)
         draw.rectangle((left + 28 + 28 * depth, 4, left + 52 + 28 * depth, LABEL - 5), colour)
         draw.text((left + 40 + 28 * depth, LABEL // 2), text, "white" if depth < 3 else "black", font, "mm")
 

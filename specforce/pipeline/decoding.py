@@ -1,4 +1,4 @@
-"""Decoding a stream of chunks as it comes."""
+"""Decoding a stream of chunks as they are generated."""
 
 import itertools
 from collections.abc import Generator, Iterator
@@ -16,7 +16,7 @@ from ..utils.codec_output import ChunkDecoding, DecodedSoFar
 
 @dataclass
 class DecodingTime:
-    """The seconds spent on the chunks yielded so far. On a GPU they are its own, since the host does not wait."""
+    """The seconds spent decoding the chunks yielded so far. On a GPU this is device time, as the host does not wait."""
 
     seconds: float = 0.0
 
@@ -24,10 +24,11 @@ class DecodingTime:
 def decoded(
     chunks: Iterator[Chunk], codec: Decoder, device: torch.device, spent: DecodingTime | None = None, live: bool = False
 ) -> Generator[Chunk, None, None]:
-    """The chunks with their frames.
+    """Yield each chunk with its decoded frames.
 
-    On a GPU the next chunk is generated before one is yielded, so that the card never waits for the host. That is not
-    done for the first, for which a viewer is waiting, nor for a `live` stream, whose caller may switch after any chunk.
+    On a GPU, the next chunk is generated before one is yielded, so that the GPU never waits for the host. The
+    exceptions are the first chunk, for which a viewer is waiting, and a `live` stream, whose caller may switch prompts
+    after any chunk.
     """
 
     def finished(chunk: Chunk, decoding: ChunkDecoding, began: Any, ended: Any) -> Chunk:
@@ -47,7 +48,8 @@ def decoded(
                 latest = ChunkDecoding(so_far, codec, chunk.latents)
                 waiting.append((chunk, latest, began, mark(device)))
             except BaseException as error:
-                yield from itertools.starmap(finished, waiting)  # a finished chunk is not lost with the next
+                # A failure in this chunk must not lose the finished one before it.
+                yield from itertools.starmap(finished, waiting)
                 if isinstance(error, StopIteration):
                     return
                 raise

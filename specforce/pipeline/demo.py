@@ -33,7 +33,7 @@ FILLERS = ("a", "an", "the", "at", "in", "over", "hills", "bouncing", "bounces")
 
 @dataclass(frozen=True)
 class Words:
-    """A demo model's language, and its text encoder. A prompt picks from 4 colours, 2 shapes and 3 scenes."""
+    """A demo model's vocabulary and text encoder. A prompt picks from 4 colours, 2 shapes and 3 scenes."""
 
     colours: tuple[str, ...]
     scenes: tuple[str, ...]
@@ -49,7 +49,7 @@ class Words:
 
     @property
     def prompts(self) -> tuple[str, ...]:
-        """All 24, in an order in which any few neighbours differ."""
+        """All 24 prompts, ordered so that any few neighbours differ."""
         shapes = tuple(RADII)
         return tuple(
             self.template.format(colour=self.colours[n % 4], shape=shapes[(n + half) % 2], scene=self.scenes[n % 3])
@@ -58,7 +58,7 @@ class Words:
         )
 
     def parse(self, prompt: str) -> list[str]:
-        """The prompt's colour, shape and scene. One that is left out is the first of its kind."""
+        """Return the prompt's colour, shape and scene. One that is left out defaults to the first of its kind."""
         words = re.findall(r"\w+", prompt.lower())
         if unknown := [word for word in words if word not in (*self.vocabulary, *FILLERS)]:
             known = "; ".join(f"{kind}s {', '.join(choices)}" for kind, choices in self.kinds.items())
@@ -72,7 +72,7 @@ class Words:
         return chosen
 
     def encode(self, prompts: Sequence[str]) -> Tensor:
-        """[B, 3, 9]: a one-hot row, of unit mean square, for each of the three words."""
+        """Return embeddings [B, 3, 9]: a one-hot row, of unit mean square, for each of the three words."""
         vocabulary = self.vocabulary
         numbers = torch.tensor([[vocabulary.index(word) for word in self.parse(prompt)] for prompt in prompts])
         return F.one_hot(numbers, len(vocabulary)) * len(vocabulary) ** 0.5
@@ -85,7 +85,7 @@ PAN_WORDS = Words(  # with colours that the photographs lack
 
 
 class FoldedPixels:
-    """A latent is 2x2 pixels of one video frame, folded into 12 channels."""
+    """The demo models' codec. A latent is 2x2 pixels of one video frame, folded into 12 channels."""
 
     def encode(self, pixels: Tensor, state: None = None) -> tuple[Tensor, None]:
         return F.pixel_unshuffle(2 * pixels.transpose(1, 2) + 0.4, 2).transpose(1, 2), None
@@ -121,7 +121,7 @@ DEMO_PAN = replace(
 
 
 class Demo(WanFamily):
-    """Only its presets belong to it: a checkpoint of its sizes is Wan's."""
+    """The family of the demo presets. It claims no checkpoint: one with the same sizes loads as Wan."""
 
     presets = {
         "demo": DEMO,
@@ -145,18 +145,18 @@ add_family(Demo())
 
 
 def _parse_either(prompt: str) -> list[str]:
-    """In the words of the demo that the prompt is for."""
+    """Parse a prompt in the vocabulary of whichever demo it is for."""
     only_pan = set(PAN_WORDS.vocabulary) - set(HILL_WORDS.vocabulary)
     return (PAN_WORDS if only_pan & set(re.findall(r"\w+", prompt.lower())) else HILL_WORDS).parse(prompt)
 
 
 def sprite_pixels(frames: Tensor, prompt: str) -> Tensor:
-    """Which pixels of uint8 frames [T, H, W, 3] have the prompt's colour."""
+    """Return a mask of the pixels of uint8 frames [T, H, W, 3] that have the prompt's colour."""
     return (frames / 255 - torch.tensor(COLOURS[_parse_either(prompt)[0]])).norm(dim=-1) < 0.35
 
 
 def sprite_match(frames: Tensor, prompt: str) -> Tensor:
-    """Each frame's quality in [0, 1]: the overlap, over the union, of those pixels and the best-placed true sprite."""
+    """Return each frame's quality in [0, 1]: the IoU of the prompt-coloured pixels and the best-placed true sprite."""
     shape = _parse_either(prompt)[1]
     found = sprite_pixels(frames, prompt).float()[:, None]
     offsets = torch.arange(-7, 8) + torch.tensor([[0], [0.5]])  # centred on a pixel, or between two

@@ -24,7 +24,7 @@ MAX_READ_FRAMES = 1024
 
 
 def read_image(image: Any, size: tuple[int, int] | None = None) -> Tensor:
-    """One frame from a path, a PIL image or uint8 [H, W, 3]; with `size` in pixels, cropped and resized to it."""
+    """Return one frame from a path, a PIL image or uint8 [H, W, 3], cropped and resized to `size` pixels if given."""
     from PIL import Image, ImageOps
 
     if isinstance(image, str | os.PathLike):
@@ -42,7 +42,7 @@ def read_image(image: Any, size: tuple[int, int] | None = None) -> Tensor:
 
 
 def _as_seen(image: Any) -> Any:
-    """What a viewer shows of a PIL image: upright, in sRGB, and on white where it is transparent."""
+    """Return a PIL image as a viewer shows it: upright, in sRGB, and on white where it is transparent."""
     from PIL import Image, ImageCms, ImageOps
 
     image = ImageOps.exif_transpose(image)
@@ -64,7 +64,7 @@ def _as_seen(image: Any) -> Any:
 
 
 def read_video(video: Any, size: tuple[int, int], fps: int | None = None) -> Tensor:
-    """The frames of a file or of uint8 [T, H, W, 3], fitted to `size`. With `fps`, a file is resampled to that rate."""
+    """Return the frames of a file or of uint8 [T, H, W, 3], fitted to `size`. With `fps`, a file is resampled."""
     is_file = isinstance(video, str | os.PathLike)
     counted = clip_frames(Path(video).expanduser(), fps) if is_file else ((frame, 1) for frame in video)
     frames: list[Tensor] = []
@@ -80,7 +80,7 @@ def read_video(video: Any, size: tuple[int, int], fps: int | None = None) -> Ten
 def leading_frames(
     image: Any, video: Any, size: tuple[int, int], units: Units, chunk: int, leading_frame: bool
 ) -> Tensor:
-    """Whole chunks to continue from: a video's last frames, or an image that is held for one chunk.
+    """Return prefix frames that fill whole chunks: a video's last frames, or an image held still for one chunk.
 
     With `leading_frame`, and for a video of one frame, the first frame is a chunk of its own.
     """
@@ -111,7 +111,7 @@ MAX_STORED_FRAMES = 16384  # before resampling
 
 
 def clip_frames(path: Path, fps: int | None) -> Iterator[tuple[Any, int]]:
-    """Each PIL image that is used, and for how many frames. Without `fps` the clip keeps its own rate."""
+    """Yield each PIL image that is used, and how many frames it lasts. Without `fps` the clip keeps its own rate."""
     stored = itertools.islice(_stored_frames(path), MAX_STORED_FRAMES + 1)
     durations = [seconds for _, seconds in stored]
     if len(durations) > MAX_STORED_FRAMES:
@@ -122,12 +122,15 @@ def clip_frames(path: Path, fps: int | None) -> Iterator[tuple[Any, int]]:
 
 
 def _counts(path: Path, durations: list[float], fps: int | None) -> list[int]:
-    """A frame of the result is the one that the clip shows in the middle of its time."""
+    """Return how often each stored frame repeats.
+
+    An output frame is what the clip shows at the middle of its interval.
+    """
     if len(durations) < 2 or not any(durations):  # a still, or an animation that states no rate
         return [1] * len(durations)
     usual = statistics.median_low(seconds for seconds in durations if seconds)
     own = [1] * len(durations)
-    if _is_animation(path):  # it stores equal frames as one that lasts longer
+    if _is_animation(path):  # an animation stores equal frames as one that lasts longer
         own = [max(1, round(seconds / usual)) for seconds in durations]
     if fps is None:
         return own
@@ -146,7 +149,7 @@ def _is_animation(path: Path) -> bool:
 
 
 def _stored_frames(path: Path) -> Iterator[tuple[Any, float]]:
-    """Each with the seconds for which it is shown; 0 if the file does not say."""
+    """Yield each stored frame and the seconds for which it is shown, or 0 if the file does not say."""
     return _animation_frames(path) if _is_animation(path) else _video_frames(path)
 
 
@@ -173,7 +176,7 @@ def _animation_frames(path: Path) -> Iterator[tuple[Any, float]]:
 
 
 def _as_shown(path: Path, frame: Any, aspect: float) -> Any:
-    """A frame of FFmpeg's as a PIL image, with square pixels, mirrored and turned as a player would."""
+    """Convert an FFmpeg frame to a PIL image with square pixels, mirrored and rotated as a player would."""
     from PIL import Image, ImageOps
 
     if space := HDR_CURVES.get(frame.color_trc) or WIDE_PRIMARIES.get(frame.color_primaries):
@@ -188,7 +191,8 @@ def _video_frames(path: Path) -> Iterator[tuple[Any, float]]:
     av = need("av", VIDEO)
     check_no_pointer(path)
     try:
-        with path.open("rb") as file, av.open(file) as container:  # a name could read as one of FFmpeg's protocols
+        # Opened here, since FFmpeg could read a file name as a protocol.
+        with path.open("rb") as file, av.open(file) as container:
             if not container.streams.video:
                 raise ValueError(f"{path} has no video stream")
             aspect = container.streams.video[0].sample_aspect_ratio or 1

@@ -1,4 +1,4 @@
-"""Verifiers and methods as text, NAME[:VALUE,OPTION=VALUE,...], for command lines and calibration files."""
+"""Method specs: verifiers and methods as text, NAME[:VALUE,OPTION=VALUE,...], for command lines and recipes."""
 
 import ast
 import inspect
@@ -27,14 +27,21 @@ PARSERS: Parsers = {"bool": boolean, "int": int, "float": float, "str": str}  # 
 
 @dataclass(frozen=True)
 class MethodSpec:
-    """A catalogue entry's name, with the options that a user or a calibration gave it."""
+    """A verifier or method by name, with the options that a user or a recipe gave it.
+
+    Note that the option `budget=` takes mean steps. The flag `--budget` takes shares of tokens, and sets `keep=`.
+    """
 
     name: str
     options: dict[str, Any] = field(default_factory=dict)
-    recipe: Recipe | None = None  # that it is from
+    recipe: Recipe | None = None  # the recipe that the spec comes from, if any
 
     @classmethod
     def parse(cls, text: "str | MethodSpec") -> "MethodSpec":
+        """Parse NAME[:VALUE,OPTION=VALUE,...], where NAME may be a module:Class.
+
+        A `MethodSpec` is returned as it is.
+        """
         if isinstance(text, MethodSpec):
             return text
         name, _, rest = text.partition(":")
@@ -46,7 +53,7 @@ class MethodSpec:
 
     @classmethod
     def checked(cls, name: str, entries: list[tuple[str | None, Any]]) -> "MethodSpec":
-        """From pairs of option and value. An option of None is the first."""
+        """Build a spec from (option, value) pairs, parsing each value. An option of None means the method's first."""
         entry = _entry(name)
         parsers = entry.parsers
         options = {}
@@ -63,7 +70,7 @@ class MethodSpec:
 
     @classmethod
     def of(cls, recipe: Recipe, given: "MethodSpec | None" = None) -> "MethodSpec":
-        """A recipe's. Another that is `given` takes its place; one of the same name may only change its thresholds."""
+        """Return a recipe's spec. A `given` spec replaces it or, with the same name, changes its thresholds."""
         try:
             own = replace(cls.checked(recipe.name, list(recipe.settings.items())), recipe=recipe)
             if any(isinstance(value, float) and math.isnan(value) for value in own.options.values()):
@@ -82,17 +89,22 @@ class MethodSpec:
         return own.updated(**options)
 
     def on(self, pipe: "Pipeline") -> "MethodSpec":
-        """The default under its own name, where it has one: a recipe's, or a preset's calibrated thresholds."""
+        """Resolve the spec "default" to what it means on `pipe`: the recipe's spec, or the preset's calibrated
+        thresholds.
+        """
         if self.name != DEFAULT_SPEC.name:
             return self
         if pipe.recipe and pipe.follows_recipe and not self.has_budget:
-            return replace(MethodSpec.of(pipe.recipe), recipe=None).updated(**self.options)  # it has been checked
+            # The recipe was checked on loading.
+            return replace(MethodSpec.of(pipe.recipe), recipe=None).updated(**self.options)
         return replace(self, name=TRAINING_FREE.name) if pipe.verifier is pipe.preset.verifier else self
 
     def __str__(self) -> str:
         return self.text("")
 
     def text(self, numbers: str = ".4g") -> str:
+        """Return the spec as text, with floats in the format `numbers`."""
+
         def shown(value: Any) -> str:
             if isinstance(value, bool):
                 return "yes" if value else "no"
@@ -117,7 +129,9 @@ class MethodSpec:
 
     @property
     def inputs(self) -> list[str]:
-        """Besides `files`, all that may name something to read: its other options' text, and its code's source."""
+        """Everything besides `files` that may name an input: the other options' text, and the source files of named
+        code.
+        """
         texts = {name: value for name, value in self.options.items() if isinstance(value, str)}
         code = [texts[name] for name in self.entry.code_options if re.search("[.:]", texts.get(name, ""))]
         code += [self.name] if ":" in self.name else []
@@ -126,7 +140,7 @@ class MethodSpec:
 
     @property
     def key(self) -> str:
-        """For a journal: it changes with the content of any file that the policy names."""
+        """The spec's key in a journal. It changes with the content of any file that the spec names."""
         return " ".join([str(self), *map(file_digest, self.files.values()), *content_digest(*self.inputs).split()])
 
     def updated(self, **options: Any) -> "MethodSpec":
@@ -140,10 +154,10 @@ class MethodSpec:
             return self.without("refresh")
         if not self.is_verifier:
             raise ValueError(f"--refresh needs a verifier; got {self.name}")
-        policy = self.updated(refresh=refresh)
-        if "refresh" in policy.files and not policy.files["refresh"].is_file():
+        spec = self.updated(refresh=refresh)
+        if "refresh" in spec.files and not spec.files["refresh"].is_file():
             raise FileNotFoundError(f"--refresh must name a file, or {FIRST_LAYER}; got {refresh}")
-        return policy
+        return spec
 
     def with_budget(self, mean_steps: float | None, keep: Sequence[float] | None) -> "MethodSpec":
         if not self.is_verifier or self.is_chunk_wise:
@@ -164,7 +178,7 @@ class MethodSpec:
 
     @property
     def is_open(self) -> bool:
-        """Whether its cost is still to be chosen: it has knobs, and neither they nor a budget are set."""
+        """Whether the spec's cost is still to be calibrated: it has knobs, and neither they nor a budget are set."""
         knobs = self.entry.knobs
         return bool(knobs) and not self.has_budget and not any(knob in self.options for knob in knobs)
 
@@ -173,7 +187,10 @@ class MethodSpec:
         return self.options.get("clean_pass", True)
 
     def turned(self, pipe: "Pipeline", amount: float) -> "MethodSpec":
-        """With its knobs set. A larger `amount` saves more steps; 0 is the preset's, or a first guess."""
+        """Return the spec with its knobs set.
+
+        A larger `amount` saves more steps; 0 is the preset's value or a first guess.
+        """
         entry = self.entry
         if entry.turn is not None:
             knobs = entry.turn(amount)
@@ -183,11 +200,11 @@ class MethodSpec:
         return self.updated(**{knob: float(f"{value:.5g}") for knob, value in knobs.items()})
 
     def method(self, pipe: "Pipeline", other_weights: bool = False) -> Method:
-        """With `other_weights`, its files need not have been made for this model's."""
+        """Build the method for `pipe`. With `other_weights`, its files may have been made for other weights."""
         return as_method(**self.keywords(pipe.target, other_weights))
 
     def keywords(self, target: Target, other_weights: bool = False) -> dict[str, Any]:
-        """Build the policy as keywords of `generate`: a `verifier` and its `refresh`, or else a `method`."""
+        """Build the spec as keywords of `generate`: a `verifier` and its `refresh`, or else a `method`."""
         if self.recipe:
             self.recipe.check(target.model, other_weights, target.later_steps)
         entry = self.entry
@@ -212,12 +229,12 @@ TRAINING_FREE = MethodSpec("training-free")
 
 
 def context_names(given: str | Sequence[str] | None) -> list[str]:
-    """Those of `--context`, where "none" stands for no policy."""
+    """Return the context policies' names from `--context`, leaving out "none"."""
     return [name for name in ([given] if isinstance(given, str) else given or ()) if name.lower() != "none"]
 
 
 def source_file(code: Any) -> str:
-    """Of the module that defines a function, a class or an object's class; empty if it has no file."""
+    """Return the file of the module that defines a function, a class or an object's class; "" if it has none."""
     return getattr(inspect.getmodule(code), "__file__", None) or ""
 
 
@@ -227,7 +244,7 @@ def _entry(name: str) -> Entry:
 
 @cache
 def _class_entry(name: str) -> Entry:
-    """Of a user's own verifier or method, named module:Class. Its options are the arguments of its constructor."""
+    """Return the catalogue entry for a user's module:Class. Its options are the arguments of its constructor."""
     rule = f"a verifier or method must be one of {', '.join(sorted(CATALOGUE))}, or a module:Class"
     try:
         found = find_function(name)
@@ -253,7 +270,7 @@ def _type_name(parameter: inspect.Parameter) -> str:
 
 
 def _literal(text: str) -> Any:
-    """A number or another Python literal; any other text stays text."""
+    """Parse a number or another Python literal. Any other text stays text."""
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):

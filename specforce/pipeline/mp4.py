@@ -59,7 +59,7 @@ def _encoded(frames: Tensor, fps: int, first_frame: int, fragment: int) -> bytes
 
 
 def _without_header(data: bytes) -> bytes:
-    """From the first fragment on. A box starts with four bytes of length and four of type."""
+    """Return an MP4's bytes from the first fragment on. A box starts with four bytes of length and four of type."""
     start = 0
     while data[start + 4 : start + 8] in (b"ftyp", b"moov"):
         start += int.from_bytes(data[start : start + 4], "big")

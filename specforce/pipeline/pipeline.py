@@ -47,18 +47,19 @@ from .recipes import HEAD, REFRESH_MAPS, default_verifier, recipe_keywords, ship
 from .streams import Engine
 from .weights import checkpoint_schedule, checkpoint_window, known_preset, local_checkpoint, preset_weights
 
-PICTURES = ("image", "video", "camera", "leading_frame")  # a call's keywords beside those of `generate`
+PICTURES = ("image", "video", "camera", "leading_frame")  # the keywords of a call that `generate` lacks
 MAX_PROMPT = 100_000  # characters, which is far more than a model's tokens hold
 DECODERS = ("wan", "tiny")
 LOADING = ("entry", "num_heads", "lora_alpha", "precision")
-Prompt = str | Sequence[str] | Tensor  # one for all videos, one a video, or embeddings
+Prompt = str | Sequence[str] | Tensor  # one text for all videos, one per video, or embeddings
 PathLike = str | os.PathLike[str]
 
 
 class Pipeline:
-    """From prompts to frames. `window`, `size`, `frames`, `schedule` and `verifier` are each call's defaults.
+    """A text-to-video pipeline: a generator with its text encoder and its codec (the VAE).
 
-    The text encoder and the codec are loaded when they are first needed. Assign to either to use your own.
+    The attributes `window`, `size`, `frames`, `schedule` and `verifier` are each call's defaults; `size` and `frames`
+    are in latents. The text encoder and the codec are loaded when first needed. Assign to either to use your own.
     """
 
     def __init__(
@@ -75,13 +76,14 @@ class Pipeline:
         self.frames = preset.frames
         self.schedule = preset.schedule
         self.verifier: Verifier | None = default_verifier(preset)
-        self.head = shipped(preset, HEAD)  # for Learned
-        self.refresh_maps = shipped(preset, REFRESH_MAPS)  # for KVRefresh
+        self.head = shipped(preset, HEAD)  # the shipped weights for `Learned`, if any
+        self.refresh_maps = shipped(preset, REFRESH_MAPS)  # the shipped maps for `KVRefresh`, if any
         self.prompts = preset.prompts
         self.recipe: Recipe | None = None
-        self._chosen: dict[str, Any] = {}  # its keywords of a call
-        self.sources = [folder for folder in (base, preset.folder) if folder]  # which no command may overwrite
-        self.decoder_file: Path | None = None  # of the tiny decoder that `from_pretrained` loaded
+        self._chosen: dict[str, Any] = {}  # the recipe, as keywords of a call
+        # Files and folders that no command may overwrite.
+        self.sources = [folder for folder in (base, preset.folder) if folder]
+        self.decoder_file: Path | None = None  # the tiny decoder's weights, if `from_pretrained` loaded any
 
     @classmethod
     def from_pretrained(
@@ -101,15 +103,15 @@ class Pipeline:
         other_weights: bool = False,
         **loading: Any,
     ) -> "Pipeline":
-        """Load a preset by name, or a checkpoint by path. One that is no preset's file needs `window` and `schedule`.
+        """Load a preset by name, or a checkpoint by path. An unknown checkpoint needs `window` and `schedule`.
 
         dtype:              by default bfloat16 on a GPU and float32 on a CPU
-        weights:            a local copy or live module, in place of the preset's downloads, its LoRA among them
+        weights:            a local copy or live module, in place of the preset's downloads (its LoRA included)
         lora:               a LoRA, a pair (LoRA, strength), or a list of either. They join the preset's own, unless
                             one is "none" or a file with a `generator_lora` entry
         base:               a diffusers folder with tokenizer/, text_encoder/ and vae/, or Wan's own repository.
                             For HY-WorldPlay it is HunyuanVideo 1.5's diffusers folder
-        keep_text_encoder:  leave it on the GPU between prompts, always. By default it stays while there is room
+        keep_text_encoder:  always leave the text encoder on the GPU. By default it stays while there is room
         decoder:            "wan" for the VAE, "tiny" for the much faster and softer taew2_1, or a file of that kind
         window, schedule:   what the checkpoint was trained with, in place of the defaults
         recipe:             from `specforce calibrate`, for these weights unless `other_weights`. Keywords override it
@@ -171,17 +173,21 @@ class Pipeline:
 
     @property
     def target(self) -> Target:
-        """What a verifier or a method that is named in text is built for."""
+        """The model and defaults that a method spec is built for."""
         target = target_for(self.model, self.preset, self.schedule)
         return replace(target, verifier=self.verifier, head=self.head, refresh_maps=self.refresh_maps)
 
     @property
     def follows_recipe(self) -> bool:
-        """Whether `verifier` is still that of the recipe."""
+        """Whether `verifier` is still the one that the recipe set."""
         return self.recipe is not None and self.verifier is self._chosen["verifier"]
 
     @cached_property
     def text_encoder(self) -> Callable[[Sequence[str]], Tensor]:
+        """The function from prompts to embeddings [B, L, text_dim], loaded on first use.
+
+        Assign to it to use your own.
+        """
         encoder = self.family.text_encoder(self._parts)
         if isinstance(encoder, OffloadedEncoder):
             frames = None if self.window.size else round_up(self.frames, self.window.chunk)
@@ -191,10 +197,11 @@ class Pipeline:
 
     @cached_property
     def codec(self) -> Decoder:
+        """The decoder from latents to pixels, loaded on first use. Assign to it to use your own."""
         return self._own_codec
 
     def _encoding_codec(self) -> Any:
-        """The codec, or the model's own if that one only decodes."""
+        """Return the codec, or the model's own VAE if the codec cannot encode."""
         return self.codec if hasattr(self.codec, "encode") else self._own_codec
 
     @cached_property
@@ -208,24 +215,24 @@ class Pipeline:
         return codec
 
     def learned_verifier(self, path: PathLike | None = None, *, other_weights: bool = False) -> Learned:
-        """The head at `path`, or the demo's own, with this model's thresholds."""
+        """Return a `Learned` verifier with this model's thresholds, from the head at `path` or the demo's own."""
         if (path := path or self.head) is None:
             raise ValueError(f"{self.name} ships no head: give the path of one from `specforce train-verifier`")
         return Learned(path, self.preset.epsilon, self.preset.head_ratio, other_weights=other_weights)
 
     def encode_prompt(self, prompt: Prompt) -> Tensor:
-        """[B, L, text_dim] on the model's device."""
+        """Return the prompt's embeddings [B, L, text_dim], on the model's device. A tensor is returned as it is."""
         if isinstance(prompt, Tensor):
             return prompt
         texts = [prompt] if isinstance(prompt, str) else prompt
         if not (isinstance(texts, Sequence) and texts and all(isinstance(text, str) for text in texts)):
-            raise TypeError(f"a prompt must be text, a list with one a video, or embeddings; got {prompt!r}")
+            raise TypeError(f"a prompt must be text, a list with one per video, or embeddings; got {prompt!r}")
         if (longest := max(map(len, texts))) > MAX_PROMPT:
             raise ValueError(f"a prompt must have at most {MAX_PROMPT:,} characters; got {longest:,}")
         return self.text_encoder(texts).to(self.model.device)
 
     def encode_each(self, prompts: Sequence[Prompt]) -> list[Tensor]:
-        """What `encode_prompt` gives for each alone, with one copy of the text encoder to the GPU if it fits there."""
+        """Return `encode_prompt` of each prompt, moving the text encoder to the GPU only once if it fits there."""
         texts = [prompt for prompt in prompts if not isinstance(prompt, Tensor)]
         encoder = self.text_encoder if len(texts) > 1 else None
         with encoder.visit() if isinstance(encoder, OffloadedEncoder) else nullcontext():
@@ -236,13 +243,16 @@ class Pipeline:
         return dict(zip(prompts, self.encode_each(list(prompts.values())), strict=True))
 
     def __call__(self, prompt: Prompt | Mapping[int, Prompt], **options: Any) -> Result:
-        """Generate and decode. It takes the keywords of `specforce.generate`, in latent units, and these:
+        """Generate a video and decode it. Takes the keywords of `specforce.generate`, and those below.
 
-        image:   a file, a PIL image or uint8 [H, W, 3]: a world model's scene, or a still that heads the video
-        video:   a file or uint8 [T, H, W, 3] to continue. `frames` includes it
-        camera:  a world model's `Camera`, or actions such as "forward 50, yaw-left 50". HY-WorldPlay takes a
-                 pose string such as "w-3, right-8", a pose file or a `PosePath`
-        leading_frame:  the image, or the video's first frame, is a chunk of its own; `frames` is then 1 + whole chunks
+        `frames` and `size` are in latents, not video frames and pixels. For Wan, `frames=21` gives 81 video frames,
+        which the command line asks for as `--frames 81`.
+
+        image:          a file, a PIL image or uint8 [H, W, 3]: an image to start from, or a world model's scene
+        video:          a file or uint8 [T, H, W, 3] to continue. `frames` includes it
+        camera:         a world model's `Camera`, or actions such as "forward 50, yaw-left 50". HY-WorldPlay takes a
+                        pose string such as "w-3, right-8", a pose file or a `PosePath`
+        leading_frame:  make the image, or the video's first frame, a chunk of its own; `frames` is 1 + whole chunks
         """
         request, method = self.request(prompt, self.frames, **options)
         check_result_fits(self.model, request)
@@ -251,7 +261,11 @@ class Pipeline:
         return collect(decoded(start_stream(self.model, request, method), codec, self.model.device), request)
 
     def stream(self, prompt: Prompt | Mapping[int, Prompt], **options: Any) -> Stream[Prompt]:
-        """Yield each chunk with its frames, without end unless `frames` is given. The keywords are those of a call."""
+        """Yield each chunk with its decoded frames, without end unless `frames` is given.
+
+        The keywords are those of calling the pipeline. So `frames` counts latent frames: for Wan, `frames=21` gives the
+        81 video frames of the command line's `--frames 81`.
+        """
         request, method = self.request(prompt, None, **options)
         codec = self.codec
 
@@ -261,11 +275,14 @@ class Pipeline:
         return Stream(decoded(start_stream(self.model, request, method), codec, self.model.device, live=True), switch)
 
     def engine(self, **options: Any) -> Engine:
-        """An engine for many live streams, with text in and frames out. The keywords are `specforce.Engine`'s."""
+        """Return an engine for many live streams, with text in and frames out.
+
+        The keywords are `specforce.Engine`'s.
+        """
         return PipelineEngine(self, **{"size": self.size} | self._with_defaults(options))
 
     def request(self, prompt: Any, default_frames: int | None, **options: Any) -> tuple[Request, Method]:
-        """A call's arguments, encoded and checked."""
+        """Encode and check a call's arguments, and return the request and the method that would run."""
         check_keywords("a pipeline's call", options, (*Options.__annotations__, *PICTURES))
         options = self._with_defaults(options)
         self._encode_pictures(options)
@@ -277,14 +294,14 @@ class Pipeline:
         for start, tensor in request.prompts.items():
             latest = max(frame for frame in prompts if frame <= start)
             request.texts[tensor] = _texts(prompts[latest], request)
-        encoder = vars(self).get("text_encoder")  # without loading it
+        encoder = vars(self).get("text_encoder")  # `vars` avoids loading it
         if isinstance(encoder, OffloadedEncoder):
             encoder.leave_room(video_bytes(self.model, request.layout))
         return replace(request, codec=lambda: self.codec), method
 
     def _with_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
         defaults = {"window": self.window, "schedule": self.schedule}
-        if options.get("recipe"):  # an engine's own
+        if options.get("recipe"):  # only `engine` takes a recipe, which replaces the pipeline's
             return with_defaults(defaults, options)
         own = {} if self.follows_recipe else {"verifier": self.verifier}
         keywords = with_defaults(defaults | with_defaults(self._chosen, own), options)
@@ -316,6 +333,7 @@ class Pipeline:
             options["initial_latents"] = latents.to(self.model.device)
 
     def check_pixels_fit(self, request: Request, cure: str = "use stream") -> None:
+        """Raise if the request's decoded frames would not fit in host memory. The message suggests `cure`."""
         units = self.preset.units
         frame_bytes = 3 * request.layout.frame_tokens * (request.layout.traits.patch * units.pixels) ** 2
         size = request.layout.batch * units.video_frames(request.frames or 0) * frame_bytes
@@ -323,7 +341,7 @@ class Pipeline:
 
 
 class PipelineEngine(Engine):
-    """From `Pipeline.engine`. Prompts may be text, and every chunk has its frames, from its stream's decoder state."""
+    """The engine that `Pipeline.engine` returns. Prompts may be text, and each stream's chunks are decoded."""
 
     def __init__(self, pipe: Pipeline, **options: Any) -> None:
         codec = pipe.codec
@@ -340,7 +358,7 @@ class PipelineEngine(Engine):
 
 
 def _small_decoder(decoder: PathLike) -> str | Path | None:
-    """What `decoder=` names: "tiny", a file, or None for the model's own."""
+    """Parse `decoder=`: return "tiny", a file, or None for the model's own decoder."""
     if not isinstance(decoder, str | os.PathLike):
         raise TypeError(f"decoder must be 'wan', 'tiny' or a path; got {type(decoder).__name__}. Assign to pipe.codec")
     if isinstance(decoder, str) and decoder.lower() in DECODERS:

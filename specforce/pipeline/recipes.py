@@ -1,4 +1,4 @@
-"""A recipe as keywords of `generate`. Like the commands, this leaves the reading of its options to `Policy`."""
+"""Turning a recipe into keywords of `generate`. As in the commands, `MethodSpec` parses the recipe's options."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -24,12 +24,12 @@ REFRESH_MAPS = "refresh.safetensors"
 def recipe_keywords(recipe: Recipe, target: Target, other_weights: bool = False) -> dict[str, Any]:
     """Return the recipe's settings as keywords of `generate`. Its `precision` belongs to loading the model."""
     recipe.check(target.model, other_weights, target.later_steps)
-    policy = replace(MethodSpec.of(recipe), recipe=None)  # or `keywords` would hash the model's weights again
+    spec = replace(MethodSpec.of(recipe), recipe=None)  # or `keywords` would hash the model's weights again
     try:
-        keywords = policy.keywords(target, other_weights)
+        keywords = spec.keywords(target, other_weights)
     except (TypeError, ValueError) as error:
         raise ValueError(f"the options in {recipe.path} cannot be applied: {error}") from None
-    if not policy.clean_pass:
+    if not spec.clean_pass:
         keywords["clean_pass"] = False
     return keywords | {"context": [parse(text) for text in recipe.context], "attention": recipe.attention}
 
@@ -74,7 +74,10 @@ def shipped(preset: Preset, name: str) -> Path | None:
 
 
 def _preset_of(recipe: Recipe, model: Generator) -> Preset:
-    """A demo is known by its weights, since its maps must not depend on how its name is typed."""
+    """Return the recipe's preset.
+
+    A demo is found by its weights, so its maps do not depend on how its name was typed.
+    """
     for preset in PRESETS.values():
         maps = shipped(preset, REFRESH_MAPS)
         if maps and open_tensors(maps).metadata()["fingerprint"] == recipe.identity.get("fingerprint"):
@@ -85,7 +88,7 @@ def _preset_of(recipe: Recipe, model: Generator) -> Preset:
 
 @lru_cache(1)  # calibration builds a method anew for each trial
 def _load(name: str, digest: str, device: torch.device, dtype: torch.dtype) -> Generator:
-    from .pipeline import Pipeline  # which imports this module
+    from .pipeline import Pipeline  # imported here to avoid a cycle
 
     unused = Preset()  # the model runs on its caller's window and schedule
     pipe = Pipeline.from_pretrained(name, device=device, dtype=dtype, window=unused.window, schedule=unused.schedule)

@@ -1,4 +1,4 @@
-"""The generator that a name stands for, and the window and the steps that its weights do not record."""
+"""Finding a model's weights by name, and the window and schedule that the weights do not record."""
 
 import os
 from dataclasses import replace
@@ -11,15 +11,15 @@ from ..models.loading.hub import fetch_file, fetch_folder
 from ..models.loading.lora import Lora, Loras, as_loras, open_lora
 from ..models.loading.sources import ADAPTERS, GENERATORS, Source, Weights, model_files
 
-NO_LORA = "none"  # among the LoRAs, it leaves the preset's own out
+NO_LORA = "none"  # as a LoRA, this name leaves out the preset's own
 GIVE_STEPS = "schedule (--timesteps; the usual four are 1000,750,500,250, or Schedule.shifted())"
 
 
 def local_checkpoint(name: str | os.PathLike[str], weights: Source | None) -> Path:
-    """The file or folder of a name that is no preset."""
+    """Return the file or folder for a model name that is not a preset."""
     presets = ", ".join(PRESETS)
     if weights is not None:
-        raise ValueError(f"weights go with a preset, one of {presets}; got {name}")
+        raise ValueError(f"weights (--weights) needs the model to be a preset, one of {presets}; got {name}")
     checkpoint = Path(name).expanduser()
     if not checkpoint.exists():
         raise FileNotFoundError(f"a model must be a file, a folder or one of {presets}; got {name}")
@@ -27,7 +27,7 @@ def local_checkpoint(name: str | os.PathLike[str], weights: Source | None) -> Pa
 
 
 def known_preset(checkpoint: Path) -> str | None:
-    """The preset whose published file this is, by its name and, where two share a name, by its folder."""
+    """Return the preset that publishes this file, judging by its name and, where two share a name, by its folder."""
     files = {Path(preset.file): name for name, preset in reversed(PRESETS.items()) if preset.file and preset.entry}
     namesakes = [file for file in files if file.name == checkpoint.name]
     found = [file for file in namesakes if len(namesakes) == 1 or checkpoint.absolute().match(str(file))]
@@ -35,7 +35,7 @@ def known_preset(checkpoint: Path) -> str | None:
 
 
 def preset_weights(name: str, preset: Preset, weights: Source | None, lora: Loras | None) -> tuple[Source, list[Lora]]:
-    """The generator and its LoRAs. The preset's own LoRA is fetched only with the preset's own generator."""
+    """Return the generator's weights and LoRAs. The preset's LoRA is fetched only with the preset's own generator."""
     given = as_loras(lora)
     loras = [each for each in given if not (isinstance(each.source, str) and each.source.lower() == NO_LORA)]
     # Every LoRA is opened now, so that a bad one is refused before a download.
@@ -58,7 +58,7 @@ def preset_weights(name: str, preset: Preset, weights: Source | None, lora: Lora
 
 
 def checkpoint_window(family: Family, weights: Source, default: Window | None) -> Window:
-    """Weights do not record their window. It is the preset's `default`, with whatever a config.json says of it."""
+    """Return the preset's `default` window, updated from any config.json: weights do not record their window."""
     config = model_files(Path(weights).expanduser())[1] if isinstance(weights, str | os.PathLike) else None
     said = {} if config is None else family.configured_window(config)
     if default is None and len(said) < 3:

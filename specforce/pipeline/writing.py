@@ -1,9 +1,8 @@
-"""Writing frames, uint8 [T, H, W, 3], on a thread of their own, so that the generator does not wait for an encoder.
+"""Writing frames, uint8 [T, H, W, 3], on a background thread, so that the generator does not wait for an encoder.
 
-An MP4 is fragmented: each call's frames are playable once it returns, whatever then happens to the process.
-
-An open encoder holds frames back to look ahead, and an open muxer holds its last fragment. So each call has its own of
-both and closes them, and the fragments follow the first call's header, as the segments of a DASH stream do.
+An MP4 is fragmented: each call's frames are playable once it returns, whatever then happens to the process. An open
+encoder holds frames back to look ahead, and an open muxer holds its last fragment. So each call opens and closes its
+own encoder and muxer, and the fragments follow the first call's header, as the segments of a DASH stream do.
 """
 
 import threading
@@ -23,7 +22,7 @@ from .mp4 import Write, mp4_writer
 
 SUFFIXES = (".gif", ".mp4")
 MAX_GIF_PIXELS = 1 << 29  # a GIF waits in memory until it is closed
-MAX_WAITING = 8  # calls whose frames are not yet written; one more waits for the oldest
+MAX_WAITING = 8  # pending writes; a further call blocks until the oldest is done
 
 
 def check_video_output(suffix: str, pixels: float = 0) -> None:
@@ -35,7 +34,7 @@ def check_video_output(suffix: str, pixels: float = 0) -> None:
 
 @contextmanager
 def video_writer(path: Path, fps: int, overlap: bool = True) -> Iterator[Write]:
-    """Yields a function that appends frames. However the block ends, the file is playable if it got any."""
+    """Yield a function that appends frames to a video. However the block ends, the file is playable if it got any."""
     writer = mp4_writer if path.suffix.lower() == ".mp4" else _gif
     with writer(path, fps) as write, in_background(write, overlap) as submit:
         yield submit
@@ -61,7 +60,7 @@ def _gif(path: Path, fps: int) -> Iterator[Write]:
 
 @contextmanager
 def in_background(write: Write, overlap: bool = True) -> Iterator[Write]:
-    """Yields `write` as a function that returns at once. An error is raised by a later call, or at the block's end.
+    """Yield `write` as a function that returns at once. An error is raised by a later call, or at the block's end.
 
     However the block ends, all frames that were given before the first error are written by then.
     Without `overlap`, each call waits for its own frames.

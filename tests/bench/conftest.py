@@ -6,14 +6,14 @@ from specforce.bench import runs
 
 @pytest.fixture
 def workplace(model, tmp_path, monkeypatch):
-    """A new folder with the tiny model as `wan`."""
+    """Work in a new folder that holds the tiny model as `wan`."""
     monkeypatch.chdir(tmp_path)
     save_folder(model, tmp_path / "wan")
 
 
 @pytest.fixture
 def change_plain(monkeypatch):
-    """Call it with a function that each chunk of the plain sampler goes through."""
+    """Return a function that installs a hook, which each chunk of the plain sampler then goes through."""
     start = runs.Run.start
 
     def install(change):

@@ -266,7 +266,7 @@ def test_any_method_is_a_row_with_its_own_steps_and_check(workplace, monkeypatch
 
 @pytest.mark.parametrize("name", ["demo", "longlive"])
 def test_the_first_row_is_what_generate_runs(hub, monkeypatch, name):
-    """The same passes, and the same kind of decoder."""
+    """The first row runs the same passes as `generate`, and the same kind of decoder."""
     passes, run_pass = [], Runner.run
     monkeypatch.setattr(WanDecoder, "random", partial(WanDecoder.random, base_dim=4))
     monkeypatch.setattr(Runner, "run", lambda *x, **y: passes.append(rows_of(x[1:])) or run_pass(*x, **y))

@@ -59,7 +59,7 @@ def assert_fails_wrong_kernels(case):
 
 
 def without_a_block(case, inputs):
-    """What a kernel that skips the last 128 keys gives."""
+    """Return the output of a kernel that skips the last 128 keys."""
     if case.op == "cross_attention":  # which has fewer
         return case.run(inputs | {"kv_len": inputs["kv_len"] - 16}, "torch")
     if case.op == "merged_attention":

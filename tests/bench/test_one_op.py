@@ -12,7 +12,7 @@ from specforce.bench.profiler import one_op
 
 @pytest.fixture
 def edited(tmp_path, monkeypatch):
-    """Call it with a line of code, to get a checkout whose `rms_norm` runs that on its result `y`."""
+    """Return a function that makes a checkout whose `rms_norm` runs a given line of code on its result `y`."""
     monkeypatch.setattr(one_op, "SECONDS", 1e-9)
 
     def checkout(line):

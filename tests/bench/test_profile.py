@@ -37,7 +37,7 @@ def default_estimate():
 
 
 def test_the_default_chunk_has_the_flops_that_a_trace_of_its_launches_had(default_estimate):
-    """That trace gave 98.3 TFLOP, with a whole tile of 128 keys for a prompt of 64."""
+    """A trace of this chunk's launches gave 98.3 TFLOP, with a whole tile of 128 keys for a prompt of 64."""
     text_flops = total(default_estimate, "flops", name="cross_attention")
     assert total(default_estimate, "flops", "generator") + text_flops == pytest.approx(98.3e12, 1e-3)
     assert total(default_estimate, "flops", "decoder") == pytest.approx(22.4e12, 1e-3)

@@ -187,7 +187,7 @@ def test_a_second_call_resumes_and_only_uses_the_tuning_record(run_all, tmp_path
 @pytest.mark.thorough
 @pytest.mark.skipif(DEVICE == "cuda", reason="run_all.py runs these tests there")
 @pytest.mark.parametrize(
-    "launcher", [sys.executable, pytest.param(FAKE_CARD, marks=needs_fake_card)], ids=["cpu", "fake card"]
+    "launcher", [sys.executable, pytest.param(FAKE_CARD, marks=needs_fake_card)], ids=["cpu", "fake gpu"]
 )
 def test_every_stage_passes_its_rehearsal_and_every_target_finds_its_figure(launcher, tmp_path):
     result = subprocess.run([launcher, ROOT / "benchmarks/run_all.py", "--rehearse", tmp_path], capture_output=True)

@@ -1,4 +1,4 @@
-"""Every command and example with a card, at toy sizes: on a CPU, under tests/tools/fake-cuda."""
+"""Every command and example with a GPU, at toy sizes: on a CPU, under tests/tools/fake-cuda."""
 
 import json
 import os
@@ -35,7 +35,7 @@ import json, sys, fake_cuda, torch.nn.functional as F, specforce.cli, specforce.
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 attention = F.scaled_dot_product_attention
-with_gradient = sdpa_kernel(SDPBackend.MATH)(attention)  # the fake card has no fused backward pass
+with_gradient = sdpa_kernel(SDPBackend.MATH)(attention)  # the fake GPU has no fused backward pass
 trials = []
 specforce.tuner.tune_once = lambda *shape: trials.append(shape)
 for command in sys.argv[1:]:
@@ -48,7 +48,7 @@ for command in sys.argv[1:]:
 """
 
 
-def on_the_card(*arguments, cwd, **more):
+def on_the_gpu(*arguments, cwd, **more):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TORCHDYNAMO_DISABLE": "1", "HF_HUB_OFFLINE": "1", **more}
     environment["PATH"] = os.path.dirname(sys.executable) + os.pathsep + environment["PATH"]
     result = subprocess.run([FAKE_CARD, *arguments], cwd=cwd, env=environment, capture_output=True, text=True)
@@ -61,7 +61,7 @@ def test_every_command_tries_the_kernels_and_replays_its_graphs(stand_in_cache, 
 
     Image.new("RGB", (32, 32), "teal").save(tmp_path / "still.png")
     (tmp_path / "prompts.txt").write_text("red\nwhite\n")
-    result = on_the_card("-c", SCRIPT, *COMMANDS, cwd=tmp_path, HF_HUB_CACHE=str(stand_in_cache))
+    result = on_the_gpu("-c", SCRIPT, *COMMANDS, cwd=tmp_path, HF_HUB_CACHE=str(stand_in_cache))
     lines = [line.removeprefix("outcome") for line in result.stdout.splitlines() if line.startswith("outcome")]
     outcomes = [json.loads(line) for line in lines]
     assert [each["command"] for each in outcomes] == COMMANDS
@@ -82,8 +82,8 @@ assert fake_cuda.report()["replays"]
 
 def test_every_example(tmp_path):
     scripts = [path for path in sorted(ROOT.glob("examples/*.py")) if not path.name.startswith("stand_ins")]
-    on_the_card("-c", EXAMPLE, *scripts, cwd=tmp_path)
-    on_the_card("-m", "pytest", "-q", "tests/integrations", "-k", "example", cwd=ROOT)  # that one needs a pipeline
+    on_the_gpu("-c", EXAMPLE, *scripts, cwd=tmp_path)
+    on_the_gpu("-m", "pytest", "-q", "tests/integrations", "-k", "example", cwd=ROOT)  # that one needs a pipeline
 
 
 PROFILE = """
@@ -107,7 +107,7 @@ assert specforce.cli.main(command) == 0
 
 
 def test_nsight_captures_one_warm_chunk_and_the_tracer_sees_into_graphs(tmp_path):
-    result = on_the_card("-c", PROFILE, cwd=tmp_path)
+    result = on_the_gpu("-c", PROFILE, cwd=tmp_path)
     marked, report = map(json.loads, result.stdout.split("\n", 1))
     captures_before, *ranges, captures_after = marked
     assert captures_before == captures_after > 0 and "no kernel times" in result.stderr

@@ -197,14 +197,14 @@ def test_a_journals_key_follows_every_file_behind_a_method(demo, tmp_path, monke
     monkeypatch.syspath_prepend(tmp_path)
     shutil.copytree(SHIPPED / "demo-drafter", "drafter")
     Path("rewards.py").write_text("def keep(frames, prompt):\n    return [1]\n")
-    policy = MethodSpec.parse("sdvg:0.5,drafter=drafter,reward=rewards:keep")
-    keys = [policy.key]
+    spec = MethodSpec.parse("sdvg:0.5,drafter=drafter,reward=rewards:keep")
+    keys = [spec.key]
     other = copy.deepcopy(load_model("drafter"))
     other.patch_out.weight.mul_(2)
     save_folder(other, tmp_path / "drafter")
-    keys.append(policy.key)
+    keys.append(spec.key)
     Path("rewards.py").write_text("def keep(frames, prompt):\n    return [0]\n")
-    assert len({*keys, policy.key}) == 3 and policy.key == policy.key
+    assert len({*keys, spec.key}) == 3 and spec.key == spec.key
 
 
 def test_a_journal_notices_another_text_encoder(capsys):

@@ -48,7 +48,7 @@ def command(tmp_path, monkeypatch, capsys):
 
 
 def kill_at(monkeypatch, owner, name, call):
-    """The given call of a function is interrupted. Returns the list of calls."""
+    """Interrupt the given call of a function, and return the list of its calls."""
     calls, function = [], getattr(owner, name)
 
     def counted(*args, **kwargs):
@@ -103,9 +103,9 @@ def test_generate_takes_what_calibrate_finds_after_a_kill(command, monkeypatch, 
 
 def test_a_calibration_file_runs_no_code(command, demo, capsys):
     Path("judge.py").write_text("open('imported', 'w')\ndef keep(frames, prompt):\n    return [1]\n")
-    policy = MethodSpec.parse("sdvg:0.5,reward=judge:keep")
+    spec = MethodSpec.parse("sdvg:0.5,reward=judge:keep")
     header = {"format": "specforce-calibration", "version": 1, **model_identity(demo.model, "demo")}
-    Path("c.json").write_text(json.dumps(header | {"name": policy.name, "options": policy.options}))
+    Path("c.json").write_text(json.dumps(header | {"name": spec.name, "options": spec.options}))
     assert status("generate --calibration c.json") == 2 and not Path("imported").exists()
     assert "may not run code" in capsys.readouterr().err
     assert command("generate --calibration c.json --method sdvg:reward=judge:keep")["full_passes"] == 4
@@ -243,7 +243,7 @@ def test_a_mistake_is_one_line_and_leaves_nothing(command, capsys, line, message
 
 
 @pytest.mark.quick
-def test_a_policy_survives_its_text():
-    policy = MethodSpec.parse(" Training_Free : 0.123456789, Chunk-Wise=Yes,clean_pass=off")
-    assert policy.options == {"redundancy": 0.123456789, "chunk_wise": True, "clean_pass": False}
-    assert MethodSpec.parse(str(policy)) == policy
+def test_a_method_spec_survives_its_text():
+    spec = MethodSpec.parse(" Training_Free : 0.123456789, Chunk-Wise=Yes,clean_pass=off")
+    assert spec.options == {"redundancy": 0.123456789, "chunk_wise": True, "clean_pass": False}
+    assert MethodSpec.parse(str(spec)) == spec

@@ -67,7 +67,7 @@ def test_a_ratio_is_of_the_means_and_its_error_is_paired():
 
 
 def test_borders_and_the_drift_of_steps():
-    """Of three chunks of three frames, the second begins with a change three times the usual."""
+    """The second of three chunks of three frames begins with a change three times the usual."""
     frames = torch.tensor([0, 10, 20, 50, 60, 70, 80, 90, 100], dtype=torch.uint8)
     depths = torch.tensor([4, 1, 3]).repeat_interleave(3).view(1, 9, 1, 1)
     result = SimpleNamespace(prefix_frames=0, chunk=3, depths=depths)

@@ -51,7 +51,7 @@ def write(demo, command):
 
 
 def chunk_error(demo, seed, **options):
-    """Of a second chunk, after the exact first one."""
+    """Return the error of a second chunk, after the exact first one."""
     same = {"frames": 6, "size": (8, 8), "seed": seed}
     prompt = demo.prompts[seed]
     dense = demo(prompt, verifier=None, **same).latents
@@ -237,7 +237,7 @@ def test_its_files_move_with_it_and_are_never_overwritten(command, write, demo, 
         ({"context": ["os:system"]}, "a context must be"),
         ({"options": PLAN | {"smoth": False}}, "smoth"),
         ({"options": PLAN | {"smooth": "no"}}, "true or false"),
-        ({"options": PLAN | {"budget": 2}}, "another budget"),
+        ({"options": PLAN | {"budget": 2}}, "takes only one of chunk_wise, mean_steps, budget, keep"),
         ({"precision": "fp4"}, "fp4"),
         ({"fingerprint": "other"}, "--other-weights"),
         ({"version": 3}, "upgrade"),

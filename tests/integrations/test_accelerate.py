@@ -28,7 +28,7 @@ def prompts():
 
 @pytest.fixture
 def draws(monkeypatch):
-    """Give it noise [steps, B, C, F, H, W], and `torch.randn_like` deals that out in the originals' order."""
+    """Return a function that takes noise [steps, B, C, F, H, W], for `torch.randn_like` to deal out in order."""
 
     def deal(noise, steps_of_chunks):
         chunks = noise.transpose(2, 3).chunk(len(steps_of_chunks), 2)
@@ -120,7 +120,7 @@ def test_a_first_chunk_with_steps_of_its_own_and_context_noise(model, prompts, d
     assert_near(latents, generate(model, prompts["a"][None], **options).latents.transpose(1, 2), 1e-4)
 
 
-def test_the_chunk_after_given_frames_skips_tokens(model, prompts, draws):
+def test_the_chunk_after_prefix_frames_skips_tokens(model, prompts, draws):
     noise, given = randn(4, 1, 3, 6, 4, 6), randn(1, 3, 1, 4, 6)
     pipeline = accelerate(Pipeline(model, prompts), mean_steps=2)
     latents = pipeline.inference(draws(noise, [4, 4]), ["a"], given.transpose(1, 2))

@@ -174,7 +174,7 @@ def test_a_pipeline_follows_its_weights_and_is_restored(model):
         ({"kv_cache_attention_bias": 0.3}, "cannot honour kv_cache_attention_bias"),
         ({"kv_cache": None}, "needs kv_cache"),
         ({"timestep": torch.zeros(2, 2)}, r"timestep must be a number, \[F=3\]"),
-        ({"conditional_dict": {"prompt_embeds": torch.zeros(4, 4, 10)}}, "one prompt a video; got 4 for 2"),
+        ({"conditional_dict": {"prompt_embeds": torch.zeros(4, 4, 10)}}, "one prompt per video; got 4 for 2"),
         ({"current_start": 1}, "whole frames"),
     ],
 )
@@ -203,7 +203,7 @@ DENSE, PLANNED = [18] * 5, [18, 4, 4, 9, 18]
     "chunks, rows",
     [
         ([FOUR, FOUR, FOUR], PLANNED),
-        ([[0], FOUR], DENSE),  # given frames tell no schedule
+        ([[0], FOUR], DENSE),  # prefix frames tell no schedule
         ([FOUR, [0], FOUR], PLANNED),
         ([FOUR, [950, *FOUR[1:]]], PLANNED),
         ([FOUR, [1000, 900, 800, 400, 0]], [18, 4, 18, 18, 18]),

@@ -150,7 +150,7 @@ class SelfForcingNetwork(nn.Module):
 
 
 class Network(SelfForcingNetwork):
-    """LongLive 1.0's, which protects its sink when frames are written again."""
+    """LongLive 1.0's network, which protects its sink when frames are written again."""
 
     def _forward_inference(
         self, x, t, context, kv_cache, crossattn_cache, current_start, sink_recache_after_switch=False
@@ -159,7 +159,7 @@ class Network(SelfForcingNetwork):
 
 
 class ShotNetwork(SelfForcingNetwork):
-    """LongLive 2.0's. It reads the prompt at every call, and its attributes move the frames in time."""
+    """LongLive 2.0's network. It reads the prompt at every call, and its attributes move the frames in time."""
 
     caches_prompt = False
 

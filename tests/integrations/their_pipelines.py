@@ -12,7 +12,7 @@ def warped(levels):
 
 
 class Pipeline:
-    """Its `inference` noises each draft again, and ends each chunk with a clean pass."""
+    """A pipeline whose `inference` noises each draft again, and ends each chunk with a clean pass."""
 
     global_sink = True
     first_chunk_timesteps = None

@@ -1,4 +1,4 @@
-"""The rival methods: against their naive definitions, and the values that their study gives."""
+"""The baseline methods: against naive reference implementations, and the values that their study gives."""
 
 import math
 import sys
@@ -56,8 +56,8 @@ DEFINED = {
     "name, backend, world",
     [*((name, "torch", w) for name in DEFINED for w in (False, True)), thorough("motioncache", "triton", False)],
 )
-def test_a_batch_matches_the_definition(name, backend, world):
-    (method, definition), model = DEFINED[name], random_model(WORLD if world else TINY, device=DEVICE)
+def test_a_batch_matches_the_reference_implementation(name, backend, world):
+    (method, reference_options), model = DEFINED[name], random_model(WORLD if world else TINY, device=DEVICE)
     prompts, noise = randn(2, 3, 10), randn(4, 2, 3, 9, 4, 4)
     scene = Scene(randn(1, 5, 9, 4, 4), Camera(poses_from_actions("left 32"), chunk=3)) if world else None
     result = generate(
@@ -66,7 +66,7 @@ def test_a_batch_matches_the_definition(name, backend, world):
     for b in range(2):
         inputs = scene and [x[0].double().cpu() for x in scene.inputs(0, 9)]
         latents, depths = naive_rivals.sample(
-            model, prompts[b], noise[:, b], 3, method.schedule, scene=inputs, **definition
+            model, prompts[b], noise[:, b], 3, method.schedule, scene=inputs, **reference_options
         )
         assert torch.equal(result.depths[b].cpu(), depths)
         assert_near(result.latents[b].cpu(), latents, 2e-5)
@@ -218,7 +218,7 @@ def test_bad_options_name_the_valid_forms(model):
         (lambda: NaiveSteps(5), "steps of 1 to 4"),
         (lambda: TaylorSeer(0.5), "at least 1"),
         (lambda: SDVG(model, None, 0, rule="best"), "worst, mean, random"),
-        (lambda: run(model, Reuse("FRF")), "a letter a step, 4"),
+        (lambda: run(model, Reuse("FRF")), "4 letters, one per step"),
         (lambda: run(model, Reuse(), verifier=TrainingFree()), "got both"),
         (
             lambda: run(model, SDVG(random_model(replace(TINY, text_dim=4), device=DEVICE), len, 0)),

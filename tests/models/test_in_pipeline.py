@@ -122,7 +122,7 @@ def test_a_missing_part_is_found_before_the_generator_is_fetched(hub, monkeypatc
 
 
 def wan_vae_name(name):
-    """Of a tensor of diffusers' VAE, in Wan's WanVAE_."""
+    """Return the name in Wan's WanVAE_ of a tensor of diffusers' VAE."""
     for stage in range(4):
         name = name.replace(f"up_blocks.{stage}.upsamplers.0", f"upsamples.{4 * stage + 3}")
         for i in range(3):

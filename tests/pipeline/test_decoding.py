@@ -61,7 +61,7 @@ def test_a_world_model_runs_with_the_tiny_decoder(hub):
     assert len(read_video("specforce.mp4", (16, 16))) == 29
 
 
-def test_a_decoder_is_float16_on_a_card_unless_float32_is_asked_for():
+def test_a_decoder_is_float16_on_a_gpu_unless_float32_is_asked_for():
     dtypes = (torch.bfloat16, torch.float16, torch.float32)
     assert [decoder_dtype(torch.device("cuda"), dtype) for dtype in dtypes] == [torch.float16] * 2 + [torch.float32]
     assert decoder_dtype(torch.device("cpu"), torch.bfloat16) == torch.float32
@@ -116,7 +116,7 @@ def test_slow_decoding_is_told_once(hub, capsys, monkeypatch, arguments, decodin
     assert capsys.readouterr().err.count("--decoder tiny") == notices
 
 
-def test_a_real_model_on_the_cpu_beside_a_card_gets_a_notice(hub, monkeypatch, recwarn):
+def test_a_real_model_on_the_cpu_beside_a_gpu_gets_a_notice(hub, monkeypatch, recwarn):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     Pipeline.from_pretrained("demo")
     assert not recwarn
@@ -198,7 +198,7 @@ def events(monkeypatch):
         (True, False, "make 0, show 0, make 1, show 1, make 2, show 2, make 3, show 3"),
     ],
 )
-def test_a_card_runs_a_chunk_ahead_unless_the_stream_is_live_and_loses_none(events, live, fails, order):
+def test_a_gpu_runs_a_chunk_ahead_unless_the_stream_is_live_and_loses_none(events, live, fails, order):
     log = []
     latents = torch.randn(4, 1, 3, 1, 2, 2, device=DEVICE)
 

@@ -39,7 +39,7 @@ def test_a_photograph_stands_upright(read, orientation, turns):
 
 
 def test_a_colour_profile_is_applied(read):
-    """sRGB's own, with the colorants of red and blue exchanged."""
+    """Return sRGB's colour profile, with the colorants of red and blue exchanged."""
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     swapped = profile.replace(b"rXYZ", b"____").replace(b"bXYZ", b"rXYZ").replace(b"____", b"bXYZ")
     frame = read(Image.new("RGB", (2, 2), RED), icc_profile=swapped)

@@ -19,15 +19,15 @@ from specforce.models.wan.network import WanConfig
 SMALL = {"frames": 3, "size": (2, 2), "verifier": None}
 
 
-def on_a_card(monkeypatch, stays=False):
-    """An encoder of 100 bytes that only claims to move, its moves, and the card's free bytes, which a test may set."""
+def on_a_gpu(monkeypatch, stays=False):
+    """Return a 100-byte encoder that only claims to move, its moves, and the GPU's free bytes, for a test to set."""
     moves = []
-    card = SimpleNamespace(free=0)
+    gpu = SimpleNamespace(free=0)
     model = torch.nn.Linear(5, 5, bias=False)
     monkeypatch.setattr(model, "to", lambda device: moves.append(str(device)))
-    monkeypatch.setattr(offloading, "free_bytes", lambda device: card.free)
+    monkeypatch.setattr(offloading, "free_bytes", lambda device: gpu.free)
     monkeypatch.setattr(offloading, "block_by_block", lambda *_: nullcontext(moves.append("blocks")))
-    return offloading.OffloadedEncoder(model, torch.device("cuda"), stays), moves, card
+    return offloading.OffloadedEncoder(model, torch.device("cuda"), stays), moves, gpu
 
 
 def run(encoder):
@@ -39,8 +39,8 @@ def run(encoder):
     ("free", "stays", "expected"), [(150, False, "cuda"), (149, False, "blocks"), (0, True, "cuda")]
 )
 def test_the_encoder_moves_in_only_if_the_video_fits_beside_it(monkeypatch, free, stays, expected):
-    encoder, moves, card = on_a_card(monkeypatch, stays)
-    card.free = free
+    encoder, moves, gpu = on_a_gpu(monkeypatch, stays)
+    gpu.free = free
     encoder.leave_room(50)
     run(encoder)
     encoder.leave_room(50)
@@ -48,11 +48,11 @@ def test_the_encoder_moves_in_only_if_the_video_fits_beside_it(monkeypatch, free
 
 
 def test_the_encoder_gives_way_to_a_larger_video_but_not_to_the_one_that_runs(monkeypatch):
-    encoder, moves, card = on_a_card(monkeypatch)
-    card.free = 160
+    encoder, moves, gpu = on_a_gpu(monkeypatch)
+    gpu.free = 160
     encoder.leave_room(50)
     run(encoder)
-    card.free = 10  # the video now holds its room
+    gpu.free = 10  # the video now holds its room
     encoder.leave_room(50)
     run(encoder)
     assert moves == ["cuda"]
@@ -62,8 +62,8 @@ def test_the_encoder_gives_way_to_a_larger_video_but_not_to_the_one_that_runs(mo
 
 @pytest.mark.parametrize(("free", "expected"), [(5e9, ["cuda", "cpu"]), (1e9, ["blocks"] * 3)])
 def test_several_prompts_share_one_trip_if_the_encoder_fits(monkeypatch, free, expected):
-    encoder, moves, card = on_a_card(monkeypatch)
-    card.free = free
+    encoder, moves, gpu = on_a_gpu(monkeypatch)
+    gpu.free = free
     encoder.leave_room(9e9)
     with encoder.visit():
         for _ in range(3):
@@ -80,7 +80,7 @@ def test_a_pipeline_asks_for_room_for_each_video(hub, monkeypatch):
     assert rooms[-1] == pytest.approx(16 * rooms[-2], rel=0.01)
 
 
-def test_at_full_size_the_encoder_stays_on_a_large_card_and_leaves_a_small_one():
+def test_at_full_size_the_encoder_stays_on_a_large_gpu_and_leaves_a_small_one():
     model = outline(WanConfig(), torch.bfloat16)
     needed = offloading.video_bytes(model, blank_request(model, 1).layout)
     weights = 11.4e9 + 2.8e9

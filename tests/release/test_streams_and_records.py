@@ -55,7 +55,7 @@ def test_a_stream_of_the_demo_resumes(files):
 
 @pytest.mark.parametrize("name", ["stream-wan-1", "stream-wan", "stream-tiny"])
 def test_a_decoder_resumes(files, name):
-    """After one latent frame, which leaves Wan's VAE a state of another form, and after two."""
+    """Streams resume after one latent frame, which leaves Wan's VAE a state of another form, and after two."""
     pipe = Pipeline.from_pretrained(SECOND / "model", window=Window(1, 1, 3), schedule=Schedule.shifted())
     if name == "stream-tiny":
         pipe.codec = random_decoder()
@@ -91,7 +91,7 @@ def test_a_tuning_record_is_applied(files, monkeypatch):
     record = json.loads((files / "tuning-a-card.json").read_text())
     monkeypatch.setenv("SPECFORCE_CACHE", str(files))
     monkeypatch.setattr(tuning, "describe_gpu", lambda device: ("a card", 8))
-    monkeypatch.setattr(tuning, "machine", lambda card, sms: record["machine"])
+    monkeypatch.setattr(tuning, "machine", lambda gpu, sms: record["machine"])
     applied = tuning.tuning_for.__wrapped__(torch.device("cpu"))
     assert applied.hopper_min_rows[torch.bfloat16, 128] == 256
     assert applied.few_row_tiles._asdict() == record["choices"]["few_row_tiles"]
@@ -103,7 +103,7 @@ def test_a_record_of_earlier_kernels_is_ignored_and_kept(files, monkeypatch):
     record = json.loads(path.read_text())
     monkeypatch.setenv("SPECFORCE_CACHE", str(files))
     today = record["machine"] | {"kernels": tuning.kernel_source_hash()}
-    monkeypatch.setattr(tuning, "machine", lambda card, sms: today)
+    monkeypatch.setattr(tuning, "machine", lambda gpu, sms: today)
     with pytest.warns(UserWarning, match="is ignored, as kernels was unknown and is now"):
         assert tuning.read_record("a card", 8) == []
 

@@ -150,7 +150,7 @@ def test_after_warm_up_the_same_graphs_serve_any_mix(config, taped, monkeypatch,
 
 
 @pytest.mark.parametrize("options", [{"backend": "triton"}, {"attention": "int8"}], ids=["triton", "int8"])
-def test_other_kernels_leave_empty_and_failed_rows_alone(options, tmp_path):
+def test_other_kernels_leave_empty_and_failed_batch_entries_alone(options, tmp_path):
     model = random_model(replace(TINY, num_layers=1, dim=32, num_heads=1), device=DEVICE)
     schedule = Schedule.shifted((1, 0.5))
     options = {"size": (2, 4), "window": Window(1, 1, 2, True), "schedule": schedule, **options}
@@ -180,7 +180,10 @@ def test_streams_share_their_passes(model, monkeypatch):
     engine.step()
     passes.clear()
     assert sorted(chunk.start for chunk in engine.step().values()) == [2, 3, 4]
-    assert passes == [2 * 18, 18]  # the clean passes with the first steps, then the second; no row for the empty place
+    assert passes == [
+        2 * 18,
+        18,
+    ]  # the clean passes with the first steps, then the second; no rows for the empty batch entry
 
 
 @pytest.mark.parametrize("keep_sink", [True, False])

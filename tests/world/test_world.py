@@ -33,7 +33,7 @@ def scene_of(batch, frames=10, size=(4, 6)):
 @pytest.mark.parametrize(
     "merge, backend, graphs", [(True, "torch", False), (False, "torch", False), thorough(True, "triton", True)]
 )
-def test_depths_switches_and_given_frames_agree_with_the_naive_sampler(world, taped, merge, backend, graphs):
+def test_depths_switches_and_prefix_frames_agree_with_the_naive_sampler(world, taped, merge, backend, graphs):
     scene, noise, initial, depths = (
         scene_of(2),
         randn(4, 2, 3, 8, 4, 6),

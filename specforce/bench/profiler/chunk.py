@@ -68,14 +68,14 @@ def profile(
     """
     check_keywords("profile", workload, WORKLOAD)
     check_counts(repeats=repeats)
-    policy = None if method is None else MethodSpec.parse(method)
+    spec = None if method is None else MethodSpec.parse(method)
     if recipe is not None:
         loaded = Recipe.load(recipe)
         workload = {name: getattr(loaded, name) for name in ("context", "precision", "attention")} | workload
-        policy = MethodSpec.of(loaded, policy)
+        spec = MethodSpec.of(loaded, spec)
     if mean_steps is not None:
-        policy = (policy or TRAINING_FREE).with_budget(mean_steps, None)
-    policy = policy or DEFAULT_SPEC
+        spec = (spec or TRAINING_FREE).with_budget(mean_steps, None)
+    spec = spec or DEFAULT_SPEC
     work = Workload(**workload, mean_steps=())
 
     if estimate:
@@ -84,12 +84,12 @@ def profile(
                 raise ValueError(f"an estimate runs nothing, so it takes no {name}; got {value}")
         if backend != "auto" or dtype == torch.float32:
             raise ValueError(f"an estimate is for the default kernels in 16 bits; got backend {backend} and {dtype}")
-        return _estimate(work, policy, decoder, card or DEFAULT_GPU)
+        return _estimate(work, spec, decoder, card or DEFAULT_GPU)
     if card is not None:
         raise ValueError(f"--card is for --estimate, as a measurement times its own peaks; got {card}")
     device = usable_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
-    clip, figures = _clip(work, policy, device, dtype, backend=backend, graphs=graphs)
+    clip, figures = _clip(work, spec, device, dtype, backend=backend, graphs=graphs)
     try:
         return _measure(clip, figures, DecoderChoice(clip.pipe, decoder, work.random_shape(device)), repeats or REPEATS)
     finally:
@@ -125,9 +125,9 @@ def _measure(clip: Run, figures: dict[str, Any], decoder: DecoderChoice, repeats
     return Report(figures | {"stages": stage_totals(rows), "kernels": rows}, as_text)
 
 
-def _estimate(work: Workload, policy: MethodSpec, asked_decoder: str | None, card: str) -> Report:
-    peaks = stated_peaks(card, work.precision, work.attention)
-    clip, figures = _clip(work, policy, META, torch.bfloat16)
+def _estimate(work: Workload, spec: MethodSpec, asked_decoder: str | None, gpu: str) -> Report:
+    peaks = stated_peaks(gpu, work.precision, work.attention)
+    clip, figures = _clip(work, spec, META, torch.bfloat16)
     decoder = DecoderChoice(clip.pipe, asked_decoder, work.random_shape(META))
     clip_chunks = clip.frames // clip.window.chunk
     chunks = generator_calls(_with_chunks(clip, max(clip_chunks, figures["chunk"] + 1)))
@@ -135,7 +135,7 @@ def _estimate(work: Workload, policy: MethodSpec, asked_decoder: str | None, car
     generating = chunks[figures["chunk"]]
     calls = generating + later_decoding
 
-    has_times = card == "h100"
+    has_times = gpu == "h100"
     chunk_ms = h100.total_ms(calls) if has_times else None
     rows = kernel_rows([(call, h100.expected_ms(call.work)) for call in calls], peaks, chunk_ms)
     clip_frames = clip.batch * clip.pipe.preset.units.video_frames(clip.frames)
@@ -160,17 +160,17 @@ def _estimate(work: Workload, policy: MethodSpec, asked_decoder: str | None, car
 
 
 def _clip(
-    work: Workload, policy: MethodSpec, device: torch.device, dtype: torch.dtype, **engine: Any
+    work: Workload, spec: MethodSpec, device: torch.device, dtype: torch.dtype, **engine: Any
 ) -> tuple[Run, dict[str, Any]]:
     """Return the run of a clip of the usual length, and what a report says of its settings."""
     pipe = work.pipeline(device, dtype)
     if work.model and not work.size:
         height, width = (pipe.preset.units.pixels * side for side in pipe.size)
         work = replace(work, size=(height, width))
-    policy = policy.on(pipe)
+    spec = spec.on(pipe)
     (depths,) = work.depth_maps(pipe)
-    engine |= {"attention": work.attention, "context": work.context_policies(), "clean_pass": policy.clean_pass}
-    run = Run(pipe, depths, engine, policy.method(pipe, work.other_weights), policy.text())
+    engine |= {"attention": work.attention, "context": work.context_policies(), "clean_pass": spec.clean_pass}
+    run = Run(pipe, depths, engine, spec.method(pipe, work.other_weights), spec.text())
     if pipe.preset.folder and pipe.prompts and device != META:  # a demo's thresholds need a prompt that it knows
         run.embeddings = pipe.encode_prompt(run.batch * [pipe.prompts[0]])
 

@@ -26,7 +26,7 @@ Cache = Sequence[Sequence[Tensor]]  # each layer's keys and values [1, S, 2H, D]
 
 
 class Frames(NamedTuple):
-    """What the network reads of some frames, besides their latents."""
+    """The network's inputs for some frames, besides their latents."""
 
     image: Tensor  # [1, N, C + 1]
     actions: Tensor  # [F]
@@ -56,7 +56,10 @@ def plain_chunks(
     wrap: Callable[..., Any] = lambda block: block,
     schedule: Schedule = FOUR_STEPS,
 ) -> Iterator[Tensor]:
-    """Like the original, it takes a video at a time. The scene sets the size, and the model the window."""
+    """Yield each chunk's latents, from the baseline in plain PyTorch.
+
+    Like the original, it runs one video at a time. The scene sets the size, and the model the window.
+    """
     run_block = wrap(_block)
     videos = [_video(model, run_block, own[None], frames, scene, schedule, seed) for seed, own in enumerate(prompt)]
     for chunks in zip(*videos, strict=True):
@@ -67,7 +70,7 @@ def _video(
     model: WorldPlay, run_block: Any, prompt: Tensor, frames: int, scene: PosedScene, schedule: Schedule, seed: int
 ) -> Iterator[Tensor]:
     def forward(latents: Tensor, timestep: float, frames: Frames, cache: Cache) -> tuple[Tensor, Cache]:
-        """The flow, and these frames' keys and values. The residual stream is [F, tokens, width]."""
+        """Return the flow, and these frames' keys and values. The residual stream is [F, tokens, width]."""
         count = len(frames.actions)
         modulation = model.modulation(torch.full((count,), timestep, device=model.device), frames.actions)
         modulation = modulation.to(model.dtype).split(1, 1)
@@ -121,7 +124,7 @@ def _modulated(config: WorldPlayConfig, x: Tensor, shift: Tensor, scale: Tensor)
 def _block(
     config: WorldPlayConfig, block: Any, x: Tensor, modulation: Any, frames: Frames, cache: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The residual stream, and these frames' keys and values."""
+    """Run one block. Return the residual stream, and these frames' keys and values."""
     count = len(frames.actions)
     matrices, inverses = frames.matrices.unbind(1)
 

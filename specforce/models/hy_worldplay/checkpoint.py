@@ -1,4 +1,4 @@
-"""The published checkpoint: where each tensor lives in our modules, and its config, from shapes and a config.json."""
+"""HY-WorldPlay's checkpoint: the mapping of its tensors to the modules, and its config from shapes and config.json."""
 
 import re
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from .config import WorldPlayConfig
 from .network import BlockWeights, NumberEmbedder, WorldPlay
 
 CAMERA_OUT = "img_attn_prope_proj"
-SIZES = {  # each size as a tensor's axis
+SIZES = {  # each size of the config, as a tensor and an axis of it
     "dim": ("img_in.proj.weight", 0),
     "head_dim": ("double_blocks.0.img_attn_q_norm.weight", 0),
     "ffn_dim": ("double_blocks.0.img_mlp.fc1.weight", 0),
@@ -25,8 +25,8 @@ SIZES = {  # each size as a tensor's axis
     "glyph_hidden_dim": ("byt5_in.fc1.weight", 0),
     "vision_dim": ("vision_in.proj.1.weight", 1),
 }
-ROPE = {"rope_dim_list": "rope_split", "rope_theta": "rope_base"}  # all that the shapes do not tell
-FIXED = {  # the values that describe the network which we run
+ROPE = {"rope_dim_list": "rope_split", "rope_theta": "rope_base"}  # the only settings that the shapes do not tell
+FIXED = {  # the settings that are supported, with their only allowed values
     "patch_size": [1, 1, 1],
     "concat_condition": True,
     "is_reshape_temporal_channels": False,
@@ -49,9 +49,10 @@ WITHOUT_EFFECT = ("ideal_resolution", "ideal_task", "attn_mode", "attn_param", "
 
 @contextmanager
 def checkpoint_views(model: WorldPlay) -> Iterator[dict[str, Tensor]]:
-    """The model's weights under the published names and in the published shapes. Writing to one loads it.
+    """Yield views of the model's weights under the published names and shapes. Writing to a view loads it.
 
-    A block's two output layers are one here. So the second's bias starts as zeros, and joins the first's at the end.
+    A block's two output layers are fused here. So the second's bias starts as zeros, and is added to the first's on
+    exit.
     """
     dim = model.config.dim
     views: dict[str, Tensor] = {}

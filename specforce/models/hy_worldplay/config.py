@@ -1,4 +1,4 @@
-"""The sizes of a generator."""
+"""The sizes of HY-WorldPlay's generator."""
 
 from dataclasses import dataclass
 
@@ -11,17 +11,17 @@ CHUNK = 4  # frames that are denoised together
 
 @dataclass(frozen=True)
 class WorldPlayConfig:
-    """The defaults are the published model's."""
+    """The sizes of HY-WorldPlay's generator. The defaults are the published model's."""
 
     dim: int = 2048
     ffn_dim: int = 8192
     num_heads: int = 16
     num_layers: int = 54
     out_dim: int = 32
-    words_dim: int = 3584  # of Qwen's rows
-    glyph_dim: int = 1472  # of ByT5's
+    words_dim: int = 3584  # the width of Qwen's embeddings
+    glyph_dim: int = 1472  # the width of ByT5's embeddings
     glyph_hidden_dim: int = 2048
-    vision_dim: int = 1152  # of SigLIP's
+    vision_dim: int = 1152  # the width of SigLIP's embeddings
     text_len: int = 1000
     glyph_len: int = 256
     vision_len: int = 729
@@ -42,15 +42,15 @@ class WorldPlayConfig:
 
     @property
     def in_dim(self) -> int:
-        """The latent, the image's latent and its mask."""
+        """The input channels: the latent, the image's latent and its mask."""
         return 2 * self.out_dim + 1
 
     @property
     def text_dim(self) -> int:
-        """A prompt holds the rows of its words and of its glyphs side by side."""
+        """The width of a prompt, which holds the embeddings of its words and of its glyphs side by side."""
         return self.words_dim + self.glyph_dim
 
     @property
     def prefix_len(self) -> int:
-        """The most rows of an image and a prompt."""
+        """The most tokens that an image and a prompt can have together."""
         return self.vision_len + self.glyph_len + self.text_len

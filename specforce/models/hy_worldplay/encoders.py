@@ -1,6 +1,6 @@
 """HunyuanVideo 1.5's encoders of the prompt and the image, and its VAE, through diffusers.
 
-diffusers' VAE decodes only whole videos. Its decoder is causal, so we run its layers a latent frame at a time.
+diffusers' VAE decodes only whole videos. Its decoder is causal, so its layers are run here one latent frame at a time.
 """
 
 import warnings
@@ -27,12 +27,12 @@ def _their_pipeline(**parts: Any) -> Any:
     absent = dict.fromkeys((*TEXT_PARTS, *IMAGE_PARTS, "transformer", "scheduler", "guider"))
     pipeline = need("diffusers", VIDEO).HunyuanVideo15ImageToVideoPipeline
     with torch.device("meta"):
-        outline = need("diffusers", VIDEO).AutoencoderKLHunyuanVideo15()  # it reads the VAE's sizes, and no more
+        outline = need("diffusers", VIDEO).AutoencoderKLHunyuanVideo15()  # the pipeline reads only the VAE's sizes
     return pipeline(**absent | parts, vae=outline)
 
 
 class HunyuanTextEncoder(OffloadedEncoder):
-    """Qwen2.5-VL on the prompt, and ByT5 on its parts in double quotes. It gives what `join_prompt` does."""
+    """Runs Qwen2.5-VL on the prompt and ByT5 on its parts in double quotes, and joins them with `join_prompt`."""
 
     def __init__(self, base: Path, device: torch.device, dtype: torch.dtype, stays: bool) -> None:
         tokenizer = need("transformers", VIDEO).AutoTokenizer.from_pretrained
@@ -59,7 +59,7 @@ class HunyuanTextEncoder(OffloadedEncoder):
 
 
 class HunyuanImageEncoder:
-    """SigLIP, from an image, uint8 [H, W, 3], to its rows [1, V, vision_dim]."""
+    """Runs SigLIP on an image, uint8 [H, W, 3], to give its embeddings [1, V, vision_dim]."""
 
     def __init__(self, base: Path, device: torch.device, dtype: torch.dtype) -> None:
         processor = need("transformers", VIDEO).SiglipImageProcessor
@@ -72,14 +72,14 @@ class HunyuanImageEncoder:
 
     @torch.no_grad()
     def __call__(self, image: Tensor) -> Tensor:
-        """As in training, it sees the image cropped to the nearest standard shape, whatever the video's size."""
+        """Encode the image. As in training, it is cropped to the nearest standard shape, whatever the video's size."""
         theirs = self.theirs
         size = theirs.video_processor.calculate_default_height_width(*image.shape[:2], theirs.target_size)
         return theirs.encode_image(covering(image, size).numpy(), 1, self.device, self.dtype)
 
 
 def covering(frame: Tensor, size: tuple[int, int]) -> Tensor:
-    """HunyuanVideo's way: scale uint8 [H, W, 3] with Lanczos until it covers the size, and crop its centre."""
+    """Resize uint8 [H, W, 3] as HunyuanVideo does: scale with Lanczos until it covers `size`, and crop the centre."""
     from PIL import Image
 
     image = Image.fromarray(frame.numpy())
@@ -93,6 +93,8 @@ def covering(frame: Tensor, size: tuple[int, int]) -> Tensor:
 
 
 class HunyuanVae:
+    """HunyuanVideo 1.5's VAE as a `Codec`, decoding one latent frame at a time."""
+
     def __init__(self, base: Path, device: torch.device, dtype: torch.dtype) -> None:
         vae = load_part(base, "vae", "diffusers", "AutoencoderKLHunyuanVideo15")
         self.vae = nn.Module.to(vae, device)
@@ -113,7 +115,7 @@ class HunyuanVae:
 
     @torch.no_grad()
     def encode(self, pixels: Tensor, state: Any) -> tuple[Tensor, Any]:
-        """A whole video in one call."""
+        """Encode a whole video in one call."""
         if state is not None:
             raise ValueError("HunyuanVideo's VAE encodes a video in one call; got the state of an earlier one")
         means = self.vae.encoder(pixels.to(self.device, torch.float32)).chunk(2, 1)[0]
@@ -136,7 +138,7 @@ def _decode_frame(decoder: Any, latent: Tensor, history: History) -> Tensor:
 
 
 def _convolve(layer: Any, x: Tensor, history: History) -> Tensor:
-    """The frames before x take the place of padding in time. Before a video's start, its first frame is repeated."""
+    """Run a causal convolution, with earlier frames as its padding in time. At a video's start, frame 0 is repeated."""
     *sides, reach, _ = layer.time_causal_padding
     before = history[layer] if layer in history else x[:, :, :1].expand(-1, -1, reach, -1, -1)
     x = torch.cat([before, x], 2)
@@ -151,7 +153,7 @@ def _resnet(block: Any, x: Tensor, history: History) -> Tensor:
 
 
 def _attend(block: Any, x: Tensor, history: History) -> Tensor:
-    """One frame sees itself and all before it, so this history grows with the video."""
+    """Attend from one frame to itself and all earlier frames. This layer's history therefore grows with the video."""
     normed = block.norm(x)
     q, k, v = (layer(normed).flatten(2).mT[:, None].contiguous() for layer in (block.to_q, block.to_k, block.to_v))
     seen = torch.stack([k, v])
@@ -161,7 +163,7 @@ def _attend(block: Any, x: Tensor, history: History) -> Tensor:
 
 
 def _upsample(layer: Any, x: Tensor, history: History, is_first: bool) -> Tensor:
-    """Channels become rows, columns and perhaps frames. A video's first frame stays one frame."""
+    """Upsample by turning channels into rows, columns and perhaps frames. A video's first frame stays one frame."""
     y = _convolve(layer.conv, x, history)
     if not layer.add_temporal_upsample:
         return _unfold(y + x.repeat_interleave(layer.repeats, 1), 1)
@@ -171,7 +173,7 @@ def _upsample(layer: Any, x: Tensor, history: History, is_first: bool) -> Tensor
 
 
 def _unfold(x: Tensor, stride: int) -> Tensor:
-    """From [B, stride * 4 * C, T, H, W] to [B, C, stride * T, 2H, 2W]."""
+    """Rearrange [B, stride * 4 * C, T, H, W] into [B, C, stride * T, 2H, 2W]."""
     B, _, T, H, W = x.shape
     parts = x.unflatten(1, (stride, 2, 2, -1))
     return parts.permute(0, 4, 5, 1, 6, 2, 7, 3).reshape(B, -1, stride * T, 2 * H, 2 * W)

@@ -1,8 +1,8 @@
-"""The retrieved memory: before each chunk, some past frames are chosen and encoded afresh, in one pass.
+"""HY-WorldPlay's retrieved memory: before each chunk, some past frames are chosen and encoded afresh, in one pass.
 
-A row of the cache is [prefix, memory, chunk], so the live keys lead it. The prefix holds the keys of the image and the
-prompt. A frame's position is its place in the list [memory, chunk]. The tracks must be at one position, and share
-their conditioning.
+A batch entry of the cache is [prefix, memory, chunk], so the live keys come first. The prefix holds the keys of the
+image and the prompt. A frame's RoPE position is its place in the list [memory, chunk]. All tracks must be at one
+position, and share their conditioning.
 """
 
 from collections import deque
@@ -21,14 +21,14 @@ from .config import CHUNK
 from .scene import PosedScene, PosePath, overlaps
 
 SINK = 4  # the video's first frames, which are always chosen
-RECENT = 12  # and so are its latest. One more chunk is chosen from those between, by the camera
+RECENT = 12  # the latest frames, also always chosen. The camera picks one more chunk from those between
 MEMORY_FRAMES = SINK + CHUNK + RECENT
-MEMORY_TIMESTEP = 14  # of the pass that encodes them
+MEMORY_TIMESTEP = 14  # the timestep of the pass that encodes the memory
 WINDOW = Window(CHUNK, SINK, MEMORY_FRAMES + CHUNK)
 
 
 def recall(scene: PosedScene, start: int) -> list[int]:
-    """For the chunk that starts at this frame, in ascending order: the sink, one chunk, and the latest frames."""
+    """Return the memory's frames for the chunk at `start`, in ascending order: the sink, one chunk, and the latest."""
     if start <= MEMORY_FRAMES:
         return list(range(start))
     first = SINK + CHUNK * int(candidate_overlaps(scene, start).argmax())  # a tie goes to the earliest
@@ -36,22 +36,23 @@ def recall(scene: PosedScene, start: int) -> list[int]:
 
 
 def candidate_overlaps(scene: PosedScene, start: int) -> Tensor:
-    """For each chunk between the sink and the latest frames, the mean overlap of its even frames with the new ones."""
+    """Score each chunk between the sink and the latest frames: its even frames' mean overlap with the new ones."""
     shares = overlaps(scene.path.views[start : start + CHUNK], scene.path.views[SINK : start - RECENT : 2])
     return shares.unflatten(1, (-1, CHUNK // 2)).mean((0, 2))
 
 
 class PropeCache(KVCache):
-    """The second half of its heads is the camera attention. A segment's `camera` is [1, N, 2, 4, 4]: each row's
-    matrix, and its inverse.
+    """A KV cache whose second half of heads serves the camera attention.
+
+    A segment's `camera` is [1, N, 2, 4, 4]: each row's matrix, and its inverse.
     """
 
     attentions = 2
 
-    def write_prefix(self, layer: int, row: int, k: Tensor, v: Tensor) -> None:
-        """One video's first slots, from [1, N, H, D]. Both attentions see them as they are."""
+    def write_prefix(self, layer: int, batch_index: int, k: Tensor, v: Tensor) -> None:
+        """Write k and v [1, N, H, D] to one batch entry's first slots. Both attentions see them unrotated."""
         for stored, x in ((self.keys[layer], k), (self.values[layer], v)):
-            stored[row, : x.shape[1]] = x[0].repeat(1, self.attentions, 1)
+            stored[batch_index, : x.shape[1]] = x[0].repeat(1, self.attentions, 1)
 
     def write(self, layer: int, segment: Segment, qkv: Sequence[Tensor], norm: Norm, backend: str) -> Tensor:
         assert segment.camera is not None
@@ -67,6 +68,8 @@ class PropeCache(KVCache):
 
 
 class RetrievedMemory(History):
+    """HY-WorldPlay's `History`: it recalls and re-encodes past frames before each chunk."""
+
     has_fixed_lengths = False
     serves_streams = False
 
@@ -80,7 +83,7 @@ class RetrievedMemory(History):
 
     @classmethod
     def window(cls, model: Any, asked: Window) -> Window:
-        """The calls' default window stands for the model's own."""
+        """Return the model's own window. Raise if a call asks for another that is not just the default."""
         if asked is not LONGLIVE and asked != WINDOW:
             name = type(model).__name__
             raise ValueError(f"{name} retrieves its memory, so its window is always {WINDOW}; got {asked}")
@@ -129,11 +132,14 @@ class RetrievedMemory(History):
         return cache, TextCache(1, (layout.batch, 0, 1, 1), model.dtype, device)
 
     @classmethod
-    def new_track(cls, row: int, layout: Layout, conditioning: Conditioning | None) -> Track:
-        return Track(row, deque(), conditioning)
+    def new_track(cls, batch_index: int, layout: Layout, conditioning: Conditioning | None) -> Track:
+        return Track(batch_index, deque(), conditioning)
 
     def set_prompt(self, tracks: Sequence[Track], prompt: Tensor, keep_sink: bool) -> None:
-        """Only the prefix is written: the next memory pass sees it anyway."""
+        """Write the prompt's keys to the prefix.
+
+        Nothing else is recomputed: the next memory pass sees the prompt anyway.
+        """
         visions = self.scene.vision.to(self.model.device).expand(self.layout.batch, -1, -1)
         for track, own in zip(tracks, prompt.split(1), strict=True):
             for layer, (k, v) in enumerate(self.model.text_keys_and_values(own, visions[track.batch_index, None])):
@@ -146,7 +152,7 @@ class RetrievedMemory(History):
         return self._place(self._chunk(), first_position=self._memory_frames())
 
     def modulation(self, timestep: float, frames: Sequence[int] | None = None) -> Tensor:
-        """With an entry for each frame, from its action."""
+        """Return the modulation, with an entry for each frame, from its action."""
         actions = self.scene.path.actions
         return torch.cat([self.runner.modulation(timestep, actions[frame]) for frame in frames or self._chunk()])
 
@@ -154,7 +160,7 @@ class RetrievedMemory(History):
         return self._kv_lens(self._memory_frames() + CHUNK)
 
     def close_chunk(self, latents: Tensor, segment: Segment | None) -> None:
-        """Nothing in the cache is kept: a frame's keys depend on the frames that are recalled with it."""
+        """End the chunk, keeping nothing in the cache: a frame's keys depend on the frames recalled with it."""
         self._is_recalled = False
 
     def write_pending(self) -> None:
@@ -162,7 +168,7 @@ class RetrievedMemory(History):
         super().write_pending()
 
     def _recall(self) -> None:
-        """It waits for the chunk that needs it, as the camera's path may end with the one before."""
+        """Queue the memory pass, once a chunk needs it. Earlier would be too soon: the camera path may have ended."""
         if not self._is_recalled and (frames := recall(self.scene, self.tracks[0].start)):
             self.pending = self._place(frames, first_position=0)._replace(
                 tokens=packed(to_tokens(frames_of(self.tracks, frames), patch=1)),

@@ -1,4 +1,4 @@
-"""The generator, on rows [1, N, width], and its prefix: the image's and the prompt's rows, which run once."""
+"""HY-WorldPlay's generator, on rows [1, N, width], and its prefix: the image's and prompt's tokens, which run once."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ WAVES = 128
 
 
 class NumberEmbedder(nn.Module):
-    """Of timesteps or of actions: from [T] to float32 [T, width]."""
+    """Embeds timesteps or actions: from [T] to float32 [T, width]."""
 
     def __init__(self, dim: int) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class NumberEmbedder(nn.Module):
 
 
 class BlockWeights(nn.Module):
-    """One stream's half of a block. Its output layer takes the results of so many `attentions`."""
+    """The weights of one stream's half of a block. The output layer takes the results of `attentions` attentions."""
 
     def __init__(self, config: WorldPlayConfig, attentions: int) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ WORDS, GLYPHS, VISION = range(3)  # the entries of `Prefix.kinds`
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """From [N, H, D] to [N, width]."""
+    """Attend over [N, H, D], and return [N, width]."""
     return attend_torch(q[None], k[None], v[None], None, q.shape[2] ** -0.5)[0].flatten(1)
 
 
@@ -96,7 +96,7 @@ class Refiner(nn.Module):
 
 
 class Prefix(nn.Module):
-    """It takes one video at a time, as each has its own count of rows."""
+    """Encodes the image and the prompt. It takes one video at a time, as each has its own number of tokens."""
 
     def __init__(self, config: WorldPlayConfig) -> None:
         super().__init__()
@@ -111,7 +111,7 @@ class Prefix(nn.Module):
         self.blocks: Sequence[BlockWeights] = nn.ModuleList(BlockWeights(config, 1) for _ in range(config.num_layers))  # type: ignore[assignment]
 
     def words_and_glyphs(self, prompt: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows of each that a prompt [L, text_dim] holds, checked."""
+        """Return the checked embeddings of the words and of the glyphs in a prompt [L, text_dim]."""
         config = self.config
         words, glyphs = (x[(x != 0).any(1)] for x in prompt.split([config.words_dim, config.glyph_dim], 1))
         if not len(words):
@@ -121,7 +121,7 @@ class Prefix(nn.Module):
         return words, glyphs
 
     def embed(self, prompt: Tensor, vision: Tensor) -> Tensor:
-        """The first block's input [N, width], from prompt [L, text_dim] and vision [V, vision_dim]."""
+        """Return the first block's input [N, width], from prompt [L, text_dim] and vision [V, vision_dim]."""
         words, glyphs = self.words_and_glyphs(prompt)
         dtype = self.kinds.dtype
         parts = [
@@ -132,7 +132,9 @@ class Prefix(nn.Module):
         return torch.cat(parts)
 
     def keys_and_values(self, x: Tensor, time: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each layer's [N, H, D], for the rows of `embed` and the embedding [1, width] of timestep 0."""
+        """Yield each layer's keys and values [N, H, D], for the result of `embed` and timestep 0's embedding [1,
+        width].
+        """
         config = self.config
 
         def modulated(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
@@ -149,7 +151,7 @@ class Prefix(nn.Module):
 
 
 class Block(BlockWeights):
-    """The camera's attention is so many more heads, and one output layer serves both attentions."""
+    """A block of the video stream. The camera attention runs as extra heads, and one output layer serves both."""
 
     def __init__(self, config: WorldPlayConfig, layer: int) -> None:
         super().__init__(config, attentions=2)
@@ -167,7 +169,10 @@ class Block(BlockWeights):
 
 
 class WorldPlay(Network):
-    """A `Generator` with twice the heads in `attend`, and no `attend_text`: its prompt is a prefix of the KV cache."""
+    """HY-WorldPlay's `Generator`.
+
+    It has twice the heads in `attend`, and no `attend_text`: its prompt is in the KV cache.
+    """
 
     def __init__(self, config: WorldPlayConfig) -> None:
         super().__init__()
@@ -194,7 +199,8 @@ class WorldPlay(Network):
             self.prefix.words_and_glyphs(own)
 
     def modulation(self, timesteps: Tensor, actions: Tensor | None = None) -> Tensor:
-        """For timesteps and actions [T], all shifts, scales (plus one) and gates: float32 [T, 6 * layers + 2, width].
+        """Return all shifts, scales (plus one) and gates for timesteps and actions [T]: float32 [T, 6 * layers + 2,
+        width].
 
         Without actions, the camera stands still.
         """
@@ -207,7 +213,7 @@ class WorldPlay(Network):
         return table
 
     def text_keys_and_values(self, prompt: Tensor, vision: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each layer's [1, N, H, D] for one video's prompt [1, L, text_dim] and its image's [1, V, vision_dim]."""
+        """Yield each layer's k and v [1, N, H, D] for one prompt [1, L, text_dim] and image [1, V, vision_dim]."""
         vision = prompt.new_zeros((1, 0, self.config.vision_dim)) if vision is None else vision
         rows = self.prefix.embed(prompt.squeeze(0), vision.squeeze(0))
         for k, v in self.prefix.keys_and_values(rows, self.time(rows.new_zeros(1), self.dtype)):

@@ -19,7 +19,7 @@ from ...utils.files import read_json
 from ..poses import checked_poses, read_array, rotation
 from .config import CHUNK
 
-INTRINSICS = ((32000 / 33, 0, 960), (0, 32000 / 33, 540), (0, 0, 1))  # of a pose string
+INTRINSICS = ((32000 / 33, 0, 960), (0, 32000 / 33, 540), (0, 0, 1))  # the intrinsics that go with a pose string
 LEAST_MOVE = 1e-4
 LEAST_TURN = math.radians(0.05)
 # The labels of a move by its signs (forward, right), and of a turn by its signs (right, up).
@@ -47,17 +47,18 @@ class PosePath:
         self.actions = [0, *map(_action, np.linalg.solve(poses[:-1], poses[1:]))]
 
     def matrices(self, first: int, end: int) -> Tensor:
-        """Float32 [F, 2, 4, 4]: each frame's `P = diag(fx, fy, 1, 1) V`, and its inverse."""
+        """Return float32 [F, 2, 4, 4]: each frame's `P = diag(fx, fy, 1, 1) V`, and its inverse."""
         views = self.views[first:end]
         scales = F.pad(self.focal_lengths[first:end], (0, 2), value=1)
         return torch.stack([scales[:, :, None] * views, rigid_inverse(views) / scales[:, None]], 1).float()
 
     def described(self) -> dict[str, Any]:
+        """Return the values that identify this path, for checking that ranks have the same one."""
         return {"views": self.views.float(), "focal_lengths": self.focal_lengths.float()}
 
 
 def rigid_inverse(transforms: Tensor) -> Tensor:
-    """Of rotations with translations, [F, 4, 4]."""
+    """Invert rigid transforms [F, 4, 4]: rotations with translations."""
     inverse = transforms.clone()
     inverse[:, :3, :3] = transforms[:, :3, :3].mT
     inverse[:, :3, 3:] = -transforms[:, :3, :3].mT @ transforms[:, :3, 3:]
@@ -70,7 +71,9 @@ def _check_length(frames: int) -> int:
     if frames % CHUNK or not frames:
         above = frames - frames % CHUNK + CHUNK
         moves = " or ".join(str(poses - 1) for poses in (above - CHUNK, above) if poses)
-        rule = f"a camera path must be whole chunks of {CHUNK} poses, so its moves must add up to such as {moves}"
+        rule = (
+            f"a camera path must be whole chunks of {CHUNK} poses, so its moves must add up to a count such as {moves}"
+        )
         raise ValueError(f"{rule}; got {frames} poses, which is {max(frames - 1, 0)} moves")
     return frames
 
@@ -100,7 +103,7 @@ def _read_pose_file(file: Path) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _focal_lengths(intrinsics: Any, frames: int) -> Tensor:
-    """[F, 2], in widths and heights of the picture, whose centre is the principal point."""
+    """Return focal lengths [F, 2], in widths and heights of the image, whose centre is the principal point."""
     matrices = torch.from_numpy(read_array("intrinsics", intrinsics))
     if matrices.shape not in ((3, 3), (frames, 3, 3)):
         raise ValueError(f"intrinsics must be [3, 3] or [{frames}, 3, 3]; got {list(matrices.shape)}")
@@ -113,7 +116,7 @@ def _focal_lengths(intrinsics: Any, frames: int) -> Tensor:
 
 
 def _action(motion: np.ndarray) -> int:
-    """From a pose as seen from the one before: 9 * move + turn."""
+    """Return the action label, 9 * move + turn, for a pose relative to the previous one."""
     distance = np.linalg.norm(motion[:3, 3])
     right, _, forward = motion[:3, 3] / distance if distance > LEAST_MOVE else np.zeros(3)
     yaw = -math.asin(np.clip(motion[2, 0], -1, 1))
@@ -137,7 +140,7 @@ RANDOM_PART = 8  # moves
 
 
 def poses_from_string(text: str) -> np.ndarray:
-    """Camera-to-world poses [1 + moves, 4, 4], one a latent frame. The first is the identity."""
+    """Return camera-to-world poses [1 + moves, 4, 4], one per latent frame. The first is the identity."""
     poses = [np.eye(4)]
     for part in [part.strip() for part in text.split(",") if part.strip()] or [""]:
         match = re.fullmatch(r"([a-z]+)\s*-\s*([0-9]{1,9})(\.[0-9]*)?", part.lower())  # a fraction is rounded down
@@ -162,7 +165,7 @@ def _move(name: str) -> np.ndarray:
 
 
 def random_pose_string(seed: int, moves: int) -> str:
-    """Parts of 8 moves, and never one name twice running."""
+    """Return a seeded pose string in parts of 8 moves, with no move twice in a row."""
     rng = random.Random(seed)
     parts = []
     name = None
@@ -173,10 +176,10 @@ def random_pose_string(seed: int, moves: int) -> str:
 
 
 class PosedScene(Conditioning):
-    """What HY-WorldPlay sees beside the prompt. A Pipeline makes one from `image=` and `camera=`.
+    """HY-WorldPlay's conditioning: an image and a camera path. A Pipeline makes one from `image=` and `camera=`.
 
     image:   the image's latent [B, C, 1, H, W], already scaled
-    vision:  SigLIP's rows for it, [B, V, vision_dim]
+    vision:  SigLIP's embeddings of the image, [B, V, vision_dim]
     """
 
     def __init__(self, image: Tensor, vision: Tensor, path: PosePath) -> None:
@@ -193,7 +196,10 @@ class PosedScene(Conditioning):
         self.size = sizes["H"], sizes["W"]
 
     def inputs(self, first: int, end: int) -> tuple[Tensor, Tensor]:
-        """Only the first frame has the image, and a mask of 1. The camera is each frame's matrix and its inverse."""
+        """Return the image channels and the camera for latent frames `first` to `end`.
+
+        Only frame 0 has the image, and a mask of 1. The camera is each frame's matrix and its inverse.
+        """
         channels = self.image.new_zeros((self.batch, self.image.shape[1] + 1, end - first, *self.size))
         if first == 0:
             channels[:, :-1, :1] = self.image
@@ -202,7 +208,7 @@ class PosedScene(Conditioning):
 
 
 def join_prompt(text: Tensor, text_mask: Tensor, glyphs: Tensor, glyph_mask: Tensor) -> Tensor:
-    """HY-WorldPlay's `prompt_embeds`, from Qwen's and ByT5's rows [B, L, width] and their masks [B, L].
+    """Return HY-WorldPlay's `prompt_embeds`, from Qwen's and ByT5's embeddings [B, L, width] and their masks [B, L].
 
     The two stand side by side. Each is zero where it is masked and past its end, and the model leaves those rows out.
     """
@@ -223,11 +229,14 @@ HALF_ANGLES = (math.radians(30), math.radians(17.5))  # of a view's azimuth and 
 
 
 def overlaps(new_views: Tensor, old_views: Tensor) -> Tensor:
-    """[new, old]: the share of each new view that an old one sees too. Views are world to camera, on the CPU."""
+    """Return [new, old]: the share of each new view that each old one sees too.
+
+    Views are world to camera, on the CPU.
+    """
     old_poses = rigid_inverse(old_views)
     shares = []
     for view in new_views:
-        cameras = (view @ old_poses).float()  # the old ones, in the new one's coordinates
+        cameras = (view @ old_poses).float()  # the old cameras, in the new one's coordinates
         seen = _sees(cameras[:, None, :3, 3], cameras[:, None, :3, 2], _points_in_view())
         shares.append(seen.double().mean(1))
     return torch.stack(shares)
@@ -235,7 +244,7 @@ def overlaps(new_views: Tensor, old_views: Tensor) -> Tensor:
 
 @cache
 def _points_in_view() -> Tensor:
-    """Of a camera at the origin that looks along z. They are seeded, so a near tie always falls the same way."""
+    """Return points seen by a camera at the origin that looks along z. They are seeded, so near ties are repeatable."""
     generator = torch.Generator().manual_seed(0)
     radial, around, polar = (torch.rand(POINTS, generator=generator, dtype=torch.float32) for _ in range(3))
     angle = 2 * math.pi * around
@@ -254,6 +263,6 @@ def _sees(centre: Tensor, direction: Tensor, points: Tensor) -> Tensor:
 
 
 def _angles(vectors: Tensor) -> tuple[Tensor, Tensor]:
-    """The azimuth and the elevation."""
+    """Return each vector's azimuth and elevation."""
     x, y, z = vectors.unbind(-1)
     return torch.atan2(x, z), torch.atan2(y, torch.hypot(x, z))

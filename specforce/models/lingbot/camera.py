@@ -27,16 +27,16 @@ DEGREES = (0.6, 2.0)
 SEGMENT = 50
 MAX_MOVES = 1_000_000
 KEYS = re.compile(r"(none|[wasdijkl]+)-(\d{1,9})")
-KEY_STRIDE = 0.05  # the original's distance a frame, and its degrees
+KEY_STRIDE = 0.05  # the original's distance per frame; its degrees per frame follow
 KEY_DEGREES = 2
 MAX_PITCH = 85
 REFERENCE = (480, 832)  # the image in whose pixels intrinsics are given
-INTRINSICS = (415.53, 415.69, 415.78, 239.78)  # those of an example that comes with the model
-OFF_CENTRE = 0.05  # of an image's centre: a principal point that is further from it suggests another image size
+INTRINSICS = (415.53, 415.69, 415.78, 239.78)  # from an example that comes with the model
+OFF_CENTRE = 0.05  # a principal point this far from the image's centre, relatively, suggests another image size
 
 
 def poses_from_actions(actions: str) -> np.ndarray:
-    """Camera-to-world poses [1 + frames, 4, 4] for text such as "forward 50, yaw-left 50 1.5".
+    """Return camera-to-world poses [1 + frames, 4, 4] for text such as "forward 50, yaw-left 50 1.5".
 
     Each part is an action, its video frames, and optionally its speed: distance or degrees a frame. The
     original's keys, such as "w-6,none-2,il-4", are read too.
@@ -63,7 +63,7 @@ def poses_from_actions(actions: str) -> np.ndarray:
 
 
 def _poses_from_keys(parts: list[tuple[str, int]]) -> np.ndarray:
-    """w, a, s and d move along the ground. j and l turn about the vertical, and i and k look up and down."""
+    """Return poses for key presses: w, a, s and d move along the ground, j and l turn, and i and k look up and down."""
     if sum(frames for _, frames in parts) > MAX_MOVES:
         raise ValueError(f"actions must last at most {MAX_MOVES:,} frames")
     poses = [np.eye(4)]
@@ -80,7 +80,7 @@ def _poses_from_keys(parts: list[tuple[str, int]]) -> np.ndarray:
 
 
 def _motion(name: str, speed: float) -> np.ndarray:
-    """One frame's change of pose, [4, 4]."""
+    """Return one frame's change of pose, [4, 4]."""
     if name in TURNS:
         return rotation(1, TURNS[name] * speed)
     motion = np.eye(4)
@@ -89,7 +89,10 @@ def _motion(name: str, speed: float) -> np.ndarray:
 
 
 def random_actions(seed: int, moves: int = 252) -> str:
-    """The paper's benchmark path: parts of 50 frames, the last taking the rest, and never one action twice running."""
+    """Return a seeded camera path like the paper's benchmark, as text for `poses_from_actions`.
+
+    It has parts of 50 video frames, the last taking the rest of `moves`, and no action twice in a row.
+    """
     if moves > MAX_MOVES:
         raise ValueError(f"a camera path must last at most {MAX_MOVES:,} frames; got {moves:,}")
     rng = random.Random(seed)
@@ -112,7 +115,7 @@ class Camera:
                    default those beside the poses' file, or else a shipped example's
     video_frames:  use at most so many poses
     chunk:         the latent frames are rounded down to a multiple of it, and the whole path is squeezed into them
-    divisor:       of the translations; by default the longest, so that the path's unit does not matter
+    divisor:       divides the translations; by default the longest one, so that the path's unit does not matter
     image_size:    (height, width) of the picture that the intrinsics are for, if that is not 480x832
     """
 
@@ -153,7 +156,7 @@ class Camera:
         self.divisor = divisor or float(self.motions(0, self.frames or 0)[:, :3, 3].norm(dim=1).max()) or 1.0
 
     def for_picture(self, height: int, width: int) -> "Camera":
-        """With its intrinsics rescaled, if their principal point shows that they are in this picture's pixels."""
+        """Return the camera with its intrinsics rescaled, if their principal point shows they are for this size."""
         if self._is_size_known or self._is_centred(*REFERENCE) or not self._is_centred(height, width):
             return self
         camera = copy.copy(self)
@@ -161,13 +164,14 @@ class Camera:
         return camera
 
     def check_size_is_known(self) -> None:
+        """Raise if the intrinsics seem to be for another size than 480x832, and no `image_size` was given."""
         if not (self._is_size_known or self._is_centred(*REFERENCE)):
             _, _, cx, cy = self.intrinsics
             doubt = f"the intrinsics are read for a picture of 480x832, but suit one of {2 * cy:.0f}x{2 * cx:.0f}"
             raise ValueError(f"{doubt}; give their image_size (--intrinsics-size)")
 
     def described(self) -> dict[str, Any]:
-        """A live path is not known in advance."""
+        """Return the values that identify this camera. A live path's motions are None, as they are not known yet."""
         motions = self.motions(0, self.frames) - torch.eye(4) if self.frames else None
         return {"intrinsics": self.intrinsics, "divisor": f"{self.divisor:.6g}", "motions": motions}
 
@@ -181,7 +185,10 @@ class Camera:
         self._is_size_known = True
 
     def motions(self, first: int, end: int) -> Tensor:
-        """Float64 [F, 4, 4]: each latent frame's pose as seen from the one before, with its translation divided."""
+        """Return each latent frame's pose relative to the previous one: float64 [F, 4, 4].
+
+        Translations are divided by `divisor`.
+        """
         given = [np.asarray(self._pose(max(frame, 0))) for frame in range(first - 1, end)]
         poses = checked_poses(read_array("poses", given))
         before = poses[:-1].copy()
@@ -192,7 +199,7 @@ class Camera:
         return torch.from_numpy(np.linalg.solve(before, after))
 
     def rays(self, first: int, end: int, size: tuple[int, int], device: torch.device | str = "cpu") -> Tensor:
-        """Float32 [1, 384, F, H, W] for latents of `size`: each pixel's origin and direction, folded 8x8."""
+        """Return float32 [1, 384, F, H, W] for latents of `size`: each pixel's ray origin and direction, folded 8x8."""
         fx, fy, cx, cy = self.intrinsics
         motions = self.motions(first, end).to(device, torch.float32)
         height, width = (8 * side for side in size)
@@ -206,7 +213,7 @@ class Camera:
 
 
 def _pose_files(path: Path) -> tuple[Path, Path | None]:
-    """The poses, and the intrinsics that LingBot-World or ViPE has saved with them."""
+    """Return the file of poses, and the file of intrinsics that LingBot-World or ViPE saved with it, if any."""
     poses = path / "poses.npy" if path.is_dir() else path
     companions = poses.with_name("intrinsics.npy"), poses.absolute().parent.parent / "intrinsics" / poses.name
     return poses, next((file for file in companions if file.is_file()), None)

@@ -48,7 +48,7 @@ LINGBOT = replace(
 
 
 def latent_size(height: int, width: int) -> tuple[int, int]:
-    """The original's size for an image of this shape: about 480x832 pixels, rounded down as its floats are."""
+    """Return the original's latent size for an image: about 480x832 pixels, with the same float rounding."""
     area = math.prod(REFERENCE)
     aspect = height / width
     return max(int(math.sqrt(area * aspect) // 16), 1) * 2, max(int(math.sqrt(area / aspect) // 16), 1) * 2
@@ -83,7 +83,7 @@ class EncodedImage:
 
 
 class Scene(RayConditioning):
-    """What LingBot-World sees beside the prompt. A Pipeline makes one from `image=` and `camera=`.
+    """LingBot-World's conditioning: an image and a camera path. A Pipeline makes one from `image=` and `camera=`.
 
     image:  the mask's 4 channels and the image's latents, [B, 20, F, H, W]. Rays are built on its device
     """
@@ -101,6 +101,7 @@ class Scene(RayConditioning):
         self.size = height, width
 
     def inputs(self, first: int, end: int) -> tuple[Tensor, Tensor]:
+        """Return the image channels and the camera's rays for latent frames `first` to `end`."""
         image = self._image(first, end)
         return image, self.camera.rays(first, end, self.size, image.device).expand(self.batch, -1, -1, -1, -1)
 
@@ -146,7 +147,7 @@ class LingBotFamily(WanFamily):
     def camera(
         self, path: Any, frames: int | None, chunk: int, intrinsics: Any = None, image_size: Any = None
     ) -> Camera:
-        """Text is actions, and a `Path` a file of poses."""
+        """Return a `Camera`. A string is read as actions, and a `Path` as a file of poses."""
         if isinstance(path, str | os.PathLike):
             poses = poses_from_actions(path) if isinstance(path, str) else path
             video_frames = frames and WAN.video_frames(frames)
@@ -160,7 +161,7 @@ class LingBotFamily(WanFamily):
         return random_actions(seed, WAN.video_frames(frames) - 1)
 
     def scene(self, parts: Parts, image: Tensor, camera: Camera, size: Any, codec: Callable[[], Codec]) -> Scene:
-        """Without a `size`, it follows the image's aspect ratio."""
+        """Return the `Scene` for an image and a camera. Without a `size`, it follows the image's aspect ratio."""
         height, width, _ = image.shape
         camera = camera.for_picture(height, width)
         pixels = to_pixels(image[None, None]).to(parts.model.device)

@@ -15,7 +15,7 @@ RAY_CHANNELS = 384  # origin and direction, for each of a latent's 8x8 pixels
 
 
 class RayConditioning(Conditioning):
-    """Its `inputs` are the mask and the image [batch, 20, F, H, W], and the rays [batch, 384, F, H, W]."""
+    """Conditioning whose `inputs` are the mask and image [batch, 20, F, H, W] and rays [batch, 384, F, H, W]."""
 
 
 class Blank(RayConditioning):
@@ -29,7 +29,7 @@ class Blank(RayConditioning):
 
 
 class SteeredRing(Ring):
-    """A segment's `camera` is its rays, in the first pass on its frames."""
+    """A ring history with a camera. In the first pass on its frames, a segment's `camera` holds its rays."""
 
     @classmethod
     def check(cls, model: Generator, request: Request) -> None:
@@ -44,9 +44,10 @@ class SteeredRing(Ring):
 
     @classmethod
     def on_device(cls, segment: Segment, runner: Runner) -> Segment:
-        """A chunk's first step computes each layer's scale and shift, and its later passes read them from a table.
+        """Attach the camera's scales and shifts to a segment.
 
-        One table is enough: in a merged pass, the chunk before has read a layer's entry by then.
+        A chunk's first step computes them for each layer, and its later passes read them from a table. One table is
+        enough: in a merged pass, the previous chunk has read a layer's entry before it is overwritten.
         """
         model: Any = runner.model
         shape = model.config.num_layers, runner.layout.chunk_tokens, 2 * model.config.dim
@@ -100,7 +101,7 @@ class CameraBlock(nn.Module):
         self.scale_shift = nn.Linear(dim, 2 * dim)
 
     def forward(self, embedding: Tensor) -> Tensor:
-        """[..., 2 * width]: the scale, then the shift. Neither depends on the timestep or the latents."""
+        """Return [..., 2 * width]: the scale, then the shift. Neither depends on the timestep or the latents."""
         return self.scale_shift(embedding + self.mix_out(F.silu(self.mix_in(embedding))))
 
 

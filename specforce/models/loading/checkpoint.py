@@ -68,12 +68,15 @@ def load_model(
 
 
 def checkpoint_config(path: Source, entry: str | None = None, num_heads: int | None = None) -> Any:
-    """The config that `load_model` would find, from the headers alone."""
+    """Return the config that `load_model` would find, reading only the headers."""
     weights = Weights(path, GENERATORS, entry)
     return read_config(weights, weights.shapes, num_heads)
 
 
 def read_config(weights: Weights, shapes: Shapes, num_heads: int | None = None) -> Any:
-    """Of the network that these tensors are for. Wan's family is asked last, and names what a stranger lacks."""
+    """Return the config for these tensors.
+
+    Wan's family is asked last, and its error says what an unknown model lacks.
+    """
     configs = (family.read_config(weights, shapes, num_heads) for family in reversed(FAMILIES))
     return next(config for config in configs if config is not None)

@@ -20,7 +20,7 @@ def fetch_folder(repo: str, patterns: list[str], instead: str) -> Path:
 
 
 def check_published(repo: str, file: str | None, others: Mapping[str, Sequence[str]]) -> None:
-    """Unless a generator is in the cache already, find the files and folders of the `others` that it will need."""
+    """Before a generator is downloaded, check that the repositories in `others` have the files that it will need."""
     hub = need("huggingface_hub", VIDEO)
     is_cached = hub.try_to_load_from_cache(repo, file or "model.safetensors.index.json")
     will_download = not (is_cached or hub.constants.HF_HUB_OFFLINE)
@@ -37,7 +37,7 @@ def _hub(repo: str, instead: str) -> Iterator[Any]:
     hub = need("huggingface_hub", VIDEO)
     try:
         yield hub
-    except Exception as error:  # its errors share no base, and differ from release to release
+    except Exception as error:  # the hub's errors share no base class, and differ from release to release
         cause = " ".join(str(error).split())
         raise OSError(f"cannot fetch {repo} ({cause}); give a local copy as {instead} (--{instead})") from error
 
@@ -49,11 +49,14 @@ def find_folder(base: Path, name: str) -> Path:
 
 
 def load_part(base: Path, name: str, library: str, kind: str, **options: Any) -> Any:
-    """The network of class `kind` in a folder. Its library would leave a missing tensor random."""
+    """Load the network of class `kind` from a folder.
+
+    Raise for a missing tensor, which its library would leave random.
+    """
     folder = find_folder(base, name)
     network, loading_info = getattr(need(library, VIDEO), kind).from_pretrained(
         folder, use_safetensors=True, output_loading_info=True, **options
     )
     if missing := sorted(loading_info["missing_keys"]):
-        raise ValueError(f"{folder} is no whole {kind}: it lacks {first_few(missing)}")
+        raise ValueError(f"{folder} is not a whole {kind}: it lacks {first_few(missing)}")
     return network

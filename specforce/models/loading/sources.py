@@ -50,11 +50,11 @@ Source = str | os.PathLike[str] | Mapping[str, Any] | nn.Module
 GENERATORS = ("generator", "generator_ema", "model")
 ADAPTERS = ("generator_lora",)
 WITHOUT_EFFECT = ("architectures", "dtype", "gradient_checkpointing", "torch_dtype", "transformers_version")
-REOPENINGS = 32  # a mapped file's pages count as this process's memory until it is closed, so it is opened anew
+REOPENINGS = 32  # a mapped file's pages count as this process's memory until it is closed, so it is reopened this often
 
 
 def wan_name(name: str) -> str:
-    """A tensor's name without the wrappers and prefixes of training code, and in Wan's words if it has diffusers'."""
+    """Return a tensor's name without training code's wrappers and prefixes, and in Wan's naming, not diffusers'."""
     name = PREFIXES.sub("", WRAPPERS.sub("", name))
     for pattern, replacement in FROM_DIFFUSERS.items():
         name = re.sub(pattern, replacement, name)
@@ -85,7 +85,7 @@ def take_scales(origin: object, shapes: dict[str, list[int]]) -> dict[str, str]:
 
 
 def model_files(path: Path) -> tuple[list[Path], Path | None]:
-    """The weights of a checkpoint's file or folder, and its config if it has one."""
+    """Return the weight files of a checkpoint's file or folder, and its config if it has one."""
     if not path.is_dir():
         return [path], _config(path.parent) if path.name in WEIGHT_FILES else None
     for folder in (path / name for name in SUBFOLDERS):
@@ -101,7 +101,8 @@ def adapter_file(folder: Path) -> Path:
     for name in ADAPTER_FILES:
         if (folder / name).is_file():
             return folder / name
-    named = [file for name in ADAPTER_FILES for file in sorted(folder.glob(f"*/{name}"))]  # PEFT's, but for "default"
+    # PEFT saves any adapter but "default" in a subfolder.
+    named = [file for name in ADAPTER_FILES for file in sorted(folder.glob(f"*/{name}"))]
     return _only(folder, named or _weight_files(folder), " or ".join(ADAPTER_FILES[:2]))
 
 
@@ -128,7 +129,7 @@ def _shards(index: Path) -> list[Path]:
 
 
 class Weights:
-    """The tensors of a source under Wan's names. `entries` are those under which a dict may keep them."""
+    """The tensors of a source, under Wan's names. `entries` are the keys under which a dict may keep its state dict."""
 
     def __init__(self, source: Source, entries: tuple[str, ...], entry: str | None = None) -> None:
         self.config: Path | None = None
@@ -164,7 +165,7 @@ class Weights:
         return self._places[name][1]
 
     def read(self, name: str, any_dtype: bool = False) -> Tensor:
-        """A float of 16 bits or more. FP8 comes as float32, times its scale if it has one."""
+        """Read a tensor as floats of 16 bits or more. FP8 is returned as float32, times its scale if it has one."""
         loader, stored = self._places[name]
         if self._read > max(self._quota, 1 << 22):
             self._opened = {}
@@ -197,7 +198,10 @@ class Weights:
             self.shapes[name] = list(shape)
 
     def _check_markers(self) -> None:
-        """ComfyUI names each layer's format in the header, or as JSON in a tensor of bytes. It must be plain FP8."""
+        """Raise unless every layer is plain FP8.
+
+        ComfyUI names formats in the header, or as JSON in a tensor of bytes.
+        """
         header = self.metadata.get(HEADER_MARKER, "{}")
         layers = dict(parse_settings(header, f"{HEADER_MARKER} of {self.origin}").get("layers", {}))
         for name in self.shapes:
@@ -214,7 +218,7 @@ class Weights:
 
 
 def _live_config(source: Source) -> dict[str, Any]:
-    """The config of a diffusers module, or of the first one inside a wrapper, with lists as a file would have them."""
+    """Return the config of a diffusers module, or of the first inside a wrapper, with lists as in a file."""
     for module in source.modules() if isinstance(source, nn.Module) else ():
         if isinstance(config := vars(module).get("_internal_dict"), Mapping):
             return {name: list(value) if isinstance(value, tuple) else value for name, value in config.items()}
@@ -222,7 +226,7 @@ def _live_config(source: Source) -> dict[str, Any]:
 
 
 def parse_settings(text: str | bytes, origin: str) -> dict[str, Any]:
-    """A JSON object that is stored inside a file of weights."""
+    """Parse a JSON object that is stored inside a file of weights."""
     try:
         settings = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -261,7 +265,9 @@ def _open(path: Path) -> Any:
         culprit = re.search(r"GLOBAL (\S+)", str(error))
         if culprit and culprit[1].startswith("torchao."):
             raise refusal(path, "quantised by torchao") from None
-        raise ValueError(f"{path} holds {culprit[1] if culprit else 'objects'}; that could run code") from None
+        raise ValueError(
+            f"{path} holds {culprit[1] if culprit else 'objects'}, and loading that could run code"
+        ) from None
     except (RuntimeError, EOFError) as error:
         raise ValueError(f"{path} is not a whole file from torch.save: {error}") from None
     if not isinstance(content, Mapping):
@@ -270,7 +276,7 @@ def _open(path: Path) -> Any:
 
 
 def _entry(content: Any, origin: object, wanted: tuple[str, ...]) -> Any:
-    """The state dict that `content` is or holds; or an open safetensors file as it is."""
+    """Return the state dict that `content` is or holds. An open safetensors file is returned as it is."""
     if not isinstance(content, Mapping):
         return content
     if held := [name for name, value in content.items() if isinstance(value, Mapping)]:

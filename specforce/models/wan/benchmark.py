@@ -69,7 +69,7 @@ def plain_chunks(
         return model.patch_out(F.layer_norm(x, (config.dim,), eps=config.eps) * scale + shift)
 
     def extended(old: Tensor, new: Tensor) -> Tensor:
-        """With room for the next chunk."""
+        """Append to the cache, and evict enough to leave room for the next chunk."""
         x = torch.cat([old, new], 1)
         per_frame = grid[0] * grid[1]
         excess = 0 if window.size is None else x.shape[1] - (window.size - window.chunk) * per_frame
@@ -97,7 +97,7 @@ def plain_chunks(
 def _block(
     config: WanConfig, block: Any, x: Tensor, modulation: Tensor, angles: Pair, cache: Pair, text: Pair, camera: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The residual stream, and the chunk's own keys and values."""
+    """Run one block. Return the residual stream, and the chunk's own keys and values."""
 
     def norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
         return F.layer_norm(x, (config.dim,), weight, bias, eps=config.eps)

@@ -1,4 +1,4 @@
-"""A Wan checkpoint: its config, from its shapes and a config.json, and where each tensor lives in our modules."""
+"""Wan's checkpoints: the config, from shapes and a config.json, and the mapping of tensors to the modules."""
 
 import re
 from dataclasses import fields
@@ -13,8 +13,8 @@ from ...utils.files import read_json
 from ..loading.sources import Weights, check_settings
 from .network import Wan, WanConfig
 
-HEAD_DIM = 128  # of every published model
-SIZES = {  # each size as a tensor's axis
+HEAD_DIM = 128  # in every published model
+SIZES = {  # each size of the config, as a tensor and an axis of it
     "dim": ("patch_embedding.weight", 0),
     "in_dim": ("patch_embedding.weight", 1),
     "ffn_dim": ("blocks.0.ffn.0.weight", 0),
@@ -23,7 +23,7 @@ SIZES = {  # each size as a tensor's axis
     "out_dim": ("head.head.weight", 0),
 }
 DIFFUSERS = {"num_attention_heads": "num_heads", "in_channels": "in_dim", "out_channels": "out_dim"}
-FIXED: dict[str, tuple[Any, ...]] = {  # the values that describe the network which we run
+FIXED: dict[str, tuple[Any, ...]] = {  # the settings that are supported, with their allowed values
     "patch_size": ([1, 2, 2],),
     "qk_norm": (True, "rms_norm_across_heads"),
     "cross_attn_norm": (True,),
@@ -34,11 +34,12 @@ FIXED: dict[str, tuple[Any, ...]] = {  # the values that describe the network wh
     "pos_embed_seq_len": (None,),
     "quantization_config": (None,),
 }
-WINDOW = {"num_frame_per_block": "chunk", "sink_size": "sink", "local_attn_size": "size"}  # of the causal models
+# The causal models' names for the fields of `Window`.
+WINDOW = {"num_frame_per_block": "chunk", "sink_size": "sink", "local_attn_size": "size"}
 
 
 def read_config(weights: Weights, shapes: dict[str, list[int]], num_heads: int | None, camera: bool) -> WanConfig:
-    """What the config file says, and for the rest what the tensors' shapes do."""
+    """Return the config: what the config file says, and for the rest what the tensors' shapes say."""
     origin = weights.config or weights.origin
     if missing := [name for name, _ in SIZES.values() if len(shapes.get(name, ())) < 2]:
         has = ", ".join(list(shapes)[:3]) or "nothing"
@@ -66,7 +67,7 @@ def read_config(weights: Weights, shapes: dict[str, list[int]], num_heads: int |
 
 
 def read_sizes(file: Path, camera: bool) -> dict[str, Any]:
-    """The fields of `WanConfig` that the file sets. A setting that the network lacks is refused."""
+    """Return the fields of `WanConfig` that the file sets. Raise for a setting that the network lacks."""
     entries = {DIFFUSERS.get(name, name): value for name, value in read_json(file).items()}
     if entries.get("num_heads") is None:
         raise ValueError(f"{file} is not a Wan config: it lacks num_heads")
@@ -77,7 +78,7 @@ def read_sizes(file: Path, camera: bool) -> dict[str, Any]:
 
 
 def _live_sizes(weights: Weights) -> dict[str, Any]:
-    """What a module's own config sets, and its tensors do not show."""
+    """Return the sizes that a live module's own config sets, and that its tensors do not show."""
     entries = {DIFFUSERS.get(name, name): value for name, value in weights.live_config.items()}
     check_settings(f"the config of {weights.origin}", entries, FIXED, known=entries)
     hidden = ("num_heads", "attention_head_dim", "eps", "text_len")
@@ -85,7 +86,7 @@ def _live_sizes(weights: Weights) -> dict[str, Any]:
 
 
 def read_window(file: Path) -> dict[str, Any]:
-    """The fields of `Window` that the file sets. A size of -1, with no sink, is the original's way to set neither."""
+    """Return the fields of `Window` that the file sets. In the original, a size of -1 with no sink sets neither."""
     window = {WINDOW[name]: value for name, value in read_json(file).items() if name in WINDOW and value is not None}
     if window.get("size") == -1:
         del window["size"]
@@ -95,14 +96,14 @@ def read_window(file: Path) -> dict[str, Any]:
 
 
 def add_linear(views: dict[str, Tensor], layer: nn.Linear, *names: str) -> None:
-    """A layer that is one or several of a checkpoint's, joined."""
+    """Add views of a layer that fuses one or several of a checkpoint's layers, `names`."""
     for name, weight, bias in zip(names, layer.weight.chunk(len(names)), layer.bias.chunk(len(names)), strict=True):
         views[f"{name}.weight"] = weight
         views[f"{name}.bias"] = bias
 
 
 def checkpoint_views(model: Wan) -> dict[str, Tensor]:
-    """The model's weights under Wan's names and in Wan's shapes. They are views: writing to one loads it."""
+    """Return views of the model's weights under Wan's names and shapes. Writing to a view loads it."""
     dim = model.config.dim
     views: dict[str, Tensor] = {}
     linear = partial(add_linear, views)

@@ -23,17 +23,17 @@ from .vae_weights import CONFIG, check_latents, decoder_shapes, random_weights, 
 
 PathLike = str | os.PathLike[str]
 Device = torch.device | str
-MAX_WORKSPACES = 2  # one is gigabytes at full size
+MAX_WORKSPACES = 2  # each takes gigabytes at full size
 
 
 class WanDecoder:
-    """A codec that gives what diffusers' `AutoencoderKLWan` does. Its class methods make one.
+    """A codec that gives the same result as diffusers' `AutoencoderKLWan`. Make one with `load` or `from_diffusers`.
 
-    They take `winograd`, whether the convolutions use Winograd's form along time, which has a third fewer FLOPs. By
-    default they do, except in bfloat16, which has no precision to spare.
+    The constructors take `winograd`: whether the convolutions use Winograd's form along time, which has a third fewer
+    FLOPs. By default they do, except in bfloat16, which has no precision to spare.
     """
 
-    state_name = "WanVae"  # in a saved stream. Both have one form of state
+    state_name = "WanVae"  # its name in a saved stream, shared with `WanVae`, whose state has the same form
 
     def __init__(
         self,
@@ -63,10 +63,10 @@ class WanDecoder:
 
         own = {name: tensors[name].detach().float() for name in shapes}
         weights = prepare_weights(own, config, self.device, dtype, self.winograd)
-        self.fingerprint = sample_digest(own)  # in a saved stream
+        self.fingerprint = sample_digest(own)  # identifies the weights in a saved stream
         self._new_workspace = partial(DecoderWorkspace, config, weights, self.backend)
         self._workspaces: dict[tuple[int, int, int], DecoderWorkspace] = {}  # by shape, the latest used last
-        self._in_bfloat16: Callable[[], WanDecoder] | None = None  # is made when a video first needs it
+        self._in_bfloat16: Callable[[], WanDecoder] | None = None  # made when a video first needs it
         if dtype == torch.float16 and self.device.type != "meta":
             on_host = {name: x.to("cpu", copy=True) for name, x in own.items()}
             self._in_bfloat16 = cache(partial(WanDecoder, config, on_host, self.device, torch.bfloat16, backend))
@@ -81,7 +81,7 @@ class WanDecoder:
         *,
         winograd: bool | None = None,
     ) -> "WanDecoder":
-        """From a VAE's folder in diffusers' layout, from Wan's `Wan2.1_VAE.pth`, or from a folder that has either."""
+        """Load a VAE's folder in diffusers' layout, Wan's `Wan2.1_VAE.pth`, or a folder that has either."""
         source = vae_source(Path(path).expanduser())
         decoder = cls(*read_decoder(source), device, dtype, backend, winograd, source)
         decoder._encoder = cache(partial(WanVae.load, source, decoder.device, dtype))
@@ -91,7 +91,7 @@ class WanDecoder:
     def from_diffusers(
         cls, vae: Any, dtype: torch.dtype | None = None, backend: str = "auto", *, winograd: bool | None = None
     ) -> "WanDecoder":
-        """From a copy of an `AutoencoderKLWan`'s weights, on its device."""
+        """Build a decoder from a copy of an `AutoencoderKLWan`'s weights, on its device."""
         tensors = {name.replace("_orig_mod.", ""): x for name, x in vae.state_dict().items()}  # torch.compile's wrapper
         if _is_offloaded(vae):
             raise ValueError(
@@ -110,11 +110,11 @@ class WanDecoder:
         winograd: bool | None = None,
         **sizes: Any,
     ) -> "WanDecoder":
-        """For benchmarks. `sizes` are keywords of `AutoencoderKLWan`."""
+        """Build a decoder with random weights, for benchmarks. `sizes` are keywords of `AutoencoderKLWan`."""
         return cls(CONFIG | sizes, random_weights(CONFIG | sizes), device, dtype, backend, winograd)
 
     def decode(self, latents: Tensor, state: State | None = None) -> tuple[Tensor, State]:
-        """Float32 pixels [B, 3, T, 8H, 8W] in [-1, 1] from latents [B, C, F, H, W], and the state after them.
+        """Decode latents [B, C, F, H, W]. Return float32 pixels [B, 3, T, 8H, 8W] in [-1, 1], and the next state.
 
         The latents are normalised, as a generator gives them. diffusers' `decode` takes them only after they have
         been multiplied by `latents_std` and moved by `latents_mean`.
@@ -138,13 +138,13 @@ class WanDecoder:
         return self._decoder_of(state)._launch(latents, state, torch.uint8, is_unedited=True)
 
     def encode(self, pixels: Tensor, state: Any) -> tuple[Tensor, Any]:
-        """Through diffusers, in float32."""
+        """Encode pixels with diffusers' VAE, in float32. Return the latents, and the state for the next call."""
         if self._encoder is None:
             raise ValueError("only a WanDecoder from `load` has an encoder")
         return self._encoder().encode(pixels, state)
 
     def _decoder_of(self, state: State | None) -> "WanDecoder":
-        """A video whose state is in bfloat16 stays in it."""
+        """Return the decoder for this state: a video that has moved to bfloat16 stays in it."""
         if self._in_bfloat16 is not None and state and state[0].dtype == torch.bfloat16:
             return self._in_bfloat16()
         return self
@@ -158,7 +158,10 @@ class WanDecoder:
             return workspace.decode(latents.to(self.device, torch.float32).movedim(1, 4), state, dtype, is_unedited)
 
     def _workspace_for(self, shape: tuple[int, int, int], is_new_video: bool) -> DecoderWorkspace:
-        """Only a new video displaces a workspace. Live videos of three shapes would otherwise capture every chunk."""
+        """Return the workspace for a shape.
+
+        Only a new video evicts one, or three live shapes would recapture every chunk.
+        """
         is_kept = shape in self._workspaces
         if not is_kept and len(self._workspaces) == MAX_WORKSPACES:
             if not is_new_video:

@@ -33,7 +33,7 @@ def prepare_weights(
     mean, std = torch.tensor([config["latents_mean"], config["latents_std"]], device=device)
     quantiser = tensors.pop("post_quant_conv.weight").flatten(1)
     weights = {"quantiser": quantiser * std, "quantiser.bias": tensors.pop("post_quant_conv.bias") + quantiser @ mean}
-    frames = 1  # that a latent frame has become by this layer
+    frames = 1  # how many frames one latent frame has become by this layer
     for name, x in tensors.items():
         layer = name.removesuffix(".weight")
         if name.endswith("conv2.bias"):

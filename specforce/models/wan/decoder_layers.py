@@ -129,12 +129,15 @@ class Layers:
         qkv = F.linear(normed.to(rows.dtype), *projection)
         q, k, v = qkv.chunk(3, 3)
         y = F.linear(ops.frame_attention(q, k, v), weights[f"{name}.proj"].flatten(1))
-        # Attention can turn an overflow of q or k into finite numbers. This is then NaN, and otherwise zero.
+        # Attention can turn an overflow of q or k into finite numbers. `overflow` is then NaN, and otherwise zero.
         overflow = 0 * qkv.sum(dtype=torch.float32)
         return Sum.of(y.view_as(total), weights[f"{name}.proj.bias"] + overflow, total)
 
     def _upsample(self, name: str, x: Sum, is_first: bool) -> Sum:
-        """Each frame but a video's first may become two. The large picture is never made before its convolution."""
+        """Upsample, doubling each frame but a video's first if the layer does.
+
+        The large image is never materialised.
+        """
         time_conv = f"{name}.time_conv"
         if time_conv in self.weights and not is_first:
             both = self._convolve(time_conv, self._input(time_conv, x))

@@ -22,7 +22,7 @@ State = list[Any]  # each causal convolution's last input frames [B, C, 2, H, W]
 COLOURS = 3
 CUDNN_CANDIDATES = 32  # algorithms to time, as in UnStep. torch's default is the heuristic's first 10
 MIN_FREE_STATES = 2  # a state stays on the GPU only if this many times its size is free there
-_cudnn_settings = threading.Lock()  # they belong to the process
+_cudnn_settings = threading.Lock()  # cuDNN's settings are global to the process
 
 
 class LazyState:
@@ -61,9 +61,9 @@ class DecoderWorkspace:
         shape: tuple[int, int, int],
         graphs: bool = True,
     ) -> None:
-        """`shape` is the number of videos, and their latents' height and width."""
+        """Allocate the working memory. `shape` is the number of videos, and their latents' height and width."""
         videos, height, width = shape
-        self._shapes: dict[str, torch.Size] = {}  # of each causal convolution's history
+        self._shapes: dict[str, torch.Size] = {}  # the shape of each causal convolution's history
         self._stride = 1  # frames for each latent frame but the first
         for name, sizes in decoder_shapes(config).items():
             layer = name.removeprefix("decoder.").removesuffix(".weight")
@@ -136,7 +136,7 @@ class DecoderWorkspace:
 
     @cached_property
     def _keeps_states_on_host(self) -> bool:
-        """A state takes 1.9 GB at 480x832. A small GPU needs that room for the generator's passes."""
+        """Whether states go to host memory. One takes 1.9 GB at 480x832, which a small GPU needs for the generator."""
         return self._memory.is_cuda and free_bytes(self._memory.device) < MIN_FREE_STATES * self._memory.nbytes
 
     def _copy_state(self) -> State:

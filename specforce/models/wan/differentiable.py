@@ -1,4 +1,4 @@
-"""A pass that autograd can follow: the same blocks, on the ops' plain PyTorch definitions and without a cache."""
+"""A pass that autograd can follow: the same blocks, on the ops' reference implementations and without a cache."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ from ...ops.kv_cache import rotate
 from ...ops.norm import residual_norm_torch, rms_norm_torch
 from .network import WanConfig
 
-# From a layer and its rotated q, k and v [B, N, H, D], the attention of the rows that go on: the last ones.
+# Maps a layer and its rotated q, k and v [B, N, H, D] to the attention output of the rows that go on: the last ones.
 Attention = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 Text = tuple[Tensor, Tensor, Tensor | None]  # keys, values and the last key's bias
 
 
 @dataclass
 class DifferentiablePass:
-    """`PassOps` on [B, N, width], in segments of `rows` each. A modulation has an entry a video and segment."""
+    """`PassOps` on [B, N, width], in segments of `rows` each. A modulation has one entry per video and segment."""
 
     config: WanConfig
     rows: int

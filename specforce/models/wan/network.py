@@ -18,7 +18,7 @@ from ..sizes import check_sizes
 
 @dataclass(frozen=True)
 class WanConfig:
-    """Named as in Wan's config.json. The defaults are the 1.3B model's."""
+    """The sizes of a Wan generator, named as in Wan's config.json. The defaults are the 1.3B model's."""
 
     dim: int = 1536
     ffn_dim: int = 8960
@@ -85,7 +85,7 @@ class Block(nn.Module):
 
 
 class Wan(Network):
-    """A `Generator`."""
+    """The causal Wan transformer, as a `Generator`."""
 
     def __init__(self, config: WanConfig) -> None:
         super().__init__()
@@ -102,7 +102,7 @@ class Wan(Network):
         self.blocks = nn.ModuleList(Block(config, i) for i in range(config.num_layers))
 
     def modulation(self, timesteps: Tensor) -> Tensor:
-        """For timesteps [T], all shifts, scales (plus one) and gates: float32 [T, 6 * layers + 2, width]."""
+        """Return all shifts, scales (plus one) and gates for timesteps [T]: float32 [T, 6 * layers + 2, width]."""
         half = self.config.freq_dim // 2
         exponents = torch.arange(half, dtype=torch.float64, device=self.device) / half
         angles = timesteps.double()[:, None] * 10000.0**-exponents
@@ -119,7 +119,10 @@ class Wan(Network):
         return self.text_out(F.gelu(self.text_in(prompt.to(self.dtype)), approximate="tanh"))
 
     def text_keys_and_values(self, prompt: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each layer's [B, L, H, D]. It is plain PyTorch, as it runs once a prompt and training needs its gradient."""
+        """Yield each layer's text keys and values [B, L, H, D].
+
+        This is plain PyTorch, as it runs once per prompt and training needs its gradient.
+        """
         heads = self.config.num_heads, self.config.head_dim
         text = self.embed_text(prompt)
         for block in self.blocks:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ...utils.files import check_tensors
 from ..loading.sources import Weights
 
-# What stands in place of each folder of diffusers' layout.
+# For each folder of diffusers' layout, its counterpart in Wan's repository.
 PARTS = {"tokenizer": "google/umt5-xxl", "text_encoder": "models_t5_umt5-xxl-enc-bf16.pth", "vae": "Wan2.1_VAE.pth"}
 
 
@@ -17,14 +17,14 @@ def has_part(base: Path, name: str) -> bool:
 
 
 def find_part(base: Path, name: str) -> Path:
-    """The tokenizer, text_encoder or vae of a base folder in either layout."""
+    """Return the path of the tokenizer, text_encoder or vae in a base folder of either layout."""
     if not has_part(base, name):
         raise FileNotFoundError(f"base must have a folder {name}, or Wan's own {PARTS[name]}; {base} has neither")
     return base / (name if (base / name).is_dir() else PARTS[name])
 
 
 def vae_source(path: Path) -> Path:
-    """A VAE's folder or Wan's own file, given either or a base."""
+    """Return a VAE's folder or Wan's own VAE file, given either of them or a base folder."""
     is_base = path.is_dir() and (has_part(path, "vae") or not (path / "config.json").is_file())
     return find_part(path, "vae") if is_base else path
 

@@ -15,7 +15,7 @@ from ..loading.hub import load_part
 from ..offloading import OffloadedEncoder
 from .parts import filled, read_tensors, shape_of
 
-ATTENTION = {"attn_implementation": "eager"}  # with SDPA, cuDNN would make a plan for each length of prompt
+ATTENTION = {"attn_implementation": "eager"}  # with SDPA, each prompt length would need a new cuDNN plan
 TO_TRANSFORMERS = {
     r"^token_embedding\.": "shared.",
     r"^norm\.": "encoder.final_layer_norm.",
@@ -31,7 +31,7 @@ TO_TRANSFORMERS = {
 
 
 def load_text_encoder(file: Path, dtype: torch.dtype) -> Any:
-    """A UMT5EncoderModel, from its folder or from Wan's file, whose tensors give its sizes."""
+    """Load a UMT5EncoderModel from its folder, or from Wan's file, whose tensors give its sizes."""
     if file.is_dir():
         return load_part(file.parent, file.name, "transformers", "UMT5EncoderModel", dtype=dtype, **ATTENTION)
     transformers = need("transformers", VIDEO)
@@ -69,7 +69,7 @@ def clean_prompt(prompt: str) -> str:
 
 
 def _load_tokenizer(folder: Path) -> Any:
-    """tokenizer.json as it stands. transformers' T5 class rebuilds it with T5's id for unknown text, not umT5's."""
+    """Load tokenizer.json as it stands. transformers' T5 class would give it T5's unknown-token id, not umT5's."""
     transformers = need("transformers", VIDEO)
     file = folder / "tokenizer.json"
     if not file.is_file():  # a folder with SentencePiece's model alone
@@ -78,7 +78,7 @@ def _load_tokenizer(folder: Path) -> Any:
 
 
 class TextEncoder(OffloadedEncoder):
-    """From prompts to [B, L, text_dim], zero past each prompt's end."""
+    """Encodes prompts as [B, L, text_dim], with zeros past each prompt's end."""
 
     def __init__(
         self, tokenizer: Path, weights: Path, device: torch.device, dtype: torch.dtype, limit: int, stays: bool

@@ -28,13 +28,13 @@ class TinyDecoder:
     """A codec that only decodes, with 1/25 of the VAE's arithmetic and a softer picture. Make one with `load`."""
 
     channels = LATENT_CHANNELS
-    path: Path | None = None  # that it was loaded from
+    path: Path | None = None  # the file that it was loaded from
 
     def __init__(self, network: "TinyNetwork", device: torch.device, dtype: torch.dtype, light: bool = False) -> None:
         self.device = device
         self.dtype = dtype
         self.light = light
-        self.fingerprint = sample_digest(network.state_dict())  # in a saved stream
+        self.fingerprint = sample_digest(network.state_dict())  # identifies the weights in a saved stream
         self._network = network.to(device, dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._mean = torch.tensor(CONFIG["latents_mean"], dtype=torch.float32, device=device).view(-1, 1, 1, 1)
         self._std = torch.tensor(CONFIG["latents_std"], dtype=torch.float32, device=device).view(-1, 1, 1, 1)
@@ -65,9 +65,10 @@ class TinyDecoder:
 
     @torch.no_grad()
     def decode(self, latents: Tensor, state: State | None = None) -> tuple[Tensor, State]:
-        """Pixels [B, 3, 4F, 8H, 8W] in [-1, 1] from latents [B, 16, F, H, W]; 3 frames fewer at a video's start.
+        """Decode latents [B, 16, F, H, W]. Return pixels [B, 3, 4F, 8H, 8W] in [-1, 1], and the next state.
 
-        `state` is what the call before returned, or None at the start. It is left unchanged.
+        `state` is what the previous call returned, and is left unchanged. At a video's start it is None, and there are
+        3 frames fewer.
         """
         check_latents(latents, LATENT_CHANNELS)
         if state is not None and (len(state[0]), *state[0].shape[2:]) != (len(latents), *latents.shape[3:]):
@@ -91,7 +92,7 @@ class TinyDecoder:
 
 
 def random_weights() -> dict[str, Tensor]:
-    """Seeded weights under the published names, scaled so that every layer's output has a deviation near 1."""
+    """Return seeded weights under the published names, scaled so that every layer's output has a deviation near 1."""
     generator = torch.Generator().manual_seed(0)
     weights = {}
     for name, outline in sorted(_outline().state_dict().items()):
@@ -103,7 +104,7 @@ def random_weights() -> dict[str, Tensor]:
 
 
 def random_decoder(device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> TinyDecoder:
-    """The full network with random weights, for benchmarks."""
+    """Return the full network with random weights, for benchmarks."""
     network = _outline()
     network.load_state_dict(random_weights(), assign=True)
     return TinyDecoder(network, torch.device(device), dtype)
@@ -126,14 +127,17 @@ def _read_network(path: Path) -> "TinyNetwork":
         check_tensors(path.name, found, wanted)
     except ValueError as error:
         raise ValueError(f"{path} is not taew2_1, the tiny decoder for Wan 2.1's latents: {error}") from None
-    # Copies, since what is read maps the file.
+    # Clone the tensors, since `read` returns views of the mapped file.
     tensors = {name: weights.read(name)[-shape[0] :].clone() for name, shape in wanted.items()}
     network.load_state_dict(tensors, assign=True)
     return network
 
 
 def _is_light(path: Path) -> bool:
-    """By the first telling name: the file's, those along its chain of links, and then their folders'."""
+    """Return whether a file is `lighttaew2_1`.
+
+    The first name that tells decides: the file's, those along its chain of links, and then their folders'.
+    """
     chain = [path.absolute()]
     while chain[-1].is_symlink():
         chain.append(chain[-1].parent / chain[-1].readlink())
@@ -160,7 +164,7 @@ class MemoryBlock(nn.Module):
         )
 
     def forward(self, x: Tensor, before: Tensor) -> Tensor:
-        """`before` is each video's frame before the first of `x`."""
+        """Run the block. `before` is each video's frame before the first of `x`."""
         past = torch.cat([before, x])[: len(x)]
         return self.conv(torch.cat([x, past], 1)).add_(x).relu_()
 
@@ -184,7 +188,7 @@ class Enlarge(nn.Module):
 
 
 class TinyNetwork(nn.Module):
-    """A layer's index is that of its keys in the published files, which the `Identity` layers keep in place.
+    """TAEHV's decoder network. `Identity` layers keep each layer's index equal to that of its published keys.
 
     Activations are [frames * videos, C, H, W], with all videos' first frames first.
     """
@@ -198,7 +202,7 @@ class TinyNetwork(nn.Module):
         self.decoder.extend([nn.ReLU(inplace=True), _conv(64, 3)])
 
     def forward(self, x: Tensor, batch: int, past: tuple[Tensor, ...] | None) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """RGB near [0, 1], and each memory block's last input, which is the `past` of the next call."""
+        """Return RGB near [0, 1], and each memory block's last input, which is the `past` of the next call."""
         last_inputs: list[Tensor] = []
         for layer in self.decoder:
             if isinstance(layer, MemoryBlock):

@@ -1,4 +1,4 @@
-"""Wan's VAE through diffusers, a piece of a video at a time: the encoder, and decoders that ours does not cover."""
+"""Wan's VAE through diffusers, a piece of a video at a time: for encoding, and for VAEs that `WanDecoder` lacks."""
 
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,14 @@ from .vae_loading import load_vae
 
 
 class WanVae:
-    """diffusers' AutoencoderKLWan. Its own calls start a new video each time, so this calls its encoder and decoder."""
+    """Wraps diffusers' AutoencoderKLWan.
+
+    Its own methods start a new video each time, so this calls its parts directly.
+    """
 
     def __init__(self, vae: Any, device: torch.device, dtype: torch.dtype) -> None:
         decoder = {name: x for name, x in vae.state_dict().items() if name.startswith(("decoder.", "post_quant"))}
-        self.fingerprint = sample_digest(decoder)  # in a saved stream, and equal to `WanDecoder`'s
+        self.fingerprint = sample_digest(decoder)  # identifies the weights in a saved stream, as `WanDecoder`'s does
         self.vae = torch.nn.Module.to(vae, device)
         self.vae.post_quant_conv.to(dtype)  # the encoder stays in float32, as in Wan's code
         self.vae.decoder.to(dtype)

@@ -11,7 +11,7 @@ from .parts import filled, read_tensors, shape_of
 
 
 def load_vae(file: Path) -> Any:
-    """An AutoencoderKLWan. The latents' statistics are in Wan's code, not its file, and are that class's defaults."""
+    """Load an AutoencoderKLWan. The latents' statistics are not in Wan's file, so that class's defaults are used."""
     if file.is_dir():
         vae = load_part(file.parent, file.name, "diffusers", "AutoencoderKLWan")
         if vae.config.get("patch_size"):

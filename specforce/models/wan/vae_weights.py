@@ -13,7 +13,7 @@ from ...ops.checks import check_shape
 from ...utils.files import read_json
 from .parts import read_tensors
 
-CONFIG: dict[str, Any] = {  # Wan 2.1's, whose own file has none
+CONFIG: dict[str, Any] = {  # the config of Wan 2.1's VAE, whose own file has none
     "base_dim": 96,
     "z_dim": 16,
     "dim_mult": [1, 2, 4, 4],
@@ -46,7 +46,7 @@ TO_DIFFUSERS = {
 
 
 def uncovered(config: Mapping[str, Any]) -> str | None:
-    """The setting for which a VAE needs diffusers' own decoder, if it has one."""
+    """Return the setting for which a VAE needs diffusers' own decoder, or None."""
     odd = [name for name, usual in UNCOVERED.items() if config.get(name, usual) != usual]
     return f"{odd[0]}={config[odd[0]]}" if odd else None
 
@@ -66,7 +66,7 @@ def check_latents(latents: Tensor, channels: int) -> None:
 
 
 def read_config(source: Path) -> dict[str, Any]:
-    """Of a VAE's folder, or of Wan's own file."""
+    """Return the config of a VAE's folder, or of Wan's own file."""
     return CONFIG | read_json(source / "config.json") if source.is_dir() else CONFIG
 
 
@@ -89,7 +89,7 @@ def _diffusers_name(name: str) -> str:
 
 
 def decoder_shapes(config: Mapping[str, Any]) -> dict[str, list[int]]:
-    """Every tensor, in the order in which the layers run."""
+    """Return the shape of every tensor, in the order in which the layers run."""
     shapes = {}
 
     def convolution(name: str, outputs: int, inputs: int, *kernel: int) -> None:
@@ -128,7 +128,7 @@ def decoder_shapes(config: Mapping[str, Any]) -> dict[str, list[int]]:
 
 
 def random_weights(config: Mapping[str, Any] = CONFIG) -> dict[str, Tensor]:
-    """Seeded, and scaled so that activations stay near unit size."""
+    """Return seeded weights, scaled so that activations stay near unit size."""
     generator = torch.Generator().manual_seed(0)
     weights = {}
     for name, shape in decoder_shapes(config).items():

@@ -1,4 +1,4 @@
-"""An engine's live streams: their ids, which of them share passes, and which row of the KV cache each has."""
+"""An engine's live streams: their ids, which of them share passes, and each one's batch entry in the KV cache."""
 
 import threading
 from collections import defaultdict
@@ -14,11 +14,11 @@ from ...sampling.rollout import Chunk, Rollout, inference, next_chunks, start_vi
 from ...sampling.sampler import Method
 from ...utils.codec_output import DecodedSoFar
 
-NO_ENTRY = -1  # of a stream before its first chunk
+NO_ENTRY = -1  # a stream's `batch_index` before its first chunk
 
 
 class ReadAhead(Conditioning):
-    """One stream's conditioning, which keeps the frames that were last asked for and has checked them."""
+    """One stream's conditioning, which checks the shapes of its inputs and caches the frames last asked for."""
 
     def __init__(self, source: Conditioning, blank: Conditioning) -> None:
         self.size = source.size
@@ -35,10 +35,10 @@ class ReadAhead(Conditioning):
 
 @dataclass(eq=False)
 class LiveStream(Rollout):
-    """A rollout of one video."""
+    """The rollout of one live stream."""
 
     decoded: DecodedSoFar = field(default_factory=DecodedSoFar)
-    undelivered: Chunk | None = None  # made by a step that has not returned
+    undelivered: Chunk | None = None  # a chunk made by a step that has not returned yet
 
     @property
     def track(self) -> Track:
@@ -54,12 +54,15 @@ class Batches:
 
     def __init__(self, model: Generator, request: Request, method: Method) -> None:
         self.method = method
-        self._every_row = start_video(model, request)
-        self.runner = self._every_row.runner
+        self._all_entries = start_video(model, request)
+        self.runner = self._all_entries.runner
         self._batch: Video | None = None
 
     def groups(self, streams: Collection[LiveStream]) -> list[list[LiveStream]]:
-        """The streams that can share passes. First chunks have no history, and often another schedule: they go last."""
+        """Group the streams that can share passes.
+
+        First chunks have no history, and often another schedule: they go last.
+        """
         groups = defaultdict(list)
         for stream in streams:
             groups[stream.start if self.method.needs_one_position else min(stream.start, 1)].append(stream)
@@ -74,7 +77,7 @@ class Batches:
         tracks = [stream.track for stream in group]
         if self._batch is None or self._batch.tracks != tracks:
             self.settle(live)
-            self._batch = Video(self.runner, self._every_row.config, tracks, drops_failed=True)
+            self._batch = Video(self.runner, self._all_entries.config, tracks, drops_failed=True)
         try:
             chunks = next_chunks(self._batch, group, self.method)
         except BaseException as error:
@@ -84,7 +87,7 @@ class Batches:
             stream.undelivered = chunk
 
     def _is_ready(self, stream: LiveStream, live: Collection[LiveStream]) -> bool:
-        """What a stream brings to its next chunk is read before it shares a pass, so that only it can fail for that."""
+        """Read the stream's conditioning before it shares a pass, so that a bad input fails only this stream."""
         track = stream.track
         try:
             if isinstance(track.conditioning, ReadAhead):
@@ -98,16 +101,16 @@ class Batches:
         return True
 
     def admit(self, stream: LiveStream, live: Collection[LiveStream]) -> None:
-        """Give the stream a row that no live one has."""
+        """Give the stream a batch entry that no live stream has."""
         self.settle(live)
         taken = {other.track.batch_index for other in live}
-        row = next(row for row in range(self.runner.layout.batch) if row not in taken)
+        entry = next(entry for entry in range(self.runner.layout.batch) if entry not in taken)
         with inference(self.runner.model):
-            self.runner.workspace.cache.begin_video(row)
-        stream.track.batch_index = row
+            self.runner.workspace.cache.begin_video(entry)
+        stream.track.batch_index = entry
 
     def settle(self, live: Collection[LiveStream]) -> None:
-        """End the current batch, leaving the cache whole for its streams that are still live."""
+        """End the current batch, and run its pending clean pass if any of its streams is still live."""
         if self._batch is not None and any(stream.track in self._batch.tracks for stream in live):
             try:
                 with inference(self.runner.model):
@@ -118,10 +121,10 @@ class Batches:
         self._batch = None
 
     def close(self) -> None:
-        self._every_row.close()
+        self._all_entries.close()
 
     def _abandon(self, error: BaseException) -> None:
-        """After an interrupt the chunk is made again, unless the keys of its history were left half written."""
+        """Handle an error in a pass. An interrupted chunk is made again, unless its history's keys are half written."""
         assert self._batch is not None
         if not isinstance(error, Exception) and not self.runner.is_writing_history:
             self._batch.restart_chunk()
@@ -133,7 +136,7 @@ class Batches:
 
 
 class StreamTable:
-    """By id. Any thread may use it, and none waits long."""
+    """An engine's streams by id. Any thread may use the table, and no call blocks for long."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -141,7 +144,7 @@ class StreamTable:
         self.is_closed = False
         self._streams: dict[int, LiveStream] = {}
         self._next_id = 0
-        self._lock = threading.RLock()  # a signal's handler may come back in
+        self._lock = threading.RLock()  # reentrant, for signal handlers
 
     def live(self) -> dict[int, LiveStream]:
         with self._lock:
@@ -176,7 +179,7 @@ class StreamTable:
                     del self._streams[id]
 
     def deliver(self) -> dict[int, Chunk]:
-        """The chunks that have been made. A stream leaves with its last."""
+        """Return the finished chunks by id. A stream is removed with its last chunk."""
         chunks = {}
         with self._lock:
             for id, stream in list(self._streams.items()):

@@ -35,9 +35,9 @@ class StreamOptions(MethodOptions, EngineOptions, total=False):
 
 
 class Engine(AbstractContextManager["Engine"]):
-    """Up to `max_streams` live videos on one model. Each gives the result that it would give alone.
+    """Serves up to `max_streams` live videos on one model. Each gives the result that it would give alone.
 
-    max_frames:  the length of the longest stream, which a window without a size needs
+    max_frames:  the longest stream's length in latent frames. Needed only for a window without a size
     recipe:      from `specforce calibrate`, for these weights unless `other_weights`. Keywords override it
 
     The other arguments are those of `generate`, and hold for every stream. Any thread may call any method.
@@ -62,14 +62,14 @@ class Engine(AbstractContextManager["Engine"]):
         self.model = model
         self.max_streams = check_int("max_streams", max_streams, 1)
         self.max_frames = max_frames
-        self._every_row = blank_request(model, self.max_streams, frames=max_frames, **options)  # type: ignore[misc]
-        self.size = self._every_row.layout.size
-        if not (method.serves_streams and self._every_row.layout.history.serves_streams):
+        self._all_entries = blank_request(model, self.max_streams, frames=max_frames, **options)  # type: ignore[misc]
+        self.size = self._all_entries.layout.size
+        if not (method.serves_streams and self._all_entries.layout.history.serves_streams):
             name = type(model if method.serves_streams else method).__name__
             raise ValueError(f"{name} cannot serve an Engine: it needs all videos at one position")
-        method.check(model, replace(self._every_row, frames=None))
-        self._codec: Any = None  # a Pipeline's
-        self._batches = Batches(model, self._every_row, method)
+        method.check(model, replace(self._all_entries, frames=None))
+        self._codec: Any = None  # set by `PipelineEngine`
+        self._batches = Batches(model, self._all_entries, method)
 
         self._table = StreamTable(self.max_streams)
         self._cache_lock = threading.Lock()
@@ -93,12 +93,18 @@ class Engine(AbstractContextManager["Engine"]):
         *,
         conditioning: Conditioning | None = None,
     ) -> int:
-        """The id of a new stream, which joins at the next step. Without `frames` it runs until it is removed."""
+        """Add a stream, which joins at the next step, and return its id.
+
+        `frames` counts latent frames. Without it, the stream runs until it is removed.
+        """
         self._table.check_room()
         return self._table.insert(self._new_stream(prompt_embeds, seed, frames, conditioning))
 
     def step(self) -> dict[int, Chunk]:
-        """The next chunk of every stream, by id. A stream leaves after its last chunk, or when it fails."""
+        """Generate the next chunk of every stream, and return them by id.
+
+        A stream ends with its last chunk, or on failure.
+        """
         with uninterrupted(), self._using_cache():
             streams = self._table.live().values()
             try:
@@ -112,7 +118,7 @@ class Engine(AbstractContextManager["Engine"]):
         return self._table.deliver()
 
     def switch(self, id: int, prompt_embeds: Tensor) -> None:
-        """Use another prompt from the stream's next chunk that starts."""
+        """Switch a stream to another prompt, from the next chunk that it starts."""
         self._table.find(id).request.switch(self.model, prompt_embeds)
 
     def remove(self, id: int) -> None:
@@ -138,9 +144,10 @@ class Engine(AbstractContextManager["Engine"]):
     def load(
         self, path: str | os.PathLike[str], *, conditioning: Conditioning | None = None, other_settings: bool = False
     ) -> int:
-        """The id of a saved stream, which goes on at the next step. A world model's needs its `conditioning` again.
+        """Load a saved stream, which continues at the next step, and return its id.
 
-        other_settings:  go on even if it was saved under another verifier, schedule or type of device
+        conditioning:    a world model's stream needs its conditioning again
+        other_settings:  continue even if the stream was saved under another verifier, schedule or type of device
         """
         self._table.check_room()
         files = self._files()
@@ -165,7 +172,7 @@ class Engine(AbstractContextManager["Engine"]):
             if any(stream.track.batch_index != NO_ENTRY for stream in self._table.live().values()):
                 raise RuntimeError("warm_up would overwrite the running streams' cache: call it before the first step")
             self._batches.settle(())
-            warm_up_mixes(self._batches.runner, self._every_row, self._batches.method)
+            warm_up_mixes(self._batches.runner, self._all_entries, self._batches.method)
 
     def close(self) -> None:
         """End every stream, and give the cache back to the model's pool."""
@@ -181,20 +188,20 @@ class Engine(AbstractContextManager["Engine"]):
     def _new_stream(
         self, prompts: Prompts, seed: int, frames: int | None, conditioning: Conditioning | None
     ) -> LiveStream:
-        shared = vars(self._every_row.config) | {"size": self.size, "graphs": False}
+        shared = vars(self._all_entries.config) | {"size": self.size, "graphs": False}
         own: Any = {"frames": frames, "seed": check_int("seed", seed), "conditioning": conditioning}
         request = check_request(self.model, prompts, self.max_frames, **shared | own)
         if request.layout.batch != 1:
             raise ValueError(f"a stream is one video; got a batch of {request.layout.batch}. Add each by itself")
         if self.max_frames is not None and (request.frames or 0) > self.max_frames:
             raise ValueError(f"frames must be at most the engine's max_frames, {self.max_frames}; got {request.frames}")
-        if conditioning is not None and self._every_row.conditioning is not None:
-            conditioning = ReadAhead(conditioning, self._every_row.conditioning)
+        if conditioning is not None and self._all_entries.conditioning is not None:
+            conditioning = ReadAhead(conditioning, self._all_entries.conditioning)
         return LiveStream(request, [request.layout.history.new_track(NO_ENTRY, request.layout, conditioning)])
 
     def _files(self) -> StreamFiles:
         self._table.check_open()
-        return StreamFiles(self._batches.runner, self._every_row, self._batches.method, self._codec)
+        return StreamFiles(self._batches.runner, self._all_entries, self._batches.method, self._codec)
 
     @contextmanager
     def _using_cache(self) -> Iterator[None]:
@@ -209,13 +216,16 @@ class Engine(AbstractContextManager["Engine"]):
             self._cache_lock.release()
 
     def _take_new_weights(self) -> None:
-        """Streams that have started are dropped, since the old weights made their keys."""
+        """Rebuild the cache for the model's new weights.
+
+        Started streams are dropped, as the old weights made their keys.
+        """
         for stream in self._table.live().values():
             if stream.track.batch_index != NO_ENTRY:
-                stream.track.failure = RuntimeError("the model's weights changed under it")
+                stream.track.failure = RuntimeError("the model's weights changed while this stream was live")
         self._table.drop_failed()
         self._batches.close()
-        self._batches = Batches(self.model, self._every_row, self._batches.method)
+        self._batches = Batches(self.model, self._all_entries, self._batches.method)
 
     def _decode(self, stream: LiveStream) -> None:
         chunk = stream.undelivered

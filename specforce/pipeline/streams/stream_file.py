@@ -18,7 +18,7 @@ from .batches import LiveStream
 
 FORMAT = "specforce-stream"
 VERSION = 2
-PROMPT = "prompt."  # and the frame at which it takes effect; 0 for the one in effect
+PROMPT = "prompt."  # followed by the frame at which the prompt takes effect; 0 for the current one
 CACHE = "cache."
 CHUNK = "chunk."
 DECODER = "decoder."
@@ -27,7 +27,7 @@ DIFFERENCE = "{} is {} there and {} here"
 
 
 class SavedStream(NamedTuple):
-    """A file's content, checked."""
+    """The checked content of a stream file."""
 
     prompts: dict[int, Tensor]
     seed: int
@@ -48,7 +48,7 @@ class StreamFiles:
         self.model = model = runner.model
         self.codec = codec
         self.max_frames = request.frames
-        self.identity: Description = {  # a stream cannot go on where these differ
+        self.identity: Description = {  # a stream cannot continue where any of these differs
             "the size": str(tuple(2 * side for side in layout.grid)),
             "the window": repr(layout.window),
             **describe("the model's config", model.config),
@@ -56,7 +56,7 @@ class StreamFiles:
             "the digest of the model's weights": weights_digest(model),
             "the cache": f"{layout.kernels.attention.cache}, for {layout.kernels.cache_dtype}",
         }
-        # Under other settings it can go on, if the user says so.
+        # A stream can continue under other settings than these, with `other_settings=True`.
         settings = {"schedule": request.config.schedule, "method": method, "keep_sink": request.config.keep_sink}
         settings |= {} if request.config.clean_pass else {"clean_pass": False}
         settings |= {"context": repr(request.config.context)} if request.config.context else {}
@@ -64,7 +64,7 @@ class StreamFiles:
         self.settings = {name: value for name, value in described.items() if isinstance(value, str)}
 
     def snapshot(self, stream: LiveStream) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """A copy on the CPU, and its metadata. No clean pass may be waiting."""
+        """Return a CPU copy of the stream's tensors, and the file's metadata. No clean pass may be pending."""
         track = stream.track
         tensors = {"position": torch.tensor([track.start, track.sink_start], device="cpu")}
         for name in ("latents", "depths", "frames"):
@@ -117,7 +117,7 @@ class StreamFiles:
         return SavedStream(prompts, seed, frames, start, sink_start, tensors, decoded, waiting)
 
     def restore(self, saved: SavedStream, stream: LiveStream) -> None:
-        """Into a new stream that has been given a row."""
+        """Restore a saved stream into a new one that already has a batch entry."""
         track = stream.track
         track.start = saved.start
         track.sink_start = saved.sink_start
@@ -132,8 +132,8 @@ class StreamFiles:
             stream.undelivered = Chunk(latents, depths, start, frames=saved.undelivered.get("frames"))
         self.runner.write_prompt(stream.prompt, [track.batch_index])
 
-    def _cache_views(self, row: int, start: int) -> dict[str, Tensor]:
-        views = self.runner.workspace.cache.state(row, self.layout.live_slots(start))
+    def _cache_views(self, batch_index: int, start: int) -> dict[str, Tensor]:
+        views = self.runner.workspace.cache.state(batch_index, self.layout.live_slots(start))
         return {CACHE + name: view for name, view in views.items()}
 
     def _position(self, path: Path, file: Any, shapes: dict[str, list[int]], frames: object) -> tuple[int, int]:
@@ -149,7 +149,7 @@ class StreamFiles:
         return start, sink_start
 
     def _window(self, path: Path, file: Any, shapes: dict[str, list[int]], start: int) -> dict[str, Tensor]:
-        """The history and the cache."""
+        """Read and check the history's latents and the KV cache."""
         wanted = {}
         if start:
             history_shape = 1, self.model.config.out_dim, self.layout.window.live(start), *self.layout.size
@@ -158,7 +158,7 @@ class StreamFiles:
         others = PROMPT, DECODER, CHUNK, "position"
         tensors = {name: file.get_tensor(name) for name in shapes if not name.startswith(others)}
         scale = CACHE + "key_scale"
-        if len(shapes.get(scale, ())) == 2:  # version 1 has one a head, not one a channel
+        if len(shapes.get(scale, ())) == 2:  # version 1 has a scale per head, not per channel
             tensors[scale] = tensors[scale][..., None].expand(-1, -1, self.model.config.head_dim)
         check_tensors(path, *({name: list(x.shape) for name, x in each.items()} for each in (tensors, wanted)))
         for name, x in tensors.items():
@@ -194,7 +194,7 @@ class StreamFiles:
 
 
 def _prompts(stream: LiveStream) -> dict[int, Tensor]:
-    """The one in effect, and those to come."""
+    """Return the current prompt and the later ones, by the frame at which each takes effect."""
     request = stream.request
     prompts = {frame: prompt for frame, prompt in request.prompts.items() if frame >= stream.start}
     if stream.prompt is not None:
@@ -205,7 +205,7 @@ def _prompts(stream: LiveStream) -> dict[int, Tensor]:
 
 
 def flatten_state(state: Any, tensors: dict[str, Tensor], name: str = DECODER + "state") -> dict[str, Any]:
-    """A codec's state as JSON, so that storing it needs no pickle. Its tensors are added to `tensors`."""
+    """Return a codec's state as JSON, so that storing it needs no pickle. Its tensors are added to `tensors`."""
     if isinstance(state, Tensor):
         tensors[name] = state
         return {"tensor": name}
@@ -220,7 +220,7 @@ def flatten_state(state: Any, tensors: dict[str, Tensor], name: str = DECODER + 
 
 
 def unflatten_state(outline: dict[str, Any], file: Any, device: torch.device) -> Any:
-    """The inverse, with tensors from an open safetensors file."""
+    """Rebuild a codec's state from the result of `flatten_state`, with tensors from an open safetensors file."""
     ((kind, content),) = dict(outline).items()
     if kind == "tensor":
         if content not in file.keys():  # noqa: SIM118

@@ -1,4 +1,4 @@
-"""A module under PEFT, in whatever state it is. PEFT is not imported: its layers are known by their attributes."""
+"""Reading a live PEFT module, in any state. PEFT is not imported: its layers are recognised by their attributes."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +12,9 @@ PLAIN_LAYERS = ("peft.tuners.lora.layer.Linear", "peft.tuners.lora.layer.Conv3d"
 
 
 class LiveAdapters:
-    """The state comes from the layers, and the tensors from the state dict, which a sharded module gathers."""
+    """A PEFT module's adapters. Their state comes from the layers, and tensors from the state dict, which gathers
+    shards.
+    """
 
     def __init__(self, module: nn.Module, weights: Weights) -> None:
         self.weights = weights
@@ -34,7 +36,7 @@ class LiveAdapters:
                 raise ValueError(f"{prefix[:-1]} is a {kind}, which cannot be applied: {MERGE_FIRST}")
 
     def model_tensors(self) -> dict[str, str]:
-        """For each tensor of the model, the entry that the module computes with."""
+        """Return, for each tensor of the model, the state dict's entry that the module computes with."""
         adapters = tuple(f"{prefix}lora_" for prefix in self.layers)
         tensors = {name: name for name in self.weights.shapes if not name.startswith((*adapters, *self.copies))}
         for prefix, wrapper in self.copies.items():
@@ -42,7 +44,10 @@ class LiveAdapters:
         return tensors
 
     def unmerged_updates(self, shapes: Shapes, alpha: float | None) -> list[Update]:
-        """What the module adds to `model_tensors` when it runs. A disabled layer first takes out what was merged."""
+        """Return what the module adds to `model_tensors` when it runs.
+
+        A disabled layer first subtracts what was merged.
+        """
         updates: list[Update] = []
         for prefix, layer in self.layers.items():
             scales = self._scales(prefix, alpha)
@@ -52,7 +57,7 @@ class LiveAdapters:
         return updates
 
     def all_updates(self, shapes: Shapes, alpha: float | None) -> list[Update]:
-        """What the adapters in effect would do to another copy of the model, whether or not they are merged here."""
+        """Return the updates that the adapters in effect make to another copy of the model, merged here or not."""
         updates: list[Update] = []
         whole: dict[str, str] = {}
         tensors = self.model_tensors()
@@ -74,7 +79,7 @@ class LiveAdapters:
         return updates + [full_rank(self.weights, entry, name, shapes, replaces=True) for name, entry in whole.items()]
 
     def _scales(self, prefix: str, alpha: float | None) -> dict[str, float]:
-        """Of the adapters in effect. Once any is merged, a layer runs no others."""
+        """Return the scales of a layer's adapters in effect. Once any is merged, the layer runs no others."""
         layer = self.layers[prefix]
         adapters = [] if layer.disable_adapters else layer.merged_adapters or layer.active_adapters
         return {

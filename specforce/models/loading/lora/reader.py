@@ -40,7 +40,9 @@ VARIANTS = {"dora_scale": "DoRA", "lora_magnitude_vector": "DoRA", "hada_w1": "L
 
 
 class Scales:
-    """The caller's alpha decides, else a layer's alpha tensor, else the header and the config, which must agree."""
+    """Finds a LoRA's scales: by the caller's alpha, else a layer's alpha tensor, else the header and config, which must
+    agree.
+    """
 
     def __init__(self, lora: Weights, alpha: float | None) -> None:
         self.lora = lora
@@ -55,7 +57,7 @@ class Scales:
                     raise ValueError(f"{lora.origin} has {name}={text[:60]}, which may set its scale: {CURE}")
 
     def of(self, down: str, alpha_tensor: str | None) -> float:
-        """The scale of the layer that has these entries."""
+        """Return the scale of the layer that has these entries."""
         rank = self.lora.shapes[down][0]
         if self.alpha is not None:
             return self.alpha / rank
@@ -108,7 +110,7 @@ def _peft_config(lora: Weights) -> PeftConfig | None:
 
 
 def stored_updates(lora: Weights, names: list[str], shapes: Shapes, alpha: float | None) -> list[Update]:
-    """What the entries `names` do to tensors of these shapes. Every entry is used, or this raises."""
+    """Return the updates that the entries `names` make to tensors of these shapes. Raise if any entry is unused."""
     scales = Scales(lora, alpha)
     for name in names:
         for mark, variant in VARIANTS.items():
@@ -144,7 +146,7 @@ def stored_updates(lora: Weights, names: list[str], shapes: Shapes, alpha: float
 
 
 def _by_module(names: list[str], shapes: Shapes) -> tuple[dict[str, dict[str, str]], list[str]]:
-    """Each module's entries by the part that they play, and the entries that play none."""
+    """Return each module's entries by their role, and the entries that have none."""
     known = {*shapes, *(name.rpartition(".")[0] for name in shapes)}
     from_kohya = {module.replace(".", "_"): module for module in known}
     modules: dict[str, dict[str, str]] = defaultdict(dict)
@@ -161,15 +163,18 @@ def _by_module(names: list[str], shapes: Shapes) -> tuple[dict[str, dict[str, st
 
 
 class Lora(NamedTuple):
+    """A LoRA to merge: where it comes from, and its strength."""
+
     source: Source
     strength: float = 1.0
-    keeps_alpha: bool = False  # `lora_alpha` is meant for the others
+    keeps_alpha: bool = False  # ignore the caller's `lora_alpha`, which is meant for the other LoRAs
 
 
 Loras = Source | tuple[Source, float] | Sequence[Source | tuple[Source, float] | Lora]
 
 
 def as_loras(given: Loras | None) -> list[Lora]:
+    """Return a list of `Lora`s from any form of the argument `lora`."""
     if given is None:
         return []
     items: Any = given if isinstance(given, list | tuple) and not _has_strength(given) else [given]
@@ -185,20 +190,21 @@ def _has_strength(item: Any) -> bool:
 
 
 def lora_files(given: Loras | None) -> list[Path]:
-    """Every file that these LoRAs may be read from."""
+    """Return every file that these LoRAs may be read from."""
     paths = [Path(lora.source).expanduser() for lora in as_loras(given) if isinstance(lora.source, str | os.PathLike)]
     files = [adapter_file(path) if path.is_dir() else path for path in paths]
     return files + [file.with_name(CONFIG_FILE) for file in files]
 
 
 def open_lora(source: Source) -> Weights:
+    """Open a LoRA's file, folder, state dict or module."""
     if isinstance(source, str | os.PathLike) and (path := Path(source).expanduser()).is_dir():
         source = adapter_file(path)
     return Weights(source, ADAPTERS)
 
 
 def read_lora(lora: Lora, shapes: Shapes, alpha: float | None) -> list[Update]:
-    """What a LoRA does to a model whose tensors have these shapes."""
+    """Return the updates that a LoRA makes to a model whose tensors have these shapes."""
     weights = open_lora(lora.source)
     alpha = None if lora.keeps_alpha else alpha
     if live := _live(lora.source, weights):
@@ -209,7 +215,7 @@ def read_lora(lora: Lora, shapes: Shapes, alpha: float | None) -> list[Update]:
 
 
 def with_held_lora(loras: list[Lora], source: Source, weights: Weights, entry: str | None) -> list[Lora]:
-    """These, after the LoRA that a checkpoint holds beside its generator, unless one of them takes its place."""
+    """Prepend the LoRA that a checkpoint holds beside its generator to `loras`, unless one of them replaces it."""
     held = sorted(name for name in map(str, weights.held_entries) if re.fullmatch(r"(generator\w*_)?lora\w*", name))
     if not held or any(open_lora(lora.source).held_entries.intersection(ADAPTERS) for lora in loras):
         return loras
@@ -221,7 +227,7 @@ def with_held_lora(loras: list[Lora], source: Source, weights: Weights, entry: s
 
 
 def split_own_lora(source: Source, weights: Weights, alpha: float | None) -> tuple[dict[str, str], list[Update]]:
-    """For weights that may hold adapters themselves: each model tensor's entry, and the adapters' updates."""
+    """Split weights that may hold adapters: return each model tensor's entry, and the adapters' updates."""
     live = _live(source, weights)
     tensors = live.model_tensors() if live else {name: name for name in weights.shapes if not ENTRY.fullmatch(name)}
     shapes = {name: weights.shapes[entry] for name, entry in tensors.items()}

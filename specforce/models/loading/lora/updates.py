@@ -1,4 +1,4 @@
-"""What an adapter adds to a model's tensors, and the settings of PEFT's that bear on it."""
+"""The updates that an adapter makes to a model's tensors, and the PEFT settings that affect them."""
 
 import math
 import re
@@ -35,11 +35,12 @@ class Update(NamedTuple):
 
 
 def merge(tensor: Tensor, updates: Sequence[Update], device: torch.device) -> Tensor:
-    """The sum is formed in float32, so that it is rounded only once."""
+    """Merge LoRA updates into a tensor. The sum is formed in float32, so that it is rounded only once."""
     base = total = tensor.to(device, torch.float32)
     for update in updates:
         change = update.change(device).reshape(base.shape)
-        total = total + update.scale * (change - base if update.replaces else change)  # no device can fuse these
+        # Separate ops, so that no device can fuse them.
+        total = total + update.scale * (change - base if update.replaces else change)
     return total
 
 
@@ -63,12 +64,12 @@ def _read(lora: Weights, name: str, device: torch.device) -> Tensor:
 
 
 def _product(lora: Weights, up: str, down: str, device: torch.device) -> Tensor:
-    """In float64, so that the order of a device's sums does not show in the weights, whose digests are compared."""
+    """Return up @ down. It is summed in float64, so that the weights' digests are the same on any device."""
     return (_read(lora, up, device).flatten(1).double() @ _read(lora, down, device).flatten(1).double()).float()
 
 
 class PeftConfig:
-    """Any setting that is on and is not known to be harmless is refused, so a future variant is refused too."""
+    """A checked PEFT config. Any enabled setting not known to be harmless is refused, so a future variant is too."""
 
     def __init__(self, settings: Mapping[str, Any], origin: object) -> None:
         self.origin = origin
@@ -83,7 +84,7 @@ class PeftConfig:
                 raise ValueError(f"{name} in {origin} must be a {kind.__name__}; got {value!r}")
 
     def scale(self, module: str, rank: int) -> float:
-        """`module` is named as it was in the model that PEFT adapted."""
+        """Return a layer's scale. `module` is its name in the model that PEFT adapted."""
         if (expected := self._setting(module, "rank_pattern", "r")) not in (None, rank):
             cure = "if it belongs to another LoRA, move it away"
             raise ValueError(f"{self.origin} gives {module} r={expected!r}, but its tensors have rank {rank}: {cure}")
