@@ -1,4 +1,4 @@
-// Smooth a chunk's scores, select tokens by a threshold or a top-k, and compact them: one block a video.
+// Smooth a chunk's scores, select tokens by a threshold or a top-k, and compact them: one thread block for each video.
 //
 // This file has no launch syntax and no CUDA header, so tests/support/cuda_on_cpu.cpp can run it on CPU threads.
 #pragma once
@@ -38,7 +38,7 @@ __device__ inline int mirror(int i, int n) {
   return i;
 }
 
-// The Gaussian along an axis of n tokens that lie `stride` apart.
+// Blurs with the Gaussian along an axis of n tokens that lie `stride` apart.
 __device__ inline void blur(const float* in, float* out, int tokens, int n, int stride) {
   // exp(-d * d / 2) over its sum for d = -4 .. 4
   constexpr float taps[kRadius + 1] = {0.398943469f, 0.241971446f, 0.0539911274f, 0.00443186162f, 0.000133830625f};
@@ -54,7 +54,7 @@ __device__ inline void blur(const float* in, float* out, int tokens, int n, int 
   }
 }
 
-// The weighted mean of a token and of its place in the later frames.
+// Returns the Gaussian-weighted mean of a token's score and the scores at the same place in later frames.
 __device__ inline float mean_ahead(const float* scores, int token, int tokens, int frame_tokens) {
   float sum = 0.f, weights = 0.f;
   for (float d = 0.f; token < tokens; token += frame_tokens, d += 1.f) {
@@ -66,7 +66,7 @@ __device__ inline float mean_ahead(const float* scores, int token, int tokens, i
 }
 
 struct Sums {
-  int before;  // over the threads ahead
+  int before;  // over the threads with a lower index
   int total;   // over the block
 };
 
@@ -123,7 +123,8 @@ struct Ranking {
   }
 };
 
-// Takes any whole number of warps up to kThreads.
+// One thread block smooths, selects and compacts one video's tokens. It may have any whole number of warps up to
+// kThreads. CommitArgs gives the shapes.
 __global__ void __launch_bounds__(kThreads) commit_kernel(const CommitArgs args) {
   __shared__ float shared[2 * kSharedTokens];
   __shared__ int warp_counts[kThreads / kWarp];

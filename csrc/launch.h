@@ -8,7 +8,7 @@ namespace specforce {
 
 int shared_tokens();
 
-// Why the kernel cannot run on the current device; empty if it can.
+// Returns why the kernel cannot run on the current device; empty if it can.
 std::string probe();
 
 // Launches on `stream` and returns at once. Throws if the launch is refused.

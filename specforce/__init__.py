@@ -10,7 +10,7 @@ __version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> Any:
-    """Everything loads at its first use, so that `specforce.ops` brings nothing else with it."""
+    """Load each public name at its first use, so that importing `specforce.ops` brings nothing else with it."""
     is_public = name == "__all__" or not name.startswith("_")
     if is_public and importlib.util.find_spec(f"{__name__}.{name}"):
         return importlib.import_module(f"{__name__}.{name}")

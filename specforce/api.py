@@ -1,4 +1,4 @@
-"""The names of `specforce` itself."""
+"""The public names of the top-level package `specforce`."""
 
 from . import context, methods, ops, verifiers, world
 from .engine import Schedule, Window, free_workspaces

@@ -44,16 +44,15 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "with_int8_kernel" in item.fixturenames:
             item.add_marker(pytest.mark.any_gpu)
-        needs_executor = {"on_hopper", "with_int8_kernel"} & set(
-            item.fixturenames
-        ) or item.path.parent.name == "executed"
+        uses_compiled_kernel = {"on_hopper", "with_int8_kernel"} & set(item.fixturenames)
+        needs_executor = uses_compiled_kernel or item.path.parent.name == "executed"
         if needs_executor and not item.get_closest_marker("gpu"):  # those are too large for a CPU
             item.add_marker(pytest.mark.executed)
     if config.getoption("quick"):
         items[:] = [x for x in items if x.get_closest_marker("quick") and not x.get_closest_marker("thorough")]
-    has_real_card = torch.cuda.is_available() and "fake_cuda" not in sys.modules
+    has_real_gpu = torch.cuda.is_available() and "fake_cuda" not in sys.modules
     for item in items:
-        if item.get_closest_marker("thorough") and not (config.getoption("thorough") or has_real_card):
+        if item.get_closest_marker("thorough") and not (config.getoption("thorough") or has_real_gpu):
             item.add_marker(pytest.mark.skip(reason="slow without a GPU: pass --thorough"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
@@ -88,8 +87,11 @@ def backend(request):
 
 
 @pytest.fixture
-def card(monkeypatch):
-    """Call it to make the interpreter use a real card's tiles and plan. On a GPU it changes nothing."""
+def pretend_gpu(monkeypatch):
+    """Return a function that gives the interpreter a real GPU's tiles and split-K schedule.
+
+    On a GPU it does nothing.
+    """
 
     def pretend(arch=90, sms=8):
         if target.INTERPRETED:
@@ -105,31 +107,35 @@ def compiled_only(monkeypatch, device_problem):
         if problem := device_problem(torch.device(DEVICE)):
             pytest.skip(problem)
         if sms is not None:
-            card = target.current()._replace(sms=sms)
-            monkeypatch.setattr(target, "current", lambda: card)
+            gpu = target.current()._replace(sms=sms)
+            monkeypatch.setattr(target, "current", lambda: gpu)
 
     return start
 
 
 @pytest.fixture
 def on_hopper(monkeypatch):
-    """Call it before using the Hopper kernel, which Triton's interpreter cannot run. It plans for `sms` SMs."""
+    """Return a function to call before using the Hopper kernel. It skips the test where that cannot run.
+
+    Triton's interpreter cannot run the kernel. The function's `sms` sets the SMs that the split-K schedule assumes.
+    """
     return compiled_only(monkeypatch, hopper.device_problem)
 
 
 @pytest.fixture
 def with_int8_kernel(monkeypatch):
-    """The same for this GPU's kernel on an 8-bit cache."""
+    """Return a function like that of `on_hopper`, for this GPU's kernel on an 8-bit cache."""
     return compiled_only(monkeypatch, int8.device_problem)
 
 
 @pytest.fixture
 def taped(monkeypatch):
-    """Without a GPU, graphs are tapes of operators, which freeze what a CUDA graph would. Yields those recorded."""
+    """Return a list of the graphs that get recorded. Without a GPU they are tapes, which freeze what a graph would."""
     if DEVICE == "cpu":
         monkeypatch.setattr(graphs, "Recorder", tape.Recorder)
         monkeypatch.setattr(layout, "graph_problem", lambda layout: None)
-        # The interpreter is slow. So the definition is planned for as our kernel is, with its lengths on the device.
+        # The interpreter is slow, so the reference implementation stands in for our kernel, with its lengths on the
+        # device.
         monkeypatch.setattr(kernels, "TORCH", on_device := kernels.TORCH._replace(host_lengths=False))
         monkeypatch.setitem(registry.KERNELS, "torch", on_device)
     recorded, record = [], graphs.Recorder.record
@@ -139,7 +145,7 @@ def taped(monkeypatch):
 
 @pytest.fixture
 def computed_rows(monkeypatch):
-    """The rows of each pass that the engine runs, without those of a clean pass that is merged with it."""
+    """Return a list that gets the rows of each pass, not counting the clean rows of a merged pass."""
     rows = []
     run = runner.Runner.run
 
@@ -153,8 +159,8 @@ def computed_rows(monkeypatch):
 
 
 @pytest.fixture
-def as_a_card(monkeypatch):
-    """Without a GPU, `auto` chooses as on a card of 8 SMs, and torch's CPU attention stands in for cuDNN.
+def as_a_gpu(monkeypatch):
+    """Make `auto` choose as on a GPU of 8 SMs. Without a GPU, torch's CPU attention stands in for cuDNN.
 
     Returns the (videos or splits, rows, keys) of each call to cuDNN.
     """

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from own_sampler import sample
-from support import DEVICE, assert_near, randn
+from support import DEVICE, ROOT, assert_near, randn
 
 from specforce import KVRefresh, Window, generate, open_video
 from specforce.engine import runner
@@ -17,11 +17,11 @@ def test_the_example_matches_the_engine_under_the_same_rule(demo):
     assert_near(sample(demo, demo.prompts[0], noise, 0.05), expected.latents, 1e-4)
 
 
-def test_given_frames_a_switch_and_misuse(model):
-    prompts, given, noise = {0: randn(2, 3, 10), 3: randn(2, 2, 10)}, randn(2, 3, 3, 4, 6), randn(4, 2, 3, 3, 4, 6)
+def test_prefix_frames_a_switch_and_misuse(model):
+    prompts, prefix, noise = {0: randn(2, 3, 10), 3: randn(2, 2, 10)}, randn(2, 3, 3, 4, 6), randn(4, 2, 3, 3, 4, 6)
     some = torch.rand(2, 3, 2, 3, device=DEVICE) < 0.5
     with open_video(model, prompts[0], size=(4, 6), frames=6) as video:
-        video.finish(given)
+        video.finish(prefix)
         video.switch(prompts[3])
         with pytest.raises(ValueError, match="first step must run all"):
             video.step(noise[0], 1000, some)
@@ -34,8 +34,8 @@ def test_given_frames_a_switch_and_misuse(model):
         with pytest.raises(ValueError, match="all are finished"):
             video.step(noise[0], 1000)
     with pytest.raises(ValueError, match="closed"):
-        video.finish(given)
-    one_step = generate(model, prompts, noise=noise, initial_latents=given, verifier=TrainingFree(9, 9))
+        video.finish(prefix)
+    one_step = generate(model, prompts, noise=noise, initial_latents=prefix, verifier=TrainingFree(9, 9))
     assert_near(noise[0] - flow, one_step.latents[:, :, 3:], 1e-5)
 
 
@@ -84,21 +84,22 @@ def test_the_example_with_a_multistep_solver(demo, computed_rows):
 
 
 @pytest.mark.parametrize("graphs", [False, True])
-def test_each_frame_has_its_own_timestep_and_sigma(model, taped, graphs):
-    """As in image-to-video: the first frame is clean. The flow is checked against a plain PyTorch network."""
+def test_each_frame_has_its_own_timestep_and_sigma(model, taped, monkeypatch, graphs):
+    """The first frame is clean, as in image-to-video. The flow is checked against a plain PyTorch network."""
+    monkeypatch.syspath_prepend(ROOT / "tests" / "integrations")
     from their_network import Generator, SelfForcingNetwork, new_caches
 
-    prompt, given = randn(2, 4, 10), randn(2, 3, 3, 4, 6)
+    prompt, prefix = randn(2, 4, 10), randn(2, 3, 3, 4, 6)
     theirs = Generator(model, network=SelfForcingNetwork)
     state = new_caches(theirs, 2, 6, 6)
 
     def their_flow(x, timesteps, start):
         return theirs(x.transpose(1, 2), {"prompt_embeds": prompt}, timesteps, current_start=start, **state)[0]
 
-    their_flow(given, torch.zeros(2, 3), 0)
+    their_flow(prefix, torch.zeros(2, 3), 0)
     options = {"size": (4, 6), "window": Window(3, 0, 6), "graphs": graphs, "refresh": KVRefresh()}
     with open_video(model, prompt, steps=2, mean_steps=1.5, **options) as video:
-        video.finish(given)
+        video.finish(prefix)
         first, second = randn(2, 2, 3, 3, 4, 6)
         timesteps = torch.tensor([[0, 900, 1000], [500, 900, 700]])
         flow, _ = video.step(first, timesteps)

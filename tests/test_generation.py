@@ -68,7 +68,7 @@ def test_interleaved_streams_and_threads_share_a_model_and_a_verifier(model, pro
         assert all(map(torch.equal, threaded, alone))
 
 
-def test_one_given_frame_is_a_chunk_of_its_own(model, prompt):
+def test_one_prefix_frame_is_a_chunk_of_its_own(model, prompt):
     image = randn(1, 3, 1, 4, 6)
     chunks = list(stream(model, prompt, initial_latents=image, frames=7))
     assert [(chunk.start, chunk.latents.shape[2]) for chunk in chunks] == [(0, 1), (1, 3), (4, 3)]
@@ -183,7 +183,7 @@ def test_a_broken_draft_is_reported_and_not_yielded(model, prompt, verifier, val
         ({"prompt_embeds": randn(2, 4, 10), "noise": randn(4, 1, 3, 6, 4, 6)}, "got 1 in noise, 2 in prompt_embeds"),
         ({"prompt_embeds": randn(2, 4, 10), "seed": [1, 2, 3]}, "got 3 in seed, 2 in prompt_embeds"),
         ({"noise": randn(3, 1, 3, 6, 4, 6)}, r"noise must be \[steps=4, B, C=3, F, H=4, W=6\]; got \[3, 1,"),
-        ({"noise": randn(4, 1, 3, 9, 4, 6)}, r"frames must be 0 given \+ 9 of noise = 9; got 6"),
+        ({"noise": randn(4, 1, 3, 9, 4, 6)}, r"frames must be 0 prefix frames \+ 9 of noise = 9; got 6"),
         ({"initial_latents": randn(1, 3, 2, 4, 6)}, "the frames of initial_latents must be.*got 2"),
         ({"initial_latents": randn(1, 3, 6, 4, 6)}, "frames counts the 6 of initial_latents"),
         ({"verifier": FixedDepths(5)}, r"depths must be in 1\.\.4.*got 5"),

@@ -1,4 +1,10 @@
-"""The Triton kernels, each beside its launcher. Launchers check nothing: call them through `specforce.ops`."""
+"""The Triton kernels, each beside its launcher. Launchers check nothing: call them through `specforce.ops`.
+
+Shapes use one alphabet: B videos (batch entries), N rows (tokens), S cache slots, H heads, D head dimension. On a token
+grid, F, H and W are frames, height and width. `x_ptr` points to the tensor `x`, and `x_stride` is the tuple of its
+strides; an optional tensor is None when absent. In a row-wise kernel, one program holds ROWS rows of WIDTH values, and
+BLOCK is WIDTH padded to a power of two.
+"""
 
 from . import target
 from .attention.cross import cross_attention

@@ -1,4 +1,4 @@
-"""From scores to the list of tokens that stay active: a threshold or a top-k, and compaction."""
+"""Selection of the tokens that stay active, by a threshold or a top-k, and compaction of their positions."""
 
 import torch
 import triton
@@ -10,7 +10,7 @@ from .common import dense, loop
 
 @triton.jit
 def load_ranks(active_ptr, scores_ptr, tokens, N, LARGEST: tl.constexpr):
-    """Integers of 33 bits in the order of `commit_top_k`. An infinity counts as the LARGEST finite score."""
+    """Load 33-bit integer sort keys in the order of `commit_top_k`. An infinite score counts as +-LARGEST."""
     scores = tl.load(scores_ptr + tokens, tokens < N, 0.0).to(tl.float32)
     size = tl.where(scores == scores, tl.minimum(tl.abs(scores), LARGEST), float("inf")).to(tl.int32, bitcast=True)
     is_active = tl.load(active_ptr + tokens, tokens < N, 0) != 0
@@ -19,7 +19,7 @@ def load_ranks(active_ptr, scores_ptr, tokens, N, LARGEST: tl.constexpr):
 
 @triton.jit
 def select(active_ptr, scores_ptr, count, N, LARGEST: tl.constexpr, BLOCK: tl.constexpr):
-    """A radix select, a byte at a time: the least rank that is kept, and how many tokens of that rank are."""
+    """Radix-select the top `count` tokens. Return the lowest rank that is kept, and how many of that rank are."""
     least = tl.zeros((), tl.int64)
     digits = tl.arange(0, 256)
     for byte in loop(0, 5):
@@ -40,7 +40,7 @@ def compact_kernel(
     active_ptr, scores_ptr, limit, limits_ptr, kept_ptr, index_ptr, count_ptr, N, frame_tokens,
     TOP_K: tl.constexpr, LARGEST: tl.constexpr, BLOCK: tl.constexpr,
 ):
-    """Select one video's tokens of the next step, and list their positions.
+    """Select the tokens of one video that stay active in the next step, and list their positions.
 
     active, scores, kept:  [B, N]. Without scores, the active tokens are kept
     limit, limits:         the threshold, or with TOP_K the count to keep. A tensor replaces the number: thresholds
@@ -85,7 +85,10 @@ def compact_kernel(
 def compact(
     active: Tensor, scores: Tensor | None = None, limit: float = 0.0, limits: Tensor | None = None, top_k: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The fields of `Commit`. With scores, `limit` is the threshold or the `top_k` count, unless `limits` are."""
+    """Return the fields of `Commit`: the mask of kept tokens, their positions, and their count.
+
+    With scores, `limit` is the threshold, or with `top_k` the count to keep. A tensor `limits` replaces it.
+    """
     B = active.shape[0]
     N = active.shape[1:].numel()
     kept = active.new_empty(active.shape)

@@ -26,17 +26,17 @@ loop = _interpreted_range if target.INTERPRETED else tl.range
 
 
 def cdiv(a: int, b: int) -> int:
-    """`triton.cdiv` without its microseconds of wrapping, which every launch would pay."""
+    """Divide and round up. `triton.cdiv` has microseconds of wrapping, which every launch would pay."""
     return -(-a // b)
 
 
 def power_of_two(n: int) -> int:
-    """The least power of two that is at least n."""
+    """Return the least power of two that is at least n."""
     return 1 << max(n - 1, 0).bit_length()
 
 
 def strides(x: Tensor | None) -> tuple[int, ...] | None:
-    """The strides of a batch. One video's batch stride is unused, and is zeroed so that it compiles no variant."""
+    """Return a tensor's strides. In a batch of one the unused batch stride is zeroed, to avoid a recompilation."""
     if x is None:
         return None
     return (0, *x.stride()[1:]) if x.shape[0] == 1 else x.stride()
@@ -47,14 +47,14 @@ def dense(x: Tensor | None) -> Tensor | None:
 
 
 def row_launch(B: int, N: int, width: int, tile_scale: float = 1) -> tuple[tuple[int], dict[str, int]]:
-    """The grid and the options of a kernel that holds whole rows of `width` values and finds them with `my_rows`.
+    """Return the grid and options of a kernel that holds whole rows of `width` values and finds them with `my_rows`.
 
     tile_scale:  a power of two, for a kernel that should hold more or fewer rows than usual
     """
-    card = target.current()
+    gpu = target.current()
     block = power_of_two(width)
-    rows = max(1, int(card.row_tile * tile_scale) // block)
-    if card is target.INTERPRETER:  # it compiles nothing, so its tiles may follow the row count
+    rows = max(1, int(gpu.row_tile * tile_scale) // block)
+    if gpu is target.INTERPRETER:  # it compiles nothing, so its tiles may follow the row count
         rows = min(rows, power_of_two(N))
     warps = min(16, max(4, block // 512))
     return (B * cdiv(N, rows),), {"WIDTH": width, "BLOCK": block, "ROWS": rows, "num_warps": warps}
@@ -75,7 +75,7 @@ def piece_launch(N: int, width: int) -> dict[str, int]:
 
 @triton.jit
 def my_rows(N, ROWS: tl.constexpr):
-    """This program's video and its rows [ROWS, 1], both 64-bit."""
+    """Return this program's video and its rows [ROWS, 1], both 64-bit."""
     tiles = tl.cdiv(N, ROWS)
     video = tl.program_id(0) // tiles
     rows = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
@@ -84,26 +84,26 @@ def my_rows(N, ROWS: tl.constexpr):
 
 @triton.jit
 def at(ptr, stride, video, rows, columns):
-    """Pointers into [B, N, width]."""
+    """Return pointers into a tensor [B, N, width]."""
     return ptr + video * stride[0] + rows.to(tl.int64) * stride[1] + columns.to(tl.int64) * stride[2]
 
 
 @triton.jit
 def at_heads(ptr, stride, video, rows, columns, D: tl.constexpr):
-    """Pointers into [B, N, H, D], whose columns run over all heads."""
+    """Return pointers into a tensor [B, N, H, D], for `columns` that run over all H * D values of a row."""
     within = (columns // D).to(tl.int64) * stride[2] + (columns % D).to(tl.int64) * stride[3]
     return ptr + video * stride[0] + rows * stride[1] + within
 
 
 @triton.jit
-def find_cache(cache_index_ptr, caches, video, slots):
-    """A video's row of the cache, and its count of slots. With a row that does not exist, it has none."""
+def find_cache(cache_index_ptr, cache_entries, video, slots):
+    """Return a video's batch entry in the cache, and its count of slots, which is 0 if the entry does not exist."""
     if cache_index_ptr is None:
         return video, slots
     else:
-        row = tl.load(cache_index_ptr + video).to(tl.int64)
-        exists = (row >= 0) & (row < caches)
-        return tl.where(exists, row, 0), tl.where(exists, slots, 0)
+        entry = tl.load(cache_index_ptr + video).to(tl.int64)
+        exists = (entry >= 0) & (entry < cache_entries)
+        return tl.where(exists, entry, 0), tl.where(exists, slots, 0)
 
 
 @triton.jit
@@ -119,7 +119,7 @@ def narrow(x, dtype: tl.constexpr):
 
 @triton.jit
 def reciprocal(x):
-    """Return 1 / x in float32, in one instruction and to its last bit but one. A division takes about eight."""
+    """Return 1 / x in float32, in one instruction and within 1 ulp. A division takes about eight instructions."""
     if IN_INTERPRETER:
         return 1.0 / x
     else:
@@ -128,13 +128,13 @@ def reciprocal(x):
 
 @triton.jit
 def sigmoid(x):
-    """Two special-function instructions. `tanh.approx` would take one, but is only as exact as float16."""
+    """Compute the sigmoid in two SFU instructions. `tanh.approx` would take one, but is only as exact as float16."""
     return reciprocal(1.0 + tl.exp2(x * -LOG2_E))
 
 
 @triton.jit
 def dot(a, b, acc):
-    if IN_INTERPRETER:  # its bfloat16 product is silently wrong
+    if IN_INTERPRETER:  # the interpreter's bfloat16 product is silently wrong
         return tl.dot(a.to(tl.float32), b.to(tl.float32), acc)
     elif a.dtype == tl.float32:  # three TF32 products keep float32's accuracy on tensor cores
         return tl.dot(a, b, acc, input_precision="tf32x3")

@@ -59,7 +59,7 @@ def draft_update(
 
 @triton.jit
 def at_patch(ptr, stride, video, frame, y, x, values, P: tl.constexpr):
-    """Pointers to the PxP patches of tokens (frame, y, x) in a latent [B, C, F, H, W]."""
+    """Return pointers to the PxP patches of tokens (frame, y, x) in a latent [B, C, F, H, W]."""
     ptr += video * stride[0] + (values // (P * P)).to(tl.int64) * stride[1] + frame * stride[2]
     return ptr + (P * y + values // P % P) * stride[3] + (P * x + values % P) * stride[4]
 
@@ -73,9 +73,9 @@ def draft_scores_kernel(
 ):
     """Score ROWS tokens by their RMS distance from the nearest reference token within `radius`, over `scale` [B].
 
-    F, H, W:   the token grid
-    P, WIDTH:  the side of a token's patch of latents, and the values in it
-    active:    the tokens to score, if not all
+    draft, reference:  latents [B, C, F, P * H, P * W]
+    active, out:       [B, F, H, W] on the token grid. With `active`, only those tokens are scored
+    P, WIDTH:          the side of a token's patch of latents, and the P * P * C values in it
     """
     video, tokens = my_rows(F * H * W, ROWS)
     frame = tokens // (H * W)

@@ -1,4 +1,4 @@
-"""Rounding to e4m3, and an FP8 layer's input rows. Kernels store bytes, as cards before sm_89 have no such type."""
+"""Rounding to e4m3, and quantising an FP8 layer's input. Kernels store bytes: GPUs before sm_89 lack the type."""
 
 import torch
 import triton
@@ -9,17 +9,17 @@ from . import target
 from .common import at, cdiv, my_rows, narrow, piece_launch, sigmoid, strides
 
 E4M3_MAX = tl.constexpr(448.0)
-MIN_AMAX = tl.constexpr(1e-12)  # of a row, so that one of zeros has a scale too
+MIN_AMAX = tl.constexpr(1e-12)  # the floor on a row's largest magnitude, so that a row of zeros has a scale too
 
 
 def has_e4m3_cast() -> bool:
-    """The interpreter has one, but it loses the carry into the exponent."""
+    """Return whether the target's own cast to e4m3 can be used. The interpreter's loses the carry into the exponent."""
     return not target.INTERPRETED and target.current().arch >= 89
 
 
 @triton.jit
 def e4m3_bytes(x, NATIVE: tl.constexpr):
-    """Round float32 to the nearest even e4m3. It saturates, and keeps NaN."""
+    """Round float32 to e4m3 bytes, to nearest even. Saturate, and keep NaN. NATIVE uses the GPU's own cast."""
     if NATIVE:
         return x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:
@@ -49,7 +49,7 @@ def store_quantised(pointers, scale_pointers, x, inside, row_exists, NATIVE: tl.
 
 @triton.jit
 def gelu(x):
-    """The tanh form, since (1 + tanh u) / 2 is sigmoid(2u)."""
+    """Compute the tanh form of GELU, using (1 + tanh u) / 2 = sigmoid(2u)."""
     twice_u = x * (x * x * (1.5957691216057308 * 0.044715) + 1.5957691216057308)
     return x * sigmoid(twice_u)
 
@@ -60,7 +60,13 @@ def quantise_rows_kernel(
     x_ptr, x_stride, out_ptr, out_stride, scale_ptr, N,
     GELU: tl.constexpr, NATIVE: tl.constexpr, WIDTH: tl.constexpr, PIECE: tl.constexpr, ROWS: tl.constexpr,
 ):
-    """Round ROWS rows to e4m3, each with its own scale. They are held in pieces of PIECE columns."""
+    """Quantise ROWS rows of x [B, N, WIDTH] to e4m3, each with its own scale.
+
+    out, scale:  uint8 [B, N, WIDTH], and contiguous float32 [B, N]
+    GELU:        apply GELU first, and round it to the dtype of x
+    NATIVE:      whether the GPU has a cast to e4m3
+    PIECE:       a row is held in pieces of this many columns, so that WIDTH need not be padded to a power of two
+    """
     video, rows = my_rows(N, ROWS)
     within = tl.arange(0, PIECE)[None, :]
     pieces = ()

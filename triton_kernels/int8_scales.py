@@ -31,11 +31,15 @@ def int8_extremes_kernel(
     extremes_ptr, scales_ptr, table_stride, old_scales_ptr, row_of_slot_ptr, N, S, rows_each,
     TURNING: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):
-    """Widen one video's extremes by those of its keys and values among `rows_each` rows.
+    """Widen one video's per-channel extremes by its keys and values among `rows_each` rows. Axis 1 is the video.
 
-    old_scales_ptr:   gets a copy of the scales, which the next launch reads while it replaces them
-    row_of_slot_ptr:  gets the inverse of `slots`, for the write. The entries of other slots are left undefined
-    TURNING:          a head's first channels, which RoPE turns with the frame. Their extreme is their pair's length
+    k, v, slots:       packed rows [1, N, H, D], and [1, N], where video b's slot s is b * S + s. The keys are normed
+                       and rotated first, as they will be stored
+    extremes, scales:  three tables [B, H, D] each, `table_stride` apart
+    old_scales:        gets a copy of the scales, which the next launch reads while it replaces them
+    row_of_slot:       gets the inverse of `slots`, for the write. The entries of other slots are left undefined
+    TURNING:           how many of a head's first channels RoPE rotates by the frame. Their extreme is the length of
+                       their pair
     """
     video = tl.program_id(1).to(tl.int64)
     columns = tl.arange(0, BLOCK)[None, :]
@@ -91,7 +95,15 @@ def int8_rescale_kernel(
     key_headroom, value_headroom, H, key_slots, value_slots,
     D: tl.constexpr, BD: tl.constexpr, TILE: tl.constexpr, NATIVE: tl.constexpr,
 ):
-    """Rescale one head of one video, if it needs that. The programs along axis 1 take turns at its slots."""
+    """Give new scales to the channels of one head of one video that no longer fit, and requantise their codes.
+
+    Axis 0 of the grid is the (video, head) pair. The programs along axis 1 take tiles of TILE slots round-robin.
+
+    keys, values:                  int8 [B, key_slots, H, D], and e4m3 bytes [B, value_slots, H, D]
+    extremes, scales, old_scales:  the tables of `int8_extremes_kernel`
+    key_headroom, value_headroom:  the factors by which later numbers may exceed those that set a scale
+    NATIVE:                        whether the GPU has a cast to e4m3
+    """
     video = (tl.program_id(0) // H).to(tl.int64)
     head = (tl.program_id(0) % H).to(tl.int64)
     columns = tl.arange(0, BD).to(tl.int64)[None, :]
@@ -150,14 +162,15 @@ def fit_int8_scales(
     slots: Tensor, cos: Tensor, sin: Tensor, k_weight: Tensor | None, eps: float,
     S: int, turning: int, key_headroom: float, value_headroom: float,
 ) -> Tensor:
-    """Return int32 [B * S], which holds the row that goes to each of `slots`, and is undefined elsewhere.
+    """Fit the cache's scales to the rows that are about to be written, and return the inverse of `slots`.
 
-    `scales` and `extremes` are [3, B, H, D] with equal strides, and dense but for their first axis.
+    The result is int32 [B * S]. It holds the row that goes to each of `slots`, and is undefined elsewhere. `scales` and
+    `extremes` are [3, B, H, D] with equal strides, and contiguous but for their first axis.
     """
     _, N, H, D = k.shape
     B = len(keys)
     gpu = target.current()
-    programs = 2 * gpu.sms  # that fill the GPU
+    programs = 2 * gpu.sms  # enough to fill the GPU
     old_scales = scales.new_empty(scales.shape)
     row_of_slot = slots.new_empty(B * S, dtype=torch.int32)
 

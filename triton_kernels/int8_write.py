@@ -14,13 +14,13 @@ from .fp8 import E4M3_MAX, e4m3_bytes, has_e4m3_cast
 from .int8_scales import INT8_MAX
 from .kv_cache import rotate
 
-VALUE_SLOTS = 128  # of a tile of values
+VALUE_SLOTS = 128  # the slots in a tile of values
 VALUE_CHANNELS = 64
 
 
 @triton.jit
 def count_misfits(misfits, counts_ptr):
-    """Count the numbers that are stored as zero. The scales fit all that are finite, so there are seldom any."""
+    """Add to the count of numbers that did not fit and are stored as zero. All finite ones fit, so this is rare."""
     total = tl.sum(misfits)
     tl.atomic_add(counts_ptr, total.to(tl.int64), total > 0, sem="relaxed")
 
@@ -75,11 +75,18 @@ def int8_write_kernel(
     D: tl.constexpr, WIDTH: tl.constexpr, PIECE: tl.constexpr, ROWS: tl.constexpr,
     SLOTS: tl.constexpr, CHANNELS: tl.constexpr, NATIVE: tl.constexpr,
 ):
-    """Write N packed rows to a cache of B videos with S slots each.
+    """Write N packed rows to an 8-bit cache of B videos with S slots each, and the rotated q to `out`.
 
-    value_words_ptr:  the values as dense int32 [B, H, D, places / 4]
-    scales_ptr:       the keys' centres, the keys' scales and the values' scales, `table_stride` apart
-    row_of_slot_ptr:  the inverse of `slots`. An entry counts only if `slots` agrees, so it is never cleared
+    Each of the first cdiv(N, ROWS) programs norms and rotates ROWS rows of q and k, and quantises and stores the keys.
+    Each later program quantises and stores one tile of values, of SLOTS slots by CHANNELS channels.
+
+    slots:        [1, N], where video b's slot s is b * S + s
+    value_words:  the cache's values as contiguous int32 [B, H, D, places / 4]
+    scales:       the keys' centres, the keys' scales and the values' scales, `table_stride` apart
+    counts:       int64 [2]: the numbers that did not fit, and all that have been written
+    row_of_slot:  the inverse of `slots`. An entry counts only if `slots` agrees, so it is never cleared
+    PIECE:        a row is held in pieces of this many columns
+    NATIVE:       whether the GPU has a cast to e4m3
     """
     tile = tl.program_id(0) - tl.cdiv(N, ROWS)
     if tile >= 0:
@@ -132,7 +139,7 @@ def write_values(
     new_rows = tl.sum(is_new.to(tl.int32))
     if new_rows == 0:
         return
-    if tile % across == 0:  # these rows' keys and values
+    if tile % across == 0:  # one tile in each row of tiles counts these rows' keys and values
         tl.atomic_add(counts_ptr + 1, new_rows.to(tl.int64) * 2 * WIDTH, sem="relaxed")
 
     # A word is four neighbouring places of one channel, and each of its bytes comes from another row.
@@ -165,7 +172,7 @@ def int8_write(
     slots: Tensor, row_of_slot: Tensor, cos: Tensor, sin: Tensor,
     q_weight: Tensor | None, k_weight: Tensor | None, eps: float,
 ) -> Tensor:
-    """Return the rotated q. `row_of_slot` is what `fit_int8_scales` returned for these rows."""
+    """Write the rows to an 8-bit cache, and return the rotated q. `row_of_slot` comes from `fit_int8_scales`."""
     _, N, H, D = q.shape
     B, S = keys.shape[:2]
     out = q.new_empty(q.shape)

@@ -11,7 +11,7 @@ from .kv_cache import rotate
 
 @triton.jit
 def load_angles(cos_ptr, sin_ptr, tokens, exists, start, D: tl.constexpr, BK: tl.constexpr):
-    """The cosines and sines [BM, BK / 2] of the columns from `start`, which run over all heads."""
+    """Load the cosines and sines [BM, BK / 2] of the BK columns from `start`. Columns run over all heads."""
     places = tokens * (D // 2) + (start // 2 + tl.arange(0, BK // 2)[None, :]) % (D // 2)
     return tl.load(cos_ptr + places, exists, 0.0), tl.load(sin_ptr + places, exists, 0.0)
 
@@ -33,9 +33,11 @@ def kv_refresh_kernel(
 ):
     """Refresh BM committed tokens' keys and values in one layer, by a low-rank map. See `ops.kv_refresh`.
 
-    index, is_new:  [M], the committed tokens; [N], whether a token was committed at the last step
-    saved:          each token's key and value as they were when it was committed
-    down, up:       the map, of rank RANK, whose inputs are those and the token's FEATURES features
+    k, v:           the caches [L, S, H, D], where WIDTH is H * D. Axis 1 of the grid is the layer
+    index:          [M], the committed tokens
+    is_new, slots:  [N], whether a token was committed at the last step, and its cache slot
+    saved:          [L, N, 2 * WIDTH], each token's key without RoPE and its value, as they were when it was committed
+    down, up:       the map, of rank RANK, whose inputs are a token's `saved` row and its FEATURES features
     BK, BR:         the columns of a tile, and RANK padded to a power of two
     """
     layer = tl.program_id(1).to(tl.int64)
@@ -47,14 +49,14 @@ def kv_refresh_kernel(
     if tl.max(exists.to(tl.int32)) == 0:
         return
     is_new = tl.load(is_new_ptr + tokens, exists, 0) != 0
-    lanes = tl.arange(0, BK)
+    within = tl.arange(0, BK)
     ranks = tl.arange(0, BR)
     dtype: tl.constexpr = k_ptr.dtype.element_ty
 
     # A token that has just been committed gives its key and value to `saved`. Every token's are projected down.
     low = tl.zeros((BM, BR), tl.float32)
     for start in loop(0, WIDTH, BK):
-        columns = start + lanes[None, :]
+        columns = start + within[None, :]
         new = exists & is_new & (columns < WIDTH)
         old = exists & ~is_new & (columns < WIDTH)
         cos, sin = load_angles(cos_ptr, sin_ptr, tokens, exists, start, D, BK)
@@ -65,14 +67,14 @@ def kv_refresh_kernel(
         v = tl.where(is_new, v, load_tile(saved_ptr, saved_stride, layer, tokens, WIDTH + columns, old))
         tl.store(at(saved_ptr, saved_stride, layer, tokens, columns), k, new)
         tl.store(at(saved_ptr, saved_stride, layer, tokens, WIDTH + columns), v, new)
-        inputs = start + lanes[:, None]
+        inputs = start + within[:, None]
         inside = (inputs < WIDTH) & (ranks[None, :] < RANK)
         low = dot(k, load_tile(down_ptr, down_stride, layer, inputs, ranks[None, :], inside), low)
         low = dot(v, load_tile(down_ptr, down_stride, layer, WIDTH + inputs, ranks[None, :], inside), low)
     for start in loop(0, FEATURES, BK):
-        columns = start + lanes[None, :]
+        columns = start + within[None, :]
         features = load_tile(features_ptr, features_stride, 0, tokens, columns, exists & (columns < FEATURES))
-        inputs = start + lanes[:, None]
+        inputs = start + within[:, None]
         inside = (inputs < FEATURES) & (ranks[None, :] < RANK)
         weights = load_tile(down_ptr, down_stride, layer, 2 * WIDTH + inputs, ranks[None, :], inside)
         low = dot(features, weights, low)
@@ -80,7 +82,7 @@ def kv_refresh_kernel(
     tl.debug_barrier()  # other threads wrote the parts of `saved` that this one reads below
 
     for start in loop(0, WIDTH, BK):
-        columns = start + lanes[None, :]
+        columns = start + within[None, :]
         live = exists & (columns < WIDTH)
         inside = (ranks[:, None] < RANK) & (columns < WIDTH)
         k = load_tile(saved_ptr, saved_stride, layer, tokens, columns, live).to(tl.float32)
@@ -102,7 +104,7 @@ def kv_refresh(
     rank = up.shape[1]
     if target.INTERPRETED:
         rows, columns = 128, 64
-    else:  # float32 tiles must still fit the smallest card's shared memory
+    else:  # float32 tiles must still fit the smallest GPU's shared memory
         rows, columns = (32, 16) if k_cache.element_size() == 4 else (32, 32)
     kv_refresh_kernel[(cdiv(len(index), rows), L)](
         k_cache, strides(k_cache), v_cache, strides(v_cache), saved, strides(saved),

@@ -13,7 +13,7 @@ from .fp8 import has_e4m3_cast, store_quantised
 
 @triton.jit
 def look_up(table_ptr, stride, segments, columns, WIDTH: tl.constexpr):
-    """Each row's entry of a table [T, width]."""
+    """Load each row's entry of a table [T, WIDTH], as float32."""
     pointers = table_ptr + segments * stride[0] + columns.to(tl.int64) * stride[1]
     return tl.load(pointers, columns < WIDTH, 0.0).to(tl.float32)
 
@@ -30,7 +30,8 @@ def residual_norm_kernel(
     """Write `total = x + gate * update` and its modulated layer norm, for ROWS rows.
 
     gate, weight, bias:  tables [T, WIDTH], in which `segments` [B, N] picks each row's entry
-    scale:               if it is given, `normed` is in FP8, and this gets each row's scale
+    scale:               float32 [B, N]. If it is given, `normed` is in e4m3, and this gets each row's scale
+    DTYPE, NATIVE:       for e4m3: the dtype that the norm is rounded to first, and whether the GPU has the cast
     """
     video, rows = my_rows(N, ROWS)
     columns = tl.arange(0, BLOCK)[None, :]
@@ -65,7 +66,7 @@ def residual_norm(
     x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor, segments: Tensor | None,
     eps: float, fp8: bool = False,
 ) -> tuple[Tensor, ...]:
-    """The total, and its norm in the update's dtype; or with `fp8`, in e4m3 with a scale for each row."""
+    """Return the total and its norm in the update's dtype. With `fp8`, return the norm in e4m3, and its row scales."""
     dtype = (x if update is None else update).dtype
     total = x.new_empty(x.shape)
     normed = x.new_empty(x.shape, dtype=torch.uint8 if fp8 else dtype)
@@ -90,7 +91,7 @@ def rms_norm_kernel(
     x_ptr, x_stride, out_ptr, out_stride, weight_ptr, eps, N,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):
-    """RMS-norm ROWS rows of x [B, N, WIDTH]."""
+    """RMS-norm ROWS rows of x [B, N, WIDTH], and scale them by `weight` [WIDTH]."""
     video, rows = my_rows(N, ROWS)
     columns = tl.arange(0, BLOCK)[None, :]
     inside = (rows < N) & (columns < WIDTH)

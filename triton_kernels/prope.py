@@ -1,4 +1,7 @@
-"""A 4x4 matrix on every four values of a row's heads: alone, or with the norm, RoPE and cache write of a layer."""
+"""PRoPE, the projective camera encoding, which applies a 4x4 matrix to every four values of a token's heads.
+
+One kernel does that alone, and the other fuses it with a layer's norm, RoPE and cache write.
+"""
 
 import triton
 import triton.language as tl
@@ -10,13 +13,13 @@ from .kv_cache import load_slots, rotate
 
 @triton.jit
 def at_head(ptr, stride, video, rows, heads, columns):
-    """Pointers into [B, N, H, D], with one head in each row of the tile."""
+    """Return pointers into a tensor [B, N, H, D], with one head in each row of the tile."""
     return ptr + video * stride[0] + rows * stride[1] + heads * stride[2] + columns.to(tl.int64) * stride[3]
 
 
 @triton.jit
 def dot_row(matrix_ptrs, step, live, a, b, c, d):
-    """One row of each matrix, whose entries are `step` apart, times the column (a, b, c, d)."""
+    """Multiply one row of each matrix, whose entries are `step` apart, by the column (a, b, c, d)."""
     total = a * tl.load(matrix_ptrs, live, 0.0)
     total += b * tl.load(matrix_ptrs + step, live, 0.0)
     total += c * tl.load(matrix_ptrs + 2 * step, live, 0.0)
@@ -25,7 +28,7 @@ def dot_row(matrix_ptrs, step, live, a, b, c, d):
 
 @triton.jit
 def project(x, matrix_ptr, stride, video, rows, live, ROWS: tl.constexpr, BLOCK: tl.constexpr):
-    """Float32 x [ROWS, BLOCK] under matrices [B, N, 4, 4]."""
+    """Multiply every four values of float32 x [ROWS, BLOCK] by their token's matrix, from [B, N, 4, 4]."""
     even, odd = tl.split(tl.reshape(x, (ROWS, BLOCK // 4, 2, 2)))
     a, c = tl.split(even)
     b, d = tl.split(odd)
@@ -74,8 +77,9 @@ def prope_kv_write_kernel(
 ):
     """Norm ROWS heads, and write two forms of each: one rotated by RoPE, and one projected by the token's camera.
 
-    out, k_cache, v_cache:  have 2H heads of WIDTH, for the two forms
-    transposed, inverse:    [B, N, 4, 4], which project the queries, and the keys and values
+    q, k, v:                [B, N, H, WIDTH]. A program's ROWS are (token, head) pairs
+    out, k_cache, v_cache:  have 2H heads of WIDTH: the H with RoPE, and then the H projected ones
+    transposed, inverse:    [B, N, 4, 4]. The first projects the queries, and the second the keys and values
     """
     video, places = my_rows(N * H, ROWS)  # a row of the tile is one head
     rows = places // H

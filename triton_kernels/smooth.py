@@ -20,8 +20,8 @@ def mirror(i, n):
 def smooth_kernel(scores_ptr, out_ptr, F, H, W, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr):
     """Smooth ROWS scores of one frame, each over its 9x9 neighbours in that frame and in every later one.
 
-    scores_ptr, out_ptr:  contiguous [B, F, H, W]
-    WIDTH, BLOCK:         the 81 taps of a frame, and the lanes that hold them
+    scores, out:   contiguous [B, F, H, W]
+    WIDTH, BLOCK:  the 81 taps of a frame, and that count padded to a power of two
     """
     plane, places = my_rows(H * W, ROWS)  # a plane is one frame of one video
     taps = tl.arange(0, BLOCK)[None, :]

@@ -22,7 +22,13 @@ def load_logits(pointers, mask):
 def scan_logits_kernel(
     logits_ptr, logits_stride, draft_ptr, draft_video_stride, values_ptr, counts_ptr, K, V, span, BLOCK: tl.constexpr,
 ):
-    """For one part of one row: its best logit and token, the drafted token's logit, and how many tokens beat that."""
+    """Scan one part of the vocabulary at one position. Axis 0 of the grid is the position, and axis 1 the part.
+
+    logits, draft:  [B, K + 1, V], and the drafted tokens [B, K]
+    span:           the tokens in a part, which are read BLOCK at a time
+    values:         [B * (K + 1), parts, 2], which gets the part's best logit, and the drafted token's logit
+    counts:         the same shape, which gets the part's best token, and how many of its tokens beat the drafted one
+    """
     video = (tl.program_id(0) // (K + 1)).to(tl.int64)
     row = tl.program_id(0) % (K + 1)
     drafted = tl.load(draft_ptr + video * draft_video_stride + row, row < K, -1)
@@ -30,12 +36,12 @@ def scan_logits_kernel(
     own = load_logits(at(logits_ptr, logits_stride, video, row, drafted), known)
 
     first = tl.program_id(1) * span
-    lanes = tl.arange(0, BLOCK)
+    within = tl.arange(0, BLOCK)
     best = tl.full([BLOCK], float("-inf"), tl.float32)
-    tokens = first + lanes
+    tokens = first + within
     ahead = tl.zeros([BLOCK], tl.int32)
     for start in loop(0, span, BLOCK):
-        columns = first + start + lanes
+        columns = first + start + within
         x = load_logits(at(logits_ptr, logits_stride, video, row, columns), columns < V)
         tokens = tl.where(x > best, columns, tokens)
         best = tl.maximum(x, best)
@@ -55,8 +61,10 @@ def first_failure_kernel(
 ):
     """Find how many of a sentence's K drafted tokens are accepted, and the token that follows them.
 
-    values, counts:  each position's partial results, from `splits` parts of the vocabulary of V tokens
+    values, counts:  the partial results of `scan_logits_kernel`, from `splits` parts of the vocabulary of V tokens
+    kept, next:      [B], the two results
     beta, tau:       a token passes if its rank is below beta, and its logit within tau of the best
+    ROWS, SPLITS:    powers of two that are at least K + 1 and `splits`
     """
     video = tl.program_id(0).to(tl.int64)
     rows = tl.arange(0, ROWS)

@@ -1,4 +1,4 @@
-"""What lies between two convolutions of a video VAE, and after its last. Channels are last, so a pixel is a row."""
+"""The elementwise work between a video VAE's convolutions, and after its last. Channels are last: a pixel is a row."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ Matrix = tuple[tuple[float, ...], ...]
 
 @triton.jit
 def pixel_offsets(stride, video, ys, xs, channels):
-    """Offsets into the first frame of [B, T, H, W, C]."""
+    """Return offsets into the first frame of a tensor [B, T, H, W, C]."""
     return video * stride[0] + ys * stride[2] + xs * stride[3] + channels * stride[4]
 
 
@@ -58,7 +58,7 @@ def transform(planes, MATRIX: tl.constexpr):
 
 @triton.jit
 def normalise_and_activate(x, gain, WIDTH: tl.constexpr):
-    """SiLU(RMSNorm(x) * gain) of rows whose columns past WIDTH are zero."""
+    """Return SiLU(RMSNorm(x) * gain), for rows whose columns past WIDTH are zero."""
     mean_square = tl.maximum(tl.sum(x * x, 1, keep_dims=True), 1e-24) * (1.0 / WIDTH)
     x = x * tl.rsqrt(mean_square) * gain
     return x * sigmoid(x)
@@ -74,9 +74,13 @@ def norm_silu_kernel(
 ):
     """Turn one convolution's result into the next one's input. A program holds all frames of ROWS pixels.
 
-    input_ptrs:        a pointer for each frame; or with OUTPUT_TRANSFORM, for each product of a Winograd convolution
-    history_ptr:       the two frames before these, which head the output and are replaced by its last two
-    INPUT_TRANSFORM:   turns the output's frames into the planes of a Winograd convolution
+    It computes `total = input + bias + residual` and `out = SiLU(RMSNorm(total) * gain)`, on [B, T, H, W, WIDTH].
+    Without a gain, `out` is the total.
+
+    input_ptrs:       a pointer for each frame; or with OUTPUT_TRANSFORM, for each product of a Winograd convolution
+    history:          the two frames before these. They are put in front of the output, and replaced by its last two
+    UPSAMPLED:        the input has 4 * WIDTH channels, one set for each phase of a 2x upsampling, to be interleaved
+    INPUT_TRANSFORM:  a constant matrix that turns the output's frames into the planes of a Winograd convolution
     """
     video, ys, xs, exists = my_pixels(H, W, ROWS)
     channels = tl.arange(0, BLOCK).to(tl.int64)[None, :]
@@ -141,7 +145,7 @@ def clamp_pixels_kernel(
     out_ptr += frames * out_stride[1] + pixel_offsets(out_stride, video, ys, xs, channels)
     x = tl.load(x_ptr, inside, 0.0).to(tl.float32)
     x += tl.load(bias_ptr + channels, channels < WIDTH, 0.0).to(tl.float32)
-    x = tl.where(x < -1.0, -1.0, tl.where(x > 1.0, 1.0, x))  # a NaN stays one
+    x = tl.where(x < -1.0, -1.0, tl.where(x > 1.0, 1.0, x))  # NaN stays NaN
     if out_ptr.dtype.element_ty == tl.uint8:
         x = tl.floor(127.5 * (x + 1.0) + 0.5)
     store(out_ptr, x, inside)

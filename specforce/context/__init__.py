@@ -1,4 +1,7 @@
-"""Policies that shorten what each head reads, for `context=`. They change the result, and several intersect."""
+"""Context policies, which shorten what each head reads, for `context=`.
+
+They change the result, and several intersect.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,19 +20,20 @@ NAMES: dict[str, Any] = {"short-clean": ShortCleanPass, "recent": Recent, "forci
 
 
 def parse(text: str) -> ContextPolicy:
-    """A policy as the commands name it."""
+    """Return the context policy for a command's text, such as "recent:1,3"."""
     name, _, rest = text.partition(":")
     kind: Any = NAMES.get(name.strip().lower().replace("_", "-"))
     if kind is ForcingKV:
         return ForcingKV(rest or None)
     numbers = rest.replace(" ", "").split(",") if rest else []
-    if len(numbers) not in {ShortCleanPass: (0, 1), Recent: (2,)}.get(kind, ()) or not all(map(str.isdecimal, numbers)):
+    allowed_counts = {ShortCleanPass: (0, 1), Recent: (2,)}.get(kind, ())
+    if len(numbers) not in allowed_counts or not all(map(str.isdecimal, numbers)):
         raise ValueError(f"a context must be short-clean[:N], recent:SINK,N or forcing-kv[:FILE]; got {text!r}")
     return kind(*map(int, numbers))
 
 
 def mean_frames(context: Sequence[ContextPolicy], config: Config, window: Window, start: int, clean: bool) -> float:
-    """The frames of keys that a head reads in a pass on the chunk at frame `start`, over all layers and heads."""
+    """Return the mean frames of keys that a head reads in a pass on the chunk at frame `start`, over all layers."""
     policies = [policy for policy in context if clean or not policy.clean_only]
     for policy in context:
         window = policy.window(window)

@@ -10,15 +10,18 @@ from torch import Tensor
 from ..engine import Config, ContextPolicy, View, Window, part_bounds
 from .heads import Heads, with_first_frame
 
-STRIPS = 6  # of a frame, and as many are read
+STRIPS = 6  # the strips in a frame, and also how many strips are read
 CHOOSING_LAYER = 1
-FIRST_CHUNK = 4  # that has strips, counted from 0, as in the original
+FIRST_CHUNK = 4  # the first chunk that reads strips, counted from 0, as in the original
 
 
 @dataclass(frozen=True)
 class ForcingKV(ContextPolicy):
-    """Every head reads the video's first frame, the newest clean one and the chunk. Past layer 0, dynamic heads also
-    read the six strips of the chunk's worth of frames before those that are least like the frame after them.
+    """Forcing-KV's context policy: a short window for all heads, and the most changed strips for dynamic ones.
+
+    Every head reads the video's first frame, the newest clean frame and the chunk. Past layer 0, dynamic heads also
+    read six strips, each a sixth of a frame. They come from the chunk's worth of frames before the newest clean one,
+    and are those that are least like the same strip a frame later.
 
     static_heads:  bool [layers, heads], or a head file. By default every head is dynamic
     """
@@ -31,12 +34,17 @@ class ForcingKV(ContextPolicy):
         object.__setattr__(self, "static_heads", Heads.of(self.static_heads))
 
     def window(self, asked: Window) -> Window:
-        """The first frame must stay in the cache."""
+        """Return the window with a sink of at least one frame, since the first frame must stay in the cache."""
         return with_first_frame(asked)
 
     def check(self, config: Config, window: Window, ranks: int) -> None:
+        """Raise unless the window is long enough, there is one rank, and the head labels fit the model."""
         if window.size is not None and window.size - window.sink <= 2 * window.chunk:
-            raise ValueError(f"ForcingKV needs a window of two chunks and a frame beside its sink; got {window}")
+            least = window.sink + 2 * window.chunk + 1
+            raise ValueError(
+                f"ForcingKV needs a window of at least {least} frames (sink + 2 chunks + 1); got {window.size}. "
+                f"Try --window {window.chunk},{window.sink},{least}"
+            )
         if ranks > 1:
             raise ValueError("ForcingKV compares the keys of all heads, so ranks cannot share it; got a group")
         if self.static_heads:
@@ -51,6 +59,7 @@ class ForcingKV(ContextPolicy):
         return _strips(view, None)
 
     def reads(self, view: View) -> Tensor:
+        """Return the mask of the frames that all heads read, and of the strips that dynamic heads add."""
         frames = ((view.places == 0) | (view.ages <= 1))[None, :, None, :, None]
         if view.choice is None:
             return frames

@@ -20,7 +20,7 @@ MAX_HEADS = 1 << 20  # in all layers
 
 @dataclass(frozen=True)
 class Heads:
-    """A choice among a model's heads, by value."""
+    """A hashable mask [layers, heads] over a model's attention heads."""
 
     layers: tuple[tuple[bool, ...], ...]
     _copies: dict[torch.device, Tensor] = field(default_factory=dict, compare=False)
@@ -44,19 +44,19 @@ class Heads:
             raise ValueError("ranks cannot share a context policy that names heads; got a group")
 
     def on(self, device: torch.device) -> Tensor:
-        """[layers, 1, heads, 1, 1]."""
+        """Return the mask on `device`, as bool [layers, 1, heads, 1, 1]."""
         if device not in self._copies:
             self._copies[device] = torch.tensor(self.layers, device=device)[:, None, :, None, None]
         return self._copies[device]
 
 
 def with_first_frame(window: Window) -> Window:
-    """The window with a sink of at least one frame, if frames ever leave it."""
+    """Return the window with a sink of at least one frame, if frames ever leave it."""
     return window if window.sink or window.size in (None, window.chunk) else replace(window, sink=1)
 
 
 def read_heads(path: str | os.PathLike[str]) -> Tensor:
-    """Bool [layers, heads], the static ones, from a file such as Forcing-KV's `configs_head/*.json`."""
+    """Read which heads are static, as bool [layers, heads], from a file like Forcing-KV's `configs_head/*.json`."""
     path = Path(path).expanduser()
     content = read_json(path, dict | list)
     content = {"layers": content} if isinstance(content, list) else content
@@ -79,6 +79,7 @@ def read_heads(path: str | os.PathLike[str]) -> Tensor:
 
 
 def write_heads(path: str | os.PathLike[str], static: Tensor) -> None:
+    """Write which heads are `static`, bool [layers, heads], to a JSON file in Forcing-KV's format."""
     layers = [
         {"layer_idx": i, "static_head": row.nonzero()[:, 0].tolist(), "dynamic_head": (~row).nonzero()[:, 0].tolist()}
         for i, row in enumerate(static)
@@ -88,7 +89,7 @@ def write_heads(path: str | os.PathLike[str], static: Tensor) -> None:
 
 
 def classify_heads(model: Generator, prompt_embeds: Tensor, **options: Any) -> Tensor:
-    """Bool [layers, heads], from one rollout with `generate`'s keywords.
+    """Return which heads are static, as bool [layers, heads], from one rollout with `generate`'s keywords.
 
     A head is static if, in steps on a full cache, the last four frames of keys get at least 0.8 of the attention that
     it gives outside the sink. The first frame always counts as a sink, since `ForcingKV` keeps it.
@@ -102,7 +103,7 @@ def classify_heads(model: Generator, prompt_embeds: Tensor, **options: Any) -> T
 
 
 class _Probe(ContextPolicy):
-    """It shortens nothing, and measures."""
+    """A context policy that shortens nothing, and measures each head's attention on the recent frames."""
 
     def __init__(self) -> None:
         self.shares: dict[int, list[Tensor]] = {}  # by layer, [B, heads] for each step
@@ -124,7 +125,7 @@ class _Probe(ContextPolicy):
 
 
 def _log_mass(view: View, frames: Tensor) -> Tensor:
-    """[B, heads, N]: the log-sum-exp of each query's logits on these frames."""
+    """Return the log-sum-exp of each query's logits on these frames, [B, heads, N]."""
     assert view.q is not None
     keys, _ = view.cache.read(view.layer, view.cache.keys[0].shape[1])
     keys = keys.unflatten(1, (len(frames), -1))[:, frames].flatten(1, 2)

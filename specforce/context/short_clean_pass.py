@@ -10,7 +10,10 @@ from ..ops.checks import check_int
 
 @dataclass(frozen=True)
 class ShortCleanPass(ContextPolicy):
-    """The clean pass reads its own chunk and the newest `frames` before it, and no sink. The steps are unchanged."""
+    """A context policy whose clean pass reads only its own chunk and the newest `frames` latent frames before it.
+
+    The clean pass reads no sink. The denoising steps are unchanged.
+    """
 
     clean_only = True
     frames: int = 3
@@ -19,4 +22,5 @@ class ShortCleanPass(ContextPolicy):
         check_int("frames", self.frames, 0)
 
     def reads(self, view: View) -> Tensor:
+        """Return the mask of the chunk and the newest `frames` before it."""
         return (view.ages <= self.frames)[None, :, None, :, None]

@@ -1,4 +1,4 @@
-"""A video in progress: its settings, its history, and the passes on its cache. These names are for the layers above."""
+"""The engine: a video's settings and history, and the passes on its KV cache. The layers above import these names."""
 
 from .arguments import blank_request, check_batch_size, check_model, check_request, check_size
 from .auxiliary import AuxiliaryNetwork, check_identity, model_identity, save_auxiliary

@@ -28,6 +28,7 @@ MAX_SEED_BITS = 2048
 def check_request(
     model: Generator, prompt_embeds: Prompts, default_frames: int | None = None, **options: Unpack[VideoOptions]
 ) -> Request:
+    """Check an entry point's arguments, and resolve its shapes and kernels into a `Request`."""
     check_model(model)
     traits = traits_of(model)
     history = traits.history or Ring
@@ -55,12 +56,12 @@ def check_request(
         sizes["H"], sizes["W"] = check_size("size", size, traits.patch)
     covered = _check_conditioning(conditioning, sizes, traits.patch)
     check_tensor(model, sizes, "steps B C F H W", "noise", noise)
-    check_tensor(model, sizes, "videos C given H W", "initial_latents", initial)
+    check_tensor(model, sizes, "videos C prefix H W", "initial_latents", initial)
     origin = "the size of noise" if noise is not None else "the size of initial_latents"
     height, width = check_size(origin, (sizes["H"], sizes["W"]) if "H" in sizes else None, traits.patch)
 
-    prefix_frames = sizes.get("given", 0)
-    if (lead := prefix_frames % window.chunk) > 1:  # so many come before the whole chunks
+    prefix_frames = sizes.get("prefix", 0)
+    if (lead := prefix_frames % window.chunk) > 1:  # a single leading frame may come before the whole chunks
         expected = f"whole chunks of {window.chunk}, or one frame and then whole chunks"
         raise ValueError(f"the frames of initial_latents must be {expected}; got {prefix_frames}")
     frames = options.get("frames")
@@ -100,7 +101,7 @@ def check_request(
 
 
 def blank_request(model: Generator, batch: int, **options: Unpack[VideoOptions]) -> Request:
-    """For so many videos of no content: to allocate a workspace, and to warm it up."""
+    """Return a request for `batch` videos with a dummy prompt, to allocate a workspace and to warm it up."""
     check_model(model)
     traits = traits_of(model)
     options["size"] = size = check_size("size", options.get("size"), traits.patch)
@@ -116,7 +117,7 @@ def check_model(model: Generator) -> None:
 
 
 def _check_seeds(seed: Any, noise_batch: int | None, shared_batches: dict[str, int]) -> list[int]:
-    """Each video's seed, once it is known that all arguments have one batch size."""
+    """Check that all arguments have one batch size, and return each video's seed."""
     if isinstance(seed, Sequence) or getattr(seed, "ndim", 0) > 0:
         check_batch_size(len(seed))
         seeds = [_check_seed(one) for one in seed]
@@ -141,7 +142,7 @@ def check_batch_size(batch: int) -> int:
 
 
 def _check_conditioning(conditioning: Conditioning | None, sizes: dict[str, int], patch: int) -> int | None:
-    """The frames that it covers. Its size goes into `sizes`."""
+    """Check the conditioning, add its size to `sizes`, and return how many frames it covers."""
     if conditioning is None:
         return None
     check_type("conditioning", conditioning, Conditioning, "None, or a scene from specforce.world")
@@ -171,9 +172,8 @@ def _check_frames(
     if noised is not None:
         _check_whole_chunks("the frames of noise", noised, window.chunk)
         if frames is not None and frames != prefix_frames + noised:
-            raise ValueError(
-                f"frames must be {prefix_frames} given + {noised} of noise = {prefix_frames + noised}; got {frames}"
-            )
+            total = f"{prefix_frames} prefix frames + {noised} of noise = {prefix_frames + noised}"
+            raise ValueError(f"frames must be {total}; got {frames}")
         return prefix_frames + noised
     if frames is None:
         return None if default is None else prefix_frames + round_up(default, window.chunk)

@@ -1,4 +1,4 @@
-"""Attention in the engine: the plan of one segment, and the call in each layer."""
+"""Attention in the engine: the choice of a kernel for each segment, and the call in each layer."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from .segments import AttentionPlan, Segment, on_device
 
 
 def plan_attention(segment: Segment, layout: Layout) -> AttentionPlan:
-    """Once a pass. A kernel gets its lengths where its entry in the registry says that it reads them."""
+    """Choose a segment's attention kernel, once a pass. Put the lengths where that kernel reads them."""
     kernels = layout.kernels
     keys = segment.kv_lens[0]
     is_ragged = layout.batch > 1 and (segment.active is not None or len(set(segment.kv_lens)) > 1)
@@ -27,19 +27,19 @@ def plan_attention(segment: Segment, layout: Layout) -> AttentionPlan:
         return AttentionPlan(name, on_device(segment.kv_lens, layout.device, torch.int32))
     if is_ragged:
         return AttentionPlan(name, segment.kv_lens, video_rows=segment.video_rows())
-    can_split = kernels.backend == "triton" and layout.history.has_fixed_lengths  # a Triton kernel joins the splits
+    can_split = kernels.backend == "triton" and layout.history.has_fixed_lengths  # a Triton kernel combines splits
     splits = choice.splits or 0
     return AttentionPlan(name, keys, splits if can_split else min(splits, 1))
 
 
 def by_video(k: Tensor, counts: Tensor | None) -> tuple[int, int, int, int]:
-    """The shape in which the attention operators take a segment's rows. With `counts` they stay packed."""
+    """Return the shape in which the attention operators take a segment's rows. With `counts` they stay packed."""
     B, _, H, D = k.shape
     return B if counts is None else 1, -1, H, D
 
 
 def attend(segment: Segment, layer: int, q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor | None) -> Tensor:
-    """Attend from a segment's packed rows, as its plan says. Returns [1, N, width], which is `out` if that is given."""
+    """Attend from a segment's packed rows with its chosen kernel. Return [1, N, width], in `out` if that is given."""
     plan = segment.attention
     videos, _, H, D = shape = by_video(k_cache, segment.counts)
     if q.numel() == 0 and KERNELS[plan.kernel].host_lengths:  # other libraries refuse an empty q

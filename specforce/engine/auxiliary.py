@@ -18,13 +18,16 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 def model_identity(model: Generator, name: str) -> dict[str, str]:
-    """The fingerprint covers one tensor, and is all that the first release's files have. `signs` covers them all."""
+    """Return the metadata that ties an auxiliary file to this model.
+
+    `fingerprint` covers one tensor, and is all that files of release 0.1.0 have. `signs` covers every weight.
+    """
     width = str(model.config.dim)
     return {"model": name, "fingerprint": model.fingerprint(), "signs": signs_digest(model), "width": width}
 
 
 def check_identity(what: object, identity: dict[str, str], model: Generator, other_weights: bool = False) -> None:
-    """Refuse what was made for another width; or for other weights, unless the user allows those."""
+    """Raise if `what` was made for a model of another width, or for other weights unless `other_weights` is set."""
     if str(identity.get("width")) != str(model.config.dim):
         made_for = f"{identity.get('model')}, of width {identity.get('width')}"
         raise ValueError(f"{what} was made for {made_for}; this model's width is {model.config.dim}")
@@ -42,7 +45,7 @@ def save_auxiliary(path: Path, kind: str, network: nn.Module, metadata: dict[str
 
 
 class AuxiliaryNetwork(Generic[Network]):
-    """A network from a file. `build` makes its outline from the file's metadata."""
+    """A small network loaded from a file. `build` constructs the empty module from the file's metadata."""
 
     def __init__(
         self, path: str | os.PathLike[str], kind: str, build: Callable[[dict[str, str]], Network], other_weights: bool
@@ -72,6 +75,7 @@ class AuxiliaryNetwork(Generic[Network]):
         return {"weights": self.network}
 
     def like(self, x: Tensor) -> Network:
+        """Return a cached copy of the network, on the device and in the dtype of x."""
         if (x.device, x.dtype) not in self._copies:
             self._copies[x.device, x.dtype] = copy.deepcopy(self.network).to(x.device, x.dtype)
         return self._copies[x.device, x.dtype]

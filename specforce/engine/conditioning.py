@@ -9,9 +9,9 @@ class Conditioning(ABC):
     """What a model sees beside the prompt, a few frames at a time. Only its family's history reads it."""
 
     size: tuple[int, int]  # of the latents
-    frames: int | None = None  # how many it covers, if it ends
+    frames: int | None = None  # how many latent frames it covers; None if it never ends
     batch: int = 1  # 1 serves every video
 
     @abstractmethod
     def inputs(self, first: int, end: int) -> tuple[Tensor, Tensor]:
-        """The further input channels [batch, C, F, H, W] of these frames and their camera, on any device."""
+        """Return these frames' further input channels [batch, C, F, H, W] and their camera, on any device."""

@@ -1,4 +1,4 @@
-"""How a video is run. A new keyword of the entry points is added here."""
+"""The settings that a video is run with. A new keyword of the entry points is added here."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -64,7 +64,7 @@ class EngineOptions(TypedDict, total=False):
 
 
 class VideoOptions(EngineOptions, total=False):
-    """With the keywords that say which videos to make."""
+    """The keywords of `EngineOptions`, and those that say which videos to make."""
 
     frames: int | None
     size: Sequence[int] | None

@@ -1,4 +1,4 @@
-"""Which keys each head reads. Policies say that in frames, which `key_ranges.py` turns into ranges of slots."""
+"""Context policies, which choose the frames that each head reads. `key_ranges.py` turns those into ranges of slots."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from .window import Window
 
 
 class View(NamedTuple):
-    """The cache as one segment sees it, from a layer on."""
+    """What a context policy sees: the KV cache of one segment, at one layer."""
 
     config: Config
     window: Window
@@ -21,31 +21,35 @@ class View(NamedTuple):
     clean: bool
     layer: int
     cache: Any = None  # None, with `q`, where keys are only counted
-    q: Tensor | None = None  # that layer's
+    q: Tensor | None = None  # the queries of that layer
     choice: Tensor | None = None  # what the policy's `choose` returned for this chunk, once it has been called
     starts: Tensor | None = None  # [B]: the first frame of each video's chunk
 
     @property
     def places(self) -> Tensor:
-        """[frames]. The sink has the first."""
+        """Each cached frame's place in the cache, [frames]. The sink has the first places."""
         return torch.arange(self.ages.shape[1], device=self.ages.device)
 
 
 class ContextPolicy(ABC):
-    """It holds no state of a video, and reads nothing back, since a graph may hold its work."""
+    """A rule for which cached frames each attention head reads.
 
-    parts: ClassVar[int] = 1  # of a frame, which it tells apart
+    A policy must hold no state of a video, and must not sync with the host, since a CUDA graph may capture its work.
+    """
+
+    parts: ClassVar[int] = 1  # how many parts of a frame it can choose separately
     clean_only: ClassVar[bool] = False
-    choosing_layer: ClassVar[int | None] = None  # in which `choose` is called. Earlier layers must not depend on it
+    choosing_layer: ClassVar[int | None] = None  # the layer that calls `choose`. Earlier ones must not depend on it
 
     def window(self, asked: Window) -> Window:
+        """Return the window to run with, given the one that the caller asked for."""
         return asked
 
     def check(self, config: Config, window: Window, ranks: int) -> None:  # noqa: B027
-        """Raise if it cannot serve such a model."""
+        """Raise if the policy cannot serve this model, window and number of ranks."""
 
     def looks_at(self, layer: int) -> bool:
-        """Whether `reads` is called again in every pass, once this layer's keys are written."""
+        """Return whether `reads` must be called again in every pass, once this layer's keys are written."""
         return False
 
     def choose(self, view: View) -> Tensor:
@@ -54,7 +58,7 @@ class ContextPolicy(ABC):
 
     @abstractmethod
     def reads(self, view: View) -> Tensor:
-        """Bool that broadcasts to [layers, B, heads, frames, parts]. The chunk itself is read whatever this says."""
+        """Return what is read, as bool that broadcasts to [layers, B, heads, frames, parts]. The chunk always is."""
 
 
 def reads(policies: Sequence[ContextPolicy], view: View, choices: Mapping[ContextPolicy, Tensor]) -> Tensor:
@@ -65,12 +69,12 @@ def reads(policies: Sequence[ContextPolicy], view: View, choices: Mapping[Contex
 
 
 def part_bounds(frame_tokens: int, parts: int, frames: int, device: torch.device) -> Tensor:
-    """The first slot of each part of so many frames, and then their end."""
+    """Return the first slot of each part of `frames` frames, followed by the end of the last part."""
     return torch.arange(frames * parts + 1, dtype=torch.int32, device=device) * frame_tokens // parts
 
 
 def frame_ages(window: Window, frames: int, chunk: range, sink_start: int) -> list[int]:
-    """`View.ages` of one video, whose cache has room for so many frames."""
+    """Return `View.ages` for one video, whose cache can hold `frames` frames."""
     last = chunk.stop - 1
 
     def frame_in(place: int) -> int:

@@ -1,4 +1,4 @@
-"""What the engine asks of a model, and what a model may ask of a pass. Rows are [1, N, width]."""
+"""The interfaces between the engine and a model: `Generator` and `PassOps`. Rows are [1, N, width]."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class PassOps(Protocol):
     def norm(
         self, x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor, *, feeds: Any = None
     ) -> tuple[Tensor, Any]:
-        """`x + gate * update`, and its LayerNorm. A table has one entry, or one for each segment.
+        """Return `x + gate * update`, and its LayerNorm. A table has one entry, or one for each segment.
 
         If the norm `feeds` a linear layer, it may come in a form that only `linear` and `linear_gelu` read.
         """
@@ -46,13 +46,13 @@ class PassOps(Protocol):
         """Norm q, and attend to the prompt."""
 
     def steer(self, layer: int, x: Tensor, update: Tensor, gate: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The first arguments of `norm`, after the segments' `steering` has scaled and shifted their sum."""
+        """Apply the segments' `steering` to `x + gate * update`, and return the first three arguments for `norm`."""
 
     def linear(self, layer: nn.Module, x: Any, *, transient: bool = False) -> Tensor:
-        """`layer(x)`. A transient result is valid until the next transient one."""
+        """Return `layer(x)`. A transient result is valid only until the next transient one."""
 
     def linear_gelu(self, layer: nn.Module, x: Any, *, feeds: nn.Module | None = None) -> Any:
-        """The same with the tanh form of GELU after it. The result is transient, and like `norm`'s."""
+        """Return the tanh GELU of `layer(x)`. The result is transient, and `feeds` works as in `norm`."""
 
 
 @runtime_checkable
@@ -62,33 +62,42 @@ class Generator(Protocol):
     config: Any  # a `Config`
 
     @property
-    def device(self) -> torch.device: ...
+    def device(self) -> torch.device:
+        """The device of the weights."""
+
     @property
-    def dtype(self) -> torch.dtype: ...
+    def dtype(self) -> torch.dtype:
+        """The dtype that the model computes in."""
 
     def __call__(self, tokens: Tensor, modulation: Tensor, run: PassOps) -> tuple[Tensor, Tensor]:
-        """The flow and the last hidden state of the rows that are not clean. `modulation` has an entry a segment."""
+        """Return the flow and the last hidden state of the rows that are not in a clean pass.
+
+        `modulation` has an entry for each segment.
+        """
 
     def modulation(self, timesteps: Tensor) -> Tensor:
-        """All that depends on the timestep alone, [T, ...] for timesteps [T]. The engine computes it once a video."""
+        """Return all that depends on the timestep alone, [T, ...] for timesteps [T]. It is computed once a video."""
 
     def text_keys_and_values(self, prompt: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each layer's [B, L, H, D] for prompt [B, L, text_dim]."""
+        """Yield each layer's cross-attention keys and values [B, L, H, D], for prompt [B, L, text_dim]."""
 
     def fingerprint(self) -> str:
-        """Tells one model's weights from another's."""
+        """Return a string that tells this model's weights from another's."""
 
-    def modules(self) -> Iterator[nn.Module]: ...
+    def modules(self) -> Iterator[nn.Module]:
+        """Yield all submodules, as `nn.Module.modules` does."""
 
-    def parameters(self) -> Iterator[nn.Parameter]: ...
+    def parameters(self) -> Iterator[nn.Parameter]:
+        """Yield all weights, as `nn.Module.parameters` does."""
 
 
 @dataclass(frozen=True)
 class Traits:
-    """How a model differs from the usual, as its attribute `traits`.
+    """The ways in which a model differs from Wan. A model gives them as its attribute `traits`.
 
-    patch:       a token is so many latents along each side
-    rope_split:  how many of a head's values turn with the frame, the row and the column; None is Wan's rule
+    patch:       the latents along each side of a token
+    rope_base:   the base of RoPE's frequencies
+    rope_split:  how many of a head's values RoPE rotates by the frame, by y and by x; None is Wan's rule
     euler:       a step follows the flow to the next noise level, and draws no fresh noise
     history:     a subclass of `History`, in place of the rolling window
     """

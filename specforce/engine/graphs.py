@@ -31,7 +31,7 @@ def without_replay() -> Iterator[None]:
 
 
 class Graphs:
-    """Replays functions whose outputs are [1, rows, width] with at most `max_rows`."""
+    """A cache of CUDA graphs, for functions whose outputs are [1, rows, width] with at most `max_rows` rows."""
 
     def __init__(self, device: torch.device, max_rows: int) -> None:
         self.device = device
@@ -44,9 +44,10 @@ class Graphs:
         return Recorder(self.device)
 
     def run(self, name: Hashable, function: Callable[..., Outputs], *arguments: Any) -> Outputs:
-        """`function(*arguments)`, valid until the next call. It may read nothing else that changes between calls.
+        """Return `function(*arguments)`, by replaying its graph if there is one. It is valid until the next call.
 
-        A graph freezes shapes and Python values, so the `name` and those among the arguments select the graph.
+        Whatever the function reads that changes between calls must be among its arguments. A graph freezes shapes and
+        Python values, so the `name` and those among the arguments select the graph.
         """
         values, structure = tree_flatten(arguments)
         key = name, *((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in values)
@@ -68,21 +69,21 @@ class Graphs:
         return outputs
 
     def _static_input(self, position: int, x: Tensor) -> Tensor:
-        """Sizes within a factor of two share a buffer, so that the memory of all graphs stays near the largest's."""
+        """Copy x into a static buffer. Sizes within a factor of two share one, so memory stays near the largest's."""
         return self._copied(x, ("input", position), 1 << x.numel().bit_length())
 
-    def _copied(self, x: Tensor, name: Hashable, room: int) -> Tensor:
-        key = name, room, x.dtype
+    def _copied(self, x: Tensor, name: Hashable, capacity: int) -> Tensor:
+        key = name, capacity, x.dtype
         if key not in self.buffers:
-            self.buffers[key] = x.new_empty(room)
+            self.buffers[key] = x.new_empty(capacity)
         return self.buffers[key][: x.numel()].view(x.shape).copy_(x)
 
 
 class Recorder:
-    """Its graphs share their temporary memory, so they must replay one after another.
+    """A recorder of CUDA graphs that share their temporary memory, and so must replay one after another.
 
     Destroying any graph frees the cuBLAS workspace of the stream that captured it (pytorch/pytorch#193402), and
-    torch deals its 32 streams out in turns. So this stream is created apart from those, and runs nothing but
+    torch hands out its 32 streams round-robin. So this stream is created apart from those, and runs nothing but
     captures: its workspace lies in the graphs' own pool, which lives as long as they do.
     """
 
@@ -96,7 +97,7 @@ class Recorder:
     def record(self, function: Callable[[], object]) -> torch.cuda.CUDAGraph:
         """Capture the function, which executes none of its work.
 
-        This thread must have run it before, to compile kernels and plan cuDNN, which a capture could not.
+        This thread must have run it before, to compile kernels and build cuDNN plans, which a capture could not.
         """
         graph = torch.cuda.CUDAGraph()
         self.graphs.append(graph)
@@ -136,7 +137,7 @@ def _create_stream(device: torch.device) -> torch.cuda.ExternalStream:
 
 
 def _destroy(graphs: list[torch.cuda.CUDAGraph], stream: int) -> None:
-    """The graphs go first. A new stream may get this one's address, and must not inherit its cuBLAS workspace."""
+    """Destroy the graphs, then their stream. A new stream at its address must not inherit its cuBLAS workspace."""
     for graph in graphs:
         graph.reset()
     torch.cuda.check_error(torch.cuda.cudart().cudaStreamDestroy(stream))
@@ -144,7 +145,7 @@ def _destroy(graphs: list[torch.cuda.CUDAGraph], stream: int) -> None:
 
 @contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """Freeing another workspace's graphs would spoil a capture."""
+    """Pause garbage collection, because freeing another workspace's graphs would invalidate a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""A video's past: each video's own track, a family's policy for what a chunk sees of it, and the usual policy."""
+"""A video's past: its state (`Track`), what a chunk sees of it (`History`), and the usual rolling window (`Ring`)."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -24,11 +24,11 @@ from .window import Window
 
 @dataclass(eq=False)
 class Track:
-    """One video's own state, which lasts while the batches that it shares passes with come and go."""
+    """One video's own state, which outlasts the batches that it shares passes with."""
 
     batch_index: int  # its entry in the KV cache
     history: deque[Tensor]  # the clean frames that its `History` keeps, each [1, C, 1, H, W]
-    conditioning: Conditioning | None = None  # its own, or a batch's with a row for each of the cache's
+    conditioning: Conditioning | None = None  # its own, or a whole batch's with an entry for each video
     start: int = 0  # the current chunk's first frame
     sink_start: int = 0  # the sink's first frame, which a prompt switch can move
     is_sink_saved: bool = False
@@ -36,7 +36,7 @@ class Track:
 
 
 def frames_of(tracks: Sequence[Track], places: Sequence[int]) -> Tensor:
-    """[B, C, F, H, W]: these entries of each track's history."""
+    """Return the frames at these `places` of each track's history, as [B, C, F, H, W]."""
     frames = [track.history[place] for track in tracks for place in places]
     return torch.cat(frames, 2)[0].unflatten(1, (len(tracks), len(places))).transpose(0, 1).contiguous()
 
@@ -49,7 +49,7 @@ class History(ABC):
     """What a chunk sees of the frames before it, and the passes that put that into the cache.
 
     A model's `Traits` name its class, whose class methods say what it takes and allocates. An instance serves one
-    batch of tracks, which `given` frames head. `Ring` is the usual one.
+    batch of tracks, which start with `prefix_frames` frames from the caller. `Ring` is the usual history.
     """
 
     has_fixed_lengths: ClassVar[bool] = True  # a chunk's count of keys follows from its position alone
@@ -65,18 +65,18 @@ class History(ABC):
 
     @classmethod
     def window(cls, model: Generator, asked: Window) -> Window:
-        """The frames that the cache holds."""
+        """Return the window that the cache holds, given the one that the caller asked for."""
         return asked
 
     @classmethod
     def check(cls, model: Generator, request: Request) -> None:
-        """Raise if it cannot serve the request."""
+        """Raise if this history cannot serve the request."""
         if request.conditioning is not None:
             raise ValueError("conditioning is for a world model; this one has no camera")
 
     @classmethod
     def blank(cls, model: Generator, size: tuple[int, int]) -> Conditioning | None:
-        """Conditioning to warm up with, if the model needs any."""
+        """Return conditioning to warm up with, if the model needs any."""
         return None
 
     @classmethod
@@ -98,25 +98,26 @@ class History(ABC):
 
     @abstractmethod
     def open_chunk(self) -> Segment:
-        """Called before the current chunk's first step, which may run together with what is `pending`."""
+        """Return the current chunk's segment. This is called before its first step, which `pending` may join."""
 
     def revisited(self, segment: Segment) -> Segment:
-        """Without the work that only the first pass on its frames does."""
+        """Return the segment without the work that only the first pass on its frames does."""
         return segment._replace(sink_rotation=None, chooses=False)
 
     def modulation(self, timestep: float) -> Tensor:
-        """Of a step on the current chunk."""
+        """Return the model's modulation for a step on the current chunk."""
         return self.runner.modulation(timestep)
 
     @abstractmethod
     def kv_lens(self) -> tuple[int, ...]:
-        """The keys that the current chunk sees, for each row of the cache; 0 where no track has it."""
+        """Return how many keys the current chunk sees, for each batch entry; 0 for an entry without a track."""
 
     @abstractmethod
     def close_chunk(self, latents: Tensor, segment: Segment | None) -> None:
-        """Called before the tracks move on. A chunk that has had no step has no segment."""
+        """Take the finished chunk, before the tracks move on. `segment` is None if the chunk has had no step."""
 
     def can_merge(self, pending: Segment) -> bool:
+        """Return whether this clean segment may run in a merged pass with the next step."""
         return True
 
     def write_pending(self) -> None:
@@ -130,6 +131,8 @@ Spans = dict[Track, range]  # equally many frames of each track. Its window ends
 
 
 class Ring(History):
+    """The usual history: an attention sink, and a ring of the most recent frames in fixed slots."""
+
     @classmethod
     def caches(cls, model: Generator, layout: Layout, device: torch.device) -> tuple[AttentionCache, TextCache]:
         config = model.config
@@ -142,7 +145,7 @@ class Ring(History):
         return cache, TextCache(config.num_layers, text_shape, model.dtype, device)
 
     def set_prompt(self, tracks: Sequence[Track], prompt: Tensor, keep_sink: bool) -> None:
-        """The window is written again under it, in one pass."""
+        """Switch these tracks' prompts, and recompute their window's keys and values under them, in one pass."""
         if len(tracks) < len(self.tracks):
             self.write_pending()
         self.pending = None  # the rewrite covers the last chunk
@@ -158,21 +161,21 @@ class Ring(History):
         return self._kv_lens(self._chunks())
 
     def close_chunk(self, latents: Tensor, segment: Segment | None) -> None:
-        """Its clean pass waits, as the last chunk needs none."""
+        """Queue the chunk's clean pass. It is deferred, because the last chunk needs none."""
         self.write_pending()
         if self.config.clean_pass or segment is None:
             timestep = 0 if self.tracks[0].start < self.prefix_frames else self.config.schedule.context_timestep
             self.pending = self._clean(segment or self.open_chunk(), latents, self._chunks(), timestep)
 
     def can_merge(self, pending: Segment) -> bool:
-        """Given frames that are no whole chunk, or have work of their own, would add kinds of graph."""
+        """Merge only a whole chunk without a sink rotation or a camera. Any other would add kinds of CUDA graph."""
         is_whole = pending.rows == len(self.tracks) * self.layout.window.chunk * self.layout.frame_tokens
         return is_whole and pending.sink_rotation is None and pending.camera is None
 
     def place(self, spans: Spans) -> Segment:
-        """The cache slots and RoPE angles of all tokens of these frames."""
+        """Return a segment with the cache slots and RoPE angles of all tokens of these frames."""
         layout = self.layout
-        rows, starts, sink_starts = (
+        entries, starts, sink_starts = (
             on_device(values, layout.device)[:, None]
             for values in zip(
                 *((track.batch_index, own.start, track.sink_start) for track, own in spans.items()), strict=True
@@ -181,13 +184,13 @@ class Ring(History):
         frames = starts + torch.arange(len(next(iter(spans.values()))), device=layout.device)
         in_sink = frames - sink_starts < layout.window.sink
         frame_slots = torch.where(in_sink, frames - sink_starts, layout.window.slots(frames))
-        first_slots = (rows * layout.frames + frame_slots) * layout.frame_tokens
+        first_slots = (entries * layout.frames + frame_slots) * layout.frame_tokens
         slots = first_slots[..., None] + torch.arange(layout.frame_tokens, device=layout.device)
         angles = self.runner.angles(token_positions(frames.flatten(), layout.grid))
         return Segment(slots.view(1, -1), *angles, sink_rotation=self._sink_rotation(spans), **self._context(spans))
 
     def _context(self, spans: Spans) -> dict[str, Any]:
-        """The fields of a segment that only context policies read."""
+        """Return the fields of a segment that only context policies read."""
         layout = self.layout
         if not layout.context:
             return {}
@@ -196,7 +199,7 @@ class Ring(History):
         for track, own in spans.items():
             ages[track.batch_index] = self._frame_ages(track, own)
             starts[track.batch_index] = own.start
-        flat_ages = on_device([age for row in ages for age in row], layout.device)
+        flat_ages = on_device([age for video_ages in ages for age in video_ages], layout.device)
         return {"ages": flat_ages.view(layout.batch, -1), "starts": on_device(starts, layout.device)}
 
     def _frame_ages(self, track: Track, chunk: range) -> list[int]:
@@ -204,7 +207,7 @@ class Ring(History):
         return frame_ages(self.layout.window, self.layout.frames, chunk, track.sink_start)
 
     def _sink_rotation(self, spans: Spans) -> SinkRotation | None:
-        """In a relative window the sink appears to sit just before the oldest frame.
+        """Return the rotation that puts a relative window's sink just before its oldest frame; None if none is due.
 
         Positions stay absolute, so its keys are rotated forward by the frames that have left the window.
         """
@@ -212,17 +215,17 @@ class Ring(History):
         window = layout.window
         if not (window.relative and window.sink):
             return None
-        by_row = {
+        by_entry = {
             track.batch_index: own.stop - window.live(own.stop) - track.sink_start for track, own in spans.items()
         }
-        if not any(by_row.values()):
+        if not any(by_entry.values()):
             return None
         for track in spans:
-            if by_row[track.batch_index] and not track.is_sink_saved:
+            if by_entry[track.batch_index] and not track.is_sink_saved:
                 self.write_pending()  # it may hold the sink's last frames
                 self.runner.workspace.cache.save_sink(track.batch_index)
                 track.is_sink_saved = True
-        shifts = on_device([by_row.get(row, 0) for row in range(layout.batch)], layout.device)
+        shifts = on_device([by_entry.get(entry, 0) for entry in range(layout.batch)], layout.device)
         cos, sin = self.runner.angles(F.pad(shifts.view(-1, 1, 1), (0, 2)))
         return SinkRotation(cos, sin, moves=None if layout.batch == 1 else shifts.view(-1, 1, 1, 1) != 0)
 
@@ -254,5 +257,5 @@ class Ring(History):
         return {track: self.layout.chunk_frames(track.start) for track in self.tracks}
 
     def _kv_lens(self, spans: Spans) -> tuple[int, ...]:
-        by_row = {track.batch_index: self.layout.live_slots(own.stop) for track, own in spans.items()}
-        return tuple(by_row.get(row, 0) for row in range(self.layout.batch))
+        by_entry = {track.batch_index: self.layout.live_slots(own.stop) for track, own in spans.items()}
+        return tuple(by_entry.get(entry, 0) for entry in range(self.layout.batch))

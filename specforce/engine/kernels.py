@@ -1,4 +1,4 @@
-"""Which kernels a rollout may use."""
+"""The choice of the kernels that a rollout may use."""
 
 from typing import NamedTuple
 
@@ -14,16 +14,18 @@ from .generator import Generator, traits_of
 
 
 class Kernels(NamedTuple):
+    """The kernels that one rollout runs on."""
+
     backend: str  # of the row-wise ops: "triton" or "torch"
     attention: AttentionKernel
     alternatives: tuple[AttentionKernel, ...]  # they take the shapes on which they are faster than `attention`
     text_attention: AttentionKernel  # "triton" or "torch": its name is the backend of `cross_attention`
     cache_dtype: torch.dtype
-    cache_backend: str  # of the cache's own ops: `backend`, unless an 8-bit cache runs on its definition
+    cache_backend: str  # the backend of the cache's own ops: `backend`, or "torch" for an 8-bit cache with no kernel
 
 
 def resolve_kernels(model: Generator, backend: str = "auto", attention: str = "auto") -> Kernels:
-    """A kernel that was named is checked here, so that it runs or the call raises."""
+    """Resolve `backend` and `attention` for this model. Raise if a kernel that was named cannot run."""
     head_dim = model.config.head_dim
     row_backend = pick_backend(backend, model.device)
     if backend == "triton" and not TRITON.takes_head_dim(head_dim):

@@ -1,4 +1,4 @@
-"""From the context policies' mask of frames to the ranges of slots, and the lists of blocks, that attention reads."""
+"""Turns the context policies' mask of frames into the ranges of slots, and lists of blocks, that attention reads."""
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from .context import ContextPolicy, View, part_bounds, reads
 from .layout import Layout
 from .segments import Segment
 
-MOST_RANGES = 4  # of whole frames: the sink's first, and a span that wraps round the ring
+MOST_RANGES = 4  # for whole frames: the sink's first, and a span that wraps round the ring
 
 
 class KeyRanges:

@@ -1,4 +1,4 @@
-"""The shapes of a rollout, the limited set of passes that follows from them, and whether those can be graphs."""
+"""The shapes of a rollout, the limited set of passes that follows from them, and whether those can be CUDA graphs."""
 
 import bisect
 from dataclasses import dataclass, replace
@@ -20,40 +20,40 @@ from .graphs import replay_problem
 from .kernels import Kernels
 from .window import Window
 
-MAX_WINDOW_LENGTHS = 21  # of a window as it fills, beyond which they get no cuDNN plans and graphs of their own
+MAX_WINDOW_LENGTHS = 21  # a window that takes more lengths as it fills gets no cuDNN plans and graphs for them
 MAX_GRAPHS = 400  # in one workspace
 DENSE_PASSES = 6  # at most, for each length of the window: first and later steps, clean passes, and merged ones
 
 
 @dataclass(frozen=True)
 class Layout:
-    """What a workspace is made for."""
+    """The shapes and kernels of a rollout. Rollouts with equal layouts can reuse one workspace."""
 
     batch: int
     grid: tuple[int, int]  # a frame's rows and columns of tokens
     window: Window
-    frames: int  # that the cache holds
-    heads: int  # of the model's, that this rank attends with
+    frames: int  # the latent frames that the cache holds
+    heads: int  # the heads that this rank attends with
     kernels: Kernels
     device: torch.device
     traits: Traits  # the model's
     history: Any  # the model's subclass of `History`, which is built on this class
     context: tuple[ContextPolicy, ...]
-    lead: int = 0  # 1 if a given frame heads the video as a chunk of its own, as in Self-Forcing's image-to-video
+    lead: int = 0  # 1 if a single prefix frame is a chunk of its own, as in Self-Forcing's image-to-video
     graphs: bool = False
 
     def chunk_frames(self, start: int) -> range:
         return range(start, self.lead if start < self.lead else start + self.window.chunk)
 
     def policies(self, clean: bool) -> list[ContextPolicy]:
-        """Those that shorten a clean pass, or a step."""
+        """Return the context policies that apply to a clean pass, or to a denoising step."""
         return [policy for policy in self.context if clean or not policy.clean_only]
 
     def chunk_starts(self, frames: int) -> list[int]:
         return [*range(self.lead), *range(self.lead, frames, self.window.chunk)]
 
     def live_slots(self, end: int) -> int:
-        """The keys that a chunk which ends at frame `end` sees."""
+        """Return how many keys a chunk that ends at frame `end` attends to."""
         return self.window.live(end) * self.frame_tokens
 
     @property
@@ -67,12 +67,12 @@ class Layout:
 
     @property
     def chunk_tokens(self) -> int:
-        """Of all the videos."""
+        """The tokens in one chunk of all the videos."""
         return self.batch * self.window.chunk * self.frame_tokens
 
     @property
     def window_lengths(self) -> int:
-        """How many different counts of live keys the chunks meet."""
+        """The number of different key counts that the chunks meet as the window fills."""
         return self.lead + cdiv(self.frames - self.lead, self.window.chunk)
 
     @property
@@ -80,7 +80,10 @@ class Layout:
         return self.window.size is not None and self.window_lengths <= MAX_WINDOW_LENGTHS
 
     def is_worth_a_plan(self, keys: int, is_dense: bool) -> bool:
-        """Each key count on the host costs a plan and a graph. So while the window fills, only dense passes get one."""
+        """Return whether a pass on this many keys recurs often enough to pay for a cuDNN plan and a CUDA graph.
+
+        Each key count on the host costs one of each. So while the window fills, only dense passes get them.
+        """
         is_full = keys == (self.window.size or 0) * self.frame_tokens
         return self.history.has_fixed_lengths and (is_full or (is_dense and self.has_few_window_lengths))
 
@@ -92,12 +95,12 @@ class Layout:
 
     @property
     def pads_rows(self) -> bool:
-        """Whether passes are rounded up to a row bucket, since each new row count costs a capture or a plan."""
+        """Whether passes are padded to a row bucket, since each new row count costs a capture or a cuDNN plan."""
         return self.graphs or self.plans_by_shape
 
     @cached_property
     def row_buckets(self) -> list[int]:
-        """Ascending: multiples of 128, and past `row_buckets` of those, as many again in equal ratios."""
+        """The padded row counts, ascending: `Tuning.row_buckets` multiples of 128, then as many in equal ratios."""
         count = tuning_for(self.device).row_buckets
         even = [BUCKET * i for i in range(1, count + 1)]
         ratio = max(1, self.chunk_tokens / even[-1]) ** (1 / count)
@@ -109,7 +112,7 @@ class Layout:
 
 
 def with_graphs(model: Generator, layout: Layout, graphs: bool | None) -> Layout:
-    """Apply a caller's `graphs`, where None takes them wherever they are safe."""
+    """Return the layout with a caller's `graphs` applied. None uses CUDA graphs wherever they are safe."""
     if graphs is False:
         return layout
     reason = no_graphs_reason(model, layout, insisted=bool(graphs))
@@ -119,7 +122,10 @@ def with_graphs(model: Generator, layout: Layout, graphs: bool | None) -> Layout
 
 
 def no_graphs_reason(model: Generator, layout: Layout, insisted: bool = False) -> str | None:
-    """Why the passes must run eagerly; None if they can be graphs. A user's code is captured only if `insisted`."""
+    """Return why the passes must run eagerly; None if they can be graphs.
+
+    Users' code is captured only if `insisted`.
+    """
     attention = layout.kernels.attention
     name = f"the attention {attention.name!r}"
     if layout.heads < model.config.num_heads:
@@ -129,7 +135,7 @@ def no_graphs_reason(model: Generator, layout: Layout, insisted: bool = False) -
     if (problem := stream_problem(layout.device)) and any(isinstance(x, Fp8Linear) for x in model.modules()):
         return problem
     if not attention.capturable:
-        return f"{name} runs on its PyTorch definition here, which reads back to the host"
+        return f"{name} runs on its PyTorch reference implementation here, which reads back to the host"
     if attention.host_lengths and layout.batch > 1:
         return f"{name} needs each video's rows on the host"
     if attention.host_lengths and not layout.history.has_fixed_lengths:
@@ -154,7 +160,7 @@ def _replay_problem(
 
 
 def graph_problem(layout: Layout) -> str | None:
-    """Why no pass can be captured; None if they can."""
+    """Return why the device or the backend rules out CUDA graphs; None if neither does."""
     if layout.device.type != "cuda":
         return f"the model is on {layout.device}"
     if layout.kernels.text_attention.host_lengths:
@@ -163,9 +169,10 @@ def graph_problem(layout: Layout) -> str | None:
 
 
 def _foreign_module(model: Generator) -> str | None:
-    """A user's Python that a pass runs, if there is any. A graph would run it at its capture and never again."""
+    """Describe the first user's module that a pass runs, if any. A graph would run its Python only at the capture."""
     for module in model.modules():
         is_known = type(module).__module__.startswith(("specforce.", "torch.nn.modules."))
-        if not (is_plain(module) if isinstance(module, nn.Linear) else is_known and not has_hooks(module)):
+        is_safe = is_plain(module) if isinstance(module, nn.Linear) else is_known and not has_hooks(module)
+        if not is_safe:
             return f"a hooked, swapped or quantised {type(module).__name__}"
     return None

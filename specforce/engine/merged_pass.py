@@ -36,7 +36,10 @@ def with_deferred_clean_pass(history: Deferring, step: Segment, merge: bool) -> 
 
 
 def stops(segment: Segment, is_last_layer: bool) -> bool:
-    """Whether a segment's rows are done once this layer has written their keys. Nothing reads a clean row's output."""
+    """Return whether a segment's rows are done once this layer has written their keys.
+
+    Nothing reads the output of a clean pass, so its rows stop in the last layer.
+    """
     return segment.clean and is_last_layer and not segment.keeps_output
 
 

@@ -1,4 +1,4 @@
-"""One video on several ranks: what they exchange, and the runner that shares its passes."""
+"""Sequence parallelism for one video on several ranks: what they exchange, and the runner that shares its passes."""
 
 import json
 from collections.abc import Sequence
@@ -18,20 +18,21 @@ from .workspace import Workspace
 
 
 def deal(segments: Sequence[int], ranks: int) -> list[list[int]]:
-    """How many of each segment's rows each rank takes. Ranks differ by at most one, in a segment and in all.
+    """Return how many of each segment's rows each rank takes. Counts differ by at most one, per segment and in all.
 
     The last segment's odd rows go to the first ranks, so a rank with no row of a whole chunk never gets one later.
     """
     shares = []
     first = 0
     for rows in reversed(segments):
-        shares.append([rows // ranks + ((rank - first) % ranks < rows % ranks) for rank in range(ranks)])
+        each, spare = divmod(rows, ranks)
+        shares.append([each + 1 if (rank - first) % ranks < spare else each for rank in range(ranks)])
         first += rows
     return shares[::-1]
 
 
 def rows_to_heads(x: Tensor, shares: list[int], group: Any) -> Tensor:
-    """From this rank's rows [n, parts, H, D] to all rows of its heads, [N, parts, H / ranks, D]."""
+    """Exchange this rank's rows [n, parts, H, D] for all rows of its heads, [N, parts, H / ranks, D]."""
     ranks = len(shares)
     rows, parts, heads, width = x.shape
     sent = x.view(rows, parts, ranks, heads // ranks, width).permute(2, 0, 1, 3, 4).flatten(0, 1).contiguous()
@@ -41,7 +42,7 @@ def rows_to_heads(x: Tensor, shares: list[int], group: Any) -> Tensor:
 
 
 def heads_to_rows(x: Tensor, shares: list[int], group: Any) -> Tensor:
-    """The way back: from [N, width / ranks] to this rank's rows [n, width]."""
+    """Undo `rows_to_heads`: exchange [N, width / ranks] for this rank's rows [n, width]."""
     ranks = len(shares)
     rows = shares[group.rank()]
     received = x.new_empty((ranks * rows, x.shape[1]))
@@ -50,7 +51,7 @@ def heads_to_rows(x: Tensor, shares: list[int], group: Any) -> Tensor:
 
 
 def all_rows(x: Tensor, shares: list[int], group: Any) -> Tensor:
-    """Every rank's rows [n, width], one after another."""
+    """Gather every rank's rows [n, width], one after another."""
     padded = F.pad(x, (0, 0, 0, max(shares) - len(x)))
     parts = [torch.empty_like(padded) for _ in shares]
     dist.all_gather(parts, padded, group)
@@ -58,21 +59,21 @@ def all_rows(x: Tensor, shares: list[int], group: Any) -> Tensor:
 
 
 def all_values(value: Any, group: Any, device: torch.device) -> list[Any]:
-    """Every rank's value. It travels as JSON, where torch's own way would unpickle what another machine sent."""
+    """Gather every rank's value. It travels as JSON, because torch would unpickle what another machine sent."""
     data = torch.tensor(list(json.dumps(value).encode()), dtype=torch.uint8, device=device)
     lengths = all_rows(torch.tensor([[len(data)]], device=device), [1] * group.size(), group).flatten().tolist()
     texts = all_rows(data[:, None], lengths, group).flatten().cpu().split(lengths)
     return [json.loads(text.numpy().tobytes()) for text in texts]
 
 
-# How far two cards may round one row of a tensor apart, relative to its length. Another word moves its row by far more.
+# How far rounding on two GPUs may move one row of a tensor, relative to its norm. Another word moves it far more.
 PROMPT_TOLERANCE = 0.1  # after a text encoder's many layers in 16 bits
 TOLERANCE = 0.01
 RULE = "all ranks must ask for the same work"
 
 
 def check_same(settings: dict[str, Any], group: Any, device: torch.device) -> None:
-    """Tensors may differ by rounding. All else must be equal."""
+    """Raise unless all ranks have the same settings. Only tensors may differ, and only by rounding."""
     description = describe("", settings)
     tensors = {name: value for name, value in sorted(description.items()) if isinstance(value, Tensor)}
     shapes = {name: f"a tensor {list(tensor.shape)}" for name, tensor in tensors.items()}
@@ -99,7 +100,7 @@ def _is_near_first(name: str, tensor: Tensor, group: Any) -> bool:
 
 
 class SharedPass(Pass):
-    """Its `segments` hold this rank's rows, and `whole` everyone's."""
+    """A pass that several ranks share. `segments` hold this rank's rows, and `whole` those of all ranks."""
 
     def __init__(self, config: Config, whole: list[Segment], workspace: Workspace, group: Any) -> None:
         self.whole = whole
@@ -136,7 +137,7 @@ class SharedPass(Pass):
 
 
 def _part(segment: Segment, span: slice, batch: int) -> Segment:
-    """Some rows of a segment, as much as the work outside self-attention needs."""
+    """Return a span of a segment's rows, with as many fields as the work outside self-attention needs."""
     counts = segment.counts
     if batch > 1:
         counts = segment.slots.new_full((batch,), segment.rows // batch) if counts is None else counts
@@ -148,14 +149,14 @@ def _part(segment: Segment, span: slice, batch: int) -> Segment:
 
 
 class SharedRunner(Runner):
-    """Every rank holds the whole sampler's state, and gets every row's result."""
+    """A runner whose passes several ranks share. Each holds the whole sampler's state, and gets every row's result."""
 
     def __init__(self, model: Generator, workspace: Workspace, group: Any) -> None:
         super().__init__(model, workspace)
         self.group = group
 
     def agree(self, decision: Tensor) -> Tensor:
-        """The first rank's. Another card may round a score to the other side of the threshold."""
+        """Broadcast rank 0's tensor, because another GPU may round a score to the other side of the threshold."""
         decision = decision.clone(memory_format=torch.contiguous_format)
         dist.broadcast(decision, group=self.group, group_src=0)
         return decision

@@ -1,4 +1,4 @@
-"""What a caller asked for: prompts, noise, given frames and shapes."""
+"""What a caller asked for: prompts, noise, prefix frames and shapes."""
 
 import hashlib
 from collections import deque
@@ -22,7 +22,7 @@ Prompts = Tensor | Mapping[int, Tensor]
 
 
 def check_prompts(model: Generator, prompt_embeds: Prompts) -> tuple[dict[int, Tensor], dict[str, int]]:
-    """The prompts by frame, and each one's batch size by its name in an error."""
+    """Check the prompts. Return them by frame, and each one's batch size under the name that an error gives it."""
     if isinstance(prompt_embeds, Mapping):
         prompts = {check_int("a key of prompt_embeds", key, 0): prompt for key, prompt in prompt_embeds.items()}
         named = {f"prompt_embeds[{frame}]": prompt for frame, prompt in prompts.items()}
@@ -53,7 +53,7 @@ def check_tensor(model: Generator, sizes: dict[str, int], pattern: str, name: st
 
 
 def check_batch(own: dict[str, int | None], shared: dict[str, int]) -> int:
-    """The batch size. Each video has its `own` entry; a `shared` argument may also have one for all."""
+    """Return the batch size that all arguments agree on. A `shared` argument may also have one entry for all videos."""
     sizes = {name: size for name, size in own.items() if size is not None}
     sizes |= {name: size for name, size in shared.items() if size != 1}
     if len(set(sizes.values())) > 1 or 0 in sizes.values():
@@ -63,13 +63,13 @@ def check_batch(own: dict[str, int | None], shared: dict[str, int]) -> int:
 
 
 def is_same_prompt(one: Tensor, other: Tensor) -> bool:
-    """Of two prompts [L, text_dim]. Rows of zeros at the end are padding."""
+    """Return whether two prompts [L, text_dim] are equal, ignoring the rows of zeros that pad their ends."""
     length = min(len(one), len(other))
     return bool((one[:length] == other[:length]).all() and not one[length:].any() and not other[length:].any())
 
 
 def by_chunk(prompts: dict[int, Tensor], frames: int | None, chunk: int, lead: int = 0) -> dict[int, Tensor]:
-    """A switch takes effect at the first chunk that starts at or after it. One that never would is refused."""
+    """Key each prompt by the first chunk that starts at or after its frame. Raise if one would never take effect."""
     keys: dict[int, int] = {}
     for frame in sorted(prompts):
         start = 0 if frame == 0 else lead + round_up(frame - lead, chunk)
@@ -82,16 +82,18 @@ def by_chunk(prompts: dict[int, Tensor], frames: int | None, chunk: int, lead: i
 
 @dataclass(frozen=True)
 class Request:
+    """The checked arguments of one call that generates videos."""
+
     config: EngineConfig
     layout: Layout
-    frames: int | None  # the given ones included; None never ends
+    frames: int | None  # latent frames, prefix frames included; None never ends
     prompts: dict[int, Tensor]  # [B, L, text_dim], by the first frame of the chunk where each takes effect
-    initial: Tensor | None  # float32 [B, C, given, H, W]
-    noise: Tensor | None  # [steps, B, C, frames - given, H, W]
+    initial: Tensor | None  # float32 [B, C, prefix_frames, H, W]
+    noise: Tensor | None  # [steps, B, C, frames - prefix_frames, H, W]
     seeds: list[int]
     channels: int
     conditioning: Conditioning | None
-    codec: Callable[[], Any] | None = None  # loads a Pipeline's, for a method that judges pixels
+    codec: Callable[[], Any] | None = None  # loads a Pipeline's codec, for a method that judges pixels
     texts: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)  # a Pipeline's words for each prompt tensor
     switches: deque[Tensor] = field(default_factory=lambda: deque(maxlen=1))  # the last one made while running
     switches_all: bool = False  # a switch also rewrites the videos whose prompt it leaves as it is, as LongLive does
@@ -112,7 +114,7 @@ class Request:
         self.switches.append(prompt)
 
     def switching_videos(self, before: Tensor | None, prompt: Tensor) -> list[int]:
-        """Those whose prompt changes. A switch that changes none can only mean to write every window again."""
+        """Return the videos whose prompt changes. If none does, return all: the caller wants every window rewritten."""
         videos = list(range(len(self.seeds)))
         if before is None or len(videos) == 1 or self.switches_all:
             return videos
@@ -123,7 +125,7 @@ class Request:
         return [b for b in videos if not is_same_prompt(before[b], prompt[b])] or videos
 
     def summary(self) -> dict[str, Any]:
-        """What ranks that share a video must agree on."""
+        """Return the settings that ranks which share a video must agree on."""
         layout = self.layout
         return {
             "the batch": layout.batch,
@@ -139,7 +141,7 @@ class Request:
         }
 
     def noise_tokens(self, start: int, step: int) -> Tensor:
-        """The noise of the chunk that starts at frame `start`, as tokens of its own."""
+        """Return one step's noise for the chunk that starts at frame `start`, as a new tensor of tokens."""
         layout = self.layout
         chunk = layout.window.chunk
         if self.noise is not None:
@@ -153,7 +155,7 @@ class Request:
 def draw_noise(
     seeds: Sequence[int], frames: range, step: int, shape: tuple[int, int, int], device: torch.device
 ) -> Tensor:
-    """Float32 [B, C, F, H, W] for `shape` (C, H, W). It depends only on a video's seed, the frame and the step."""
+    """Draw float32 noise [B, C, F, H, W] for `shape` (C, H, W). It depends only on the seed, the frame and the step."""
     noise = torch.empty((len(seeds), len(frames), *shape), dtype=torch.float32, device=device)
     generator = torch.Generator(device)
     for video, seed in zip(noise, seeds, strict=True):

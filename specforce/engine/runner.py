@@ -22,7 +22,7 @@ from .merged_pass import attend_in_order, modulation_entries, stops
 from .segments import OPS, Segment, on_device, split_rows
 from .workspace import Workspace
 
-MAX_MODULATIONS = 128  # that a video keeps. One is a megabyte for the 1.3B model
+MAX_MODULATIONS = 128  # the most that a video caches. One is a megabyte for the 1.3B model
 
 
 class Pass:
@@ -135,7 +135,7 @@ class Pass:
     def _output_buffer(
         self, like: Tensor, segments: list[Segment], dtype: torch.dtype, attentions: int = 1
     ) -> tuple[Tensor | None, list[Tensor | None]]:
-        """One buffer for the attention of several segments, and each one's part. A single segment needs none."""
+        """Return one buffer for several segments' attention output, and each one's part. One segment needs none."""
         if len(segments) < 2:
             return None, [None]
         width = attentions * self.config.num_heads * self.config.head_dim
@@ -144,25 +144,25 @@ class Pass:
 
 
 class Runner:
-    """Executes the passes on one workspace. It knows nothing of the videos' progress."""
+    """The executor of passes on one workspace. It knows nothing of the videos' progress."""
 
     def __init__(self, model: Generator, workspace: Workspace) -> None:
         self.model = model
         self.workspace = workspace
         self.layout = workspace.layout
         self.watch: Callable[[Tensor], object] | None = None  # see Pass.watch. A replay would not call it
-        self.is_writing_history = False  # it stays so if a pass with clean rows is cut short
+        self.is_writing_history = False  # stays true if a pass with clean rows is interrupted
         self._weights = weights_version(model)
         self._modulations: dict[tuple[float, ...], Tensor] = {}  # the oldest first
 
     def run(self, *segments: Segment, recurs: bool = True) -> tuple[Tensor, Tensor]:
-        """The flow and the hidden state of the rows that are not clean, valid until the next pass.
+        """Run a pass. Return the flow and hidden state of the rows that are not clean, valid until the next pass.
 
         A pass whose shape seldom `recurs` is not worth a graph.
         """
         planned = [self._planned(segment) for segment in segments]
         graphs = self.workspace.graphs
-        name = " + ".join(f"{segment.rows} {'clean ' * segment.clean}rows" for segment in planned)
+        name = " + ".join(f"{segment.rows} {'clean rows' if segment.clean else 'rows'}" for segment in planned)
         with named_range(f"pass: {name}", self.model.device):
             self.is_writing_history = segments[0].clean
             if graphs is None or self.watch or not recurs:
@@ -173,11 +173,11 @@ class Runner:
         return flow, hidden
 
     def has_old_weights(self) -> bool:
-        """Whether the model has changed since its keys, modulation and graphs were made."""
+        """Return whether the model has changed since this runner's keys, modulation and graphs were made."""
         return self._weights != weights_version(self.model)
 
     def execute(self, function: Callable[..., None], *arguments: object) -> None:
-        """`function(self, *arguments)`, for work beside the passes that only writes to the workspace."""
+        """Run `function(self, *arguments)`, as a CUDA graph if those are on. It may only write to the workspace."""
 
         def without_outputs(*static: object) -> tuple[()]:
             function(self, *static)
@@ -190,18 +190,19 @@ class Runner:
             graphs.run(function, without_outputs, *arguments)
 
     def open_pass(self, segment: Segment) -> Pass:
-        """A pass for a method that runs blocks of its own on these rows."""
+        """Return a `Pass` on this segment, for a method that runs the model's blocks itself."""
         gathered = self._gathered(self._planned(segment))
         return Pass(self.model.config, [gathered], self.workspace)
 
-    def write_prompt(self, prompt: Tensor, rows: Sequence[int]) -> None:
+    def write_prompt(self, prompt: Tensor, entries: Sequence[int]) -> None:
+        """Compute the prompts' cross-attention keys and values, and store them in these batch entries."""
         text = self.workspace.text
-        places = on_device(rows, prompt.device)
+        places = on_device(entries, prompt.device)
         for layer, (k, v) in enumerate(self.model.text_keys_and_values(text.collapse(prompt, places))):
             text.write(layer, k, v, places)
 
     def modulation(self, *numbers: float) -> Tensor:
-        """The model's entry for a timestep, and for any further numbers that its `modulation` takes."""
+        """Return the model's modulation for a timestep, and for any further numbers that its `modulation` takes."""
         if numbers not in self._modulations:
             if len(self._modulations) == MAX_MODULATIONS:
                 del self._modulations[next(iter(self._modulations))]
@@ -214,7 +215,7 @@ class Runner:
         return ops.rope_angles(positions, self.model.config.head_dim, base=traits.rope_base, split=traits.rope_split)
 
     def ranks_differ(self, x: Tensor) -> bool:
-        """Whether ranks that share the videos hold other values here, beyond rounding. All get the same answer."""
+        """Return whether any rank holds other values in x, beyond rounding. All ranks get the same answer."""
         return False
 
     def agree(self, decision: Tensor) -> Tensor:
@@ -227,7 +228,7 @@ class Runner:
         return self.model(tokens, modulation, run)
 
     def _planned(self, segment: Segment) -> Segment:
-        """On the host, before every pass. Whatever changes from one replay to the next becomes a tensor."""
+        """Prepare a segment on the host. Whatever changes from one graph replay to the next becomes a tensor."""
         layout = self.layout
         active = segment.active
         has_every_video = all(segment.kv_lens)
@@ -246,15 +247,17 @@ class Runner:
             counts=counts if has_every_video else on_device(segment.video_rows(), layout.device, torch.int32),
         )
 
-    # On the device. A graph may hold all of this.
+    # The methods below run on the device, and must be safe to capture in a CUDA graph.
 
     def _compute(self, planned: Sequence[Segment]) -> tuple[Tensor, Tensor]:
         segments = [self._gathered(segment) for segment in planned]
         tables = [segment.modulation for segment in segments if segment.modulation is not None]
-        return self.forward(self.model_input(segments), torch.cat(tables) if tables[1:] else tables[0], segments)
+        tokens = self.model_input(segments)
+        modulation = torch.cat(tables) if len(tables) > 1 else tables[0]
+        return self.forward(tokens, modulation, segments)
 
     def model_input(self, segments: Sequence[Segment]) -> Tensor:
-        """All rows in the model's dtype. Each of a token's latents has its own channels, and then the image's."""
+        """Return all rows in the model's dtype. Each of a token's latents has its own channels, then the image's."""
         config = self.model.config
         latents = self.layout.traits.patch**2
         shape = 1, sum(segment.rows for segment in segments), latents, config.in_dim
@@ -267,7 +270,7 @@ class Runner:
         return tokens.flatten(2)
 
     def _gathered(self, segment: Segment) -> Segment:
-        """With only the chosen rows in its tables."""
+        """Return the segment with only the chosen rows in its tables, and with its key ranges."""
         if segment.chosen is not None:
             is_padding = segment.chosen < 0
             segment = segment.map_tables(segment.pick)

@@ -10,11 +10,13 @@ TRAINING_STEPS = 1000  # the timestep of pure noise, whose sigma is 1
 
 
 class Step(NamedTuple):
+    """One denoising step of a schedule."""
+
     number: int  # from 1
     timestep: float
     sigma: float
-    next_number: int | None  # of the next step that runs
-    next_sigma: float | None  # that noises its input
+    next_number: int | None  # the number of the next step that runs
+    next_sigma: float | None  # the sigma that noises the next step's input
 
     @property
     def is_last(self) -> bool:
@@ -23,14 +25,14 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """A chunk's denoising steps, with one entry a step in each column.
+    """A chunk's denoising steps. `timesteps`, `sigmas` and `noise_sigmas` each have one entry for each step.
 
-    timesteps:     what the model is told
-    sigmas:        the sigma in `draft = x - sigma * flow`
-    noise_sigmas:  the sigma that noises the step's input; the first is unused, as step 1 starts from pure noise
-    first_chunk:   another schedule for a video's first chunk
-    context_timestep:  what the model is told in the clean pass of generated frames
-    first_after_given:  the first generated chunk takes `first_chunk` even if given frames head the video
+    timesteps:          the timestep that the model is given
+    sigmas:             the sigma in `draft = x - sigma * flow`
+    noise_sigmas:       the sigma that noises the step's input; the first is unused, as step 1 starts from pure noise
+    first_chunk:        another schedule for a video's first chunk
+    context_timestep:   the timestep that the model is given in the clean pass of generated frames
+    first_after_given:  apply `first_chunk` to the first generated chunk, even if prefix frames come before it
     """
 
     timesteps: Sequence[float]
@@ -56,7 +58,7 @@ class Schedule:
             raise TypeError(f"first_chunk must be a Schedule without a first_chunk of its own; got {first!r}")
 
     def for_chunk(self, start: int, prefix_frames: int) -> "Schedule":
-        """The schedule of the chunk that starts at this frame, in a video that `given` frames head."""
+        """Return the schedule of the chunk that starts at frame `start`, in a video with this many prefix frames."""
         is_first = start == (prefix_frames if self.first_after_given else 0)
         return self.first_chunk if is_first and self.first_chunk else self
 
@@ -64,7 +66,7 @@ class Schedule:
         return iter(self.only(range(1, len(self.timesteps) + 1)))
 
     def only(self, numbers: Iterable[int]) -> list[Step]:
-        """These steps, counted from 1. Each one's draft is noised straight to the level of the next."""
+        """Return only these steps, counted from 1. Each one's draft is noised straight to the level of the next."""
         steps = []
         for number, following in itertools.pairwise([*numbers, 0]):
             next_sigma = self.noise_sigmas[following - 1] if following else None
@@ -76,7 +78,10 @@ class Schedule:
     def shifted(
         cls, levels: Sequence[float] = (1, 0.75, 0.5, 0.25), shift: float = 5, first_chunk: "Schedule | None" = None
     ) -> "Schedule":
-        """Wan's schedule: `sigma = shift * u / (1 + (shift - 1) * u)` for each level u, and timestep 1000 * sigma."""
+        """Return Wan's schedule, with one step for each of `levels`.
+
+        A level u has `sigma = shift * u / (1 + (shift - 1) * u)`, and the timestep 1000 * sigma.
+        """
         if not shift > 0 or not all(0 < u <= 1 for u in levels):
             raise ValueError(f"levels must be in (0, 1] and shift positive; got {list(levels)} and {shift}")
         sigmas = [min(1.0, shift * u / (1 + (shift - 1) * u)) for u in levels]
@@ -84,7 +89,7 @@ class Schedule:
 
     @property
     def later_steps(self) -> int:
-        """The steps of each chunk after the first, which are those that a plan counts."""
+        """The number of steps in each chunk after the first, which are those that a step plan counts."""
         return len(self.timesteps)
 
     @property

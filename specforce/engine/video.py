@@ -17,15 +17,15 @@ from .segments import ActiveTokens, Segment, StepOutput, packed, to_latents
 from .workspace import release
 
 Noise = Callable[[int], Tensor]  # noise(k): the tokens [B, N, 4C] that make the input of step k + 1
-Timestep = float | tuple[float, ...]  # of all tokens, or of each frame of each video
+Timestep = float | tuple[float, ...]  # one for all tokens, or one for each frame of each video
 
 
 class Video:
     """A batch of videos in progress. A method calls `step` on any rows of the current chunk, and `finish` closes it.
 
-    tracks:        the videos, by ascending row of the cache. By default a new one starts in every row
-    given:         how many frames head the video
-    drops_failed:  a draft that is not finite marks its track, and raises nothing
+    tracks:         the videos, by ascending batch entry of the cache. By default a new one starts in every entry
+    prefix_frames:  how many of the video's first frames come from the caller
+    drops_failed:   a draft that is not finite marks its track as failed, and raises nothing
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Video:
         self.prefix_frames = prefix_frames
         self.drops_failed = drops_failed
         if tracks is None:
-            tracks = [layout.history.new_track(row, layout, conditioning) for row in range(layout.batch)]
+            tracks = [layout.history.new_track(entry, layout, conditioning) for entry in range(layout.batch)]
             runner.workspace.cache.begin_video()
         self.tracks = list(tracks)
         self.batch = len(self.tracks)
@@ -66,13 +66,13 @@ class Video:
 
     @property
     def segment(self) -> Segment:
-        """Where the current chunk's tokens lie."""
+        """The current chunk's segment, with its tokens' cache slots and RoPE angles."""
         assert self._segment is not None, "the chunk has had no step"
         return self._segment
 
     @property
     def is_first_chunk(self) -> bool:
-        """A video's first chunk shares its passes only with other first chunks."""
+        """Whether this is the videos' first chunk. A first chunk shares its passes only with other first chunks."""
         return self.tracks[0].start == 0
 
     @property
@@ -82,7 +82,7 @@ class Video:
 
     @property
     def is_aligned(self) -> bool:
-        """Whether all videos are at one position. The next four properties need that."""
+        """Whether all videos are at the same frame, which `start`, `chunk_frames`, `kv_len` and `history` need."""
         return len({track.start for track in self.tracks}) == 1
 
     @property
@@ -98,7 +98,7 @@ class Video:
 
     @property
     def kv_len(self) -> int:
-        """The keys that each video's current chunk sees."""
+        """The number of keys that each video's current chunk attends to."""
         return max(self._history.kv_lens())
 
     @property
@@ -129,7 +129,7 @@ class Video:
         work = self.next_pass(x, timestep)._replace(active=None if is_dense else active)
         segments = with_deferred_clean_pass(self._history, work, self.config.merge)
         flow, hidden = self.runner.run(*segments)
-        rows = min(flow.shape[1], total)  # the row buckets are those of a whole cache's videos
+        rows = min(flow.shape[1], total)  # row buckets are sized for a full batch, and may exceed these videos
         return StepOutput(flow[:, :rows], hidden[:, :rows], active.index[:, :rows])
 
     def finish(self, latents: Tensor) -> None:
@@ -151,7 +151,7 @@ class Video:
         self._history.write_pending()
 
     def saturation(self) -> Tensor | None:
-        """The share of an 8-bit cache's numbers that have not fitted their scale so far."""
+        """Return the share of an 8-bit cache's numbers that have not fitted their scale so far."""
         return self.runner.workspace.cache.saturation()
 
     def close(self) -> None:
@@ -159,13 +159,13 @@ class Video:
             release(video.model, video.runner.workspace)
 
     def select(self, mask: Tensor) -> ActiveTokens:
-        """The tokens of a mask [B, F, H/2, W/2]. Reads their counts back from the device."""
+        """Return the tokens of a mask [B, F, H/2, W/2]. This reads their counts back from the device."""
         mask, index, _ = torch.ops.specforce.compact(self.runner.agree(mask).reshape(1, -1), self.kernels.backend)
         counts = mask.view(self.batch, -1).sum(1, dtype=torch.int32)
         return ActiveTokens(mask.view_as(self.all_tokens.mask), index, counts, counts.tolist())
 
     def first_rows(self, total: int) -> ActiveTokens:
-        """The chunk's first `total` tokens, for warming up and timing a pass of that size."""
+        """Return the chunk's first `total` tokens, for warming up and timing a pass of that size."""
         tokens = self.window.chunk * self.layout.frame_tokens
         places = torch.arange(self.batch * tokens, dtype=torch.int32, device=self.layout.device)[None]
         mask = (places < total).view(self.batch, self.window.chunk, *self.grid)
@@ -173,11 +173,11 @@ class Video:
         return ActiveTokens(mask, places.where(places < total, -1), mask.sum((1, 2, 3), dtype=torch.int32), counts)
 
     def open_pass(self, x: Tensor, timestep: float) -> Pass:
-        """A pass on all tokens x of the current chunk, for a method that runs blocks of its own."""
+        """Return a `Pass` on all tokens x of the current chunk, for a method that runs the model's blocks itself."""
         return self.runner.open_pass(self.with_inputs(self.segment, x, timestep))
 
     def modulation(self, timestep: float) -> Tensor:
-        """That of a step on the current chunk: one entry, or those that `segment.entry_of_row` picks from."""
+        """Return the modulation for a step on the current chunk: one entry, or those that `entry_of_row` picks from."""
         return self._history.modulation(timestep)
 
     def next_pass(self, x: Tensor, timestep: Timestep) -> Segment:
@@ -227,22 +227,29 @@ class ChunkDraft:
         ops.draft_update(*rows, step.sigma, noise=noise, next_sigma=step.next_sigma, euler=self.euler, backend=backend)
 
     def renoised(self) -> Tensor:
-        """The next step's input as it would be for every token, the committed ones included."""
+        """Return the next step's input as it would be for every token, the committed ones included."""
         return torch.lerp(self.draft, self.latest_noise, self._noise_sigmas[-1])
 
     def bring_along(self, active: ActiveTokens) -> None:
-        """After every `update`, give the tokens that sat it out their next input too, so that they may rejoin."""
+        """Give the tokens that skipped this step their next input too, so they may rejoin. Call it after `update`."""
         before, now = self._noise_sigmas[-2:]
-        others = torch.lerp(self.draft, self.noisy, before and now / before) if self.euler else self.renoised()
+        if self.euler:
+            remaining_noise = now / before if before else 0
+            others = torch.lerp(self.draft, self.noisy, remaining_noise)
+        else:
+            others = self.renoised()
         self.noisy = torch.where(active.mask.view(len(others), -1, 1), self.noisy, others)
 
     def latents(self) -> Tensor:
-        """A copy of the draft, [B, C, F, H, W]."""
+        """Return a copy of the draft, as latents [B, C, F, H, W]."""
         return to_latents(self.draft, self.video.grid, self.video.layout.traits.patch)
 
 
 def read_back(video: Video, step: int, draft: Tensor, *counts: Tensor) -> list[int]:
-    """A step's one read from the device: the counts, and whether each video's draft is finite."""
+    """Read `counts` back from the device, in a step's only sync, and check that each video's draft is finite.
+
+    A draft that is not finite raises FloatingPointError, or marks its track if the video `drops_failed`.
+    """
     values = torch.cat([draft.isfinite().reshape(video.batch, -1).all(1), *counts]).tolist()
     for track, is_finite in zip(video.tracks, values, strict=False):
         if is_finite or track.failure is not None:

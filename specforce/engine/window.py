@@ -38,11 +38,11 @@ class Window:
             raise ValueError(f"a window's chunk, sink and size must be at most {MAX_FRAMES} frames; got {largest}")
 
     def live(self, end: int) -> int:
-        """How many frames a chunk that ends at frame `end` sees. They are always the cache's first."""
+        """Return how many frames a chunk that ends at frame `end` attends to. They are always the cache's first."""
         return end if self.size is None else min(end, self.size)
 
     def slots(self, frames: Tensor) -> Tensor:
-        """Each frame's fixed place: its own in the sink, then round the ring."""
+        """Return each frame's fixed place in the cache: its own index in the sink, and after that round the ring."""
         if self.size is None:
             return frames
         return torch.where(frames < self.sink, frames, self.sink + (frames - self.sink) % (self.size - self.sink))

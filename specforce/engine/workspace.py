@@ -44,7 +44,7 @@ class Workspace:
         self._scratch = self.text.keys[0].new_empty(0)
 
     def kept(self, what: str, shape: tuple[int, int, int], dtype: torch.dtype) -> Tensor:
-        """A buffer [layers, rows, width] that only some rollouts need. Once it is made it stays, so graphs may use it.
+        """Return a buffer [layers, rows, width] that only some rollouts need. It stays, so graphs may use it.
 
         It has room for a chunk of every video, so one allocation serves any count of rows.
         """
@@ -57,9 +57,9 @@ class Workspace:
         return self._kept[key][: math.prod(shape)].view(shape)
 
     def scratch(self, rows: int, width: int) -> Tensor:
-        """A dense [rows, width] in the model's dtype, valid until the next call.
+        """Return a contiguous [rows, width] in the model's dtype, valid until the next call.
 
-        A card's allocator keeps freed memory. A CPU's hands large blocks back to the system, and faulting them in
+        A GPU's allocator keeps freed memory. A CPU's hands large blocks back to the system, and faulting them in
         again in every layer can cost a fifth of a pass.
         """
         if not self._scratch.is_cpu:
@@ -73,7 +73,10 @@ class Workspace:
 
 
 def _model_state(model: Generator) -> tuple[object, ...]:
-    """What a graph freezes of a model. It changes when that is moved, cast, quantised, hooked or given new modules."""
+    """Return what a CUDA graph freezes of a model.
+
+    The result changes when the model is moved, cast, quantised, hooked or given new modules.
+    """
     modules = [(id(module), *module._forward_hooks, *module._forward_pre_hooks) for module in model.modules()]
     weights = [(id(weight), weight.data_ptr()) for weight in model.parameters()]
     return model.device, model.dtype, modules, weights
@@ -85,7 +88,7 @@ _lock = threading.RLock()  # re-entrant: the garbage collector may close a strea
 
 @torch.inference_mode()
 def lease(model: Generator, layout: Layout) -> Workspace:
-    """A workspace that no other rollout holds."""
+    """Return a workspace for this layout that no other rollout holds: an idle one, or a new one."""
     state = _model_state(model)
     with _lock:
         idle = _idle[model] = [workspace for workspace in _idle.get(model, []) if workspace.model_state == state]
@@ -109,6 +112,6 @@ def release(model: Generator, workspace: Workspace) -> None:
 
 
 def free_workspaces(model: Generator) -> None:
-    """Free the caches and graphs that `model` keeps between videos. Running rollouts keep theirs."""
+    """Free the KV caches and CUDA graphs that `model` keeps between videos. Running rollouts keep theirs."""
     with _lock:
         _idle.pop(model, []).clear()

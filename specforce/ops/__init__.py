@@ -1,9 +1,9 @@
-"""The kernels. Each checks its arguments, has a plain PyTorch definition and is registered as `torch.ops.specforce.*`.
+"""The public ops. Each checks its arguments, has a PyTorch reference implementation, and is a `torch.ops.specforce.*`.
 
-`merged_attention` alone is no operator, but a sequence of others.
+Only `merged_attention` is not a registered operator, but a sequence of others.
 
-Shapes use one alphabet: B videos, N rows, S cache slots, H heads, D head width. On a token grid, F, H and W are
-frames, height and width. docs/kernels.md has every op's contract and limits. The names outside
+Shapes use one alphabet: B videos (batch entries), N rows (tokens), S cache slots, H heads, D head dimension. On a token
+grid, F, H and W are frames, height and width. docs/kernels.md has every op's contract and limits. The names outside
 `__all__` are the engine's own operators, which check nothing: they are here for their cases in `specforce.bench`.
 """
 

@@ -1,6 +1,6 @@
-"""Which backend runs a call, and the registration of `torch.ops.specforce.*`.
+"""The choice of a backend for a call, and the registration of `torch.ops.specforce.*`.
 
-That goes through `Library`, whose calls cost a quarter of `custom_op`'s.
+Operators are registered through `torch.library.Library`, whose calls cost a quarter of `custom_op`'s.
 """
 
 import importlib
@@ -24,7 +24,7 @@ IMPLEMENTATIONS: dict[str, Callable[..., Any]] = {}  # what each operator runs; 
 
 
 def pick_backend(backend: str, device: torch.device, extra: tuple[str, ...] = ()) -> str:
-    """Resolve "auto" to "triton" or "torch". A backend that was named comes back, or raises if it cannot run."""
+    """Resolve "auto" to "triton" or "torch". Return any other backend unchanged, or raise if it cannot run."""
     if backend == "auto":
         return "triton" if has_kernels(device) else "torch"
     if backend not in BACKENDS + extra:
@@ -40,13 +40,13 @@ def has_kernels(device: torch.device) -> bool:
 
 @cache
 def kernels() -> Any:
-    """`specforce.triton_kernels`, imported at first use: the torch backend works where Triton does not install."""
+    """Import and return `specforce.triton_kernels`. The import is lazy, so the torch backend works without Triton."""
     return importlib.import_module("specforce.triton_kernels")
 
 
 @cache
 def triton_problem(device: torch.device) -> str | None:
-    """Why the Triton kernels cannot run on `device`, with the cure; None if they can."""
+    """Return why the Triton kernels cannot run on `device`, with the cure; None if they can."""
     try:
         interpreted = kernels().INTERPRETED
     except ImportError as error:
@@ -56,7 +56,7 @@ def triton_problem(device: torch.device) -> str | None:
     if device.type != "cuda":
         return f"the tensors are on {device}; use a CUDA device, or set TRITON_INTERPRET=1 before starting Python"
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-        return f"{torch.cuda.get_device_name(device)} is not an NVIDIA card of sm_80 or later; use backend='torch'"
+        return f"{torch.cuda.get_device_name(device)} is not an NVIDIA GPU of sm_80 or later; use backend='torch'"
     if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
         problem = "Triton needs a C compiler, and none was found; install gcc or clang, or set CC"
         warnings.warn(f"the slow PyTorch backend will run: {problem}", stacklevel=1)
@@ -65,7 +65,7 @@ def triton_problem(device: torch.device) -> str | None:
 
 
 def compiled_problem(device: torch.device, needs: str) -> str | None:
-    """Why a kernel that Triton's interpreter cannot run has no way to run on `device`; None if it can be compiled.
+    """Return why a kernel that must be compiled, not interpreted, cannot run on `device`; None if it can.
 
     needs:  the hardware that the kernel is for, as the message should name it
     """
@@ -86,7 +86,7 @@ def arch_of(device: torch.device) -> int:
 
 @cache
 def load_extension() -> Any:
-    """The CUDA extension; or, if it does not load, a string with the cause and the cure."""
+    """Return the CUDA extension; or, if it does not load, a string with the cause and the cure."""
     cure = "install specforce again with CUDA's nvcc on PATH (pip install --force-reinstall --no-deps --no-cache-dir)"
     try:
         return importlib.import_module("specforce._cuda")
@@ -98,7 +98,7 @@ def load_extension() -> Any:
 
 @cache
 def extension_problem(device: torch.device) -> str | None:
-    """Why the CUDA extension cannot run on `device`, with the cure; None if it can."""
+    """Return why the CUDA extension cannot run on `device`, with the cure; None if it can."""
     extension = load_extension()
     if isinstance(extension, str):
         return extension
@@ -124,25 +124,26 @@ class NoBackward(torch.autograd.Function):
 
 
 def like_first(first: Tensor, *_: Any) -> Tensor:
-    """The fake of an operator that returns a dense tensor like its first argument."""
+    """Return an empty contiguous tensor like the first argument. Many operators use this as their fake."""
     return first.new_empty(first.shape)
 
 
 def register(
     fake: Callable[..., Any] = lambda *_: None, mutates: tuple[str, ...] = (), kernel: str | None = None
 ) -> Callable[[Implementation], Implementation]:
-    """Register `_name` or `name_torch` as `torch.ops.specforce.name`. It returns none of its arguments.
+    """Return a decorator that registers a function `_name` or `name_torch` as `torch.ops.specforce.name`.
 
-    Its first argument is a tensor or a list of them. With a `kernel`, the operator takes `backend` last, which chooses
-    between that launcher of `triton_kernels` and the function, its definition.
+    The function's first argument must be a tensor or a list of them, and it must return none of its arguments. With a
+    `kernel`, the operator takes `backend` last, which chooses between that launcher of `triton_kernels` and the
+    function, which is its reference implementation.
     """
 
-    def decorate(definition: Implementation) -> Implementation:
-        name = definition.__name__.removeprefix("_").removesuffix("_torch")
-        schema = torch.library.infer_schema(definition, mutates_args=mutates)
+    def decorate(function: Implementation) -> Implementation:
+        name = function.__name__.removeprefix("_").removesuffix("_torch")
+        schema = torch.library.infer_schema(function, mutates_args=mutates)
         LIBRARY.define(name + (schema.replace(") -> ", ", str backend) -> ") if kernel else schema))
         operator = getattr(torch.ops.specforce, name).default
-        written = [i for i, argument in enumerate(inspect.signature(definition).parameters) if argument in mutates]
+        written = [i for i, argument in enumerate(inspect.signature(function).parameters) if argument in mutates]
 
         def run(*args: Any) -> Any:
             device = (args[0][0] if isinstance(args[0], list) else args[0]).device
@@ -150,9 +151,9 @@ def register(
                 with torch.cuda.device(device):
                     return run(*args)
             if kernel is None:
-                return definition(*args)
+                return function(*args)
             *args, backend = args  # type: ignore[assignment]
-            return (getattr(kernels(), kernel) if pick_backend(backend, device) == "triton" else definition)(*args)
+            return (getattr(kernels(), kernel) if pick_backend(backend, device) == "triton" else function)(*args)
 
         def without_backward(*args: Any) -> Any:
             with torch._C._AutoDispatchBelowAutograd():
@@ -168,6 +169,6 @@ def register(
         LIBRARY.impl(name, without_backward, "Autograd")
         torch.library.register_fake(operator, fake, lib=LIBRARY)
         IMPLEMENTATIONS[name] = run
-        return definition
+        return function
 
     return decorate

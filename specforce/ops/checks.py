@@ -17,7 +17,7 @@ MAX_WIDTH = 16384  # a row-wise kernel keeps a whole row in registers
 
 
 class Arguments:
-    """The tensors of one call. They share a device, and the sizes that their patterns name."""
+    """A checker for the tensors of one call, which must share a device and the sizes that their patterns name."""
 
     def __init__(self, pattern: str = "", dtypes: Dtypes | None = None, /, **tensors: Tensor | None) -> None:
         self.sizes: dict[str, int] = {}
@@ -25,7 +25,7 @@ class Arguments:
         self.add(pattern, dtypes, **tensors)
 
     def add(self, pattern: str, dtypes: Dtypes | None = None, /, **tensors: Tensor | None) -> None:
-        """Without `dtypes`, they must have the dtype of the call's first tensor."""
+        """Check tensors against a shape pattern and `dtypes`, which default to the dtype of the call's first tensor."""
         check_shape(self.sizes, pattern, **tensors)
         self.tensors.update({name: x for name, x in tensors.items() if x is not None})
         first = {name: self.tensors[name] for name in list(self.tensors)[:1]}
@@ -36,7 +36,7 @@ class Arguments:
             check_dtype(dtypes, **tensors)
 
     def number(self, name: str, value: Any, dtypes: Dtypes = (*FLOATS, torch.float64)) -> tuple[Any, Tensor | None]:
-        """A number, or a tensor of one or of B, as an operator takes it: a number, and a tensor [B] to replace that."""
+        """Check a number, or a tensor of 1 or B values. Return `(number, None)`, or `(0, tensor [B])`."""
         first = next(iter(self.tensors.values()))
         if isinstance(value, float) and torch.compiler.is_compiling():  # as an argument, each value would compile anew
             value = first.new_ones((), dtype=torch.float32) * value
@@ -49,7 +49,7 @@ class Arguments:
         return 0, (value.float() if value.is_floating_point() else value).contiguous()
 
     def number_for_each(self, name: str, value: Any, axis: str) -> tuple[Any, Tensor | None]:
-        """Like `number`, but a tensor may also be [B or 1, axis]. Any tensor comes back as a float32 view [B, axis]."""
+        """Check a value as `number` does, but also allow [B or 1, axis]. A tensor comes back as float32 [B, axis]."""
         shape = self.sizes["B"], self.sizes[axis]
         if isinstance(value, Tensor) and value.ndim == 2:
             self.add(f"{broadcast_axes(value, 'B')} {axis}", (*FLOATS, torch.float64), **{name: value})
@@ -58,13 +58,13 @@ class Arguments:
         return value, None if values is None else values[:, None].expand(shape)
 
     def writes(self, *names: str) -> None:
-        """These are written in place, so each of their values needs memory of its own."""
+        """Check that the named tensors, which are written in place, overlap neither themselves nor other arguments."""
         for name in [name for name in names if name in self.tensors]:
             x = self.tensors[name]
             if may_overlap_itself(x):
                 rule = "must not be expanded or overlap itself"
                 raise ValueError(f"{name} is written in place, so it {rule}; got strides {x.stride()}")
-            if not torch.compiler.is_compiling():  # which has no addresses
+            if not torch.compiler.is_compiling():  # traced tensors have no addresses
                 check_apart(name, x, {other: y for other, y in self.tensors.items() if other != name})
 
 
@@ -109,7 +109,10 @@ def check_same(attribute: str, **tensors: Tensor | None) -> None:
 
 
 def may_overlap_itself(x: Tensor) -> bool:
-    """False for every slice or permutation of a dense tensor, where each step passes all that shorter ones reach."""
+    """Return whether two elements of x may share an address. False for any slice or permutation of a dense tensor.
+
+    In those, each stride is longer than the span of all shorter ones.
+    """
     if x.is_contiguous():
         return False
     axes = [(step, size) for step, size in zip(x.stride(), x.shape, strict=True) if size > 1]
@@ -117,10 +120,10 @@ def may_overlap_itself(x: Tensor) -> bool:
 
 
 def check_apart(name: str, written: Tensor, others: dict[str, Tensor]) -> None:
-    """Views that only interleave, such as slices of one buffer, share no byte."""
+    """Raise if `written` shares a byte with any of `others`. Views of one buffer that only interleave pass."""
     if written.is_meta or is_fake(written) or not written.numel():
         return
-    import numpy as np  # it solves that exactly
+    import numpy as np  # `shares_memory` decides that exactly
 
     for other, tensor in others.items():
         if tensor.numel() and np.shares_memory(_addresses(written), _addresses(tensor)):
@@ -128,7 +131,7 @@ def check_apart(name: str, written: Tensor, others: dict[str, Tensor]) -> None:
 
 
 def _addresses(x: Tensor) -> Any:
-    """An array at the tensor's addresses, which may be a card's: it must never be read."""
+    """Return an array interface at the tensor's addresses. Those may be on a GPU, so it must never be read."""
     size = x.element_size()
     layout = {"shape": tuple(x.shape), "strides": tuple(size * step for step in x.stride()), "typestr": f"|V{size}"}
     return SimpleNamespace(__array_interface__={**layout, "data": (x.data_ptr(), True), "version": 3})
@@ -150,7 +153,7 @@ def check_type(name: str, value: object, kind: Any, expected: str) -> None:
 
 
 def check_int(name: str, value: Any, least: int | None = None) -> int:
-    """`value` as an int. Takes NumPy's integers, but neither a bool nor a float."""
+    """Return `value` as an int of at least `least`. NumPy's integers pass, but neither a bool nor a float does."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer; got {value!r}")
     if least is not None and value < least:

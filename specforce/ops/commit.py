@@ -1,4 +1,4 @@
-"""From scores to the next step's active rows: smooth, select, compact."""
+"""The ops that turn scores into the next step's active rows: smooth, select and compact."""
 
 import math
 from typing import NamedTuple
@@ -16,7 +16,7 @@ Fields = tuple[Tensor, Tensor, Tensor]
 
 
 class Commit(NamedTuple):
-    """The tokens that stay active."""
+    """The tokens that stay active after a commit: a mask [B, F, H, W], their positions [B, F*H*W] and counts [B]."""
 
     active: Tensor  # bool [B, F, H, W]
     index: Tensor  # type: ignore[assignment]  # int32 [B, F*H*W]: their flat positions, ascending, then -1
@@ -24,7 +24,10 @@ class Commit(NamedTuple):
 
 
 def smooth_scores(scores: Tensor, *, backend: str = "auto") -> Tensor:
-    """Float32 [B, F, H, W]: a 9x9 Gaussian in each frame, and then a Gaussian mean over it and the later frames."""
+    """Smooth verifier scores [B, F, H, W] on the token grid, and return float32 of the same shape.
+
+    Each frame is blurred with a 9x9 Gaussian, and then averaged with the later frames under Gaussian weights.
+    """
     _check_scores(scores)
     return torch.ops.specforce.smooth_scores(scores, backend)
 
@@ -32,13 +35,14 @@ def smooth_scores(scores: Tensor, *, backend: str = "auto") -> Tensor:
 def commit(
     scores: Tensor, active: Tensor, threshold: float | Tensor, *, smooth: bool = True, backend: str = "auto"
 ) -> Commit:
-    """Commit the active tokens whose smoothed score is at most `threshold`, and list those that are left.
+    """Commit the active tokens whose smoothed score is at most `threshold`. Return those that stay active.
 
     scores:     [B, F, H, W]; committed tokens' scores take part in the smoothing. NaN never commits
     active:     bool [B, F, H, W]
-    threshold:  a number; or a tensor, which is read on the device: of one, of one for each video, or [B or 1, F] for
+    threshold:  a number; or a tensor, which is read on the device: one value, [B] for each video, or [B or 1, F] for
                 each frame
-    backend:    also "cuda", a single launch, which "auto" takes where the extension is built
+    smooth:     whether to apply `smooth_scores` first
+    backend:    "auto", "triton", "torch", or "cuda": a single launch, which "auto" takes if the extension is built
     """
     threshold, thresholds = _check_scores(scores, active).number_for_each("threshold", threshold, "F")
     if threshold != threshold:
@@ -49,10 +53,13 @@ def commit(
 def commit_top_k(
     scores: Tensor, active: Tensor, count: int | Tensor, *, smooth: bool = True, backend: str = "auto"
 ) -> Commit:
-    """Keep `count` tokens of each video: the active ones first, then NaN, then higher scores, then lower positions.
+    """Keep `count` tokens of each video active, commit the others, and return those that are kept.
 
-    count:    an int; or an integer tensor of one, or of one for each video, which is cut to [0, F*H*W] on the device
-    backend:  as for `commit`
+    Active tokens are kept first, then those that score NaN, then higher scores, then lower positions.
+
+    scores, active:   [B, F, H, W], and a bool mask of that shape
+    count:            an int; or an integer tensor of one value or [B], which is clamped to [0, F*H*W] on the device
+    smooth, backend:  as for `commit`
     """
     count, counts = _check_scores(scores, active).number("count", count, INDICES)
     count = count if type(count) is int else check_int("count", count)
@@ -62,7 +69,7 @@ def commit_top_k(
 
 
 def compact(active: Tensor, *, backend: str = "auto") -> Commit:
-    """List the tokens of a mask, bool [B, N] or [B, F, H, W], as `commit` does. It reads nothing back to the host."""
+    """List the tokens of a mask, bool [B, N] or [B, F, H, W], as a `Commit`. Nothing is read back to the host."""
     Arguments("B N" if getattr(active, "ndim", 0) == 2 else "B F H W", BOOL, active=active)
     _check_tokens("active", active)
     return Commit(*torch.ops.specforce.compact(active, backend))
@@ -70,7 +77,7 @@ def compact(active: Tensor, *, backend: str = "auto") -> Commit:
 
 @register(lambda scores, backend: scores.new_empty(scores.shape, dtype=torch.float32), kernel="smooth")
 def smooth_scores_torch(scores: Tensor) -> Tensor:
-    """The definition of `smooth_scores`. No product with a zero weight occurs, as it would spread NaN too far."""
+    """Compute `smooth_scores` in PyTorch. No score is multiplied by a zero weight, which would spread NaN too far."""
     x = scores.float()
     if x.numel() == 0:
         return x.new_empty(x.shape)
@@ -94,7 +101,7 @@ def _empty_commit(like: Tensor, *_: object) -> Fields:
 
 @register(_empty_commit, kernel="compact")
 def compact_torch(active: Tensor) -> Fields:
-    """The fields of `Commit` for a mask [B, ...]."""
+    """Return the fields of `Commit` for a mask [B, ...]."""
     first, order = active.flatten(1).sort(dim=1, descending=True, stable=True)
     kept = active.clone(memory_format=torch.contiguous_format)
     return kept, torch.where(first, order, -1).int(), first.sum(1, dtype=torch.int32)

@@ -25,15 +25,16 @@ def draft_update(
     euler: bool = False,
     backend: str = "auto",
 ) -> None:
-    """One sampler step for the tokens in `index`, in place: `draft = x - sigma * flow`, and then, unless it is
-    the last step, `x = (1 - next_sigma) * draft + next_sigma * noise`. Other tokens are left alone.
+    """Take one sampler step for the tokens in `index`, in place. Other tokens are left alone.
 
-    x, draft, noise:  [B, N, C], every token of the chunk
-    flow:             [B, M, C], the model's output for the active rows
-    index:            integers [B, M], their tokens, distinct within a video; one outside [0, N) writes nothing
-    sigma:            a number; or a tensor of one, of one for each video, or [B or 1, N] for each token. So is
-                      `next_sigma`
-    euler:            follow the flow instead, with no noise: `x = draft + next_sigma * flow`
+    The step sets `draft = x - sigma * flow`. Unless it is the last step, which has no `next_sigma`, it then sets
+    `x = (1 - next_sigma) * draft + next_sigma * noise`.
+
+    x, draft, noise:    [B, N, C], every token of the chunk
+    flow:               [B, M, C], the model's output for the active rows
+    index:              integers [B, M], their tokens, distinct within a video; one outside [0, N) writes nothing
+    sigma, next_sigma:  each a number; or a tensor of one value, [B] for each video, or [B or 1, N] for each token
+    euler:              follow the flow instead, with no noise: `x = draft + next_sigma * flow`
     """
     args = Arguments("B N C", FLOATS, x=x, draft=draft, noise=noise)
     args.add("B M C", FLOATS, flow=flow)
@@ -60,13 +61,15 @@ def draft_scores(
     patch: int = 2,
     backend: str = "auto",
 ) -> Tensor:
-    """Each token's RMS distance from the reference, over its video's standard deviation: float32 [B, F, H/2, W/2].
+    """Score each token by its draft's RMS distance from a reference, and return float32 [B, F, H/2, W/2].
+
+    Distances are divided by the standard deviation of their video's draft.
 
     draft:      latents [B, C, F, H, W]
-    reference:  the same, or one frame [B, C, 1, H, W] for all
-    radius:     take the least distance to the reference's tokens within so many rows and columns
+    reference:  latents [B, C, F, H, W], or one frame [B, C, 1, H, W] for all frames
+    radius:     take the least distance to the reference's tokens within this many tokens up, down, left and right
     active:     bool [B, F, H/2, W/2]; other tokens keep their value in `out`, or are zero without it
-    patch:      the latents along a token's side. It stands for the 2 in these shapes
+    patch:      the latents along a token's side, which replaces the 2 in these shapes
     """
     args = Arguments("B C F H W", FLOATS, draft=draft)
     B, C, frames, H, W = draft.shape

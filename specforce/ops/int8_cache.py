@@ -1,4 +1,4 @@
-"""An 8-bit KV cache: its storage, its operators, and their definitions.
+"""An 8-bit KV cache: its storage, its operators, and their reference implementations.
 
 Q and K are int8, and P and V are e4m3. A layer has these:
 keys:         int8 [B, S, H, D]. A key is `keys * key_scale + key_mean`. A softmax ignores what all keys share
@@ -36,9 +36,9 @@ from .int8_scales import (
 from .kv_cache import frame_channels, is_per_head, qk_rope_torch
 from .linear import E4M3, E4M3_MAX, OPS
 
-VALUE_GROUP = 16  # slots whose values are stored in another order
-LARGEST_WEIGHT = 256  # of a softmax before it is rounded, so that small weights do not become zero
-BLOCK = 128  # keys whose weights are rounded beside their own largest
+VALUE_GROUP = 16  # values are permuted within groups of this many slots
+LARGEST_WEIGHT = 256  # softmax weights are scaled up to this before rounding, so that small ones survive
+BLOCK = 128  # the weights of this many keys are rounded relative to their own largest
 
 
 class Int8Store:
@@ -47,7 +47,7 @@ class Int8Store:
     spare_slots:  further slots of keys, which attention never reads, but which are rescaled with the others
     """
 
-    is_final = False  # no keys will follow the first, so the scales need no room for them
+    is_final = False  # if no keys will follow the first write, the scales need no headroom
 
     def __init__(
         self,
@@ -70,16 +70,17 @@ class Int8Store:
         self.key_mean, self.key_scale, self.value_scale = self._scales.unbind(1)
         self._key_low, self._key_high, self._value_peak = self._extremes.unbind(1)
 
-    def begin_video(self, row: int | None = None) -> None:
-        rows = slice(None) if row is None else row
-        self._value_bytes[:, rows].zero_()  # the kernel gives up to 15 slots past the live ones a weight of 0
-        self.key_mean[:, rows].zero_()
-        self.key_scale[:, rows].fill_(LEAST_SCALE)
-        self.value_scale[:, rows].fill_(LEAST_SCALE)
-        self._key_low[:, rows].fill_(torch.inf)
-        self._key_high[:, rows].fill_(-torch.inf)
-        self._value_peak[:, rows].zero_()
-        if row is None:
+    def begin_video(self, entry: int | None = None) -> None:
+        """Reset the scales and values of one batch entry, or of all, for a new video."""
+        entries = slice(None) if entry is None else entry
+        self._value_bytes[:, entries].zero_()  # the kernel gives up to 15 slots past the live ones a weight of 0
+        self.key_mean[:, entries].zero_()
+        self.key_scale[:, entries].fill_(LEAST_SCALE)
+        self.value_scale[:, entries].fill_(LEAST_SCALE)
+        self._key_low[:, entries].fill_(torch.inf)
+        self._key_high[:, entries].fill_(-torch.inf)
+        self._value_peak[:, entries].zero_()
+        if entry is None:
             self.counts.zero_()
 
     def store(
@@ -109,7 +110,10 @@ class Int8Store:
         key_ranges: Tensor | None = None,
         block_lists: Tensor | None = None,
     ) -> Tensor:
-        """From q [1, N, H, D] to [1, N, H*D]. Its videos follow each other, with `q_len` rows or else equally many."""
+        """Attend from q [1, N, H, D] to one layer, and return [1, N, H*D].
+
+        The videos follow each other in q, with `q_len` rows each, or else with equally many.
+        """
         B, _, H, D = self.keys[layer].shape
         shape = (B, q.shape[1] // B, H, D) if q_len is None else q.shape
         out = q.new_empty(q.shape).flatten(2) if out is None else out
@@ -119,40 +123,49 @@ class Int8Store:
         return out
 
     def read(self, layer: int, slots: int) -> tuple[Tensor, Tensor]:
+        """Dequantise a layer's first `slots` keys and values, each [B, slots, H, D].
+
+        Return them in the cache's dtype.
+        """
         keys = self.keys[layer][:, :slots] * self.key_scale[layer][:, None] + self.key_mean[layer][:, None]
         values = (
             read_values(self.values[layer], torch.arange(slots, device=keys.device)) * self.value_scale[layer][:, None]
         )
         return keys.to(self.dtype), values.to(self.dtype)
 
-    def state(self, row: int, slots: int) -> dict[str, Tensor]:
+    def state(self, entry: int, slots: int) -> dict[str, Tensor]:
+        """Return views of one batch entry's first `slots` slots and its scales, for saving or restoring a stream."""
         return {
-            "keys": self.all_keys[:, row, :slots],
-            "values": self._value_bytes[:, row, ..., : round_up(slots, VALUE_GROUP)],
-            "key_mean": self.key_mean[:, row],
-            "key_scale": self.key_scale[:, row],
-            "value_scale": self.value_scale[:, row],
-            "key_low": self._key_low[:, row],
-            "key_high": self._key_high[:, row],
-            "value_peak": self._value_peak[:, row],
+            "keys": self.all_keys[:, entry, :slots],
+            "values": self._value_bytes[:, entry, ..., : round_up(slots, VALUE_GROUP)],
+            "key_mean": self.key_mean[:, entry],
+            "key_scale": self.key_scale[:, entry],
+            "value_scale": self.value_scale[:, entry],
+            "key_low": self._key_low[:, entry],
+            "key_high": self._key_high[:, entry],
+            "value_peak": self._value_peak[:, entry],
         }
 
     def saturation(self) -> Tensor:
+        """Return the share of written numbers that did not fit and were stored as zero, as a tensor on the device."""
         return self.counts[0] / self.counts[1].clamp_min(1)
 
 
 def value_places(slots: Tensor) -> Tensor:
-    """Where each slot's value is. Each 16 places hold slots 0 1 8 9 2 3 10 11..., as a wgmma's threads hold weights."""
+    """Return where each slot's value is stored.
+
+    Each 16 places hold the slots 0 1 8 9 2 3 10 11..., which is the order in which a wgmma's threads hold the weights.
+    """
     return (slots & ~14) | ((slots & 6) << 1) | ((slots & 8) >> 2)
 
 
 def read_values(values: Tensor, slots: Tensor) -> Tensor:
-    """These slots of values [..., S, H, D], as float32 without their scale."""
+    """Read these slots of values [..., S, H, D], as float32 without their scale."""
     return values.view(torch.uint8).index_select(-3, value_places(slots)).view(E4M3).float()
 
 
 def zero_misfits(x: Tensor, limit: float, counts: Tensor) -> Tensor:
-    """Make NaN, and all that lies beyond ±limit, zero; and count them."""
+    """Return x with NaN and everything beyond ±limit set to zero, and add those to `counts`."""
     fits = x.abs() <= limit
     counts[0] += x.numel() - fits.sum()
     counts[1] += x.numel()
@@ -160,7 +173,10 @@ def zero_misfits(x: Tensor, limit: float, counts: Tensor) -> Tensor:
 
 
 def int8_attention_torch(q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-    """The definition for one video, in float32: q [N, H, D], which carries the keys' scales, on codes [S, H, D]."""
+    """Compute one video's 8-bit attention in float32, as the reference implementation.
+
+    q is [N, H, D], already multiplied by the keys' scales. `keys` and `values` are codes [S, H, D].
+    """
     q = q.transpose(0, 1)
     q_scale = q.abs().amax(2, keepdim=True).clamp_min(1e-30) / INT8_MAX
     logits = (q / q_scale).round() @ keys.permute(1, 2, 0) * (q_scale * scale)
@@ -250,11 +266,11 @@ def _int8_cached_attention(
     key_ranges: Tensor | None,
     block_lists: Tensor | None,
 ) -> None:
-    """q and out are [B, N, H, D]; or with `q_len`, [1, N, H, D] that holds video after video."""
+    """Attend to an 8-bit cache. q and out are [B, N, H, D]; or with `q_len`, packed as [1, N, H, D]."""
     check_ranges(on_host(key_ranges))
     call = AttentionCall(q, keys, values, scale, kv_len, q_len, packed=q_len is not None, out=out)
     call = call._replace(key_ranges=key_ranges, block_lists=block_lists, k_scale=key_scale, v_scale=value_scale)
-    pick_backend(backend, q.device)  # it refuses an unknown one
+    pick_backend(backend, q.device)  # raises on an unknown backend
     if int8.takes_kernel(backend, q.device):
         choice.check_kernel(INT8_ON_GPU, "attention", q, keys, values)
         int8.run_int8(call)
@@ -270,9 +286,9 @@ def _int8_cached_attention(
 
 
 class Int8KV(Int8Store):
-    """Keys and values [B, N, H, D] in 8 bits, in the first N slots.
+    """An 8-bit KV cache for `int8_cached_attention`, which starts with k and v [B, N, H, D] in its first N slots.
 
-    capacity:  the slots of a cache that `write` may change. Without it the cache is final, and its scales are tighter
+    capacity:  the slots S of a cache that `write` may change. Without it the cache is read-only, with tighter scales
     """
 
     def __init__(self, k: Tensor, v: Tensor, capacity: int | None = None, *, backend: str = "auto") -> None:
@@ -292,7 +308,10 @@ class Int8KV(Int8Store):
         self.keys[0][:, N:] = 0
 
     def write(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
-        """As `kv_write`. The scales grow to fit. NaN and infinity become zero, and `saturation()` counts them."""
+        """Quantise k and v [B, N, H, D] into their `slots` [B, N], in place. A slot outside [0, S) writes nothing.
+
+        The scales grow to fit. NaN and infinity become zero, and `saturation()` counts them.
+        """
         if self.is_final:
             raise ValueError("this cache has scales for its first keys alone; make it with a capacity to write others")
         args = self.check(k=k, v=v)
@@ -311,6 +330,7 @@ class Int8KV(Int8Store):
         self.store(0, (k, k, v), (places, cos, sin), (None, None, 0.0), self.backend)
 
     def check(self, **rows: Tensor) -> Arguments:
+        """Check that these tensors are floats [B, N, H, D] that match the cache's shape and device."""
         args = Arguments("B S H D", (torch.int8,), cache=self.keys[0])
         args.add("B N H D", FLOATS, **rows)
         return args
@@ -319,10 +339,12 @@ class Int8KV(Int8Store):
 def int8_attention(
     q: Tensor, k: Tensor, v: Tensor, *, softmax_scale: float | None = None, backend: str = "auto"
 ) -> Tensor:
-    """Quantise k and v [B, S, H, D], and attend to them from q [B, N, H, D]. The error is about 4 %.
+    """Quantise k and v [B, S, H, D] to 8 bits, attend to them from q [B, N, H, D], and return [B, N, H, D].
+
+    The relative error is about 4 %.
 
     backend:  "triton" is a kernel for sm_89, sm_90 or sm_120, which "auto" means on any GPU. "torch" is the slow
-              definition
+              reference implementation
     """
     Arguments("B N H D", FLOATS, q=q).add("B S H D", k=k, v=v)
     check_width("q", q.shape[2] * q.shape[3])
@@ -338,14 +360,16 @@ def int8_cached_attention(
     softmax_scale: float | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """The same on a cache. `kv_len` and `key_ranges` are those of `active_attention`.
+    """Attend from q [B, N, H, D] to an 8-bit cache of S slots, and return [B, N, H, D].
 
-    By default each video attends to its slots up to the last one that has been written.
+    By default each video attends to its slots up to the last one that has been written. `active_attention` describes
+    `kv_len` and `key_ranges`, and `int8_attention` describes `backend`.
     """
     check_type("cache", cache, Int8KV, "an Int8KV")
     args = cache.check(q=q)
     keys, lengths = args.number("kv_len", cache.lengths if kv_len is None else kv_len, INDICES)
-    if not 0 <= (keys if type(keys) is int else check_int("kv_len", keys)) <= args.sizes["S"]:
+    key_count = keys if type(keys) is int else check_int("kv_len", keys)
+    if not 0 <= key_count <= args.sizes["S"]:
         raise ValueError(f"kv_len must be in [0, S={args.sizes['S']}]; got {keys}")
     key_ranges = as_ranges(key_ranges, args)
     out = q.new_empty(q.shape)

@@ -17,7 +17,7 @@ INT8_MAX = 127
 # How far later numbers may exceed those that set a scale. It costs int8 precision, and e4m3 next to nothing.
 KEY_HEADROOM = 1.5
 VALUE_HEADROOM = 8.0  # or down to half of that, since a power of two lets values be rescaled without rounding
-LEAST_SCALE = 1e-30  # of a channel that has held nothing but zeros
+LEAST_SCALE = 1e-30  # the scale of a channel that has held nothing but zeros
 FLOAT32_EXPONENT = 0x7F800000  # keeping only these bits rounds a positive number down to a power of two
 
 

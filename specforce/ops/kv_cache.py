@@ -19,12 +19,12 @@ BASE = 10000.0  # Wan's
 def rope_angles(
     positions: Tensor, head_dim: int, *, base: float = BASE, split: Sequence[int] | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The cosines and sines, float32 [B, N, D/2], of positions [B, N, 3]: frame, row, column. They may be fractional.
+    """Return RoPE's cosines and sines, float32 [B, N, D/2], for positions [B, N, 3]: frame, y and x.
 
-    split:  how many of a head's values follow each axis. By default it is Wan's: 2 * (D // 6) each for the row and
-            the column, and the rest for the frame. Pair n of a part d wide turns by `position * base ** (-2n / d)`
+    split:  how many of a head's values follow each axis. By default it is Wan's: 2 * (D // 6) each for y and
+            x, and the rest for the frame. Pair n of a part d wide turns by `position * base ** (-2n / d)`
 
-    Angles are taken in float64, so a late frame is as exact as the first.
+    Positions may be fractional. Angles are computed in float64, so a late frame is as exact as the first.
     """
     Arguments("B N 3", (*INDICES, *FLOATS, torch.float64), positions=positions)
     if not isinstance(head_dim, int) or head_dim < 2 or head_dim % 2:
@@ -43,7 +43,7 @@ def check_split(name: str, split: Sequence[int], head_dim: int) -> tuple[int, ..
 
 
 def frame_channels(head_dim: int) -> int:
-    """How many of a head's first values turn with the frame."""
+    """Return how many of a head's first channels RoPE rotates by the frame index."""
     return head_dim - 4 * (head_dim // 6)
 
 
@@ -140,13 +140,15 @@ def qk_rope_kv_write(
     cache_index: Integers | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """RMS-norm q and k, rotate both, store k and v as `kv_write` does, and return q. One launch.
+    """RMS-norm q and k, rotate both, store k and v as `kv_write` does, and return q [B, N, H, D], in one launch.
 
     q, k, v:             [B, N, H, D]. k, v and the caches may have fewer heads, Hkv, which divides H
-    cos, sin:            float32 [B, N, D/2], as from `rope_angles`; they turn the adjacent pairs of every head
+    k_cache, v_cache:    [B, S, Hkv, D], written in place
+    slots:               integers [B, N], distinct within a video; one outside [0, S) writes nothing
+    cos, sin:            float32 [B, N, D/2], as from `rope_angles`; they rotate the adjacent pairs of every head
     q_weight, k_weight:  [H*D] and [Hkv*D] to norm over all heads, or both [D] to norm each head alone.
                          Without its weight a tensor is not normalised (pass ones for a plain norm)
-    cache_index:         each video's row of caches [C, S, Hkv, D], as for `active_attention`
+    cache_index:         integers [B], each video's batch entry in caches [C, S, Hkv, D], as for `active_attention`
     """
     args = Arguments("B N H D", FLOATS, q=q)
     args.add("B N Hkv D", k=k, v=v)
@@ -174,7 +176,7 @@ def qk_rope_kv_write(
 
 @register(mutates=("k_cache", "v_cache"), kernel="kv_write")
 def kv_write_torch(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
-    """It reads back from the device, so a graph cannot capture it."""
+    """Compute `kv_write` in PyTorch. This syncs with the host, so a CUDA graph cannot capture it."""
     for b, its_slots in enumerate(slots.long()):
         written = (its_slots >= 0) & (its_slots < k_cache.shape[1])
         rows = slice(None) if written.all() else written  # a slice spares the gather
@@ -183,7 +185,7 @@ def kv_write_torch(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots
 
 
 def qk_rope_torch(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    """What `qk_rope_kv_write` does to q and to k: all in float32, rounded once."""
+    """Norm and rotate q or k as `qk_rope_kv_write` does: all in float32, and rounded once."""
     wide = x.float()
     if weight is not None:
         wide = rms_norm_torch(wide if is_per_head(x, weight) else wide.flatten(2), weight, eps).view(x.shape)
@@ -191,7 +193,7 @@ def qk_rope_torch(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, ep
 
 
 def is_per_head(x: Tensor, *weights: Tensor | None) -> bool:
-    """Whether these weights norm each of the heads of x [B, N, H, D] alone."""
+    """Return whether these weights norm each of the heads of x [B, N, H, D] alone."""
     return x.shape[2] > 1 and any([getattr(weight, "shape", None) == x.shape[3:] for weight in weights])
 
 
@@ -216,15 +218,17 @@ def qk_rope_kv_write_torch(
     cache_index: Tensor | None,
     copies: int,
 ) -> Tensor:
-    """For the engine, the caches may have a dtype of their own, and the result has theirs.
+    """Compute `qk_rope_kv_write` in PyTorch, with two options that only the engine uses.
 
-    It also holds `copies` of q one after another, as cuDNN reads one for each split of the keys.
+    The caches may have a dtype of their own, which the result then has. The result holds `copies` of q one after
+    another, because cuDNN reads one for each split of the keys.
     """
     q = qk_rope_torch(q, cos, sin, q_weight, eps).to(k_cache.dtype)
     k = qk_rope_torch(k, cos, sin, k_weight, eps).to(k_cache.dtype)
-    for b, row in enumerate(range(len(k)) if cache_index is None else cache_index.tolist()):
-        if 0 <= row < len(k_cache):
-            caches = k_cache[None, row], v_cache[None, row]
+    entries = range(len(k)) if cache_index is None else cache_index.tolist()
+    for b, entry in enumerate(entries):
+        if 0 <= entry < len(k_cache):
+            caches = k_cache[None, entry], v_cache[None, entry]
             kv_write_torch(k[None, b], v[None, b].to(v_cache.dtype), *caches, slots[None, b])
     return q if copies == 1 else q.repeat(copies, 1, 1, 1)
 
@@ -272,7 +276,7 @@ def prope_kv_write(
 
 
 def project_heads(x: Tensor, matrices: Tensor, *, backend: str = "auto") -> None:
-    """In place, multiply every four values of x [B, N, H, D] by their row's matrix, float32 [B, N, 4, 4]."""
+    """Multiply every four values of x [B, N, H, D] by their row's matrix, float32 [B, N, 4, 4], in place."""
     _check_heads("x", x, matrices).writes("x")
     torch.ops.specforce.project_heads(x, matrices, backend)
 
@@ -307,7 +311,7 @@ def prope_kv_write_torch(
     k_weight: Tensor,
     eps: float,
 ) -> Tensor:
-    """For the engine, the caches may have a dtype of their own, and the result has theirs."""
+    """Compute `prope_kv_write` in PyTorch. The engine's caches may have their own dtype, which the result then has."""
 
     def both(plain: Tensor, camera: Tensor) -> Tensor:
         return torch.cat([plain.to(k_cache.dtype), camera.to(k_cache.dtype)], 2)

@@ -25,7 +25,7 @@ def kv_refresh(
     *,
     backend: str = "auto",
 ) -> None:
-    """In each layer, set the key and value of the tokens in `index` to `stale + [stale, features] @ down @ up`.
+    """Set every layer's key and value of the tokens in `index` to `stale + [stale, features] @ down @ up`.
 
     `stale` is a token's key without RoPE and its value, side by side, as its last real pass wrote them. The new key
     is rotated again. A batch's videos lie one after another along S and N.
@@ -61,7 +61,7 @@ def kv_refresh(
 
 
 def read_unrotated(k_cache: Tensor, v_cache: Tensor, slots: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Float32 [L, N, 2*H*D]: the keys in these slots, without RoPE, and then their values."""
+    """Return float32 [L, N, 2*H*D]: the keys in these slots, without RoPE, and then their values."""
     k = rotate(k_cache[:, slots].float(), cos, -sin)
     return torch.cat([k.flatten(2), v_cache[:, slots].float().flatten(2)], 2)
 

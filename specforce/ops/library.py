@@ -8,18 +8,18 @@ from .linear import OPS
 
 
 def gemm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """A linear layer, from rows [B, N, K] and a weight [outputs, K]."""
+    """Apply a linear layer with a weight [outputs, K] to rows [B, N, K]."""
     return F.linear(x, weight, bias)
 
 
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, backend: str = "auto") -> Tensor:
-    """A linear layer and GELU, from rows [N, K] into `out`. On a GPU, "auto" runs it as one cuBLASLt kernel."""
+    """Apply a linear layer and GELU to rows [N, K], into `out`. On a GPU, "auto" runs one cuBLASLt kernel."""
     OPS.linear_gelu.default(x, weight, bias, out, backend)
     return out
 
 
 def conv2d(x: Tensor, weight: Tensor) -> Tensor:
-    """Convolve pictures [B, H, W, C] that have a border of one pixel of zeros."""
+    """Convolve images [B, H, W, C], with one pixel of zero padding."""
     return F.conv2d(x.movedim(3, 1), weight, padding=1).movedim(1, 3)
 
 
@@ -31,9 +31,9 @@ def conv3d(x: Tensor, weight: Tensor, stride: tuple[int, int, int] = (1, 1, 1)) 
 
 @register(like_first)
 def _frame_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """The VAE's attention, within each frame of [frames, 1, pixels, C].
+    """Run the VAE's attention within each frame of [frames, 1, pixels, C].
 
-    It is an operator so that a dry run sees one call. On meta tensors SDPA would fall apart into plain matmuls.
+    This is an operator so that a dry run sees one call. On meta tensors SDPA would decompose into plain matmuls.
     """
     return F.scaled_dot_product_attention(q, k, v).contiguous()
 

@@ -20,7 +20,7 @@ from .tuning import tuning_for
 OPS = torch.ops.specforce
 E4M3 = torch.float8_e4m3fn
 E4M3_MAX = 448.0
-LEAST_PEAK = 1e-12  # of a row, so that one of zeros has a scale too
+LEAST_PEAK = 1e-12  # the floor on a row's largest magnitude, so that a row of zeros has a scale too
 
 
 class Fp8Rows(NamedTuple):
@@ -29,7 +29,7 @@ class Fp8Rows(NamedTuple):
 
 
 class Fp8Linear(nn.Module):
-    """Has a scale for each output channel, and quantises each row of its input. The result has the bias's dtype."""
+    """An FP8 linear layer with a scale for each output channel and each input row. Its result has the bias's dtype."""
 
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ class Fp8Linear(nn.Module):
         return OPS.scaled_linear.default(*rows, self.weight, self.weight_scale, self.bias, backend)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Fp8Linear":
-        """Casting a model must leave the weight and its scales as they are, so they pass through it as integers."""
+        """Move or cast the layer. The weight and its scales pass through as integers, so that a cast leaves them."""
         self.weight.data = self.weight.data.view(torch.uint8)
         self.weight_scale.data = self.weight_scale.data.view(torch.int32)
         try:
@@ -59,7 +59,7 @@ class Fp8Linear(nn.Module):
 
 
 def tensor_core_problem(weight: Tensor, dtype: torch.dtype) -> str | None:
-    """Why a product with this weight cannot use FP8 tensor cores; None if it can."""
+    """Return why a matmul with this weight cannot use FP8 tensor cores; None if it can."""
     if not weight.is_cuda:
         return f"the model is on {weight.device}"
     if torch.cuda.get_device_capability(weight.device) < (8, 9):
@@ -72,7 +72,7 @@ def tensor_core_problem(weight: Tensor, dtype: torch.dtype) -> str | None:
 
 
 def stream_problem(device: torch.device) -> str | None:
-    """Why FP8 products must stay on the default stream, and so out of CUDA graphs; None if they need not."""
+    """Return why FP8 matmuls must stay on the default stream, and so out of CUDA graphs; None if they need not."""
     if device.type == "cuda" and arch_of(device) == 89 and torch.__version__ < "2.12":
         return "on sm_89, torch before 2.12 launches FP8 products on the default stream (pytorch/pytorch#177651)"
     return None
@@ -84,7 +84,10 @@ def _fake_rows(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
 
 @register(_fake_rows, kernel="quantise_rows")
 def quantise_rows_torch(x: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
-    """The fields of `Fp8Rows` for rows or a weight's output channels, or for their GELU rounded to their dtype."""
+    """Quantise each row of x, or of its GELU rounded to its dtype, and return the fields of `Fp8Rows`.
+
+    The rows of a weight are its output channels.
+    """
     x = (F.gelu(x, approximate="tanh") if gelu else x).float()
     peaks = x.abs().amax(-1, keepdim=True).clamp_min(LEAST_PEAK)
     values = (x * (E4M3_MAX / peaks)).clamp(-E4M3_MAX, E4M3_MAX)
@@ -101,7 +104,7 @@ def _residual_norm_fp8(
     segments: Tensor | None,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`residual_norm`, with the norm as the fields of `Fp8Rows`."""
+    """Compute `residual_norm`, and return the total and then the norm as the fields of `Fp8Rows`."""
     total, normed = residual_norm_torch(x, update, gate, weight, bias, segments, eps)
     return total, *quantise_rows_torch(normed, gelu=False)
 
@@ -110,9 +113,9 @@ def _residual_norm_fp8(
 def _scaled_linear(
     x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor, backend: str
 ) -> Tensor:
-    """From `Fp8Rows` and an e4m3 weight [outputs, width] with scales [1, outputs], to [B, N, outputs]."""
+    """Multiply `Fp8Rows` by an e4m3 weight [outputs, width] with scales [1, outputs]. Return [B, N, outputs]."""
     if backend == "torch" or x.numel() == 0 or tensor_core_problem(weight, bias.dtype):
-        product = F.linear(x.float(), weight.float())  # the definition: in float32, and rounded once
+        product = F.linear(x.float(), weight.float())  # the reference implementation: float32, rounded once
         return torch.addcmul(bias, product * x_scales, weight_scales).to(bias.dtype)
     if (problem := stream_problem(x.device)) and torch.cuda.current_stream() != torch.cuda.default_stream():
         raise RuntimeError(f"{problem}; use that stream and no CUDA graph, or upgrade torch")
@@ -125,30 +128,30 @@ quantise_rows = partial(OPS.quantise_rows, backend="auto")
 residual_norm_fp8 = partial(OPS.residual_norm_fp8, segments=None, eps=1e-6, backend="auto")
 scaled_linear = partial(OPS.scaled_linear, backend="auto")
 CPU_BLOCK = 1 << 17  # values that stay in a core's cache over several passes
-Allocate = Callable[[int, int], Tensor]  # a dense [rows, width] for a result
+Allocate = Callable[[int, int], Tensor]  # allocates a contiguous [rows, width] for a result
 LinearInput = Tensor | Fp8Rows  # quantised already only for a layer that `takes_fp8`
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether a call would run more than its class's `forward`."""
+    """Return whether calling the module would run more than its class's `forward`."""
     own = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
     return bool(own or every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
 
 
 def is_plain(layer: nn.Module) -> TypeGuard[nn.Linear]:
-    """Whether the layer is no more than its weight and bias: not swapped, wrapped, quantised or hooked."""
+    """Return whether the layer is no more than its weight and bias: not swapped, wrapped, quantised or hooked."""
     if type(layer) is not nn.Linear or has_hooks(layer):
         return False
     return type(layer.weight) is nn.Parameter and layer.bias is not None
 
 
 def takes_fp8(layer: nn.Module | None) -> TypeGuard[Fp8Linear]:
-    """Whether the kernel that makes this layer's input may quantise it too."""
+    """Return whether the kernel that makes this layer's input may quantise it too."""
     return type(layer) is Fp8Linear and not has_hooks(layer)
 
 
 def linear(layer: nn.Module, x: LinearInput, backend: str, allocate: Allocate | None = None) -> Tensor:
-    """`layer(x)` for rows [1, N, width]. A plain layer writes into memory from `allocate`, if that is given."""
+    """Return `layer(x)` for rows [1, N, width]. A plain layer writes into memory from `allocate`, if that is given."""
     if takes_fp8(layer):
         rows = x if isinstance(x, Fp8Rows) else Fp8Rows(*OPS.quantise_rows.default(x, False, backend))
         return layer.multiply(rows, backend)
@@ -162,7 +165,7 @@ def linear(layer: nn.Module, x: LinearInput, backend: str, allocate: Allocate | 
 def linear_gelu(
     layer: nn.Module, x: LinearInput, backend: str, allocate: Allocate, feeds: nn.Module | None = None
 ) -> LinearInput:
-    """The same, followed by the tanh form of GELU, in the form that the layer it `feeds` takes."""
+    """Return the tanh GELU of `layer(x)`, for rows [1, N, width]. It is quantised if the layer it `feeds` takes FP8."""
     if takes_fp8(feeds):
         return Fp8Rows(*OPS.quantise_rows.default(linear(layer, x, backend, allocate), True, backend))
     if not is_plain(layer):
@@ -174,7 +177,7 @@ def linear_gelu(
 
 
 def linear_float32(layer: nn.Linear, x: Tensor, dtype: torch.dtype) -> Tensor:
-    """From float32 to float32. A plain layer computes in it too; any other is called in `dtype`, the model's."""
+    """Apply a layer to float32 x, and return float32. Any but a plain layer is called in `dtype`, the model's."""
     if not is_plain(layer):
         return layer(x.to(dtype)).float()
     return F.linear(x, layer.weight.float(), layer.bias.float())
@@ -182,7 +185,10 @@ def linear_float32(layer: nn.Linear, x: Tensor, dtype: torch.dtype) -> Tensor:
 
 @register(mutates=("out",))
 def _linear_gelu(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, backend: str) -> None:
-    """From x [N, width] into a dense `out`. On a card the GELU is cuBLASLt's epilogue, but for the torch backend."""
+    """Apply a linear layer and GELU to x [N, width], into a contiguous `out`.
+
+    On a GPU the GELU is cuBLASLt's epilogue, except on the torch backend.
+    """
     if x.is_cuda and backend != "torch" and epilogue_is_tanh(x.device):
         torch._addmm_activation(bias, x, weight.t(), use_gelu=True, out=out)
         return
@@ -194,7 +200,7 @@ def _linear_gelu(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, backend: 
 
 
 def _gelu_by_sigmoid(x: Tensor) -> None:
-    """(1 + tanh u) / 2 is sigmoid(2u), and torch's CPU sigmoid is several times faster than its tanh."""
+    """Apply GELU in place, using (1 + tanh u) / 2 = sigmoid(2u). On a CPU, torch's sigmoid is several times faster."""
     slope = 2 * math.sqrt(2 / math.pi)
     offset = x.new_full((), slope)
     for block in x.view(-1).split(CPU_BLOCK):
@@ -203,7 +209,10 @@ def _gelu_by_sigmoid(x: Tensor) -> None:
 
 @cache
 def epilogue_is_tanh(device: torch.device) -> bool:
-    """Torch does not promise which GELU its private operator has (on a CPU it is the erf form), so ask it."""
+    """Test whether `torch._addmm_activation` has the tanh form of GELU here. On a CPU it has the erf form.
+
+    The operator is private, and torch does not promise either.
+    """
     x = torch.arange(-128, 128, dtype=torch.float32, device=device).view(16, 16) / 32  # exact in TF32 too
     identity = torch.eye(16, dtype=torch.float32, device=device)
     got = torch._addmm_activation(x.new_zeros(16), x, identity, use_gelu=True)

@@ -23,12 +23,14 @@ def residual_norm(
     eps: float = 1e-6,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """Between two branches of a block. Returns `total = x + gate * update` and `LayerNorm(total) * weight + bias`.
+    """Add a branch's output to the residual stream, and norm the sum for the next branch.
+
+    Returns `total = x + gate * update` and `LayerNorm(total) * weight + bias`, both [B, N, width].
 
     x, update:           [B, N, width]; without an update, total is a copy of x
     gate, weight, bias:  [width] for all rows, or [T, width] with an entry for each segment; no gate is a gate of 1.
                          For adaptive LayerNorm, weight is `1 + scale` and bias is `shift`
-    segments:            integers [B, N], each row's entry in the tables, cut to [0, T)
+    segments:            integers [B, N], each row's entry in the tables, clamped to [0, T)
     """
     args = Arguments("B N width", FLOATS, x=x)
     if segments is None:
@@ -45,7 +47,7 @@ def residual_norm(
 
 
 def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6, backend: str = "auto") -> Tensor:
-    """RMS-norm x [B, N, width] over its whole width and scale it by weight [width]."""
+    """RMS-norm x [B, N, width] over its whole width, scale it by weight [width], and return [B, N, width]."""
     args = Arguments("B N width", FLOATS, x=x)
     args.add("width", FLOATS, weight=weight)
     check_width("x", x.shape[2])
@@ -62,7 +64,10 @@ def residual_norm_torch(
     segments: Tensor | None,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
-    """The definition, on tables [1 or T, width]. The norm is that of the rounded total, in the update's dtype."""
+    """Compute `residual_norm` in PyTorch, on tables [1 or T, width].
+
+    The norm is that of the rounded total, and has the update's dtype.
+    """
     dtype = (x if update is None else update).dtype
     if segments is not None and x.is_cpu and dtype == torch.float32 and len(x) == 1:
         runs = segments[0].unique_consecutive(return_counts=True)
@@ -94,7 +99,10 @@ def rms_norm_torch(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def _residual_norm_by_runs(x: Tensor, update: Tensor | None, tables: Any, runs: Any, eps: float) -> Any:
-    """The CPU's way for a few runs of rows with one entry each, as in a merged pass: no table is gathered by row."""
+    """Compute `residual_norm` on a CPU without gathering the tables by row.
+
+    This suits a few runs of rows that each share a table entry, as in a merged pass.
+    """
     entries, counts = (values.tolist() for values in runs)
     gates, weights, biases = ([] if t is None else [t[min(max(i, 0), len(t) - 1)] for i in entries] for t in tables)
     if update is None or not gates:

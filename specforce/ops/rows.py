@@ -10,7 +10,7 @@ INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def gather_rows(x: Tensor, index: Tensor, *, fill: float = 0) -> Tensor:
-    """The rows [B, M, ...] of x [B, N, ...] that integers `index` [B, M] name. One outside [0, N) gives `fill`."""
+    """Return the rows [B, M, ...] of x [B, N, ...] at integers `index` [B, M]. One outside [0, N) gives `fill`."""
     _check_rows(index, x=x)
     return torch.ops.specforce.gather_rows(x, index, fill)
 
@@ -43,7 +43,7 @@ def _check_rows(index: Tensor, **tensors: Tensor) -> Arguments:
 
 
 def _bits(x: Tensor) -> Tensor:
-    """A view that torch can index and select from, as it lacks those kernels for some narrow and unsigned dtypes."""
+    """View x as signed integers, because torch cannot index or select from some narrow and unsigned dtypes."""
     return x if x.is_complex() else x.view(INTEGERS[x.element_size()])
 
 

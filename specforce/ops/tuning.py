@@ -1,4 +1,4 @@
-"""The kernels' settings for a card: their defaults, a measured attention table, and the record of `specforce tune`."""
+"""The kernels' settings for a GPU: defaults, a measured attention table, and the record of `specforce tune`."""
 
 import hashlib
 import math
@@ -26,15 +26,17 @@ SHIPPED = Path(__file__).with_name("attention_tables")
 BUCKET = 128  # rows: one tile of the attention kernels
 FEW_ROWS = 64  # a bucket of its own: our kernel has a smaller tile for it
 FORMAT = "specforce-tuning"
-VERSION = 2  # it adds `earlier`, `short` and a shape's dtype
+VERSION = 2  # version 2 adds `earlier`, `short` and a shape's dtype
 CURE = "run `specforce tune`"
 DRIVER = Path("/sys/module/nvidia/version")
 UNSAVED: dict[Path, dict[str, Any]] = {}  # records that this process could not write
 
 
 class AttentionChoice(NamedTuple):
+    """The attention kernel that runs a call, and the reason for that choice."""
+
     backend: str  # "torch", "triton", "hopper" or "cudnn"
-    splits: int | None  # of cuDNN's keys; our kernel derives its own on the device
+    splits: int | None  # cuDNN's split-K factor; our kernels derive their own on the device
     reason: str
 
 
@@ -46,8 +48,11 @@ def table_rows(rows: int) -> int:
     return FEW_ROWS if rows <= FEW_ROWS else bucket(rows)
 
 
-def load_table(card: str) -> dict[tuple[int, ...], AttentionChoice]:
-    """The table that SPECFORCE_ATTENTION_TABLE names, or a shipped one of this card, by (rows, H, D, keys)."""
+def load_table(gpu_name: str) -> dict[tuple[int, ...], AttentionChoice]:
+    """Load this GPU's attention table, keyed by (rows, H, D, keys).
+
+    It is the file that SPECFORCE_ATTENTION_TABLE names, or else a shipped one. Without either, the table is empty.
+    """
     named = os.environ.get("SPECFORCE_ATTENTION_TABLE")
     paths = [Path(named)] if named else sorted(SHIPPED.glob("*.json"))
     for path in paths:
@@ -55,10 +60,10 @@ def load_table(card: str) -> dict[tuple[int, ...], AttentionChoice]:
         found = {key: table.get(key) for key in TABLE_FORMAT}
         if found != TABLE_FORMAT or not isinstance(table.get("entries"), list):
             raise ValueError(f"{path} must be an attention table with {TABLE_FORMAT} and entries; got {found}")
-        if table.get("card") == card:
+        if table.get("card") == gpu_name:
             return dict(_entry(path, entry) for entry in table["entries"])
         if named:
-            raise ValueError(f"{path} must be a table of this card, {card}; got one of {table.get('card')}")
+            raise ValueError(f"{path} must be a table of this GPU, {gpu_name}; got one of {table.get('card')}")
     return {}
 
 
@@ -73,7 +78,7 @@ def _entry(path: Path, entry: Any) -> tuple[tuple[int, ...], AttentionChoice]:
 
 
 class Shape(NamedTuple):
-    """By default, a chunk of the 1.3B model at 480x832 under LongLive's full window."""
+    """An attention problem to tune for. The default is a chunk of Wan 1.3B at 480x832 under LongLive's full window."""
 
     heads: int = 12
     head_dim: int = 128
@@ -91,12 +96,12 @@ class Shape(NamedTuple):
 
     @property
     def row_counts(self) -> list[int]:
-        """One for each bucket of an attention table."""
+        """The row counts to measure: one for each bucket of an attention table."""
         return [rows for rows in (FEW_ROWS, *range(BUCKET, self.rows, BUCKET)) if rows < self.rows] + [self.rows]
 
 
 class Measurement:
-    """What a record says of one shape on one machine. Making it checks it."""
+    """A tuning record's results for one shape on one machine. The constructor validates them."""
 
     def __init__(self, stored: dict[str, Any], path: Path) -> None:
         self.stored = stored
@@ -110,7 +115,7 @@ class Measurement:
         self.tiles = {name: _tiles(name, self.choices[name]) for name in kinds if self.choices[name] is not None}
         self.table = dict(_entry(path, entry) for entry in self.choices["attention_table"])
         outcomes = {_outcome(result) for result in self.results.values()}
-        # Our kernels go on with other tiles that passed. cuDNN is one kernel, however its keys are split.
+        # One of our kernels stays in use if any of its tiles passed. cuDNN is one kernel, however its keys are split.
         self.wrong = {
             kernel.removesuffix(" few").removesuffix(" many")
             for kernel, outcome in outcomes
@@ -118,10 +123,10 @@ class Measurement:
         }
 
 
-def record_path(card: str) -> Path:
+def record_path(gpu_name: str) -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "specforce"
     folder = Path(os.environ.get("SPECFORCE_CACHE") or cache).expanduser()
-    return folder / f"tuning-{re.sub(r'[^a-z0-9]+', '-', card.lower())}.json"
+    return folder / f"tuning-{re.sub(r'[^a-z0-9]+', '-', gpu_name.lower())}.json"
 
 
 def kernel_source_hash(package: Path = Path(__file__).parents[1], with_cuda: bool = False) -> str:
@@ -143,8 +148,8 @@ def driver_version() -> str | None:
     return DRIVER.read_text().strip() if os.path.exists(DRIVER) else None
 
 
-def machine(card: str, sms: int) -> dict[str, Any]:
-    """All that a record's results depend on."""
+def machine(gpu_name: str, sms: int) -> dict[str, Any]:
+    """Return the hardware and software versions that a tuning record's results depend on."""
     from .. import __version__
 
     triton = next((found.version for found in metadata.distributions(name="triton")), None)
@@ -155,15 +160,15 @@ def machine(card: str, sms: int) -> dict[str, Any]:
         "triton": triton,
     }
     driver = driver_version() or "unknown"
-    return {"card": card, "sms": sms, "driver": driver, **versions, "cudnn": torch.backends.cudnn.version()}
+    return {"card": gpu_name, "sms": sms, "driver": driver, **versions, "cudnn": torch.backends.cudnn.version()}
 
 
-def read_record(card: str, sms: int) -> list[Measurement]:
-    """This machine's measurements, the latest last. A damaged record raises ValueError."""
-    path = record_path(card)
+def read_record(gpu_name: str, sms: int) -> list[Measurement]:
+    """Return this machine's measurements, the latest last. A damaged record raises ValueError."""
+    path = record_path(gpu_name)
     try:
         stored = _stored(path)
-        now = machine(card, sms) if stored else {}
+        now = machine(gpu_name, sms) if stored else {}
         ours = [Measurement(entry, path) for entry in stored if entry["machine"] == now]
         if stored and not ours:
             then = {"kernels": "unknown"} | stored[-1]["machine"]  # release 0.1.0 did not record it
@@ -176,7 +181,7 @@ def read_record(card: str, sms: int) -> list[Measurement]:
 
 
 def with_measurement(path: Path, new: dict[str, Any]) -> dict[str, Any]:
-    """The record with this in place of the measurement of the same machine and shape."""
+    """Return the stored record, with `new` in place of any measurement of the same machine and shape."""
     subject = new["machine"], Shape(**new["shape"])
     earlier = [old for old in _stored(path) if old["machine"] != subject[0] or Shape(**old["shape"]) != subject[1]]
     return {"format": FORMAT, "version": VERSION, **new, "earlier": earlier}
@@ -209,7 +214,7 @@ def _stored(path: Path) -> list[dict[str, Any]]:
 
 
 def _tiles(name: str, values: dict[str, Any]) -> Any:
-    """Only tiles that the tuner tries are known to compile. Their last field, a cost, is free."""
+    """Parse a record's tiles. Only those that the tuner tries are known to compile, but `job_cost` may be any."""
     from ..triton_kernels.attention import plan
 
     defaults = [size for pair in (plan.PORTABLE, *plan.HALF_PRECISION.values()) for size in pair]
@@ -219,7 +224,8 @@ def _tiles(name: str, values: dict[str, Any]) -> Any:
     elif name == "int8_tiles" and "rows" in values:
         known = [tiles for own in plan.FOR_INT8.values() for tiles in own]
     found = type(known[0])(**values)
-    if not all(isinstance(value, int) and value >= 0 for value in found) or found[:-1] not in [x[:-1] for x in known]:
+    has_whole_numbers = all(isinstance(value, int) and value >= 0 for value in found)
+    if not has_whole_numbers or found[:-1] not in [tiles[:-1] for tiles in known]:
         raise ValueError(f"{name} must be tiles that `specforce tune` tries; got {values}")
     return found
 
@@ -234,15 +240,15 @@ def _outcome(result: dict[str, Any]) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class Tuning:
-    """The defaults are estimates from compiler output and published rates."""
+    """The kernels' settings for one GPU. The defaults are estimates from compiler output and published rates."""
 
     sms: int = 1
 
-    # Our kernel's tiles and job cost in half precision. None takes those that it has for the card's architecture.
+    # The portable kernel's tiles and job cost in half precision. None takes the defaults for the GPU's architecture.
     few_row_tiles: "Tiles | None" = None
     many_row_tiles: "Tiles | None" = None
 
-    # By dtype and head width: from so many rows of a video, "auto" runs the Hopper kernel in place of that one.
+    # By dtype and head width: the rows per video from which "auto" runs the Hopper kernel, not the portable one.
     hopper_min_rows: Mapping[tuple[torch.dtype, int], int | None] = field(default_factory=dict)
     hopper_tiles: "HopperTiles | None" = None
     int8_tiles: "HopperTiles | Tiles | None" = None  # of this GPU's kernel for an 8-bit cache
@@ -250,27 +256,30 @@ class Tuning:
     # What "auto" runs for a shape (rows, H, D, keys) that was measured, and its rule for any other.
     attention_table: Mapping[tuple[int, ...], AttentionChoice] = field(default_factory=dict)
     cudnn_min_tiles: float = 96  # 1,024 rows of 12 heads
-    cudnn_wins_from: Mapping[int, float] = field(default_factory=dict)  # the same as measured, by head width
+    cudnn_wins_from: Mapping[int, float] = field(default_factory=dict)  # its measured value, by head width
     cudnn_min_keys: int = 1024
 
-    # A pass on some of a chunk's tokens is rounded up to one of at most twice so many row counts.
+    # A pass on some of a chunk's tokens is padded to a bucket of rows. There are at most twice this many buckets.
     row_buckets: int = 32
 
-    wrong: frozenset[str] = frozenset()  # the kernels that gave wrong results on this card
+    wrong: frozenset[str] = frozenset()  # the kernels that gave wrong results on this GPU
 
     def problem(self, kernel: str) -> str | None:
         if kernel in self.wrong:
-            return "the tuning record says that it is wrong on this card; `specforce tune` checks it again"
+            return "the tuning record says that it is wrong on this GPU; `specforce tune` checks it again"
         return None
 
 
 @cache
 def tuning_for(device: torch.device) -> Tuning:
-    """Of several measurements, the largest shape decides between kernels, and the fullest one among tiles."""
-    card = describe_gpu(device)
-    if card is None:
+    """Return the settings for a device, from its tuning record and attention table.
+
+    Of several measurements, the largest shape decides between kernels, and the one with most results among tiles.
+    """
+    gpu = describe_gpu(device)
+    if gpu is None:
         return Tuning()
-    name, sms = card
+    name, sms = gpu
     measurements = sorted(read_record(name, sms), key=lambda m: m.shape.work)
     large = [m for m in measurements if m.table and m.shape.keys >= Tuning.cudnn_min_keys]
     tiles: dict[str, Any] = {}
@@ -278,8 +287,8 @@ def tuning_for(device: torch.device) -> Tuning:
         tiles |= measurement.tiles
     measured = {key: choice for m in measurements for key, choice in m.table.items()}
     table = load_table(name)
-    is_named = bool(os.environ.get("SPECFORCE_ATTENTION_TABLE"))  # such a table outranks the record; a shipped one not
-    # Off Hopper, cuDNN may find no plan for a shape (Comfy-Org/ComfyUI#9947). There it must first pass `tune`.
+    is_named = bool(os.environ.get("SPECFORCE_ATTENTION_TABLE"))  # a named table outranks the record; others do not
+    # Off Hopper, a shape may have no cuDNN plan (Comfy-Org/ComfyUI#9947). There it must first pass `tune`.
     is_cudnn_trusted = device.type != "cuda" or arch_of(device) == 90
     rules: dict[str, Any] = {} if is_cudnn_trusted else {"cudnn_min_tiles": math.inf}
     return Tuning(
@@ -294,7 +303,7 @@ def tuning_for(device: torch.device) -> Tuning:
 
 
 def _cudnn_wins_from(table: Mapping[tuple[int, ...], AttentionChoice]) -> float:
-    """The count of tiles from which it won at every measured one."""
+    """Return the least count of tiles from which cuDNN won at every measured one; infinity if there is none."""
     least = math.inf
     for (rows, heads, _, _), choice in sorted(table.items(), reverse=True):
         if choice.backend != "cudnn":
@@ -304,7 +313,7 @@ def _cudnn_wins_from(table: Mapping[tuple[int, ...], AttentionChoice]) -> float:
 
 
 def describe_gpu(device: torch.device) -> tuple[str, int] | None:
-    """Its name and its count of SMs; None for a device that is no card."""
+    """Return a GPU's name and its count of SMs; None for any other device."""
     if device.type != "cuda":
         return None
     properties = torch.cuda.get_device_properties(device)

@@ -1,4 +1,4 @@
-"""What lies between two convolutions of a video VAE, and after its last. Pictures are [B, T, H, W, C]."""
+"""The elementwise ops between a video VAE's convolutions, and after its last. Frames are [B, T, H, W, C]."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,12 +25,14 @@ def norm_silu(
     upsampled: bool = False,
     backend: str = "auto",
 ) -> Tensor:
-    """Write `total = x + bias + residual`, and `out = SiLU(RMSNorm(total) * gain)` over the channels. Returns out.
+    """Write `total = x + bias + residual`, and `out = SiLU(RMSNorm(total) * gain)` over the channels. Return `out`.
 
-    bias, gain:  [C]. Without a gain, out is the plain sum
-    out:         may be a view, such as the newest frames of the next convolution's input
-    upsampled:   x is [B, T, H/2 + 1, W/2 + 1, 4C], the four 2x2 convolutions that stand for doubling a picture and a
-                 3x3 convolution. Pixel (2i + a, 2j + b) is part 2a + b of the channels of x's pixel (i + a, j + b)
+    x, residual, total:  [B, T, H, W, C]. Without `total`, the sum is not stored
+    bias, gain:          [C]. Without a gain, out is the plain sum
+    out:                 [B, T, H, W, C], which may be a view, such as the newest frames of the next convolution's input
+    upsampled:           x is [B, T, H/2 + 1, W/2 + 1, 4C], from the four 2x2 convolutions that replace a 2x upsampling
+                         and a 3x3 convolution. Pixel (2i + a, 2j + b) is part 2a + b of the channels of x's pixel
+                         (i + a, j + b)
     """
     args = _check_out(out, FLOATS)
     _, _, H, W, C = out.shape
@@ -59,7 +61,7 @@ def causal_norm_silu(
     to_winograd: bool = False,
     backend: str = "auto",
 ) -> Tensor:
-    """Apply `norm_silu` to T frames between two causal convolutions, and return `out`. It checks no argument.
+    """Apply `norm_silu` to T frames between two causal convolutions, and return `out`. No argument is checked.
 
     inputs:         T frames [B, H, W, C] with equal strides
     history:        [B, 2, H, W, C], the two results before these. `out` then has T + 2 frames, which begin with
@@ -73,7 +75,10 @@ def causal_norm_silu(
 
 
 def clamp_pixels(x: Tensor, bias: Tensor, out: Tensor, *, backend: str = "auto") -> Tensor:
-    """Write `x + bias`, clamped to [-1, 1], to `out`, and return that. If it is uint8, it gets the nearest level."""
+    """Write `x + bias`, clamped to [-1, 1], to `out`, and return `out`.
+
+    x and out are [B, T, H, W, C], and bias is [C]. A uint8 `out` gets the nearest of the levels 0 to 255.
+    """
     args = _check_out(out, (*FLOATS, torch.uint8))
     args.add("B T H W C", FLOATS, x=x)
     args.add("C", FLOATS, bias=bias)

@@ -16,9 +16,9 @@ MAX_VOCABULARY = 1 << 30
 def spec_verify(
     logits: Tensor, draft: Tensor, beta: int = 3, tau: float = 1.0, *, backend: str = "auto"
 ) -> tuple[Tensor, Tensor]:
-    """How many drafted tokens to keep, and the target's best token after them; both int64 [B].
+    """Return how many drafted tokens to keep, and the target model's best token after them; both int64 [B].
 
-    logits:  [B, k + 1, V], the target's for each drafted position and for the next
+    logits:  [B, k + 1, V], the target's logits for each drafted position and for the next
     draft:   integers [B, k]. One outside [0, V) fails, so -1 pads a shorter draft
 
     Tokens are kept for as long as each is among the best `beta` and at most `tau` below the best.
@@ -35,7 +35,7 @@ def spec_verify(
 
 @register(lambda x, *_: tuple(x.new_empty(x.shape[:1], dtype=torch.int64) for _ in range(2)), kernel="spec_verify")
 def spec_verify_torch(logits: Tensor, draft: Tensor, beta: int, tau: float) -> tuple[Tensor, Tensor]:
-    """The definition of `spec_verify`. A gap of log-probabilities is the gap of their logits."""
+    """Compute `spec_verify` in PyTorch. A gap of log-probabilities equals the gap of their logits."""
     logits = logits.float().nan_to_num(math.inf, math.inf, -math.inf)
     drafted = draft.long()[..., None]
     best, tokens = logits.max(2)

@@ -1,4 +1,4 @@
-"""`generate` and `stream`."""
+"""The entry points `generate` and `stream`, and their results."""
 
 import threading
 from collections import abc
@@ -28,27 +28,29 @@ Prompt = TypeVar("Prompt")
 
 @dataclass(frozen=True)
 class Result:
+    """A batch of generated videos: their latents, and how many steps each token took."""
+
     latents: Tensor  # float32 [B, C, F, H, W]
-    depths: Tensor  # int64 [B, F, H/2, W/2], how often the generator computed each token; 0 in given frames
+    depths: Tensor  # int64 [B, F, H/2, W/2], how often the generator computed each token; 0 in prefix frames
     chunk: int = LONGLIVE.chunk
-    prefix_frames: int = 0  # frames that head the video
-    cheap_passes: float = 0  # of a method's predictor or drafter, a video
+    prefix_frames: int = 0  # the latent frames that came from `initial_latents`
+    cheap_passes: float = 0  # per video: the passes of a method's predictor or drafter
     frames: Tensor | None = None  # from a Pipeline: uint8 [B, T, H, W, 3] on the CPU
     saturation: float | None = None  # with attention="int8": the share of the cache's numbers that did not fit
 
     @property
     def mean_steps(self) -> float:
-        """Denoising evaluations a generated token, without the clean pass."""
+        """The mean denoising steps per generated token, not counting the clean pass."""
         return int(self.depths.sum()) / self.depths[:, self.prefix_frames :].numel()
 
     @property
     def full_passes(self) -> float:
-        """Denoising passes a video. A partial pass counts its share of a chunk's tokens, and a clean pass nothing."""
+        """The denoising passes per video. A partial pass counts as its share of a chunk, and a clean pass as 0."""
         return int(self.depths.sum()) / self.depths[:, : self.chunk].numel()
 
 
 class Stream(Iterator[Chunk], Generic[Prompt]):
-    """The chunks of a running video."""
+    """An iterator over the chunks of a running video, whose prompt can be switched."""
 
     def __init__(self, chunks: abc.Generator[Chunk, None, None], switch: Callable[[Prompt], None]) -> None:
         self._chunks = chunks
@@ -98,7 +100,8 @@ DEFAULTS = {field.name: field.default for field in fields(EngineConfig)} | {"see
 def generate(model: Generator, prompt_embeds: Prompts, **options: Unpack[Options]) -> Result:
     """Generate a batch of videos as latents. Tensors must be on the model's device.
 
-    Lengths and sizes are in latent units: `frames=21` gives the 81 video frames of `--frames 81`.
+    `frames` counts latent frames, whereas the commands' `--frames` counts video frames: `frames=21` is `--frames 81`.
+    `size` is in latents too.
 
     prompt_embeds:    [B, L, text_dim], or {first frame: embeds} to switch prompts. One prompt serves a whole batch
     mean_steps:       mean denoising steps per token, not counting the first chunk. See `RisingPlan`
@@ -120,7 +123,7 @@ def generate(model: Generator, prompt_embeds: Prompts, **options: Unpack[Options
     merge:            run each clean pass together with the next chunk's first step. The result is the same
     backend:          "auto", "triton" or "torch"
     attention:        the self-attention kernel: "auto", "triton", "hopper", "int8", "cudnn", "torch" or your own
-    context:          policies from `specforce.context`, which shorten what each head reads and change the result
+    context:          context policies from `specforce.context`. They shorten what heads read, and change the result
     graphs:           replay passes as CUDA graphs. By default they are used wherever that is safe. See `warm_up`
     group:            a torch.distributed process group whose ranks all make this call, and all get the result
     """
@@ -131,9 +134,10 @@ def generate(model: Generator, prompt_embeds: Prompts, **options: Unpack[Options
 
 @shows_keywords(Options, DEFAULTS)
 def stream(model: Generator, prompt_embeds: Prompts, **options: Unpack[Options]) -> Stream[Tensor]:
-    """Yield each chunk as soon as its last token commits. Without `frames` or `noise` the stream never ends.
+    """Generate a batch of videos, and yield each chunk as soon as its last token commits.
 
-    The arguments are those of `generate`, and are checked by this call, not by the first `next`.
+    The arguments are those of `generate`, and are checked by this call, not by the first `next`. `frames` counts latent
+    frames, whereas the commands' `--frames` counts video frames. Without `frames` or `noise` the stream never ends.
     """
     return start_stream(model, *prepare(model, prompt_embeds, None, options))
 
@@ -145,16 +149,21 @@ def prepare(model: Generator, prompts: Prompts, default_frames: int | None, opti
 
 
 def with_defaults(defaults: dict[str, Any], options: Any) -> dict[str, Any]:
-    """Return a call's keywords over the defaults. A `method` sets the default verifier and its refresh aside.
+    """Return a call's keywords over the defaults, without the defaults that would conflict with them.
 
-    So does asking for every step: by `verifier=None`, or by `mean_steps=None` without a verifier. Either
-    keyword sets a default method aside.
+    A `method` drops the default verifier and its refresh. So does asking for every step: by `verifier=None`, or by
+    `mean_steps=None` without a verifier. Passing `verifier` or `mean_steps` drops a default method.
     """
-    runs_every_step = options.get("verifier", options.get("mean_steps", ...)) is None
-    aside: tuple[str, ...] = ("verifier", "refresh") if options.get("method") or runs_every_step else ()
+    if "verifier" in options:
+        runs_every_step = options["verifier"] is None
+    else:
+        runs_every_step = "mean_steps" in options and options["mean_steps"] is None
+    dropped = set()
+    if options.get("method") or runs_every_step:
+        dropped |= {"verifier", "refresh"}
     if options.keys() & {"verifier", "mean_steps"}:
-        aside += ("method",)
-    return {name: value for name, value in defaults.items() if name not in aside} | options
+        dropped.add("method")
+    return {name: value for name, value in defaults.items() if name not in dropped} | options
 
 
 def pop_method(options: Any) -> Method:
@@ -200,7 +209,7 @@ def check_result_fits(model: Generator, request: Request, cure: str = "use strea
 
 
 def collect(chunks: Iterable[Chunk], request: Request) -> Result:
-    """The whole of a finite stream."""
+    """Run a finite stream to its end, and join its chunks into a `Result`."""
     layout = request.layout
     rows, columns = layout.grid
     total = request.frames or 0

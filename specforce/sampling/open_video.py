@@ -66,7 +66,7 @@ class OpenVideo:
         *,
         sigma: float | Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Run a step of the current chunk. Returns the flow, like `latents`, and the last hidden state.
+        """Run one denoising step. Return the flow, which is [B, C, F, H, W] like `latents`, and the last hidden state.
 
         timestep:  a number, or a tensor [F] or [B, F] with one for each frame
         active:    bool [B, F, H/2, W/2], the tokens to compute. A chunk's first step must take them all. The others
@@ -158,8 +158,12 @@ def open_video(
     refresh: KVRefresh | None = None,
     **options: Unpack[VideoOptions],
 ) -> Iterator[OpenVideo]:
-    """Lease a cache for a `with` block. The keywords are those of `stream`; `batch` defaults to the prompt's.
+    """Lend the model and a KV cache to a sampler of your own, as an `OpenVideo` for a `with` block.
 
+    The other keywords are those of `stream`. `frames` counts latent frames, whereas the commands' `--frames` counts
+    video frames.
+
+    batch:  the number of videos, by default the prompt's
     steps:  how often the sampler calls `step` on a chunk. `mean_steps` or a `verifier` needs it to skip tokens, and any
             further call computes every token
     """

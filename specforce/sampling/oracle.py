@@ -8,7 +8,10 @@ from .verification import Verification, draft_of
 
 
 class DenseRun(Sampler):
-    """Every step on every token, run at once. Each of its `drafts` has its hidden state, and the last draft."""
+    """A run of every step on every token, made by the constructor.
+
+    Each of its `drafts` includes that step's hidden state, and the last step's draft.
+    """
 
     def __init__(self, video: Video, noise: Noise, schedule: Schedule) -> None:
         super().__init__(video, noise, schedule)
@@ -30,7 +33,7 @@ class DenseRun(Sampler):
 
 
 class _DenseVerification(Verification):
-    """The verifier sees the drafts of a dense run."""
+    """A verification in which the verifier sees the drafts of a dense run."""
 
     def __init__(self, dense: DenseRun, verifier: Verifier) -> None:
         super().__init__(dense.video, dense.schedule, verifier)
@@ -61,7 +64,7 @@ def with_fresh_keys(video: Video, noise: Noise, schedule: Schedule, verifier: Ve
 
 
 class DenseOracle(SpeculativeForcing):
-    """For a verifier that reads the last step's draft."""
+    """Speculative Forcing replayed on a dense run, for a verifier that reads the last step's draft."""
 
     has_fixed_passes = True
 

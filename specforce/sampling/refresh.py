@@ -22,12 +22,12 @@ def feature_count(channels: int) -> int:
 
 
 def map_features(draft: Tensor, noise: Tensor) -> Tensor:
-    """What a map sees beside the stale key and value, [N, E]: the accepted draft, this step's noise, and a 1."""
+    """Return a map's inputs beside the stale key and value, [N, E]: the accepted draft, this step's noise, and a 1."""
     return torch.cat([draft, noise, torch.ones_like(draft[..., :1])], -1).flatten(0, -2)
 
 
 def default_rank(config: Config) -> int:
-    """A twelfth of the map's outputs, which is 256 for the 1.3B model; but at least 32."""
+    """Return a twelfth of the map's outputs, which is 256 for the 1.3B model; but at least 32."""
     return min(max(config.dim // 6, 32), 2 * config.dim, MAX_RANK)
 
 
@@ -48,17 +48,17 @@ class RefreshMaps(nn.Module):
 
 
 def timesteps_in(entries: dict[str, str]) -> list[float]:
-    """Of the schedule that the maps were fitted on."""
+    """Return the timesteps of the schedule that the maps were fitted on, from their file's metadata."""
     return [float(timestep) for timestep in entries["timesteps"].split()]
 
 
 class KVRefresh:
     """Before each step, bring committed tokens' keys and values up to that step's noise level.
 
-    Without it they stay as the token's last step made them. The first layer's are recomputed exactly.
+    Without a refresh they stay as the token's last step made them. The first layer's are recomputed exactly.
 
-    path:  maps from `specforce fit-refresh`, which correct the other layers too
-    other_weights:  use them although they were made for other weights of this width, such as before a LoRA
+    path:           low-rank maps from `specforce fit-refresh`, which correct the other layers too
+    other_weights:  use the maps although they were made for other weights of this width, such as before a LoRA
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None, *, other_weights: bool = False) -> None:
@@ -69,11 +69,11 @@ class KVRefresh:
 
     @property
     def rank(self) -> int:
-        """Of its maps; 0 without any."""
+        """The rank of the maps; 0 without any."""
         return 0 if self.maps is None else self.maps.network.up.shape[2]
 
     def check(self, model: Generator, request: Request, schedules: list[Schedule]) -> None:
-        """Raise unless it can serve the request, whose verified chunks have these schedules."""
+        """Raise unless this refresh can serve the request, whose verified chunks have these schedules."""
         check_can_refresh(model)
         if request.config.ranks > 1:
             raise ValueError("refresh needs all heads on one rank; got a group")
@@ -117,7 +117,7 @@ class ChunkRefresh:
         self._computed = video.all_tokens.mask  # by the step before
 
     def apply(self, chunk: ChunkDraft, active: ActiveTokens, step: Step) -> None:
-        """Call it before every step."""
+        """Refresh the committed tokens' keys and values for `step`. Call this before every step."""
         video = self.video
         is_new = self._computed.flatten()
         self._computed = active.mask
@@ -161,7 +161,10 @@ class _FirstLayerPass(Pass):
 
 
 def recompute_first_layer(runner: Runner, segment: Segment, mask: Tensor) -> None:
-    """For the rows in a mask [1, N]. All rows are computed, so that the shape never changes."""
+    """Recompute the first layer's keys and values for the rows in a mask [1, N].
+
+    All rows are computed, so that the shape never changes, but only those are written.
+    """
     assert segment.modulation is not None
     segments = [segment._replace(slots=torch.where(mask, segment.slots, -1))]
     run = _FirstLayerPass(runner.model.config, segments, runner.workspace)

@@ -20,9 +20,9 @@ class Chunk:
     """Some frames of every video in the batch. The tensors are the caller's to keep."""
 
     latents: Tensor  # float32 [B, C, F, H, W]
-    depths: Tensor  # int64 [B, F, H/2, W/2], how often the generator computed each token; 0 in given frames
+    depths: Tensor  # int64 [B, F, H/2, W/2], how often the generator computed each token; 0 in prefix frames
     start: int  # its first frame
-    cheap_passes: float = 0  # of a method's predictor or drafter, a video
+    cheap_passes: float = 0  # per video: the passes of a method's predictor or drafter
     frames: Tensor | None = None  # from a Pipeline: uint8 [B, T, H, W, 3] on the CPU
     saturation: Tensor | None = None  # with attention="int8": the share of numbers that have not fitted so far, 0-d
 
@@ -44,7 +44,7 @@ class Rollout:
         return self.request.frames is not None and self.start >= self.request.frames
 
     def update_prompt(self, video: Video) -> None:
-        """Switch to the prompt that takes effect with this chunk, if any. A live switch beats a planned one."""
+        """Switch to the prompt that takes effect with this chunk, if any. A live switch beats a scheduled one."""
         request = self.request
         prompt = request.switches.pop() if request.switches else request.prompts.get(self.start)
         if request.config.ranks > 1 and self.start:
@@ -59,13 +59,13 @@ class Rollout:
 
 @contextmanager
 def inference(model: Generator) -> abc.Iterator[None]:
-    """The modes that the engine runs in, whatever the caller's are. Never held across a `yield`."""
+    """Enter inference mode with autocast off, whatever the caller's modes are. Never hold this across a `yield`."""
     with torch.inference_mode(), torch.autocast("cuda" if model.device.type == "cuda" else "cpu", enabled=False):
         yield
 
 
 def start_video(model: Generator, request: Request) -> Video:
-    """An empty video on a leased workspace, which its `close` gives back."""
+    """Return an empty video on a leased workspace, which its `close` gives back."""
     with inference(model):
         if request.config.ranks == 1:
             runner = Runner(model, lease(model, request.layout))
@@ -89,7 +89,7 @@ def rollout(video: Video, request: Request, method: Method) -> abc.Generator[Chu
 
 
 def next_chunks(video: Video, rollouts: abc.Sequence[Rollout], method: Method) -> list[Chunk]:
-    """The next chunk of each rollout, made in shared passes. `video` has their tracks, in the same order."""
+    """Make the next chunk of each rollout, in shared passes. `video` has their tracks, in the same order."""
     model = video.model
     starts = [each.start for each in rollouts]
     numbers = ", ".join(str(cdiv(start, video.window.chunk)) for start in starts)

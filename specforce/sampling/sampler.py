@@ -11,13 +11,15 @@ from ..utils.ranges import named_range
 
 
 class Denoised(NamedTuple):
+    """One denoised chunk, and what it cost."""
+
     latents: Tensor  # float32 [B, C, F, H, W]
     depths: Tensor  # int64 [B, F, H/2, W/2]: how often the generator computed each token
-    cheap_passes: float = 0  # of a predictor or a drafter, a video
+    cheap_passes: float = 0  # per video: the passes of a predictor or a drafter
 
 
 class Sampler:
-    """The steps of one chunk. As it stands, the generator computes every token in each of them.
+    """The loop over one chunk's denoising steps. By default the generator computes every token in each of them.
 
     A subclass says which tokens run (`select`), and what stands in for the generator (`forward`).
     """
@@ -29,6 +31,7 @@ class Sampler:
         self.active = video.all_tokens
 
     def run(self) -> Denoised:
+        """Run the steps until the last, or until no token is active, and return the chunk."""
         for step in self.steps:
             with named_range(f"step {step.number}", self.video.model.device):
                 output = self.forward(step)
@@ -42,27 +45,30 @@ class Sampler:
         return Denoised(self.chunk.latents(), self.chunk.depths)
 
     def forward(self, step: Step) -> StepOutput:
-        """The active tokens' flow."""
+        """Return the active tokens' flow and hidden state for this step."""
         return self.video.step(self.chunk.noisy, step.timestep, self.active)
 
     def select(self, step: Step, output: StepOutput) -> ActiveTokens:
-        """The tokens of the next step. The others keep their drafts."""
+        """Return the tokens that the next step computes. The others keep their drafts."""
         return self.active
 
 
 class Method(ABC):
-    """It holds no state of a video, so rollouts may share it: that goes into `video.memory[self]`."""
+    """A way to denoise a chunk, such as Speculative Forcing or a baseline.
+
+    Rollouts may share a method, so it must keep no state of a video itself. That goes into `video.memory[self]`.
+    """
 
     serves_streams = False  # an `Engine` may use it: it keeps no `memory`, needs no `begin`, and reads no `video.start`
     needs_one_position: Any = False  # only those of an engine's streams that are at one frame may share its passes
-    has_fixed_passes: Any = False  # they have the same sizes in every video, so a warm-up captures only those
+    has_fixed_passes: Any = False  # its passes have the same sizes in every video, so a warm-up captures only those
 
     def check(self, model: Generator, request: Request) -> None:  # noqa: B027
         """Raise if this method cannot serve the request."""
 
     def begin(self, video: Video, request: Request) -> None:  # noqa: B027
-        """Called before a video's first prompt and chunk."""
+        """Prepare for a video. This is called before its first prompt and chunk."""
 
     @abstractmethod
     def denoise(self, video: Video, noise: Noise, schedule: Schedule) -> Denoised:
-        """The video's current chunk. Another method may have stepped it before, as in an evaluation."""
+        """Denoise the video's current chunk. Another method may have stepped it before, as in an evaluation."""

@@ -18,7 +18,7 @@ from .sampler import Method
 from .speculative import SpeculativeForcing
 from .verification import Verification
 
-Sigma = float | tuple[float, ...]  # of all tokens, or of each frame of each video
+Sigma = float | tuple[float, ...]  # one for all tokens, or one for each frame of each video
 
 
 def as_skipping(method: Method) -> SpeculativeForcing:
@@ -70,7 +70,7 @@ class SkippingChunk:
         self.steps = steps
         self.steps_done = 0
         self.active = video.all_tokens  # in the next step that runs
-        self._refresh = method.refresh and ChunkRefresh(method.refresh, video)
+        self._refresh = ChunkRefresh(method.refresh, video) if method.refresh else None
         levels = [0] * steps  # each call brings its own
         self._verification = Verification(video, Schedule(levels, levels, levels), method.verifier)
         self._planned = {step.number: step for step in self._verification.steps}
@@ -119,7 +119,7 @@ class SkippingChunk:
 
 
 def level_of(timestep: Timestep) -> float:
-    """Return the timestep that stands for a call: that of its noisiest frame, as given frames have 0."""
+    """Return the timestep that stands for a call: that of its noisiest frame, as prefix frames have 0."""
     return max(timestep) if isinstance(timestep, tuple) else timestep
 
 

@@ -61,7 +61,7 @@ class SpeculativeForcing(Method):
 
     def verified(self, video: Video, noise: Noise, schedule: Schedule, verifier: Verifier) -> Denoised:
         """Denoise a chunk whose tokens may be committed."""
-        refresh = self.refresh and ChunkRefresh(self.refresh, video)
+        refresh = ChunkRefresh(self.refresh, video) if self.refresh else None
 
         def forward(chunk: ChunkDraft, active: ActiveTokens, step: Step) -> StepOutput:
             if refresh:
@@ -86,7 +86,7 @@ class SpeculativeForcing(Method):
         verified = [schedule]
         if request.prefix_frames or not self.verifier.full_first_chunk:
             verified.append(schedule.for_chunk(request.prefix_frames, request.prefix_frames))
-        # A plan must fit each chunk that it applies to. Any other verifier only has to stay within the longest.
+        # A step plan must fit each chunk that it applies to. Any other verifier only has to stay within the longest.
         step_counts = [len(each.timesteps) for each in verified] if self.verifier.has_budget else [schedule.steps]
         for steps in step_counts:
             self.verifier.check(layout.batch, request.new_frames, layout.grid, steps)

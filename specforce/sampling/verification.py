@@ -11,7 +11,7 @@ from ..verifiers.base import Draft, Verifier, checked_scores
 
 
 class Verification:
-    """The verifier itself has no state, so rollouts may share it."""
+    """A verifier's state within one chunk. The verifier itself has none, so rollouts may share it."""
 
     def __init__(self, video: Video, schedule: Schedule, verifier: Verifier) -> None:
         self.video = video

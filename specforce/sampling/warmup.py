@@ -39,14 +39,18 @@ CONTENT = {"seed", "noise", "initial_latents", "conditioning"}  # keywords of `s
 def warm_up(
     model: Generator, *, batch: int = 1, leading_frame: bool = False, tune: bool = False, **options: Unpack[Options]
 ) -> None:
-    """Allocate the cache, compile the kernels, plan cuDNN and capture the graphs for videos of this shape.
+    """Pay the one-time costs for videos of this shape: KV cache, kernel compilation, cuDNN plans and CUDA graphs.
 
-    Without it, each cost is paid by the first chunk that meets it. The keywords are those of `stream`; `frames`
-    matters only if the videos end before the window has been full for two chunks, or the window has no size. With
-    `mean_steps`, a `verifier` or a `method` it prepares what that needs, and otherwise all that any could.
+    Without a warm-up, each cost is paid by the first chunk that meets it. With `mean_steps`, a `verifier` or a `method`
+    it prepares what that needs, and otherwise all that any could.
 
-    leading_frame:  for videos whose `initial_latents` are one frame and then whole chunks
-    tune:           on a Hopper card without a tuning record, first try the attention kernels, for at most 30 s
+    The other keywords are those of `stream`. `frames` counts latent frames, whereas the commands' `--frames` counts
+    video frames. It matters only if the videos end before the window has been full for two chunks, or if the window
+    has no size.
+
+    batch:          the number of videos
+    leading_frame:  warm up for videos whose `initial_latents` are one frame and then whole chunks
+    tune:           on a Hopper GPU without a tuning record, first try the attention kernels, for at most 30 s
     """
     check_keywords("warm_up", options, Options.__annotations__.keys() - CONTENT)
     check_model(model)
@@ -60,7 +64,7 @@ def warm_up(
 
 
 def warm_up_for(model: Generator, request: Request, method: Method, tune: bool = False) -> None:
-    """The same for a request that has been checked."""
+    """Do what `warm_up` does, for a request that has been checked already."""
     method.check(model, request)
     layout = request.layout
     if tune:
@@ -89,16 +93,16 @@ def run_every_bucket(video: Video, x: Tensor, timestep: float) -> None:
 
 
 def warm_up_mixes(runner: Runner, request: Request, method: Method) -> None:
-    """The same for an engine: a full house, one whose first video is ahead of the others, and every smaller number."""
+    """Warm up an `Engine`: a full batch, one whose first video is ahead of the others, and every smaller batch."""
     layout = request.layout
     videos = _every_kind(request, method)
     starts = layout.chunk_starts(_shortened(request).frames or 0)
     if layout.batch > 1:
         for rehearsal in videos[:2]:
             dense = rehearsal._replace(method=_AnyPass(sweeps=False))
-            leads = starts[1:2] + starts[-2:-1]  # before and after its sink turns
+            leads = starts[1:2] + starts[-2:-1]  # before and after its sink is first rotated
             videos += [dense._replace(lead=lead) for lead in leads]
-    for count in reversed(range(1, layout.batch)):  # their sparse passes are those of a full house
+    for count in reversed(range(1, layout.batch)):  # their sparse passes are those of a full batch
         fewer = replace(request, seeds=request.seeds[:count], prompts={0: request.prompts[0][:count]})
         videos += _every_kind(fewer, method, sweeps=False)
     _play(runner, videos)
@@ -107,7 +111,7 @@ def warm_up_mixes(runner: Runner, request: Request, method: Method) -> None:
 
 
 class _Rehearsal(NamedTuple):
-    """A short video."""
+    """A short video that is generated only to warm up."""
 
     request: Request
     method: Method
@@ -119,7 +123,7 @@ def _play(runner: Runner, videos: list[_Rehearsal]) -> None:
     if not (layout.pads_rows or layout.kernels.backend == "triton"):  # nothing is slower the first time
         return
     for request, method, lead in tracked(videos, len(videos), "warming up", "video"):
-        tracks = [layout.history.new_track(row, layout, request.conditioning) for row in range(len(request.seeds))]
+        tracks = [layout.history.new_track(entry, layout, request.conditioning) for entry in range(len(request.seeds))]
         tracks[0].start = lead
         with inference(runner.model):
             runner.workspace.cache.begin_video()
@@ -131,7 +135,10 @@ def _play(runner: Runner, videos: list[_Rehearsal]) -> None:
 
 
 def _shortened(request: Request) -> Request:
-    """It meets every pass that the whole request would. One switch on a full window stands for all the later ones."""
+    """Return a shorter request that meets every kind of pass that the whole one would.
+
+    One prompt switch on a full window stands for all the later ones.
+    """
     layout = request.layout
     chunk = layout.window.chunk
     chunks = layout.window_lengths
@@ -139,12 +146,15 @@ def _shortened(request: Request) -> Request:
         chunks = 2 if layout.window.size is None else chunks + 2
     end = request.prefix_frames + chunks * chunk
     prompts = {min(start, end): prompt for start, prompt in request.prompts.items()}
-    frames = end + chunk * (end in prompts)
+    frames = end + chunk if end in prompts else end
     return replace(request, frames=min(frames, request.frames or frames), prompts=prompts)
 
 
 def _every_kind(request: Request, method: Method, sweeps: bool = True) -> list[_Rehearsal]:
-    """All that a video of this shape can meet. Smaller graphs fit in the memory of larger ones, so those go first."""
+    """Return rehearsals of every pass that a video of this shape can meet.
+
+    The largest passes go first, because smaller CUDA graphs fit in the memory of larger ones.
+    """
     layout = request.layout
     prompt = request.prompts[0]
     plain = _shortened(replace(request, prompts={0: prompt}))
@@ -157,21 +167,21 @@ def _every_kind(request: Request, method: Method, sweeps: bool = True) -> list[_
     videos = [_Rehearsal(configured(plain, merge=True), dense), _Rehearsal(configured(plain, merge=False), thorough)]
     starts = layout.chunk_starts(plain.frames or 0)
     if issubclass(layout.history, Ring) and starts[1:]:
-        prefix_frames = torch.zeros((len(prompt), request.channels, starts[-1], *layout.size), device=layout.device)
-        headed = replace(plain, initial=prefix_frames)
-        videos += [_Rehearsal(configured(headed, merge=merge), dense) for merge in (True, False)]
+        prefix = torch.zeros((len(prompt), request.channels, starts[-1], *layout.size), device=layout.device)
+        with_prefix = replace(plain, initial=prefix)
+        videos += [_Rehearsal(configured(with_prefix, merge=merge), dense) for merge in (True, False)]
 
         # A switch runs eagerly, but each size of its rewrite has a cuDNN plan.
         early = starts[: layout.window_lengths] if layout.has_few_window_lengths else [0]
         for keep_sink, switches in ((False, [0, starts[-1]]), (True, [*early, starts[-1]])):
-            switched = replace(headed, prompts=dict.fromkeys(switches, prompt))
+            switched = replace(with_prefix, prompts=dict.fromkeys(switches, prompt))
             videos += [_Rehearsal(configured(switched, keep_sink=keep_sink), dense)]
     return videos
 
 
 @dataclass(frozen=True, eq=False)
 class _AnyPass(Method):
-    """It stands in for a method whose passes may have any size.
+    """A stand-in for a method whose passes may have any size.
 
     sweeps:    run a pass of each row bucket
     verifies:  run the kernels of the verifiers and of the `refresh` too

@@ -30,6 +30,7 @@ class CopyDrafter:
             raise ValueError(f"k must be at most {MAX_DRAFT}, and match {MAX_MATCH}; got {self.k} and {self.match}")
 
     def start(self, source: Source) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        """Index a batch's sources, and return the function that proposes drafts for it, as `generate` describes."""
         texts = [_Text(ids[mask].tolist(), self.match) for ids, mask in zip(source.ids, source.mask, strict=True)]
 
         def propose(rows: Tensor, prefix: Tensor, lengths: Tensor) -> Tensor:
@@ -41,17 +42,17 @@ class CopyDrafter:
 
 
 class _Text:
-    """One row's source and output, indexed on the host."""
+    """One sequence's source and output, indexed on the host."""
 
     def __init__(self, source: list[int], match: int) -> None:
         self.match = match
         self.followers: Followers = {}
-        self.indexed = 0  # of the output's tokens
+        self.indexed = 0  # how many of the output's tokens are indexed
         for position in range(len(source)):
             self._index(self.followers, source, position)
 
     def draft(self, output: list[int], k: int) -> list[int]:
-        """Up to `k` tokens. Each is what a draft that began at its position would begin with."""
+        """Return up to `k` tokens. Each is what a draft that began at its position would begin with."""
         for position in range(self.indexed, len(output)):
             self._index(self.followers, output, position)
         self.indexed = len(output)
@@ -71,6 +72,6 @@ class _Text:
             followers.setdefault(run, tokens[position])
 
     def _runs_before(self, tokens: list[int], position: int) -> Iterator[tuple[int, ...]]:
-        """The longest first."""
+        """Yield the runs of up to `match` tokens that end before `position`, the longest first."""
         for start in range(max(position - self.match, 0), position):
             yield tuple(tokens[start:position])

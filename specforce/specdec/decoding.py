@@ -16,17 +16,17 @@ from .copying import CopyDrafter
 from .drafter import Source
 from .verifying import AdaptiveDrafts, WholeDrafts
 
-# They need more than the logits and the tokens so far. Each has the value that turns it off.
+# These settings need more than the logits and the tokens so far. Each maps to the value that turns it off.
 REFUSED = {"guidance_scale": 1, "watermarking_config": None, "stop_strings": None, "max_time": None}
-# Those on which a pass over several tokens is tested to equal a pass for each. It does not where experts have a
-# capacity (Switch, NLLB-MoE), or where a cached decoder reads one token (FSMT, ProphetNet).
+# The families on which a pass over several tokens is tested to equal a pass for each. The two differ where experts have
+# a capacity (Switch, NLLB-MoE), or where a cached decoder reads one token (FSMT, ProphetNet).
 FAMILIES = """bart bigbird_pegasus blenderbot blenderbot-small led longt5 m2m_100 marian mbart mt5 mvp pegasus pegasus_x
 plbart seamless_m4t seamless_m4t_v2 t5 t5gemma t5gemma2 umt5""".split()  # noqa: SIM905
 DECODERS = ("bert", "gpt2", "roberta")  # of an EncoderDecoderModel
 
 
 def special_tokens(config: Any) -> tuple[int, list[int], int]:
-    """The start token, the end tokens and the padding."""
+    """Return the start token, the end tokens and the padding token."""
     start = config.bos_token_id if config.decoder_start_token_id is None else config.decoder_start_token_id
     if not isinstance(start, int):
         raise ValueError(f"the target's generation_config needs one decoder_start_token_id; got {start}")
@@ -36,7 +36,7 @@ def special_tokens(config: Any) -> tuple[int, list[int], int]:
 
 
 class LogitsProcessors:
-    """Those of transformers' greedy search, applied at every position of a pass.
+    """The logits processors of transformers' greedy search, applied at every position of a pass.
 
     limit:  the most tokens of an output, its start token included
     """
@@ -56,13 +56,13 @@ class LogitsProcessors:
         self._processors = self._make(input_ids)
 
     def __call__(self, logits: Tensor, rows: Tensor, tokens: Tensor, lengths: Tensor) -> Tensor:
-        """Logits [b, n, V], of which [i, j] follows the first `lengths[i] + j` of row i's tokens [b, T]."""
+        """Process logits [b, n, V], where [i, j] follows the first `lengths[i] + j` of sequence i's tokens [b, T]."""
         if not self._processors:
             return logits
         logits = logits.to(torch.float32, copy=True)
         for length in lengths.unique().tolist():
             group = (lengths == length).nonzero()[:, 0]
-            if (own := rows[group].tolist()) != self._rows:  # some processors hold their rows' sources
+            if (own := rows[group].tolist()) != self._rows:  # some processors hold their sequences' sources
                 self._rows = own
                 self._processors = self._make(self.input_ids[own])
             for position in range(logits.shape[1]):
@@ -71,7 +71,10 @@ class LogitsProcessors:
 
 
 class CachedTarget:
-    """The cache has one length, the shortest row's. Longer rows run their last tokens again, where they stand."""
+    """The target model with its KV cache.
+
+    The cache has one length, the shortest sequence's. Longer sequences run their last tokens again, at their positions.
+    """
 
     def __init__(self, model: Any, input_ids: Tensor, mask: Tensor, pad: int) -> None:
         from transformers import DynamicCache, EncoderDecoderCache
@@ -82,8 +85,8 @@ class CachedTarget:
         self.encoded = model.get_encoder()(input_ids=input_ids, attention_mask=mask, return_dict=True)
         self.cache = EncoderDecoderCache(DynamicCache(), DynamicCache())  # a sliding window's could not be cropped
         arguments = inspect.signature(getattr(model, "get_base_model", lambda: model)().forward).parameters
-        self._cache_name = "cache" if "cache" in arguments else "past_key_values"  # by release
-        self.cached = 0  # tokens of each row
+        self._cache_name = "cache" if "cache" in arguments else "past_key_values"  # depends on the transformers release
+        self.cached = 0  # the tokens of each sequence that the cache holds
         config = getattr(model.config, "decoder", model.config)
         sizes = (getattr(config, f"max_{side}position_embeddings", None) for side in ("decoder_", ""))
         self.positions = next(filter(None, sizes), sys.maxsize)  # past its table, a draft would fail by itself
@@ -91,7 +94,7 @@ class CachedTarget:
             self.positions -= config.pad_token_id + 1
 
     def logits(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        """The logits [b, n, V] for `positions` [b, n] of the unfinished rows, whose tokens so far are [b, T]."""
+        """Return the logits [b, n, V] for `positions` [b, n] of the unfinished sequences, whose tokens are [b, T]."""
         ids = tokens[:, self.cached :]
         # Within a pass, some families give a padding token no position. Greedy search runs it alone, where it has one.
         columns = torch.arange(self.cached, tokens.shape[1], device=ids.device)
@@ -108,7 +111,7 @@ class CachedTarget:
         return logits
 
     def keep(self, rows: Tensor, length: int) -> None:
-        """Forget all but these of the last pass's rows, and all but their first `length` tokens."""
+        """Keep only these of the last pass's sequences in the cache, and only their first `length` tokens."""
         if self.cached > length:
             self.cache.crop(length - self.cached)
             self.cached = length
@@ -119,12 +122,15 @@ class CachedTarget:
 
 
 class Decoded(NamedTuple):
+    """The outputs of `generate`, and how many passes of the target each one took."""
+
     sequences: Tensor  # [B, 1 + longest], as transformers gives them: the start token first, padding after the end
     lengths: Tensor  # [B], each one's new tokens, its end token included
     rounds: Tensor  # [B], the target's passes that each took part in
 
     @property
     def tokens_per_round(self) -> float:
+        """The mean number of new tokens that one pass of the target gave a sequence."""
         return int(self.lengths.sum()) / int(self.rounds.sum())
 
 
@@ -143,9 +149,9 @@ def generate(
 ) -> Decoded:
     """Decode a batch. The result is the target's greedy output, whatever the drafter, unless `beta` relaxes that.
 
-    drafter:   a `CopyDrafter`, a `Drafter`, or any object whose `start(source)` returns a function from the unfinished
-               rows' numbers [b], their tokens so far [b, T] (padded on the right) and their lengths [b] to their
-               drafts [b, k], in which -1 is no token
+    drafter:   a `CopyDrafter`, a `Drafter`, or any object whose `start(source)` returns a function. That takes the
+               unfinished sequences' batch indices [b], their tokens so far [b, T] (padded on the right) and their
+               lengths [b]. It returns their drafts [b, k], in which -1 is no token
     beta:      above 1, also keep a drafted token that is among the best `beta` and at most `tau` below the best
     adaptive:  verify only as much of each draft as is likely to save time. By default, only with a `CopyDrafter`
     """
@@ -161,7 +167,7 @@ def generate(
     cached_target = CachedTarget(target, input_ids, mask, pad)
     propose = drafter.start(Source(input_ids, mask, cached_target.encoded.last_hidden_state))
 
-    rows = torch.arange(len(input_ids), device=input_ids.device)  # the unfinished ones
+    rows = torch.arange(len(input_ids), device=input_ids.device)  # the batch indices of the unfinished sequences
     tokens = rows.new_full((len(rows), 1), start)
     lengths = torch.ones_like(rows)
     rounds = torch.zeros_like(rows)

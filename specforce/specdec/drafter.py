@@ -26,9 +26,11 @@ class Source(NamedTuple):
 
 
 class Drafter(nn.Module):
-    """It reads and writes through the target's own embeddings, which stay the target's and are not saved.
+    """A non-autoregressive drafter: a shallow decoder that predicts the next k tokens at once.
 
-    k:            tokens a draft
+    It reads and writes through the target's own embeddings, which stay the target's and are not saved.
+
+    k:            the tokens in a draft
     vocabulary:   the tokens that it may propose, by default all. A short list makes drafting and training quicker
     own_encoder:  train a copy of the target's encoder, as the paper does. Without one it reads the target's
                   encoder output, which is there anyway
@@ -72,6 +74,7 @@ class Drafter(nn.Module):
         self.to(inputs.device)
 
     def encode(self, source: Source) -> Tensor:
+        """Return the source's states [B, L, width] at the drafter's width, for its decoder to attend to."""
         states = source.states
         if self.encoder is not None:
             states = self.encoder(input_ids=source.ids, attention_mask=source.mask)[0]
@@ -80,7 +83,7 @@ class Drafter(nn.Module):
     def forward(
         self, memory: Tensor, mask: Tensor, prefix: Tensor, lengths: Tensor, shown: Tensor | None = None
     ) -> Tensor:
-        """The states [B, k, width] of the masks after each prefix. `shown` [B, k] reveals tokens where it is not -1."""
+        """Return the states [B, k, width] of the masks after each prefix. `shown` [B, k] reveals tokens unless -1."""
         known = torch.arange(prefix.shape[1], device=prefix.device)
         width = self.masks.shape[1]
         masks = self.masks + _waves(lengths[:, None] + torch.arange(self.k, device=prefix.device), width)
@@ -95,10 +98,11 @@ class Drafter(nn.Module):
         return x[:, -self.k :]
 
     def logits(self, states: Tensor) -> Tensor:
-        """Over `vocabulary`."""
+        """Return the logits over `vocabulary` for the states that `forward` returned."""
         return F.linear(4 * self.out(_unit(states)), self.writing, self.bias)  # type: ignore[arg-type]
 
     def start(self, source: Source) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        """Encode a batch's sources, and return the function that proposes drafts for it, as `generate` describes."""
         memory = self.encode(source)
 
         def propose(rows: Tensor, prefix: Tensor, lengths: Tensor) -> Tensor:
@@ -107,11 +111,13 @@ class Drafter(nn.Module):
         return propose
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the drafter's own weights to a safetensors file, in float16."""
         tensors = {name: x.half() if x.is_floating_point() else x for name, x in self.state_dict().items()}
         write_tensors(Path(path), tensors, {"format": FORMAT, "version": 1, "sizes": json.dumps(self.sizes)})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], target: Any) -> "Drafter":
+        """Load a saved drafter for this target, in evaluation mode."""
         file = open_tensors(Path(path))
         check_format(Path(path), file.metadata(), FORMAT, 1)
         try:

@@ -19,13 +19,13 @@ Pair = tuple[Sequence[int], Sequence[int]]  # a source's tokens, and the target'
 
 
 def glance(wrong: Tensor, inside: Tensor, share: float) -> Tensor:
-    """Which masks to reveal: in each row a random `floor(share * wrong ones)` of those inside the reference."""
+    """Choose the masks to reveal: in each sequence, a random `floor(share * wrong ones)` of those `inside`."""
     order = torch.rand(inside.shape, device=inside.device).masked_fill(~inside, 2).argsort(1).argsort(1)
     return order < (share * (wrong & inside).sum(1, keepdim=True)).floor()
 
 
 def glancing_loss(drafter: Drafter, source: Source, outputs: Tensor, share: float) -> Tensor:
-    """`outputs` is [B, T], with -1 after each one's end."""
+    """Return the glancing loss at a random prefix of each of `outputs` [B, T], which has -1 after each one's end."""
     lengths = 1 + (torch.rand(len(outputs), device=outputs.device) * ((outputs >= 0).sum(1) - 1)).long()
     positions = lengths[:, None] + torch.arange(drafter.k, device=outputs.device)
     wanted = F.pad(outputs, (0, drafter.k), value=-1).gather(1, positions)

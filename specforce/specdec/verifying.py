@@ -12,14 +12,14 @@ from .. import ops
 
 LENGTHS = (0, 1, 2, 3, 5, 7, 11, 15, 23, 31, 63, 127, 255)  # few, so that each is soon measured
 TIMINGS = 4  # kept for each length. Other work on the machine only adds time, so the least of them counts
-UNTRIED_COST = 0.1  # assumed for each token beyond a measured length, in passes without a draft
+UNTRIED_COST = 0.1  # the cost assumed for each token beyond a measured length, as a share of a pass without a draft
 LONG_STREAK = 3  # longer streaks share its record
 MEMORY = 0.85  # what is left of a record's weight after each new token
 LEAST_CHANCE = 0.2  # a token that is less likely to be kept is not drafted, however cheap it seems
 
 
 class DraftLength:
-    """The length with the most expected tokens a second, for one call of `generate`.
+    """A chooser of the draft length with the most expected tokens a second, for one call of `generate`.
 
     A drafter that has just been right tends to be right again, so its record is kept by streak: the number of tokens
     in a row that it has foreseen. A proposal counts whether or not it was sent to the target, so the record stays
@@ -33,7 +33,7 @@ class DraftLength:
         self._tried = [2.0] * (LONG_STREAK + 1)
 
     def choose(self, available: int) -> int:
-        """At most `available`. It is 0 until a pass without a draft has been timed."""
+        """Return the best length up to `available`. That is 0 until a pass without a draft has been timed."""
         if 0 not in self._seconds:
             return 0
         expected = self._expected_tokens(available)
@@ -44,14 +44,14 @@ class DraftLength:
         self._seconds[length].append(seconds)
 
     def record_token(self, is_foreseen: bool) -> None:
-        """For each token that the drafter proposed, up to its first mistake."""
+        """Record whether a proposed token was right. Call this for each one up to the drafter's first mistake."""
         streak = self._streak
         self._right[streak] = MEMORY * self._right[streak] + is_foreseen
         self._tried[streak] = MEMORY * self._tried[streak] + 1
         self._streak = min(streak + 1, LONG_STREAK) if is_foreseen else 0
 
     def _expected_tokens(self, available: int) -> list[float]:
-        """What a round adds, for each length from 0 that is worth drafting."""
+        """Return the tokens that a round is expected to add, for each length from 0 that is worth drafting."""
         expected = [1.0]
         chance = 1.0
         for position in range(available):
@@ -63,7 +63,7 @@ class DraftLength:
         return expected
 
     def _cost(self, length: int) -> float:
-        """Seconds. A CPU's costs rise in steps and can even fall, so no curve is fitted."""
+        """Estimate a pass's seconds at this length. A CPU's costs rise in steps and can fall, so no curve is fitted."""
         if length in self._seconds:
             return min(self._seconds[length])
         below = max(timed for timed in self._seconds if timed < length)
@@ -72,18 +72,21 @@ class DraftLength:
 
 @dataclass
 class WholeDrafts:
-    """Verify all that the drafter proposes. Each row keeps what passes."""
+    """Verify all that the drafter proposes. Each sequence keeps what passes."""
 
     beta: int
     tau: float
     backend: str
 
     def draft_length(self, proposal: Tensor, room: int) -> int:
-        """How many tokens of the proposal [b, K] go into the pass."""
+        """Return how many tokens of the proposal [b, K] go into the pass, which has space for `room`."""
         return min(_leading((proposal >= 0).any(0)), room)
 
     def verify(self, logits: Tensor, proposal: Tensor) -> tuple[Tensor, Tensor]:
-        """From the pass's logits [b, k + 1, V]: tokens [b, k + 1], and the place of each row's last good one."""
+        """Verify with the pass's logits [b, k + 1, V].
+
+        Return tokens [b, k + 1], and each sequence's last good place.
+        """
         draft = proposal[:, : logits.shape[1] - 1]
         kept, following = ops.spec_verify(logits, draft, self.beta, self.tau, backend=self.backend)
         new = torch.cat([draft, following[:, None]], 1).scatter(1, kept[:, None], following[:, None])
@@ -91,7 +94,7 @@ class WholeDrafts:
 
 
 class AdaptiveDrafts(WholeDrafts):
-    """Verify only what is likely to save time. All rows advance together, since uneven rows widen every later pass."""
+    """Verify only what is likely to save time. Sequences advance together, since uneven ones widen later passes."""
 
     def __init__(self, beta: int, tau: float, backend: str) -> None:
         super().__init__(beta, tau, backend)
@@ -125,5 +128,5 @@ class AdaptiveDrafts(WholeDrafts):
 
 
 def _leading(flags: Tensor) -> int:
-    """How many are true before the first that is not."""
+    """Return how many flags are true before the first that is not."""
     return int(flags.cumprod(0).sum())

@@ -1,4 +1,4 @@
-"""Trying each kernel on this card in another process, and recording which to use."""
+"""Trying each kernel on this GPU in another process, and recording which to use."""
 
 from .session import tune_once
 

@@ -26,16 +26,16 @@ from ..triton_kernels.attention.plan import FOR_FEW, FOR_HOPPER, FOR_INT8, FOR_M
 from ..utils.arithmetic import cdiv
 from .trial import Call, Candidate, UnavailableError
 
-EDGE_LENGTHS = (0, 1, 128, 129)  # of the keys: none, and both sides of a tile
+EDGE_LENGTHS = (0, 1, 128, 129)  # key counts: none, one, and both sides of a tile's edge
 EIGHT_BIT_TOLERANCE = 6e-2  # rounding one operand to e4m3 costs 2.7 %, and two 3.7 %
-RIVALS: dict[str, tuple[str, str, dict[str, Any]]] = {  # each one's module, function and fastest options
+BASELINES: dict[str, tuple[str, str, dict[str, Any]]] = {  # each one's module, function and fastest options
     "FlashAttention-2": ("flash_attn", "flash_attn_func", {}),
     "FlashAttention-3": ("flash_attn_interface", "flash_attn_func", {"num_splits": 0}),
     "FlashAttention-4": ("flash_attn.cute", "flash_attn_func", {"num_splits": 0}),
     "SageAttention": ("sageattention", "sageattn", {"tensor_layout": "NHD"}),
 }
 WIDEST_HEAD = 128  # tiles that fit it fit every model, so only such heads try others than the defaults
-KERNELS = {"FlashAttention-3": "flash"}  # the record's name for a rival, where it is not its own
+KERNELS = {"FlashAttention-3": "flash"}  # the record's name for a baseline, where it is not its own
 
 
 class _Attention:
@@ -57,7 +57,7 @@ class _Attention:
         return references.active_attention(q, self.k, self.v, **options)[0]
 
     def timed(self, prepare: Callable[[Tensor], Callable[[], Tensor]], row_counts: Sequence[int]) -> Iterator[Call]:
-        """`prepare` makes the call for some rows of q, off the clock."""
+        """Yield a timed call for each row count. `prepare` makes the call for some rows of q, off the clock."""
         expected = self.expected(self.q[:, : max(row_counts)])
         for rows in row_counts:
             yield Call(f"{rows} rows", prepare(self.q[:, :rows]), expected[:, :rows], timed_as=rows)
@@ -65,7 +65,7 @@ class _Attention:
     def ours(
         self, launch: Callable[[AttentionCall], Tensor], row_counts: Sequence[int], **fields: Any
     ) -> Iterator[Call]:
-        """Calls of one of our kernels, with the key count on the device as in the engine, and with these `fields`."""
+        """Yield calls of one of our kernels with these `fields`, and the key count on the device as in the engine."""
         call = self.call(**fields)
 
         def attend(q: Tensor, kv_len: Tensor) -> Tensor:
@@ -86,13 +86,13 @@ def triton_calls(shape: Shape, tiles: Any, row_counts: Sequence[int], device: to
         try:
             return kernels().plain_attention(call, tiles)
         except OutOfResources as error:
-            raise UnavailableError(f"these tiles need more {error.name} than the card has") from None
+            raise UnavailableError(f"these tiles need more {error.name} than the GPU has") from None
 
     return data.ours(launch, row_counts)
 
 
 def hopper_calls(shape: Shape, tiles: Any, row_counts: list[int], repeats: int, device: torch.device) -> Iterator[Call]:
-    """Every form in which `auto` would launch the kernel."""
+    """Yield a call of the Hopper kernel in every form in which `auto` would launch it."""
     _require(hopper.device_problem(device))
     data = _Attention(shape, device)
     launch = partial(hopper.launcher(), tiles=tiles)
@@ -140,7 +140,10 @@ def int8_calls(shape: Shape, tiles: Any, row_counts: list[int], repeats: int, de
 
 
 def cudnn_calls(shape: Shape, splits: dict[int, int], device: torch.device) -> Iterator[Call]:
-    """With these splits by row count. q is laid out beforehand, as the engine's cache write does that for nothing."""
+    """Yield cuDNN's calls, with these splits by row count.
+
+    q is padded and copied off the clock, because the engine's cache write does that at no extra cost.
+    """
     data = _Attention(shape, device)
     _require(cudnn.cudnn_problem(data.q, data.k, data.v))
 
@@ -152,8 +155,8 @@ def cudnn_calls(shape: Shape, splits: dict[int, int], device: torch.device) -> I
 
 
 def rival(name: str, device: torch.device) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    """Another library's attention on q, k and v [B, N or S, H, D]."""
-    module, function, options = RIVALS[name]
+    """Return another library's attention function, which takes q, k and v [B, N or S, H, D]."""
+    module, function, options = BASELINES[name]
     _require(None if device.type == "cuda" else f"{name} needs a CUDA device")
     try:
         attend = getattr(importlib.import_module(module), function)
@@ -169,7 +172,7 @@ def rival(name: str, device: torch.device) -> Callable[[Tensor, Tensor, Tensor],
     return call
 
 
-def rival_calls(shape: Shape, name: str, device: torch.device) -> Iterator[Call]:
+def baseline_calls(shape: Shape, name: str, device: torch.device) -> Iterator[Call]:
     attend = rival(name, device)
     data = _Attention(shape, device)
     for call in data.timed(lambda q: partial(attend, q, data.k, data.v), shape.row_counts):
@@ -177,7 +180,7 @@ def rival_calls(shape: Shape, name: str, device: torch.device) -> Iterator[Call]
 
 
 def linear_calls(shape: Shape, is_fp8: bool, device: torch.device) -> Iterator[Call]:
-    """A block's projection to q, k and v. FP8 pays for quantising its rows, which the engine mostly fuses."""
+    """Yield calls of a block's projection to q, k and v. FP8 pays for quantising, which the engine mostly fuses."""
     make = Maker(0, device, torch.bfloat16)
     width = shape.heads * shape.head_dim
     plain = nn.Linear(width, 3 * width, device="meta")
@@ -193,7 +196,7 @@ def linear_calls(shape: Shape, is_fp8: bool, device: torch.device) -> Iterator[C
 
 
 def _with_races(calls: Iterator[Call], repeats: int) -> Iterator[Call]:
-    """A race between a kernel's warps may show only now and then, so the largest call is repeated."""
+    """Yield the calls, and repeat the largest, because a race between warps may show only now and then."""
     *others, largest = calls
     yield from others
     yield largest._replace(repeats=repeats)
@@ -205,12 +208,12 @@ def _require(problem: str | None) -> None:
 
 
 def candidates_for(shape: Shape, device: torch.device, sms: int) -> list[Candidate]:
-    card = _target(device, sms)
+    gpu = _target(device, sms)
     few = [rows for rows in shape.row_counts if rows <= FEW_ROWS]
     many = [rows for rows in shape.row_counts if rows > FEW_ROWS]
-    defaults = [_triton(shape, pick_tiles(card, rows[0], 2, shape.head_dim), rows) for rows in (many, few) if rows]
-    is_hopper = card.arch == 90 and card is not target.INTERPRETER and shape.head_dim in HEAD_DIMS
-    int8_tiles = FOR_INT8.get(card.arch, []) if shape.head_dim in HEAD_DIMS else []
+    defaults = [_triton(shape, pick_tiles(gpu, rows[0], 2, shape.head_dim), rows) for rows in (many, few) if rows]
+    is_hopper = gpu.arch == 90 and gpu is not target.INTERPRETER and shape.head_dim in HEAD_DIMS
+    int8_tiles = FOR_INT8.get(gpu.arch, []) if shape.head_dim in HEAD_DIMS else []
 
     candidates = [*defaults, *(_plain_int8(shape, tiles) for tiles in int8_tiles[:1])]
     if is_hopper:
@@ -220,9 +223,9 @@ def candidates_for(shape: Shape, device: torch.device, sms: int) -> list[Candida
         for dtype in ("bf16", "fp8"):
             name = f"linear {dtype}"
             candidates.append(Candidate(name, name, {}, partial(linear_calls, shape, dtype == "fp8")))
-        for name, (module, _, _) in RIVALS.items():
+        for name, (module, _, _) in BASELINES.items():
             if importlib.util.find_spec(module.partition(".")[0]):
-                candidates.append(Candidate(name, KERNELS.get(name, name), {}, partial(rival_calls, shape, name)))
+                candidates.append(Candidate(name, KERNELS.get(name, name), {}, partial(baseline_calls, shape, name)))
     if shape.head_dim == WIDEST_HEAD:
         if is_hopper:
             for kernel in ("hopper", "int8"):
@@ -234,7 +237,7 @@ def candidates_for(shape: Shape, device: torch.device, sms: int) -> list[Candida
 
 
 def few_candidates(shape: Shape, device: torch.device, sms: int) -> list[Candidate]:
-    """For a short trial: the three kernels that `auto` chooses among, as they come, at up to four row counts."""
+    """Return a short trial's candidates: the three kernels of `auto`, with default tiles, at up to four row counts."""
     rows = sorted({min(bucket(cdiv(shape.rows, part)), shape.rows) for part in (16, 4, 2, 1)})
     splits = {count: _promising_splits(shape, count, sms)[0] for count in rows}
     return [
@@ -245,7 +248,10 @@ def few_candidates(shape: Shape, device: torch.device, sms: int) -> list[Candida
 
 
 def _target(device: torch.device, sms: int) -> target.Target:
-    """Triton's own answer would take a CUDA context, of which a card in exclusive mode has only one."""
+    """Return the target without asking Triton, which would take a CUDA context.
+
+    A GPU in exclusive mode has only one.
+    """
     if target.INTERPRETED:
         return target.INTERPRETER
     return target.Target(arch_of(device), sms, row_tile=0)
@@ -269,7 +275,7 @@ def _gluon(kernel: str, shape: Shape, tiles: HopperTiles, row_counts: list[int],
 
 
 def _cudnn(shape: Shape, sms: int) -> list[Candidate]:
-    """cuDNN plans anew for each shape, so beside one split a row count tries only its two most promising."""
+    """Return cuDNN's candidates. Each shape costs a cuDNN plan, so a row count tries 1 and its two best splits only."""
     promising = {rows: _promising_splits(shape, rows, sms) for rows in shape.row_counts}
     candidates = []
     for splits in dict.fromkeys([1, *promising[shape.rows], *range(2, MAX_SPLITS + 1)]):

@@ -1,4 +1,4 @@
-"""From the trials' times to a card's settings, and to a report of them."""
+"""Turns the trials' times into a GPU's settings, and into a report of them."""
 
 import math
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ SHOWN_ROWS = (64, 128, 512, 2048)
 
 
 def choose(results: Iterable[Result], shape: Shape) -> dict[str, Any]:
-    """Only a candidate that passed can win, and only against one that was tried."""
+    """Return the settings that the results favour. Only a candidate that passed can win, and only against one tried."""
     results = list(results)
     few, many, hopper, int8 = (fastest(results, kernel) for kernel in ("triton few", "triton many", "hopper", "int8"))
     triton = times_of(few) | times_of(many)
@@ -34,7 +34,7 @@ def choose(results: Iterable[Result], shape: Shape) -> dict[str, Any]:
 
 
 def fastest(results: Iterable[Result], kernel: str) -> Result | None:
-    """Of a kernel's tiles that passed, those with the least time over all row counts."""
+    """Return the result of the kernel's tiles that passed with the least time over all row counts."""
     passed = [result for result in results if result["kernel"] == kernel and result["outcome"] == PASSED]
     return min(passed, key=lambda result: sum(result["us"].values()), default=None)
 
@@ -44,7 +44,7 @@ def times_of(result: Result | None) -> Times:
 
 
 def best_cudnn(results: Iterable[Result]) -> dict[int, tuple[float, int]]:
-    """By row count, its least time and the splits that gave it."""
+    """Return, by row count, cuDNN's least time and the splits that gave it."""
     best: dict[int, tuple[float, int]] = {}
     for result in results:
         if result["kernel"] == "cudnn" and result["outcome"] == PASSED:
@@ -55,7 +55,7 @@ def best_cudnn(results: Iterable[Result]) -> dict[int, tuple[float, int]]:
 
 
 def _wins_from(challenger: Times, holder: Times) -> int | None:
-    """The least row count from which the challenger is faster at every one."""
+    """Return the least row count from which the challenger is faster at every one."""
     least = None
     for rows in sorted(challenger, reverse=True):
         if not challenger[rows] < holder.get(rows, 0):
@@ -65,7 +65,10 @@ def _wins_from(challenger: Times, holder: Times) -> int | None:
 
 
 def _table(results: list[Result], ours: Times, shape: Shape) -> list[dict[str, Any]]:
-    """In a table, "triton" stands for whichever of our kernels has that row count."""
+    """Return the attention table's entries.
+
+    In them, "triton" stands for whichever of our kernels has that row count.
+    """
     cudnn = best_cudnn(results)
     tried_cudnn = any(result["kernel"] == "cudnn" for result in results)
     entries = []
@@ -91,7 +94,7 @@ def as_text(record: dict[str, Any]) -> str:
 
 
 def findings(record: dict[str, Any]) -> list[str]:
-    """What was chosen and rejected, and why."""
+    """Return lines that say what was chosen and rejected, and why."""
     choices = record["choices"]
     results = record["results"]
     if choices["hopper_min_rows"]:

@@ -28,7 +28,7 @@ class Call(NamedTuple):
     expected: Tensor  # float64
     timed_as: int | None = None  # its row count, if it is to be timed
     tolerance: float = TOLERANCES[torch.bfloat16]
-    repeats: int = 5  # on a card, that must give the first call's bits
+    repeats: int = 5  # how many repeats on a GPU must give the first call's bits
     in_graph: bool = True  # whether the engine would capture it
 
 
@@ -51,7 +51,7 @@ class UnavailableError(Exception):
 
 @torch.inference_mode()
 def examine(candidate: Candidate, device: torch.device) -> Verdict:
-    """The trial itself, in this process."""
+    """Check and time a candidate in this process, and return the verdict."""
     on_gpu = device.type == "cuda"
     times = {}
     errors = []
@@ -77,7 +77,10 @@ def examine(candidate: Candidate, device: torch.device) -> Verdict:
 
 
 def _replayed(run: Callable[[], Tensor]) -> Tensor:
-    """A launch on another stream than the current one is missing from the graph, and leaves NaN here."""
+    """Capture `run` in a CUDA graph, and return its replay's result.
+
+    A launch on another stream than the current one is missing from the graph, and leaves NaN in the result.
+    """
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = run()
@@ -98,7 +101,7 @@ class Child:
         self.process: subprocess.Popen[bytes] | None = None
 
     def examine(self, candidate: Candidate, seconds: float) -> Verdict:
-        """Whatever the candidate does, this returns."""
+        """Return the child's verdict on a candidate, within `seconds`, even if it crashes or hangs."""
         try:
             process = self.process or self._start()
             self.pipe.send((candidate, self.device, seconds))
@@ -115,7 +118,7 @@ class Child:
         return verdict
 
     def close(self) -> None:
-        """End the process, and its work on the card with it."""
+        """End the process, and its work on the GPU with it."""
         if self.process:
             self.process.kill()
             with suppress(subprocess.TimeoutExpired):

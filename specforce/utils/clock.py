@@ -7,7 +7,7 @@ import torch
 
 
 def mark(device: torch.device) -> Any:
-    """This moment in the device's work, without waiting for it."""
+    """Return a marker of this moment in the device's work, without waiting for the device."""
     if device.type == "cuda":
         return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
     return time.perf_counter()

@@ -19,8 +19,8 @@ class PendingFrames:
         self._latents = latents  # held until the wait, or the allocator could give their memory to another stream
         self._frames = frames.to("cpu", non_blocking=True)
         self._finite = finite.to("cpu", non_blocking=True)
-        cards = {x.device for x in (frames, latents) if x.is_cuda}
-        self._copies = [torch.cuda.current_stream(card).record_event() for card in cards]
+        gpus = {x.device for x in (frames, latents) if x.is_cuda}
+        self._copies = [torch.cuda.current_stream(gpu).record_event() for gpu in gpus]
 
     def are_finite(self) -> bool:
         """Wait for the frames, and return whether the pixels were finite."""
@@ -29,7 +29,7 @@ class PendingFrames:
         return bool(self._finite.all())
 
     def wait(self) -> Tensor:
-        """uint8 [B, T, H, W, 3] on the CPU."""
+        """Wait for the frames, and return them as uint8 [B, T, H, W, 3] on the CPU. Raise if they were not finite."""
         if not self.are_finite():
             cause = "finite latents" if self._latents.isfinite().all() else "latents that were not finite either"
             raise FloatingPointError(f"{self._origin} must return finite pixels; got NaN or infinity from {cause}")
@@ -38,7 +38,7 @@ class PendingFrames:
 
 @dataclass(frozen=True)
 class DecodedSoFar:
-    """How far a codec has come in one video.
+    """A codec's progress through one video.
 
     A codec chooses its own picture size and its own number of frames for a latent frame, as a preview or an upscaler
     does. It must keep to both throughout the video, whose first latent frame gives one frame.
@@ -50,7 +50,7 @@ class DecodedSoFar:
     size: tuple[int, ...] | None = None
 
     def advance(self, codec: Any, latents: Tensor) -> tuple[Tensor, "DecodedSoFar"]:
-        """The next chunk's pixels, of a checked shape, and the progress after them."""
+        """Decode the next chunk. Return its pixels, whose shape is checked, and the progress after them."""
         origin = _origin(codec)
         with torch.no_grad():
             returned = codec.decode(latents, self.state)
@@ -61,7 +61,7 @@ class DecodedSoFar:
         return pixels, self._after(origin, pixels, latents, state)
 
     def frames(self, codec: Any, latents: Tensor) -> tuple[PendingFrames, "DecodedSoFar"]:
-        """As `advance`, with the pixels sent to the host as frames."""
+        """Decode the next chunk as `advance` does, and start sending its pixels to the host as uint8 frames."""
         pixels, after = self.advance(codec, latents)
         return PendingFrames(to_frames(pixels), pixels.isfinite().all(), latents, _origin(codec)), after
 
@@ -144,7 +144,7 @@ def _describe(value: object) -> str:
 
 
 def to_frames(pixels: Tensor) -> Tensor:
-    """From a codec's floats [B, 3, T, H, W] in [-1, 1] to uint8 [B, T, H, W, 3]."""
+    """Convert a codec's floats [B, 3, T, H, W] in [-1, 1] to uint8 [B, T, H, W, 3]."""
     levels = (127.5 * (pixels.float() + 1)).round().clamp(0, 255)
     return levels.permute(0, 2, 3, 4, 1).to(torch.uint8, memory_format=torch.contiguous_format)
 

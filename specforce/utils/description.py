@@ -20,7 +20,10 @@ _digests: WeakKeyDictionary[Any, tuple[list[Any], dict[Any, str]]] = WeakKeyDict
 
 
 def describe(name: str, value: Any, depth: int = MAX_DEPTH) -> Description:
-    """An object is its class and its public attributes, or what its method `described` returns."""
+    """Flatten a value into a `Description`.
+
+    An object counts as its class and its public attributes, or as what its method `described` returns.
+    """
     if isinstance(value, Tensor):
         return {name: value}
     if value is None or isinstance(value, str | Number):
@@ -55,19 +58,19 @@ def _parts(value: Any) -> Mapping[Any, Any]:
 
 
 def differences(one: Description, other: Description, pattern: str) -> str:
-    """The first few, each as `pattern` with its name and its two values; empty if there is none."""
+    """Describe the first few differences, each as `pattern` with its name and two values; empty if there is none."""
     names = [name for name in one | other if one.get(name) != other.get(name)]
     shown = [pattern.format(name, str(one.get(name))[:80], str(other.get(name))[:80]) for name in names]
     return "; ".join(shown[:MAX_NAMED])
 
 
 def weights_digest(model: Any) -> str:
-    """Of every bit of every weight, so it depends on the dtype."""
+    """Hash every bit of every weight. The result depends on the dtype."""
     return _digest(model, _bits, list(model.parameters()))
 
 
 def signs_digest(model: Any) -> str:
-    """Of the sign of every weight, which rounding to another dtype keeps. FP8's scales are no weights."""
+    """Hash the sign of every weight, which rounding to another dtype keeps. FP8's scales are left out."""
     scales = {id(getattr(layer, "weight_scale", None)) for layer in model.modules()}
     return _digest(model, _signs, [weight for weight in model.parameters() if id(weight) not in scales])
 
@@ -82,7 +85,7 @@ def sample_digest(tensors: Mapping[str, Tensor]) -> str:
 
 
 def weights_version(model: Any) -> list[tuple[int, ...]]:
-    """It changes when a weight is replaced, moved or written to. It reads nothing from the device."""
+    """Return a value that changes when a weight is replaced, moved or written to. Nothing is read from the device."""
     return [(id(x), x.data_ptr(), 0 if x.is_inference() else x._version) for x in model.parameters()]
 
 
@@ -101,7 +104,7 @@ def _signs(weight: Tensor) -> Any:
 
 
 def _digest(model: Any, content: Callable[[Tensor], Any], weights: list[Tensor]) -> str:
-    """Computed once for a model, and again only after a weight has changed.
+    """Hash the `content` of these weights. The result is cached until one of the model's weights changes.
 
     A write through `.data` or in inference mode leaves no version behind, so each weight's bits are summed as well.
     """

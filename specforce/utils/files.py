@@ -25,7 +25,7 @@ COMPANIONS = {".npy": ("intrinsics.npy",)} | dict.fromkeys(WEIGHTS, ("config.jso
 
 
 def read_bytes(path: Path, most: int) -> bytes:
-    """All of a file or a pipe. Its size is counted while reading, as a pipe or a device states none."""
+    """Read a whole file or pipe of at most `most` bytes. The size is counted while reading, as a pipe states none."""
     note_read(path)
     with path.open("rb") as file:
         data = file.read(most + 1)
@@ -35,7 +35,7 @@ def read_bytes(path: Path, most: int) -> bytes:
 
 
 def check_no_pointer(path: Path, data: bytes | None = None) -> None:
-    """A clone without Git LFS has a few lines of text in place of each large file. This raises for such a file.
+    """Raise if the file is a Git LFS pointer: the few lines that a clone without LFS has in place of a large file.
 
     It also notes the file as read, on behalf of the readers of images, clips and arrays.
     """
@@ -48,7 +48,7 @@ def check_no_pointer(path: Path, data: bytes | None = None) -> None:
 
 
 def read_json(path: Path, kind: Any = dict) -> Any:
-    """A JSON object, unless `kind` allows more, in UTF-8 or UTF-16, with or without a byte-order mark."""
+    """Read a JSON object, or any value of type `kind`, in UTF-8 or UTF-16, with or without a byte-order mark."""
     data = read_bytes(path, MAX_JSON_BYTES)
     check_no_pointer(path, data)
     try:
@@ -61,7 +61,7 @@ def read_json(path: Path, kind: Any = dict) -> Any:
 
 
 def open_tensors(path: Path) -> Any:
-    """A safetensors file, from which tensors are read one at a time."""
+    """Open a safetensors file, whose tensors are then read one at a time. Verify its checksum if it has one."""
     from safetensors import SafetensorError, safe_open
 
     if not path.is_file():
@@ -185,7 +185,7 @@ def first_few(names: list[str]) -> str:
 
 
 def files_behind(name: str | os.PathLike[str]) -> list[Path]:
-    """A file with those that are read beside it, or a folder's weights and settings. Other text gives none."""
+    """Return a file and those that are read beside it, or a folder's weights and settings. Other text gives none."""
     path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):
         files = sorted(file for file in path.rglob("*") if file.suffix.lower() in READ_IN_FOLDERS)
@@ -212,7 +212,7 @@ def check_spared(inputs: Iterable[str | os.PathLike[str]], outputs: Iterable[Pat
 
 
 def read_tensor(file: Path, name: str) -> Tensor:
-    """The tensor `name` of a safetensors file, or its only one."""
+    """Read the tensor `name` of a safetensors file, or its only one."""
     tensors = open_tensors(file)
     names = tensors.keys()
     if name not in names and len(names) != 1:

@@ -12,7 +12,7 @@ def shows_keywords(
 ) -> Callable[[Function], Function]:
     """Replace `**options` in a function's signature with the keys of a TypedDict. Calls are not affected.
 
-    defaults:  of those keywords. Any other shows None
+    defaults:  the defaults of those keywords. Any other shows None
     """
 
     def decorate(function: Function) -> Function:

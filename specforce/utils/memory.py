@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 
 def free_bytes(device: torch.device) -> float:
-    """The memory that a new tensor on `device` could take; infinite where that cannot be told."""
+    """Return the bytes that a new tensor on `device` could take; infinity where that cannot be told."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + _cached_bytes(device)
     if device.type != "cpu" or not hasattr(os, "sysconf"):
@@ -21,7 +21,7 @@ def free_bytes(device: torch.device) -> float:
 
 
 def _cached_bytes(device: torch.device) -> int:
-    """What torch's allocator holds and could hand out. The pools of CUDA graphs look unused, but are not."""
+    """Return the bytes that torch's allocator could hand out again. CUDA graphs' pools look unused, but are not."""
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     if torch.cuda.get_allocator_backend() != "native":  # only that one has such pools
         return cached
@@ -36,7 +36,7 @@ def check_fits(size: int, device: torch.device, what: str, cure: str) -> None:
 
 
 def _entry(path: str, key: str | None = None) -> int:
-    """The number after `key` in a kernel's file, or its first; 0 if there is none."""
+    """Return the number after `key` in a file of /proc or /sys, or its first number; 0 if there is none."""
     try:
         words = Path(path).read_text().split()
         return int(words[0 if key is None else words.index(key) + 1])
@@ -57,6 +57,6 @@ def usable_device(device: torch.device | str) -> torch.device:
 
 
 def storage_bytes(tensors: Any) -> int:
-    """Of the tensors in some lists and dicts. Views of one storage count once."""
+    """Return the bytes of the tensors in nested lists and dicts. Views of one storage count once."""
     storages = [x.untyped_storage() for x in tree_leaves(tensors) if isinstance(x, torch.Tensor)]
     return sum(storage.nbytes() for storage in {id(storage): storage for storage in storages}.values())

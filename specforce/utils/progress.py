@@ -11,7 +11,7 @@ WORTH_TELLING = 20  # seconds
 
 
 def tracked(items: Iterable[Item], total: int | None, label: str, unit: str) -> Iterator[Item]:
-    """A bar with the time left. A log gets one line with an estimate in its place. Only the first rank speaks."""
+    """Yield the items under a progress bar. A log gets one line with the time left instead. Only rank 0 prints."""
     from tqdm import tqdm  # late, as the ops must import without it
 
     speaks = os.environ.get("RANK", "0") == "0"

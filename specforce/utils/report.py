@@ -30,7 +30,7 @@ class Report(dict[str, Any]):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], format: str) -> "Report":
-        """All that a saved report of this format holds. As a string it is JSON."""
+        """Load a saved report, which must have this format. As a string, the result is JSON."""
         entries = read_json(Path(path))
         check_format(Path(path), entries, format, VERSIONS.get(format, 1))
         return cls(entries)
@@ -91,7 +91,7 @@ def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
 
 @contextmanager
 def plot(path: Path, width: float, height: float) -> Iterator[Any]:
-    """Yields a figure of so many inches, and saves it. Its text is never read as a formula."""
+    """Yield a figure of this size in inches, and then save it. Its text is never read as a formula."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 

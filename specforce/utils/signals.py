@@ -10,7 +10,7 @@ SIGNALS = signal.valid_signals()
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Ctrl-C, SIGTERM and every handler in Python wait for the block's end, so that nothing is half written."""
+    """Hold back Ctrl-C, SIGTERM and every Python signal handler until the block ends, so nothing is half written."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -1,4 +1,4 @@
-"""What the speculative loop asks of a verifier."""
+"""The interface between the speculative loop and a verifier."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,27 +14,30 @@ from ..engine import Generator
 
 
 class Draft(NamedTuple):
-    """A chunk after one of its steps."""
+    """A chunk after one of its denoising steps, as a verifier sees it."""
 
     step: int  # from 1
-    frame: int | None  # the chunk's first, counted among the generated ones. See `Verifier.reads_frame`
+    frame: int | None  # the chunk's first frame, counted among the generated ones. See `Verifier.reads_frame`
     latents: Tensor  # [B, C, F, H, W]; a committed token has the draft that was accepted
-    previous: Tensor | None  # the same, a step earlier
+    previous: Tensor | None  # `latents` a step earlier
     history: Tensor | None  # [B, C, 1, H, W], the last clean frame
     active: Tensor  # bool [B, F, H/2, W/2], the tokens that this step computed
     backend: str
     hidden: Tensor | None = None  # [B, F, H/2, W/2, width], each token's last hidden state, if the verifier reads it
     final: Tensor | None = None  # like latents, the last step's draft, if the verifier reads it
-    first_scores: Tensor | None = None  # those of step 1, in a later step
+    first_scores: Tensor | None = None  # the scores of step 1, in a later step
 
     @property
     def patch(self) -> int:
-        """The latents along a token's side. It stands for the 2 in these shapes."""
+        """The latents along a token's side, which replaces the 2 in the shapes [B, F, H/2, W/2]."""
         return self.latents.shape[-1] // self.active.shape[-1]
 
 
 class Verifier(ABC):
-    """Subclass it with `score` and `threshold`. It must hold no state of a video."""
+    """The base class of verifiers, which score each token's draft and decide whether to commit it.
+
+    A subclass defines `score` and `threshold`. It must hold no state of a video, because rollouts may share it.
+    """
 
     reads_hidden: bool = False
     reads_final: bool = False  # then every step runs densely, and no time is saved
@@ -44,40 +47,42 @@ class Verifier(ABC):
 
     @abstractmethod
     def score(self, draft: Draft) -> Tensor:
-        """Float32 [B, F, H/2, W/2]; lower is closer to converged. Only active tokens' scores are used."""
+        """Return float32 [B, F, H/2, W/2], where lower is closer to converged. Only active tokens' scores are used."""
 
     @abstractmethod
     def threshold(self, step: int) -> float:
-        """The highest smoothed score that commits a token after `step`."""
+        """Return the highest smoothed score that commits a token after `step`, which counts from 1."""
 
     def check(self, batch: int, frames: int | None, grid: tuple[int, int], steps: int) -> None:  # noqa: B027
-        """Raise if this verifier cannot serve a rollout that generates so many frames."""
+        """Raise if this verifier cannot serve a rollout that generates `frames` latent frames on this token grid."""
 
     def check_model(self, model: Generator) -> None:  # noqa: B027
         """Raise if this verifier was made for another model."""
 
     def for_steps(self, steps: int) -> "Verifier":
-        """The verifier for a chunk of so many steps."""
+        """Return the verifier to use on a chunk of this many steps."""
         return self
 
     @property
     def has_budget(self) -> bool:
+        """Whether this is a step plan, whose counts of active tokens the host knows in advance."""
         return type(self).remaining is not Verifier.remaining
 
     @property
     def rejoins(self) -> bool:
-        """Whether a token that has left may be active again."""
+        """Whether a token that has skipped a step may be active again in a later one."""
         return False
 
     def remaining(self, step: int, tokens: int) -> int | None:
-        """How many of a video's `tokens` the step after `step` computes, if that is known without reading it back."""
+        """Return how many of a video's `tokens` the step after `step` computes; None if only the device knows."""
         return None
 
     def commit(self, scores: Tensor, draft: Draft) -> ops.Commit:
+        """Smooth the scores, commit the tokens at or below this step's threshold, and return those that stay active."""
         return ops.commit(scores, draft.active, self.threshold(draft.step), smooth=self.smooth, backend=draft.backend)
 
     def rescale(self, step: int) -> float:
-        """The factor that keeps committed tokens' scores in proportion to the threshold, as it changes at `step`."""
+        """Return the factor that keeps committed tokens' scores in proportion to the threshold at `step`."""
         now = self.threshold(step)
         before = self.threshold(max(step - 1, 1))
         return max(now, 0) / before if 0 < before < math.inf and math.isfinite(now) else 1.0
@@ -99,18 +104,23 @@ class Wrapper(Verifier):
         self.reads_frame = verifier.reads_frame
 
     def score(self, draft: Draft) -> Tensor:
+        """Return the wrapped verifier's scores."""
         return checked_scores(self.verifier, draft)
 
     def threshold(self, step: int) -> float:
+        """Return the wrapped verifier's threshold."""
         return self.verifier.threshold(step)
 
     def rescale(self, step: int) -> float:
+        """Return the wrapped verifier's factor for committed tokens' scores."""
         return self.verifier.rescale(step)
 
     def check(self, batch: int, frames: int | None, grid: tuple[int, int], steps: int) -> None:
+        """Raise if the wrapped verifier cannot serve this rollout."""
         self.verifier.check(batch, frames, grid, steps)
 
     def check_model(self, model: Generator) -> None:
+        """Raise if the wrapped verifier was made for another model."""
         self.verifier.check_model(model)
 
 
@@ -126,11 +136,12 @@ class OneThreshold(Verifier):
         check_threshold("epsilon", self.epsilon)
 
     def threshold(self, step: int) -> float:
+        """Return `epsilon`, at every step."""
         return float(self.epsilon)
 
 
 def checked_scores(verifier: Verifier, draft: Draft) -> Tensor:
-    """The verifier's scores, with one for each token."""
+    """Return the verifier's scores, checked and expanded to one for each token."""
     scores = verifier.score(draft)
     tokens = draft.active
     if isinstance(scores, Real):

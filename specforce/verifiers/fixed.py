@@ -40,6 +40,7 @@ class FixedDepths(Verifier):
         self._copies: dict[torch.device, Tensor] = {}
 
     def check(self, batch: int, frames: int | None, grid: tuple[int, int], steps: int) -> None:
+        """Raise unless the depths fit the schedule's steps and the rollout's shape."""
         if self._most > steps:
             raise ValueError(f"depths must be in 1..{steps}, the schedule's steps; got {self._most}")
         if isinstance(self.depths, Tensor):
@@ -48,6 +49,7 @@ class FixedDepths(Verifier):
             check_shape({"B": batch, "F": frames, "H/2": grid[0], "W/2": grid[1]}, "B F H/2 W/2", depths=self.depths)
 
     def score(self, draft: Draft) -> Tensor:
+        """Return each token's depth as its score."""
         if isinstance(self.depths, int):
             return torch.full_like(draft.active, self.depths, dtype=torch.float32)
         assert draft.frame is not None
@@ -57,6 +59,7 @@ class FixedDepths(Verifier):
         return self._copies[device].narrow(1, draft.frame, draft.active.shape[1])
 
     def threshold(self, step: int) -> float:
+        """Return the step's number, so that a token commits once it has reached its depth."""
         return step
 
 
@@ -82,7 +85,7 @@ def rising_shares(mean: float, steps: int) -> list[float]:
 
 
 def geometric_shares(mean: float, steps: int) -> list[float]:
-    """p, p^2, ... for each step but the last, such that `mean = 1 + p + p^2 + ...`."""
+    """Return the share p, p^2, ... of each step after the first, such that `mean = 1 + p + p^2 + ...`."""
     _check_mean_steps(mean, steps)
     low = 0.0
     high = 1.0
@@ -98,8 +101,11 @@ def geometric_shares(mean: float, steps: int) -> list[float]:
 class FixedBudget(Wrapper):
     """A step plan: each step computes the worst-scoring share of a chunk's tokens, whatever their scores are.
 
-    verifier:  gives the scores, the smoothing and the rule for a video's first chunk. A budget gives those of its own
-    keep:      for each step after the first, the share of each video's tokens that it computes
+    verifier:  gives the scores, the smoothing and the rule for a video's first chunk. If it is a step plan itself, its
+               own verifier is used
+    keep:      for each step after the first, the share in [0, 1] of each video's tokens that it computes
+
+    `keep` is shares, as the flag `--budget` is. A method spec's `budget=` is mean steps instead: see `for_mean_steps`.
 
     Where the share falls, tokens leave by their latest scores. Where it rises, others join by their scores after the
     first step. A step whose share is 0 runs no pass. Mean steps are `1 + sum(keep)`. The host knows every count, so a
@@ -121,19 +127,22 @@ class FixedBudget(Wrapper):
 
     @property
     def rejoins(self) -> bool:
+        """Whether `keep` ever rises, so that tokens which have skipped a step are active again."""
         return any(later > earlier for earlier, later in itertools.pairwise(self.keep))
 
     @classmethod
     def for_mean_steps(cls, verifier: Verifier, mean_steps: float, steps: int = 4) -> "FixedBudget":
-        """The budget in which the same share of the active tokens survives each step, on any schedule.
+        """Return the step plan with these mean steps in which the same share of active tokens survives each step.
 
-        Its `keep` shows the shares for a schedule of `steps`.
+        A method spec's `budget=` makes this plan. It adapts to any schedule, and its `keep` shows the shares for a
+        schedule of `steps`.
         """
         budget = cls(verifier, geometric_shares(mean_steps, steps))
         budget.mean_steps = mean_steps
         return budget
 
     def for_steps(self, steps: int) -> "FixedBudget":
+        """Return the step plan for a chunk of this many steps. Only one made from mean steps changes."""
         if self.mean_steps is None or steps == len(self.keep) + 1:
             return self
         budget = copy.copy(self)
@@ -144,14 +153,17 @@ class FixedBudget(Wrapper):
         return f"FixedBudget({self.verifier!r}, keep={self.keep})"
 
     def check(self, batch: int, frames: int | None, grid: tuple[int, int], steps: int) -> None:
+        """Raise unless `keep` has a share for each step after the first, and the verifier suits the rollout."""
         if self.mean_steps is None and len(self.keep) != steps - 1:
             raise ValueError(f"keep must have {steps - 1} shares for a schedule of {steps} steps; got {self.keep}")
         self.verifier.check(batch, frames, grid, steps)
 
     def remaining(self, step: int, tokens: int) -> int:
+        """Return how many of a video's `tokens` the step after `step` computes."""
         return round(self.keep[step - 1] * tokens)
 
     def commit(self, scores: Tensor, draft: Draft) -> ops.Commit:
+        """Keep as many of the worst-scoring tokens as the next step that runs computes, and return them."""
         active = draft.active
         tokens = active[0].numel()
         last = draft.step  # before the next step that runs
@@ -165,7 +177,7 @@ class FixedBudget(Wrapper):
 
 
 class RisingPlan(FixedBudget):
-    """The plan that `mean_steps` stands for everywhere: the last step computes twice the share of each middle one.
+    """The step plan that `mean_steps` always stands for: the last step computes twice the share of each middle one.
 
     It follows each chunk's schedule. Its `keep` shows the shares for a schedule of `steps`, by default four.
     """
@@ -181,11 +193,15 @@ class RisingPlan(FixedBudget):
         self.mean_steps: float = mean_steps
 
     def for_steps(self, steps: int) -> "RisingPlan":
+        """Return the step plan with the same mean steps for a chunk of this many steps."""
         return RisingPlan(self, self.mean_steps, steps)
 
 
 class SafePlan(FixedBudget):
-    """A quarter of the tokens in each middle step, and all in the last, on any schedule: 2.5 steps of four."""
+    """A step plan that computes a quarter of the tokens in each middle step, and all of them in the last.
+
+    It adapts to any schedule. Of four steps, that makes 2.5 mean steps.
+    """
 
     def __init__(self, verifier: Verifier, steps: int = 4) -> None:
         shares = [0.25] * (steps - 1)  # of the tokens, in each step after the first
@@ -194,7 +210,9 @@ class SafePlan(FixedBudget):
         super().__init__(verifier, shares)
 
     def for_steps(self, steps: int) -> "SafePlan":
+        """Return this step plan for a chunk of this many steps."""
         return SafePlan(self, steps)
 
     def check(self, batch: int, frames: int | None, grid: tuple[int, int], steps: int) -> None:
+        """Raise unless the verifier suits the rollout. The step plan itself fits any schedule."""
         self.verifier.check(batch, frames, grid, steps)

@@ -14,7 +14,10 @@ ARCHITECTURES = ("conv", "mlp")
 
 
 class Head(nn.Module):
-    """From hidden states [B, F, H, W, width] to float32 gaps [B, F, H, W]. The "mlp" sees one token at a time."""
+    """The learned verifier's network, from hidden states [B, F, H, W, width] to float32 gaps [B, F, H, W].
+
+    The architecture "mlp" sees one token at a time.
+    """
 
     def __init__(self, width: int, architecture: str = "conv") -> None:
         super().__init__()
@@ -46,11 +49,11 @@ def _outline(entries: dict[str, str]) -> Head:
 
 
 class Learned(Verifier):
-    """Accept a draft whose predicted gap is at most `epsilon`.
+    """A verifier that commits a draft whose predicted distance from the last step's draft is at most `epsilon`.
 
-    ratio:  later steps' threshold over the first's. The paper has one for all.
-    path:   a head from `specforce train-verifier`. It runs on the model's device and in its dtype
-    other_weights:  use it although it was made for other weights of this width, such as before a LoRA
+    path:           a head from `specforce train-verifier`. It runs on the model's device and in its dtype
+    ratio:          the later steps' threshold over the first step's. The paper has one threshold for all
+    other_weights:  use the head although it was made for other weights of this width, such as before a LoRA
     """
 
     reads_hidden = True
@@ -79,11 +82,14 @@ class Learned(Verifier):
         return f"Learned({self.head.path.name!r}, epsilon={self.epsilon}, ratio={self.ratio}, smooth={self.smooth})"
 
     def check_model(self, model: Generator) -> None:
+        """Raise if the head was trained on another model."""
         self.head.check(model)
 
     def score(self, draft: Draft) -> Tensor:
+        """Predict each token's distance from its final draft, from its hidden state: float32 [B, F, H/2, W/2]."""
         assert draft.hidden is not None
         return self.head.like(draft.hidden)(draft.hidden)
 
     def threshold(self, step: int) -> float:
+        """Return `epsilon` after the first step, and `epsilon * ratio` after later ones."""
         return float(self.epsilon * (self.ratio if step > 1 else 1))

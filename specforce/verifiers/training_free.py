@@ -12,7 +12,7 @@ from .base import Draft, Verifier, check_threshold
 
 @dataclass(frozen=True)
 class TrainingFree(Verifier):
-    """Accept a first draft that is like the clean history, and a later one that has stopped changing.
+    """A verifier that commits a first draft that is like the clean history, or a later one that has stopped changing.
 
     redundancy:        step 1's threshold, on the least distance to the 3x3 tokens around it in the last clean frame
     stability:         later steps' threshold, on the distance from the draft before
@@ -34,6 +34,7 @@ class TrainingFree(Verifier):
         check_threshold("stability", self.stability)
 
     def score(self, draft: Draft) -> Tensor:
+        """Return each token's distance from the last clean frame after step 1, and from its previous draft later."""
         reference, radius = (draft.history, 1) if draft.previous is None else (draft.previous, 0)
         if reference is None:
             return torch.full_like(draft.active, math.nan, dtype=torch.float32)  # never commits
@@ -42,4 +43,5 @@ class TrainingFree(Verifier):
         )
 
     def threshold(self, step: int) -> float:
+        """Return `redundancy` after the first step, and `stability` after later ones."""
         return float(self.redundancy if step == 1 else self.stability)

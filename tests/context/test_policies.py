@@ -125,13 +125,13 @@ def test_streams_at_different_positions_each_have_their_own_ranges(model):
         assert_near(chunk.latents, alone.latents[:, :, -3:], 1e-4)
 
 
-@pytest.mark.parametrize("given", [0, 15])
-def test_strips_are_chosen_once_a_chunk(model, monkeypatch, given):
-    """A given chunk has no step, so its clean pass chooses."""
+@pytest.mark.parametrize("prefix_frames", [0, 15])
+def test_strips_are_chosen_once_a_chunk(model, monkeypatch, prefix_frames):
+    """A chunk of prefix frames has no step, so its clean pass chooses."""
     starts = []
     choose = ForcingKV.choose
     monkeypatch.setattr(ForcingKV, "choose", lambda *args: starts.append(int(args[1].ages[0, 0])) or choose(*args))
-    initial = randn(1, 3, given, 6, 8)
+    initial = randn(1, 3, prefix_frames, 6, 8)
     generate(model, randn(1, 3, 10), frames=21, initial_latents=initial, context=ForcingKV(HEADS), graphs=False)
     assert starts == list(range(0, 21, 3))
 
@@ -221,7 +221,7 @@ def test_policies_as_text():
     "options, message",
     [
         ({"context": Recent(4, 3)}, "reads a sink of 4"),
-        ({"context": ForcingKV(), "window": Window(3, 3, 9)}, "two chunks and a frame"),
+        ({"context": ForcingKV(), "window": Window(3, 3, 9)}, "at least 10 frames .*; got 9. Try --window 3,3,10"),
         ({"context": ForcingKV(HEADS[:2])}, r"heads must be \[3, 3\]"),
         ({"context": Recent(3, 3), "attention": "cudnn"}, "cudnn"),
     ],

@@ -35,7 +35,7 @@ def mine():
 
 
 def error_within(model, tolerance, batch=2, steps=4, **options):
-    """Fewer steps spare the interpreter."""
+    """Assert that a rollout is near the naive sampler's. Fewer `steps` spare the interpreter."""
     prompts, noise = {0: randn(batch, 3, 10), 6: randn(batch, 2, 10)}, randn(4, batch, 3, 8, 4, 6)
     depths = torch.randint(1, steps + 1, (batch, 8, 2, 3))
     depths[0, 2:4] = 1  # a video without rows
@@ -65,10 +65,10 @@ def test_a_registered_function_is_captured_only_when_asked(model, mine, taped):
         error_within(model, 2e-5, 2, attention="mine", graphs=True)
 
 
-def test_cudnn_by_name_takes_every_pass(as_a_card):
+def test_cudnn_by_name_takes_every_pass(as_a_gpu):
     model = random_model(replace(TINY, num_layers=1), device=DEVICE, dtype=torch.float16)
     error_within(model, 2e-3, steps=2, attention="cudnn")
-    assert {keys for _, _, keys in as_a_card} == {12, 24, 30}
+    assert {keys for _, _, keys in as_a_gpu} == {12, 24, 30}
 
 
 def test_attention_is_chosen_apart_from_the_other_kernels_on_heads_of_24():

@@ -31,14 +31,14 @@ def random_rollout(data, model, backend, most_chunks):
     chunk, sink, B, grid = number(1, 3), number(0, 4), number(1, 3), (number(1, 3), number(1, 3))
     size = sink + chunk + number(0, 3) if number(0, 4) else None
     window = Window(chunk, sink, size, relative=size is not None and data.draw(st.booleans()))
-    given_frames, frames = chunk * number(0, 2) + number(0, 1), chunk * number(1, most_chunks)
+    prefix_frames, frames = chunk * number(0, 2) + number(0, 1), chunk * number(1, most_chunks)
     noise = noise_for(frames, B, (2 * grid[0], 2 * grid[1]))
-    initial = randn(B, 3, given_frames, *noise.shape[-2:]) if given_frames else None
+    initial = randn(B, 3, prefix_frames, *noise.shape[-2:]) if prefix_frames else None
     # Some chunks of some videos stop early as a whole, so that batches are ragged and videos drop out.
     limits = torch.randint(1, 6, (B, frames // chunk, 1, 1)).repeat_interleave(chunk, 1)
     depths = torch.randint(1, 5, (B, frames, *grid)).minimum(limits)
-    frame = st.integers(0, given_frames + frames - chunk)
-    switches = data.draw(st.lists(frame, max_size=2, unique_by=lambda f: (f - given_frames - 1) // chunk))
+    frame = st.integers(0, prefix_frames + frames - chunk)
+    switches = data.draw(st.lists(frame, max_size=2, unique_by=lambda f: (f - prefix_frames - 1) // chunk))
     prompts = {frame: randn(B, number(0, 6), 10) for frame in (*switches, 0)}
     keep_sink = data.draw(st.booleans())
 
@@ -76,7 +76,7 @@ def test_training_free(model, backend):
 
 
 @pytest.mark.parametrize(
-    "verifier, given_frames, depths",
+    "verifier, prefix_frames, depths",
     [
         (TrainingFree(torch.inf, 0), 0, [4, 1]),
         (TrainingFree(0, torch.inf), 0, [4, 2]),
@@ -86,8 +86,8 @@ def test_training_free(model, backend):
         (FixedDepths(3), 0, [3, 3]),
     ],
 )
-def test_the_first_chunk(model, verifier, given_frames, depths):
-    initial = randn(1, 3, given_frames, 4, 6)
+def test_the_first_chunk(model, verifier, prefix_frames, depths):
+    initial = randn(1, 3, prefix_frames, 4, 6)
     result = generate(model, randn(1, 2, 10), frames=6, verifier=verifier, initial_latents=initial)
     assert result.depths.view(2, -1).tolist() == [[depth] * 18 for depth in depths]
 

@@ -41,11 +41,11 @@ def eager_passes(monkeypatch):
 
 
 @pytest.fixture
-def eager_cudnn(as_a_card, monkeypatch):
+def eager_cudnn(as_a_gpu, monkeypatch):
     """cuDNN takes every shape that it may, in two splits."""
     monkeypatch.setattr(tuning, "Tuning", partial(tuning.Tuning, cudnn_min_tiles=1, cudnn_min_keys=1))
     monkeypatch.setattr("specforce.ops.attention.cudnn.rank_splits", lambda *_: [2])
-    return as_a_card
+    return as_a_gpu
 
 
 @pytest.mark.parametrize("B", [1, 3])
@@ -141,9 +141,9 @@ def test_after_warm_up_every_pass_is_a_replay(taped, eager_passes, config, batch
     if config.camera:
         scene = Scene(randn(1, 5, frames, *size), Camera(poses_from_actions("forward 30, yaw-left 22"), chunk=2))
         inputs = scene.inputs(0, frames)
-    for given, merge in ((0, True), (0, False), (10, True)):
-        noise, initial = randn(4, batch, 3, frames - given, *size), randn(batch, 3, given, *size)
-        depths = torch.randint(1, 5, (batch, frames - given, 6, 12))
+    for prefix, merge in ((0, True), (0, False), (10, True)):
+        noise, initial = randn(4, batch, 3, frames - prefix, *size), randn(batch, 3, prefix, *size)
+        depths = torch.randint(1, 5, (batch, frames - prefix, 6, 12))
         depths[:, 2:4], depths[0, 2, 0, 0] = 4, 1
         options = {"window": window, "initial_latents": initial, "conditioning": scene, "merge": merge}
         result = generate(model, prompt, noise=noise, verifier=FixedDepths(depths), backend=QUICK, **options)
@@ -220,7 +220,7 @@ def test_a_layer_is_12_operators(seeded_and_poisoned):
 )  # fmt: skip
 @pytest.mark.parametrize("B", [1, 2])
 def test_host_reads_a_chunk(model, monkeypatch, verifier, reads, B):
-    """Outside the operators, whose kernels dry_run.py runs on tensors without values."""
+    """Count the host's reads outside the operators. dry_run.py checks the operators, on tensors without values."""
     chunks = stream(model, randn(B, 3, 10), size=(4, 6), verifier=verifier, graphs=False)
     next(chunks)
     tape, outside, tolist = Tape(), [], torch.Tensor.tolist
@@ -261,7 +261,7 @@ def test_a_warm_up_for_a_budget_captures_what_its_videos_use_and_no_more(taped, 
     assert len(eager_passes) == len(prompts) - 1  # the switches
 
 
-def test_a_warm_up_asks_for_the_trial_only_when_told_to(as_a_card, monkeypatch):
+def test_a_warm_up_asks_for_the_trial_only_when_told_to(as_a_gpu, monkeypatch):
     model, asked = random_model(replace(TINY, num_layers=1), device=DEVICE, dtype=torch.float16), []
     monkeypatch.setattr("specforce.tuner.tune_once", lambda *arguments: asked.append(arguments[1:]))
     for options in ({}, {"tune": True, "backend": "torch"}, {"tune": True}):

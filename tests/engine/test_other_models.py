@@ -20,7 +20,7 @@ def other():
 
 @torch.no_grad()
 def first_flow(model, x, prompt, **rope):
-    """The same network on a first chunk at timestep 1000, written without the engine."""
+    """Compute the same network's flow on a first chunk at timestep 1000, without the engine."""
     scale, shift = model.modulation(torch.tensor([1000.0], device=DEVICE))[0]
     angles = rope_angles(token_positions(torch.arange(3, device=DEVICE), (2, 3)), 32, **rope)
 
@@ -38,7 +38,7 @@ def first_flow(model, x, prompt, **rope):
     return model.head(x)
 
 
-def test_its_pass_is_the_plain_network(other):
+def test_another_models_pass_is_the_plain_network(other):
     prompt, noise = randn(1, 5, 8), randn(1, 1, 4, 3, 4, 6)
     x = to_tokens(noise[0])
     result = generate(other, prompt, noise=noise, schedule=Schedule.shifted([1]))
@@ -53,7 +53,7 @@ class SingleLatents(AttentionOnly):
         self.config = Config()
 
 
-def test_its_traits_set_the_patch_the_angles_and_the_sampler():
+def test_a_models_traits_set_the_patch_the_angles_and_the_sampler():
     model, prompt, noise = SingleLatents().to(DEVICE), randn(1, 5, 8), randn(1, 1, 4, 3, 2, 3)
     x = to_tokens(noise[0], 1)
     for stride in (0.25, 0.75):

@@ -84,7 +84,7 @@ def test_naive_steps_are_a_shorter_euler_schedule(worldplay):
 
 @torch.no_grad()
 def reused(model, prompt, scene, noise):
-    """A first chunk under FRRR, with the embedding and the head written out."""
+    """Denoise a first chunk under the step pattern FRRR, with the embedding and the head written out."""
     actions = torch.tensor(scene.path.actions[:4], device=DEVICE)
 
     def embed(x):

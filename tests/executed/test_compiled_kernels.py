@@ -28,9 +28,9 @@ ELSEWHERE = ("varlen", "segment", "int8", "quantise", "residual_norm_fp8")  # ot
 
 @pytest.fixture
 def sms(monkeypatch, request):
-    """A card of one SM splits no keys, so that small inputs make long loops."""
-    card = target.current()._replace(sms=getattr(request, "param", 1))
-    monkeypatch.setattr(target, "current", lambda: card)
+    """A GPU of one SM splits no keys, so that small inputs make long loops."""
+    gpu = target.current()._replace(sms=getattr(request, "param", 1))
+    monkeypatch.setattr(target, "current", lambda: gpu)
 
 
 whole_and_split = pytest.mark.parametrize("sms", [1, 132], ids=["whole", "split"], indirect=True)
@@ -42,7 +42,7 @@ def ragged_inputs():
 
 
 def worst_video(got, want):
-    """A video with one key has a large result and no error, and would hide the others."""
+    """Return the worst video's error. One with a single key has a large result and no error, and would hide others."""
     return max(map(relative_error, got, want))
 
 
@@ -108,7 +108,7 @@ def test_key_ranges_on_bounds_that_no_tile_divides(under_two_schedules, sms, ker
 @pytest.mark.thorough
 @pytest.mark.parametrize("kernel", ["triton", "hopper", "int8"])
 def test_ranges_cost_what_as_many_keys_in_a_row_do(sms, kernel):
-    """In executed instructions, on Forcing-KV's ranges of a full window, with no two strips adjacent."""
+    """Compare executed instructions, on Forcing-KV's ranges of a full window with no two strips adjacent."""
     counts = getattr(sys.modules.get("ptx_run"), "counts", None)
     if counts is None:
         pytest.skip("only the executor counts instructions")
@@ -224,7 +224,7 @@ def test_a_full_window(under_two_schedules, sms, kind):
     error = relative_error(under_two_schedules(int8_call(q, k, v, "triton")), want)
     print(f"{kind}: {max(errors):.4f} in bfloat16, {error:.4f} in 8 bits")
     assert max(errors) < 3e-3
-    if "sink" in kind:  # how that one key happens to round decides the error, and the definition rounds it alike
+    if "sink" in kind:  # how that one key rounds decides the error, and the reference rounds it alike
         assert error < 1.1 * relative_error(int8_call(q, k, v, "torch")(), want) < 0.1
     else:
         assert error < HARD_INPUTS[kind]

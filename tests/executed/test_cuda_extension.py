@@ -19,7 +19,7 @@ IS_SIMULATED = "ptx_run" in sys.modules
 
 
 @pytest.fixture(autouse=True)
-def extension(a_card_without_a_record, monkeypatch):
+def extension(a_gpu_without_a_record, monkeypatch):
     if IS_SIMULATED:
         problem = None if executed_extension.NVCC else "needs nvcc"
         module = sys.modules["specforce.ops.commit"]

@@ -1,4 +1,4 @@
-"""The commands of a user's first hour on a Hopper card, on a small Wan with heads of 128."""
+"""The commands of a user's first hour on a Hopper GPU, on a small Wan with heads of 128."""
 
 import json
 import shutil
@@ -22,7 +22,7 @@ FRAMES = 15  # latent ones: the window fills, and moves on
 
 
 class SomeDepths(FixedDepths):
-    """Sparse passes that no rounding can change."""
+    """Seeded depths, which give sparse passes that no rounding can change."""
 
     def __init__(self):
         super().__init__(torch.randint(1, 5, (1, FRAMES, 4, 6), generator=torch.Generator().manual_seed(0)))

@@ -1,4 +1,4 @@
-"""A rising plan under Forcing-KV, and `accelerate`, through compiled kernels and graphs."""
+"""A rising step plan under Forcing-KV, and `accelerate`, through compiled kernels and graphs."""
 
 import sys
 from dataclasses import replace
@@ -30,7 +30,7 @@ def test_a_plan_under_context_policies(attention, tolerance):
     assert_near(got.latents.cpu(), want.latents, tolerance)
 
 
-def test_a_generator_leaves_the_card_and_comes_back(monkeypatch):
+def test_a_generator_leaves_the_gpu_and_comes_back(monkeypatch):
     monkeypatch.setattr(sys, "path", [str(Path(__file__).parents[1] / "integrations"), *sys.path])
     from test_generators import own_loop
     from their_network import Generator

@@ -46,7 +46,7 @@ def test_between_two_convolutions(under_two_schedules, channels, upsampled):
 
 @pytest.mark.parametrize("channels, frames", [(96, 4), (192, 4), (384, 2)])
 def test_three_winograd_convolutions_in_a_row(under_two_schedules, channels, frames):
-    """With 1x1 filters, against the direct sums in float64. The first input is upsampled, and the last is direct."""
+    """Compare 1x1 filters with direct sums in float64. The first input is upsampled, and the last is direct."""
     picture = 4, 6
     x = (randn(2, frames, 3, 4, 4 * channels) + 3).half()
     x[..., 5::96] *= 30

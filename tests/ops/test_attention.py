@@ -39,8 +39,8 @@ def test_dtypes_and_heads_with_poison_past_the_length(backend, dtype, D):
 
 @pytest.mark.parametrize("arch", [80, 90])
 @pytest.mark.parametrize("N", [thorough(1), 7, 65, thorough(200)])
-def test_a_cards_own_tiles_and_splits(card, arch, N):
-    card(arch)
+def test_a_gpus_own_tiles_and_splits(pretend_gpu, arch, N):
+    pretend_gpu(arch)
     q, k, v = inputs(2, N, 2100, H=1, D=64, dtype=torch.bfloat16)
     kv_len = ints([2049, 130])
     poison(kv_len, k, v)
@@ -67,8 +67,8 @@ def test_ragged_batches(backend, data):
     )
 
 
-def test_empty_splits(backend, card):
-    card(sms=32)
+def test_empty_splits(backend, pretend_gpu):
+    pretend_gpu(sms=32)
     q, k, v = inputs(2, 3, 4096, H=1, dtype=torch.bfloat16)
     out = check(backend, q, k, v, ints([1, 0]))
     assert torch.equal(out[0], v[0, :1].expand(3, -1, -1)) and not out[1].any()
@@ -108,8 +108,8 @@ def test_any_strides(backend, layout):
 
 @pytest.mark.parametrize("share", [0, 0.1, 1])
 @pytest.mark.parametrize("layout", [torch.clone, strided])
-def test_masked_rows_keep_out_or_are_zero(backend, card, share, layout):
-    card()
+def test_masked_rows_keep_out_or_are_zero(backend, pretend_gpu, share, layout):
+    pretend_gpu()
     q, k, v = inputs(2, 140, 1500, H=1, dtype=torch.bfloat16)
     active, kv_len = torch.rand(2, 140, device=DEVICE) < share, ints([1500, 77])
     active[1, 20:] = False

@@ -26,7 +26,7 @@ def inputs(N, S, B=1, H=2):
 
 
 @pytest.fixture
-def table(tmp_path, monkeypatch, as_a_card):
+def table(tmp_path, monkeypatch, as_a_gpu):
     def write(content):
         (tmp_path / "table.json").write_text(json.dumps(content, indent=1), "utf-8-sig", newline="\r\n")
         monkeypatch.setenv("SPECFORCE_ATTENTION_TABLE", str(tmp_path / "table.json"))
@@ -35,20 +35,20 @@ def table(tmp_path, monkeypatch, as_a_card):
 
 
 @pytest.mark.parametrize("B, N, splits", [(1, 128, 1), (2, 70, 1), (1, 1, 2), (1, 130, 5)])
-def test_cudnn_with_padded_rows_and_split_keys(as_a_card, B, N, splits):
+def test_cudnn_with_padded_rows_and_split_keys(as_a_gpu, B, N, splits):
     q, k, v = inputs(N, 700, B)
     k[:, :100] *= 4  # so that the splits weigh very differently
     got = cudnn.attend_copies(cudnn.padded_copies(q, splits), k[:, :600], v[:, :600], 0.125, N)
-    assert got.is_contiguous() and as_a_card == [(B * splits, round_up(N, 128), 600 // splits)]
+    assert got.is_contiguous() and as_a_gpu == [(B * splits, round_up(N, 128), 600 // splits)]
     assert_near(got, *references.active_attention(q, k, v, 600))
 
 
-def test_the_rule(as_a_card):
+def test_the_rule(as_a_gpu):
     q, k, v = inputs(1100, 2048, H=12)
     k[:, 2000:] = v[:, 2000:] = torch.nan
     assert ops.attention_choice(q, k, v, 2000).backend == "cudnn"
     assert_near(ops.active_attention(q, k, v, 2000), *references.active_attention(q, k, v, 2000))
-    assert len(as_a_card) == 1
+    assert len(as_a_gpu) == 1
     for choice in (
         ops.attention_choice(q[:, :300], k, v),
         ops.attention_choice(q, k, v, 512),
@@ -68,12 +68,12 @@ def test_an_h100_splits_only_uneven_waves(rows, uneven):
     assert waves / math.ceil(waves) > 0.9
 
 
-def test_a_measured_table_overrides_the_rule(as_a_card, table):
+def test_a_measured_table_overrides_the_rule(as_a_gpu, table):
     table(TABLE)
     q, k, v = inputs(100, 600)
     assert ops.attention_choice(q, k, v) == ("cudnn", 3, "measured: table.json")
     assert_near(ops.active_attention(q, k, v), *references.active_attention(q, k, v))
-    assert as_a_card == [(3, 128, 200)]
+    assert as_a_gpu == [(3, 128, 200)]
     assert ops.attention_choice(q[:, :64], k, v).backend == ops.attention_choice(q, k, v, 599).backend == "triton"
 
 
@@ -81,7 +81,7 @@ def test_a_measured_table_overrides_the_rule(as_a_card, table):
     "change, message",
     [
         ({"version": 2}, "must be an attention table"),
-        ({"card": "another"}, "a table of this card, a card; got one of another"),
+        ({"card": "another"}, "a table of this GPU, a card; got one of another"),
         ({"entries": [ENTRY | {"splits": 7}]}, "splits that divide the keys"),
         ({"entries": [5]}, "each entry of"),
     ],
@@ -119,7 +119,7 @@ def test_flops_count_real_rows_and_live_keys():
 
 
 def test_the_torch_backend_stays_off_cudnn(monkeypatch):
-    """Which would plan again for every row count."""
+    """cuDNN would build a new cuDNN plan for every row count."""
     seen, sdpa = [], F.scaled_dot_product_attention
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(

@@ -29,13 +29,13 @@ def assert_results(got, want):
 
 @pytest.fixture
 def unread(monkeypatch):
-    """Offsets and indices go unchecked, as they do on a card."""
+    """Offsets and indices go unchecked, as they do on a GPU."""
     monkeypatch.setattr(operators, "on_host", lambda values: None)
 
 
 @pytest.mark.parametrize("dtype, S", [*((dtype, 90) for dtype in DTYPES), (torch.bfloat16, 1400)])
-def test_all_forms_at_once(backend, card, dtype, S):
-    card(sms=12)  # it splits the 1,400 keys
+def test_all_forms_at_once(backend, pretend_gpu, dtype, S):
+    pretend_gpu(sms=12)  # it splits the 1,400 keys
     q, k, v = inputs(3, 5, S, H=2, kv_heads=1, D=24, caches=4, dtype=dtype)
     k[1] = v[1] = k[3, 7:] = v[3, 7:] = torch.nan
     arguments = q, k, v, ints([7, S, 0])
@@ -79,7 +79,7 @@ def test_grouped_heads_are_repeated_heads(backend, kv_heads):
     assert_near(ops.masked_attention(q, k, v, active, backend=backend), want * active[..., None, None])
 
 
-def test_a_host_length_with_a_list_of_rows_that_repeat(backend):
+def test_a_host_length_with_a_list_of_batch_entries_that_repeat(backend):
     q, k, v = inputs(3, 2, 20, caches=2)
     got = ops.active_attention(q, k, v, 11, cache_index=[1, 1, 0], backend=backend)
     assert_near(got, *references.active_attention(q, k[[1, 1, 0]], v[[1, 1, 0]], 11))
@@ -99,8 +99,8 @@ def test_nothing_to_attend_to(backend, B, N, S):
 
 
 @pytest.mark.parametrize("cache_index", [None, [4, 0, 1, 1]])
-def test_packed_rows(backend, card, cache_index):
-    card()
+def test_packed_rows(backend, pretend_gpu, cache_index):
+    pretend_gpu()
     S = 200
     q, k, v = inputs(1, 140, S, H=2, kv_heads=1, caches=5 if cache_index else 4, dtype=torch.bfloat16)
     arguments = strided(q[0]), k, v, strided(ints([0, 3, 3, 135, 140])), ints([S, 5, 70, 0])
@@ -119,15 +119,15 @@ def test_packed_rows_and_out_on_the_hopper_kernel(on_hopper):
     assert_near(got, *references.varlen_attention(*arguments))
 
 
-def test_values_on_a_card_are_cut_to_the_buffers(backend, unread):
+def test_values_on_a_gpu_are_cut_to_the_buffers(backend, unread):
     q, k, v = inputs(1, 9, 20, H=1, kv_heads=1, caches=4)
     offsets = ints([2, 6, -5, 1 << 40, 3], torch.int64)
     got = ops.varlen_attention(q[0], k, v, offsets, backend=backend)
     assert_near(got, *references.varlen_attention(q[0], k, v, ints([0, 6, 6, 9, 9])))
 
     q = randn(4, 2, 1, 16)
-    rows = ints([-1, 3, 4, 1 << 32], torch.int64)
-    got = ops.active_attention(q, k, v, cache_index=rows, return_lse=True, backend=backend)
+    entries = ints([-1, 3, 4, 1 << 32], torch.int64)
+    got = ops.active_attention(q, k, v, cache_index=entries, return_lse=True, backend=backend)
     want = references.active_attention(q, k, v, ints([0, 20, 0, 0]), cache_index=ints([3] * 4), return_lse=True)
     assert_results(got, want)
 
@@ -262,7 +262,7 @@ def test_bad_parts_are_named(outs, lses, message):
         ops.merge_attention(outs, lses)
 
 
-def test_other_kernels_refuse_what_they_lack_and_auto_avoids_them(as_a_card, monkeypatch):
+def test_other_kernels_refuse_what_they_lack_and_auto_avoids_them(as_a_gpu, monkeypatch):
     monkeypatch.setitem(KERNELS, "mine", None)  # so that the entry goes when the test ends
     ops.register_attention("mine", lambda q, k, v: q + 1)
     q, k, v = inputs(1, 1100, 2048, H=12, kv_heads=12, D=32, dtype=torch.bfloat16)

@@ -71,7 +71,7 @@ def test_empty_grids(any_backend, shape):
 
 
 def sorted_top_k(scores, active, count):
-    """By a sort, for no more than the active count."""
+    """Return the mask of the top `count` by a sort. `count` must not exceed the active tokens."""
     ranks = torch.where(active, scores.nan_to_num(torch.inf), -torch.inf).flatten(1)
     worst = ranks.argsort(dim=1, descending=True, stable=True)[:, :count]
     return torch.zeros_like(ranks, dtype=torch.bool).scatter_(1, worst, True).view_as(active)

@@ -1,4 +1,4 @@
-"""The real launches, compiled for cards that need not be there. See dry_run.py."""
+"""The real launches, compiled for GPUs that need not be there. See dry_run.py."""
 
 import json
 import re
@@ -56,7 +56,7 @@ def test_every_kernel_at_full_size(arch):
 
 
 @pytest.mark.thorough
-def test_the_largest_tiles_fit_the_smallest_card():
+def test_the_largest_tiles_fit_the_smallest_gpu():
     variants = dry_run("largest", 86)["variants"]
     assert max(variant["shared"] for variant in variants) <= 101376
     assert [variant["HMMA"] > 0 for variant in variants if variant["name"] == "attention_kernel"] == [True]
@@ -194,7 +194,7 @@ def test_the_counter_sees_an_operand_overwritten_in_flight():
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("job", ["warm", "warm_every_way"])
-def test_after_warm_up_nothing_is_compiled_planned_or_captured(job):
+def test_after_warm_up_nothing_is_compiled_planned_by_cudnn_or_captured(job):
     result = dry_run(job)
     assert {variant["label"] for variant in result["variants"]} == {"warm-up"}
     assert {tuple(event) for event in result["events"]} == {("warm-up", "plan"), ("warm-up", "capture")}

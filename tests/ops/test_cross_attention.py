@@ -22,8 +22,8 @@ def inputs(lengths, rows, H, D, dtype=torch.float32):
 @pytest.mark.quick
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("H, D, sms", [(5, 32, 4), (2, 72, 1), (3, 128, 132)])
-def test_any_share_of_heads_for_a_program(backend, card, dtype, H, D, sms):
-    card(sms=sms)
+def test_any_share_of_heads_for_a_program(backend, pretend_gpu, dtype, H, D, sms):
+    pretend_gpu(sms=sms)
     arguments = inputs([1, 65], 40, H, D, dtype)
     assert_near(ops.cross_attention(*arguments, backend=backend), *references.cross_attention(*arguments))
 

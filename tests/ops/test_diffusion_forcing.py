@@ -1,4 +1,4 @@
-"""What samplers need whose frames are at different noise levels, as in Rolling Forcing."""
+"""The ops' forms for samplers whose frames are at different noise levels, as in Rolling Forcing."""
 
 import pytest
 import torch

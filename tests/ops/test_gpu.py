@@ -1,4 +1,4 @@
-"""What only a card can show. Every other test also runs on it."""
+"""What only a GPU can show. Every other test also runs on it."""
 
 import pytest
 import torch
@@ -42,7 +42,7 @@ def test_a_callers_graph_replays_on_new_values_beside_the_engines(model):
 @pytest.mark.parametrize(
     "case", [case for case in kernel_cases("small") if case.id.endswith("/100")], ids=lambda case: case.id
 )
-def test_another_card_than_the_current(case):
+def test_another_gpu_than_the_current(case):
     inputs = case.inputs("cuda:1")
     expected = case.reference(inputs)
     case.check(case.run(inputs), expected)

@@ -33,7 +33,7 @@ def launches(on_hopper, monkeypatch):
 
 
 def inputs(lengths, N, S, H=1, D=128, dtype=torch.bfloat16):
-    """Slots past a video's length hold NaN."""
+    """Return q, k, v and kv_len. Slots past a video's length hold NaN."""
     q, k, v = (randn(len(lengths), n, H, D, dtype=dtype) for n in (N, S, S))
     for video, keys in enumerate(lengths):
         k[video, keys:] = v[video, keys:] = torch.nan
@@ -111,7 +111,7 @@ def test_what_it_cannot_take_is_named(on_hopper):
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="needs a device without the kernel")
 def test_other_devices_are_named(monkeypatch):
-    with pytest.raises(RuntimeError, match=r"needs a Hopper card .* the tensors are on cpu"):
+    with pytest.raises(RuntimeError, match=r"needs a Hopper GPU .* the tensors are on cpu"):
         check(*inputs([9], 5, 9))
     problem = hopper.device_problem.__wrapped__
     monkeypatch.setattr("specforce.ops.backends.triton_problem", lambda device: None)
@@ -119,7 +119,7 @@ def test_other_devices_are_named(monkeypatch):
     monkeypatch.setattr("specforce.triton_kernels.INTERPRETED", False)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (10, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "B200")
-    assert problem(torch.device("cuda")) == "it needs a Hopper card (sm_90), such as an H100; got B200"
+    assert problem(torch.device("cuda")) == "it needs a Hopper GPU (sm_90), such as an H100; got B200"
 
 
 @pytest.mark.skipif(not triton.__version__.startswith("3.5."), reason="needs Triton 3.5, as in .ci/floor")
@@ -150,7 +150,7 @@ def test_the_engine_replays_it_on_a_ragged_batch(launches, taped):
     assert taped and {call.packed for call, _ in launches} == {False, True}
 
 
-def test_auto_takes_it_only_from_a_record(launches, as_a_card, monkeypatch):
+def test_auto_takes_it_only_from_a_record(launches, as_a_gpu, monkeypatch):
     q, k, v, kv_len = inputs([900], 140, 1000, D=32)
     assert ops.attention_choice(q, k, v, kv_len).backend == "triton"
 

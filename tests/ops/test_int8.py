@@ -1,4 +1,4 @@
-"""The 8-bit cache: its kernels and their definitions against float64, and whole videos on it."""
+"""The 8-bit cache: its kernels and their reference implementations against float64, and whole videos on it."""
 
 import statistics
 from dataclasses import replace
@@ -51,7 +51,7 @@ def rotated(x, rows):
 
 
 def attention_errors(backend, lengths, counts, S=700, **sizes):
-    """For each video with rows."""
+    """Return the error of 8-bit attention for each video that has rows."""
     cache, k, v = filled("torch", len(lengths), S, **sizes)
     q = randn(1, sum(counts), *k.shape[2:], dtype=cache.dtype)
     q_len = None if len(set(counts)) == 1 else ints(counts)
@@ -128,7 +128,7 @@ def test_the_kernel_by_name_runs_or_raises():
         ops.int8_attention(*randn(3, 1, 4, 1, 32), backend="triton")
 
 
-def test_the_kernel_rounds_as_the_definition_does(with_int8_kernel, monkeypatch):
+def test_the_kernel_rounds_as_the_reference_does(with_int8_kernel, monkeypatch):
     with_int8_kernel()
     monkeypatch.setattr(int8_cache, "BLOCK", int8.int8_tiles(randn(1)).keys)
     cache, _, _ = filled("torch", 2, 400, dtype=torch.float32)
@@ -183,8 +183,8 @@ def test_the_scales_grow_for_any_rows_and_keep_what_is_stored(backend):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_kernels_follow_a_growing_video_as_the_definition_does(card, seed):
-    card(sms=2)
+def test_the_kernels_follow_a_growing_video_as_the_reference_does(pretend_gpu, seed):
+    pretend_gpu(sms=2)
     torch.manual_seed(seed)
     B, S, H, D = 2, 70, 3, 24
     caches = {name: Int8Store(1, (B, S, H, D), torch.float32, torch.device(DEVICE), 5) for name in ("torch", "triton")}
@@ -243,11 +243,11 @@ def test_full_size_gives_the_same_bits_a_thousand_times(with_int8_kernel, rows):
     assert all(torch.equal(first, call()) for _ in range(1000))
 
 
-def long_video(batch, given=0, frames=12):
-    """Two prompt switches in a relative window, with given frames and tokens that commit early."""
-    prompts = {start: randn(batch, 3, 10) for start in (0, given + 2, given + 8)}
+def long_video(batch, prefix=0, frames=12):
+    """Return a video with two prompt switches in a relative window, prefix frames, and tokens that commit early."""
+    prompts = {start: randn(batch, 3, 10) for start in (0, prefix + 2, prefix + 8)}
     depths = torch.randint(1, 5, (batch, frames, 4, 6))
-    return prompts, randn(4, batch, 3, frames, *SIZE), depths, randn(batch, 3, given, *SIZE)
+    return prompts, randn(4, batch, 3, frames, *SIZE), depths, randn(batch, 3, prefix, *SIZE)
 
 
 def run(model, prompts, noise, depths, initial, **options):
@@ -255,9 +255,9 @@ def run(model, prompts, noise, depths, initial, **options):
     return generate(model, prompts, noise=noise, verifier=FixedDepths(depths), **options)
 
 
-@pytest.mark.parametrize("given, merge", [(0, True), thorough(0, False), (1, True), thorough(4, True)])
-def test_a_long_video_against_the_naive_sampler(model, given, merge):
-    prompts, noise, depths, initial = video = long_video(2, given)
+@pytest.mark.parametrize("prefix, merge", [(0, True), thorough(0, False), (1, True), thorough(4, True)])
+def test_a_long_video_against_the_naive_sampler(model, prefix, merge):
+    prompts, noise, depths, initial = video = long_video(2, prefix)
     result = run(model, *video, merge=merge)
     expected, _ = naive_sampler.sample(model, prompts, noise, WINDOW, depths, initial)
     assert 1e-4 < relative_error(result.latents, expected) < 0.015 and result.saturation < 1e-4
@@ -295,7 +295,7 @@ def test_the_kernels_in_the_engines_graphs(with_int8_kernel, taped):
     assert taped and len(workspace._idle[model]) == 1 and relative_error(result.latents, expected) < 0.015
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="only a tape can replay the definition")
+@pytest.mark.skipif(DEVICE != "cpu", reason="only a tape can replay the reference implementation")
 def test_after_warm_up_the_scales_are_set_by_replays(model, taped, monkeypatch):
     video = long_video(1)
     eager = run(model, *video)
@@ -354,11 +354,11 @@ def test_where_it_cannot_run_it_says_why(model, monkeypatch):
     q = randn(1, 3, 1, 32)
     with pytest.raises(ValueError, match="needs an 8-bit cache"):
         ops.masked_attention(q, q, q, q[..., 0, 0] > 0, backend="int8")
-    monkeypatch.setattr(int8, "device_problem", lambda device: "it needs another card")
-    with pytest.raises(RuntimeError, match="attention='int8' cannot run: it needs another card"):
+    monkeypatch.setattr(int8, "device_problem", lambda device: "it needs another GPU")
+    with pytest.raises(RuntimeError, match="attention='int8' cannot run: it needs another GPU"):
         stream(model, randn(1, 3, 10), size=SIZE, attention="int8", backend="triton")
     monkeypatch.setattr("specforce.engine.layout.graph_problem", lambda layout: None)
-    with pytest.raises(ValueError, match="'int8' runs on its PyTorch definition"):
+    with pytest.raises(ValueError, match="'int8' runs on its PyTorch reference implementation"):
         stream(model, randn(1, 3, 10), size=SIZE, attention="int8", graphs=True)
 
 

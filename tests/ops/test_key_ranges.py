@@ -37,17 +37,17 @@ def kernel(request, on_hopper):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("sms", [1, 24], ids=["whole", "split"])
-def test_awkward_ranges_beside_nan(kernel, card, sms):
-    card(sms=sms)
+def test_awkward_ranges_beside_nan(kernel, pretend_gpu, sms):
+    pretend_gpu(sms=sms)
     q, k, v = inputs(1, 5, 1500, H=4)
     ranges = ints(AWKWARD_RANGES)
     poison_outside(ranges, ints([1403]), k, v)
     check(kernel, q, k, v, ints([1403]), key_ranges=ranges, last_key_bias=randn(1) + 5)
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="pretends to be a small card")
-def test_heads_get_splits_by_their_totals(card, monkeypatch):
-    card(sms=5)  # ten programs at a time
+@pytest.mark.skipif(DEVICE != "cpu", reason="pretends to be a small GPU")
+def test_heads_get_splits_by_their_totals(pretend_gpu, monkeypatch):
+    pretend_gpu(sms=5)  # ten programs at a time
     tables, kernel = [], jobs.list_blocks_kernel
     monkeypatch.setattr(kernel, "run", lambda *x, run=kernel.run, **y: tables.append(x[6][0]) or run(*x, **y))
     check("triton", *inputs(1, 2, 4096, H=3), key_ranges=ints([[[(0, 4096)], [(9, 400)], [(3584, 4096)]]]))
@@ -62,8 +62,8 @@ def test_with_every_other_option(kernel):
         check(kernel, q, k, v, ints([300, 9, 70]), key_ranges=strided(ranges), softmax_scale=scale, **options)
 
 
-def test_on_a_card_without_tma(card):
-    card(80)
+def test_on_a_gpu_without_tma(pretend_gpu):
+    pretend_gpu(80)
     q, k, v = inputs(1, 5, 1500, H=4, D=24)
     poison_outside(ranges := ints(AWKWARD_RANGES), ints([700]), k, v)
     check("triton", q, k, v, 700, key_ranges=ranges)
@@ -81,7 +81,7 @@ def test_random_ranges(backend, data):
     check(backend, q, k, v, kv_len, key_ranges=ranges)
 
 
-def test_ranges_out_of_order_on_a_card_keep_the_last_keys_bias(kernel, monkeypatch):
+def test_ranges_out_of_order_on_a_gpu_keep_the_last_keys_bias(kernel, monkeypatch):
     monkeypatch.setattr(operators, "on_host", lambda values: None)
     q, k, v = inputs(1, 2, 300, H=1)
     ranges, bias = ints([[[(0, 50), (100, 170), (200, 300)]]]), randn(1) + 5
@@ -89,7 +89,7 @@ def test_ranges_out_of_order_on_a_card_keep_the_last_keys_bias(kernel, monkeypat
     assert_near(got, *references.active_attention(q, k, v, key_ranges=ranges, last_key_bias=bias))
 
 
-def test_no_values_on_a_card_make_a_kernel_leave_its_buffers(kernel, monkeypatch):
+def test_no_values_on_a_gpu_make_a_kernel_leave_its_buffers(kernel, monkeypatch):
     monkeypatch.setattr(operators, "on_host", lambda values: None)
     q, k, v = inputs(1, 2, 300, H=1)
     wild = [[-(1 << 62), 1 << 62]] * 14 + [[1 << 33, 5], [(1 << 32) + 7, (1 << 32) + 9]]
@@ -118,8 +118,8 @@ def test_the_engines_packed_rows(kernel):
 
 
 @pytest.mark.parametrize("name", ["triton", "hopper"])
-def test_one_launch_lists_the_blocks_of_every_layer(on_hopper, card, name):
-    card(sms=16)
+def test_one_launch_lists_the_blocks_of_every_layer(on_hopper, pretend_gpu, name):
+    pretend_gpu(sms=16)
     if name == "hopper":
         on_hopper(sms=16)
     q, k, v = inputs(1, 7, 1500, H=4)

@@ -20,8 +20,8 @@ def rope_arguments(N, H, D, dtype):
 
 @pytest.mark.parametrize("N, H, D, layout", [(5, 3, 32, strided), (9, 2, 128, torch.clone), (2, 5, 12, torch.clone)])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_norm_for_each_head_and_the_cameras_heads(backend, card, dtype, N, H, D, layout):
-    card()
+def test_a_norm_for_each_head_and_the_cameras_heads(backend, pretend_gpu, dtype, N, H, D, layout):
+    pretend_gpu()
     arguments = rope_arguments(N, H, D, dtype)
     agree("qk_rope_kv_write", backend, CACHES, layout, **arguments)
     arguments |= {name: randn(2, 11, 2 * H, D, dtype=dtype) for name in CACHES}

@@ -1,4 +1,4 @@
-"""What the ops' page promises of strides, dtypes, NaN and large arguments."""
+"""The promises that docs/kernels.md makes about strides, dtypes, NaN and large arguments."""
 
 import itertools
 

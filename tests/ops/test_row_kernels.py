@@ -36,8 +36,8 @@ def write_arguments(N, H, D, dtype, S=11):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("H, D", HEADS)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_the_kernels_of_a_block(backend, card, dtype, H, D, layout):
-    card()
+def test_the_kernels_of_a_block(backend, pretend_gpu, dtype, H, D, layout):
+    pretend_gpu()
     N, width, caches = 5, H * D, ("k_cache", "v_cache")
     write, angles = write_arguments(N, H, D, dtype), randn(2, N, D // 2)
     agree("kv_write", backend, caches, layout, **write)
@@ -53,8 +53,8 @@ def test_the_kernels_of_a_block(backend, card, dtype, H, D, layout):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("N", [0, 1, 7, 70])
-def test_row_counts_and_optional_arguments(backend, card, N):
-    card()
+def test_row_counts_and_optional_arguments(backend, pretend_gpu, N):
+    pretend_gpu()
     angles, x = randn(2, N, 16), randn(2, N, 96)
     write = write_arguments(N, 3, 32, torch.float32, S=80)
     agree("kv_write", backend, ("k_cache", "v_cache"), **write)
@@ -112,8 +112,8 @@ def test_offsets_past_32_bits(backend, axis):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("M", [0, 1, 40])
-def test_draft_update(backend, card, M, dtype, layout):
-    card()
+def test_draft_update(backend, pretend_gpu, M, dtype, layout):
+    pretend_gpu()
     dense = {name: randn(2, 50, 48, dtype=dtype) for name in ("x", "draft", "noise")}
     rows = {"flow": randn(2, M, 48, dtype=torch.bfloat16), "index": some_slots(2, M, 50)}
     agree("draft_update", backend, ("x", "draft"), layout, **dense, **rows, sigma=0.9, next_sigma=0.6)
@@ -128,8 +128,8 @@ def test_the_last_draft_update_leaves_x(backend):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("size, frames, radius", [((2, 2), 3, 1), ((6, 10), 1, 1), ((8, 6), 3, 0), ((6, 4), 1, 7)])
-def test_draft_scores(backend, card, size, frames, radius, dtype, layout):
-    card()
+def test_draft_scores(backend, pretend_gpu, size, frames, radius, dtype, layout):
+    pretend_gpu()
     draft, reference = randn(2, 3, 3, *size, dtype=dtype), randn(2, 3, frames, *size, dtype=dtype)
     draft[1] *= 5
     agree("draft_scores", backend, (), layout, draft=draft, reference=reference, radius=radius)

@@ -1,4 +1,4 @@
-"""Real processes: gloo on a CPU, and NCCL where there is a card for each."""
+"""Real processes: gloo on a CPU, and NCCL where there is a GPU for each."""
 
 import json
 import os

@@ -12,7 +12,7 @@ TOKENS = st.lists(st.integers(0, 4), min_size=1, max_size=12)
 
 
 def searched(source, output, match):
-    """The next token, by trying every place."""
+    """Return the next token, by trying every place."""
     for size in range(min(match, len(output)), 0, -1):
         for text in (source, output):
             for end in range(size, len(text)):

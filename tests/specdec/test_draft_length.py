@@ -16,7 +16,10 @@ COSTS = {  # of a pass with a draft of k tokens
 
 
 def speed_up(foreseen, cost, fixed=None):
-    """Over a pass for each token. `foreseen` says which tokens the drafter gets right. Timings are up to 30 % off."""
+    """Return the speed-up over one pass for each token, with timings that are up to 30 % off.
+
+    `foreseen` says which tokens the drafter gets right.
+    """
     rng = random.Random(0)
     chooser = DraftLength()
     position = 0

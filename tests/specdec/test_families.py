@@ -31,7 +31,7 @@ SIZES = {  # by the names of a config's settings
 
 
 def tiny_settings(config):
-    """For the config's class, and those of its parts."""
+    """Return tiny settings for the config's class, and for the classes of its parts."""
     settings = {}
     for name, value in vars(config).items():
         if isinstance(value, transformers.PreTrainedConfig):
@@ -68,7 +68,7 @@ def sources():
 
 @pytest.mark.parametrize("family", [thorough(x, unless=x in ("t5gemma", "m2m_100")) for x in (*FAMILIES, *DECODERS)])
 def test_it_equals_greedy_search(family):
-    """Past the sliding windows, to the end of the tables of positions, and through padding tokens in the output."""
+    """Decode past the sliding windows, to the end of the position tables, and through padding tokens in the output."""
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {family}")
     target, ids = tiny_target(family), sources()

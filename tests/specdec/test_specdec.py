@@ -55,7 +55,7 @@ def test_spec_verify_at_the_edges(backend):
 
 @pytest.fixture(params=["t5", "bart"])
 def tiny(request):
-    """Relative positions, and a short table of absolute ones."""
+    """Return a tiny target and its sources. T5 has relative positions, and BART a short table of absolute ones."""
     transformers = pytest.importorskip("transformers")
     special = {"vocab_size": 12, "d_model": 32, "pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 2}
     if request.param == "t5":
@@ -94,7 +94,7 @@ only_bart = pytest.mark.parametrize("tiny", ["bart"], indirect=True)  # the tiny
 
 @pytest.fixture
 def any_length(monkeypatch):
-    """In place of timings, which could lead to any draft length."""
+    """Choose draft lengths at random, in place of timings, which could lead to any length."""
     rng = random.Random(0)
     monkeypatch.setattr(DraftLength, "choose", lambda self, available: rng.randint(0, available))
 
@@ -135,7 +135,7 @@ def test_what_cannot_be_applied_is_refused(tiny):
 
 @only_bart
 def test_a_lenient_output_does_not_depend_on_timings(tiny, any_length):
-    """Against its definition: at each position, the copied token if it is near the best, or else the best."""
+    """Check the rule itself: at each position, the copied token if it is near the best, or else the best."""
     target, ids = tiny
     drafter = specdec.CopyDrafter(k=3)
     got = specdec.generate(target, drafter, ids, max_new_tokens=12, beta=4, tau=5.0)

@@ -33,14 +33,14 @@ def ints(values, dtype=torch.int32):
 
 
 def strided(x):
-    """The same values with no unit stride, off any alignment, and with NaN in the gaps."""
+    """Return the values of x with no unit stride, off any alignment, and with NaN in the gaps."""
     fill = torch.nan if x.is_floating_point() else 1
     frame = torch.full([2 * n + 1 for n in reversed(x.shape)], fill, dtype=x.dtype, device=x.device)
     return frame[(slice(1, None, 2),) * x.ndim].permute(*reversed(range(x.ndim))).copy_(x)
 
 
 def assert_near(got, want, tolerance=None):
-    """Within the dtype's tolerance as a whole, and no single value far off."""
+    """Assert that `got` is within the dtype's tolerance as a whole, and that no single value is far off."""
     tolerance = tolerance or TOLERANCES[got.dtype]
     assert got.shape == want.shape
     assert relative_error(got, want.double()) <= tolerance

@@ -1,4 +1,4 @@
-"""Compiles the launches that the engine and the ops really make, for a card that need not be there.
+"""Compiles the launches that the engine and the ops really make, for a GPU that need not be there.
 
 Run as `python dry_run.py JOB ARCH`, without TRITON_INTERPRET; prints JSON. Tensors are on the meta device, which has
 no values, so anything that reads back to the host fails here too.
@@ -44,7 +44,7 @@ SHARED_BYTES = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120
 
 
 class StandInDriver:
-    """Has Triton compile what a launch asks for, and keeps the result in place of running it."""
+    """A Triton driver that compiles what a launch asks for, and keeps the result in place of running it."""
 
     def __init__(self, arch):
         self.arch, self.utils = arch, self
@@ -92,7 +92,7 @@ def disassemble(cubin):
 
 
 class RunLaunchers(TorchDispatchMode):
-    """On meta tensors an operator would run its fake. This runs what it runs on a card."""
+    """A dispatch mode that runs each operator's real implementation on meta tensors, in place of its fake."""
 
     def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
         namespace, name = operator._schema.name.split("::")
@@ -281,7 +281,7 @@ def hopper(driver, key_ranges=None):
 
 
 def ranged(driver):
-    """The same with key ranges."""
+    """Make the launches of `hopper`, with key ranges."""
     hopper(driver, empty(1, 12, 12, 2, dtype=torch.int32))
 
 
@@ -333,7 +333,10 @@ def hopper_corners(driver):
 
 
 def skip_the_assembler():
-    """For jobs that only count variants. Theirs get keys of their own in Triton's cache, so no card is given one."""
+    """Skip ptxas, for jobs that only count variants.
+
+    These get their own keys in Triton's cache, so no GPU loads one.
+    """
     CUDABackend.hash = lambda self: "not assembled"
     CUDABackend.make_cubin = lambda *_: b"not assembled"
 
@@ -355,7 +358,7 @@ def warm(driver, every_way=False):
     for module in [module for name, module in sys.modules.items() if name.startswith("specforce")]:
         if "read_back" in vars(module):
             module.read_back = lambda video, step, draft, *asked: [next(counts) for _ in asked]
-    TextCache.collapse = lambda self, prompt, rows: prompt
+    TextCache.collapse = lambda self, prompt, entries: prompt
     backends.has_kernels = lambda device: True
     tuning.describe_gpu = lambda device: ("stand-in", 132)
     layout.graph_problem = lambda layout: None

@@ -16,7 +16,7 @@ HARD_INPUTS = {  # and the error that 8 bits may have on each
 
 
 def hard_inputs(kind, rows, keys):
-    """q, k and v of one head of 128, in bfloat16."""
+    """Return q, k and v for one head of 128, in bfloat16."""
     q, k, v = (torch.randn(1, n, 1, 128) for n in (rows, keys, keys))
     if kind == "an offset in v":
         v += torch.randn(128)
@@ -54,7 +54,7 @@ def poison_outside(ranges, kv_len, *caches):
 
 
 def filled_store(k, v, backend):
-    """With the engine's scales."""
+    """Return an 8-bit cache of k and v whose scales have headroom, as the engine's do."""
     return ops.Int8KV(k, v, k.shape[1], backend=backend)
 
 

@@ -1,4 +1,4 @@
-"""The rival methods from their definitions, on the naive float64 network: one video, and a window that keeps all."""
+"""The baselines, written from their formulas on the naive float64 network: one video, and a window that keeps all."""
 
 import math
 
@@ -13,7 +13,7 @@ def rel(a, b, dims):
 
 
 def sample(model, prompt, noise, chunk, letters, rule, scene=None, **options):
-    """Latents and depths of noise [4, C, F, H, W]. `rule` makes, for each chunk, the function that takes a step."""
+    """Return latents and depths for noise [4, C, F, H, W]. `rule` makes each chunk's function that takes a step."""
     network, cache, memory, latents, depths = Network(model), {}, {}, [], []
     network.scene = scene
     for number, fresh in enumerate(noise.double().cpu().split(chunk, 2)):

@@ -94,14 +94,14 @@ class Network:
 
 
 def sample(model, prompts, noise, window, depths=None, initial=None, scene=None, **options):
-    """Latents and depths of a batch, with arguments as for `generate`."""
+    """Return the latents and depths of a batch. The arguments are those of `generate`."""
     network, videos = Network(model), []
     for b in range(noise.shape[1]):
         own = {f: p[b].double().cpu() for f, p in (prompts if isinstance(prompts, dict) else {0: prompts}).items()}
         network.scene = scene and [part[b % len(part)].double().cpu() for part in scene]
-        given = noise[0, b, :, :0] if initial is None else initial[b]
+        prefix = noise[0, b, :, :0] if initial is None else initial[b]
         fixed = None if depths is None else depths[b].cpu()
-        videos.append(_video(network, own, noise[:, b].double().cpu(), window, fixed, given.double().cpu(), **options))
+        videos.append(_video(network, own, noise[:, b].double().cpu(), window, fixed, prefix.double().cpu(), **options))
     return tuple(torch.stack(parts).to(noise.device) for parts in zip(*videos, strict=True))
 
 
@@ -123,7 +123,7 @@ def _video(
     noise,
     window,
     fixed,
-    given,
+    prefix,
     thresholds=None,
     budget=None,
     keep_sink=True,
@@ -133,16 +133,16 @@ def _video(
 ):
     """`refresh` is None, or each later step's matrices for the later layers; [] recomputes only the first layer."""
     network.recomputed_layers = int(refresh is not None)
-    chunk, total, grid = window.chunk, given.shape[1] + noise.shape[2], (noise.shape[3] // 2, noise.shape[4] // 2)
+    chunk, total, grid = window.chunk, prefix.shape[1] + noise.shape[2], (noise.shape[3] // 2, noise.shape[4] // 2)
     size, sink_size = (total, 0) if window.size is None else (window.size, window.sink)
-    video, depths = torch.cat([given, torch.zeros_like(noise[0])], 1), torch.zeros(total, *grid, dtype=torch.int64)
+    video, depths = torch.cat([prefix, torch.zeros_like(noise[0])], 1), torch.zeros(total, *grid, dtype=torch.int64)
     cache, sink, current = {}, list(range(sink_size)), 0
 
     def seen(end):
         frames = [f for f in sink if f < end] + list(range(max(sink_size, end - size + sink_size), end))
         return {frame: i if window.relative else frame for i, frame in enumerate(frames)}
 
-    starts = sorted({0, *range(given.shape[1] % chunk, total, chunk)})  # one given frame may come before the chunks
+    starts = sorted({0, *range(prefix.shape[1] % chunk, total, chunk)})  # one prefix frame may come before the chunks
     for start, end in zip(starts, [*starts[1:], total], strict=True):
         own, here = range(start, end), slice(start, end)
         latest = max(frame for frame in prompts if frame <= start)
@@ -155,8 +155,8 @@ def _video(
                 sink = list(range(again[0], again[0] + sink_size))
             network.flow(video[:, again], 0.0, prompt, cache, again, seen(start))
 
-        if start >= given.shape[1]:
-            generated = slice(start - given.shape[1], start - given.shape[1] + chunk)
+        if start >= prefix.shape[1]:
+            generated = slice(start - prefix.shape[1], start - prefix.shape[1] + chunk)
             stale = {}  # each token's key and value from the last pass that computed it
             active = torch.ones(chunk, *grid, dtype=torch.bool)
             accepted = torch.zeros(chunk, *grid).double()  # each score over the threshold that it met
@@ -187,6 +187,6 @@ def _video(
                     if budget is not None:
                         threshold = smoothed[active].sort(descending=True)[0][round(budget[k] * active.numel())]
                     active = active & (smoothed > threshold)
-        if clean or start < given.shape[1]:
+        if clean or start < prefix.shape[1]:
             network.flow(video[:, here], 0.0, prompt, cache, own, seen(end))
     return video, depths

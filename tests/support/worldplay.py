@@ -19,7 +19,7 @@ TINY = WorldPlayConfig(
 
 
 def golden_case():
-    """Its tensors, its prompt and its scene."""
+    """Return the stored case's tensors, its prompt and its scene."""
     file = GOLDEN / "case.safetensors"
     case = load_file(file, DEVICE)
     prompt = join_prompt(case["text_embeds"], case["text_mask"], case["glyph_embeds"], case["glyph_mask"])

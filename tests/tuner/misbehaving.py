@@ -19,7 +19,7 @@ def calls(behaviour, device):
     if behaviour == "dies":
         os.kill(os.getpid(), signal.SIGKILL)
     if behaviour == "is absent":
-        raise UnavailableError("no such card")
+        raise UnavailableError("no such GPU")
     runs = {
         "works": lambda: 2 * x,
         "raises": lambda: x.view(3, 3),

@@ -23,7 +23,7 @@ from specforce.tuner import candidates, session, trial, tune_once
 from specforce.tuner.trial import Candidate, Verdict
 from specforce.utils.files import claimed
 
-CARD = ("a card", 8)
+GPU = ("a card", 8)
 SHAPE = Shape(heads=1, head_dim=128, keys=240, rows=300)
 TUNE = "tune --heads 1 --keys 240 --rows 300"
 HERE = torch.device(DEVICE)
@@ -36,8 +36,8 @@ def record_file(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def made_up(as_a_card, monkeypatch):
-    """The real candidates of a Hopper card, with made-up verdicts: times by row count, or an outcome, by name."""
+def made_up(as_a_gpu, monkeypatch):
+    """The real candidates of a Hopper GPU, with made-up verdicts: times by row count, or an outcome, by name."""
     verdicts = {
         "triton few rows, 64x64, 3": {64: 10},
         "triton few rows, 64x32": {64: 9},
@@ -96,7 +96,7 @@ def test_a_bad_candidate_rejects_itself_and_nothing_else(monkeypatch, failure, o
         return examine(child, candidate, 0.5 if candidate.name == "hangs" else seconds)
 
     monkeypatch.setattr(trial.Child, "examine", impatient)
-    *_, record = session.tune([one_that(name) for name in ("is absent", failure, "works")], SHAPE, HERE, CARD, 3000)
+    *_, record = session.tune([one_that(name) for name in ("is absent", failure, "works")], SHAPE, HERE, GPU, 3000)
     absent, failed, works = record["results"].values()
     assert (absent["outcome"], failed["outcome"], works["outcome"]) == ("unavailable", outcome, "passed")
     assert detail in failed["detail"] and works["us"] and not failed["us"]
@@ -155,7 +155,7 @@ def test_the_budget_ends_the_run_and_blames_no_candidate(monkeypatch, record_fil
 
     monkeypatch.setattr(session, "time", SimpleNamespace(monotonic=lambda: clock[0]))
     monkeypatch.setattr(trial.Child, "examine", hang)
-    *_, record = session.tune([one_that(name) for name in "abcd"], SHAPE, HERE, CARD, 90)
+    *_, record = session.tune([one_that(name) for name in "abcd"], SHAPE, HERE, GPU, 90)
     assert (clock[0], record["untried"]) == (91, ["c", "d"])
 
 
@@ -202,12 +202,12 @@ def test_a_kernel_that_the_record_marks_wrong_never_runs(made_up, model, outcome
     assert auto(128) == auto(1100, heads=12, keys=2048) == "triton"
     q = randn(1, 5, 1, 128, dtype=torch.bfloat16)
     for backend in ("cudnn", "hopper"):
-        with pytest.raises(RuntimeError, match="says that it is wrong on this card"):
+        with pytest.raises(RuntimeError, match="says that it is wrong on this GPU"):
             ops.active_attention(q, q, q, backend=backend)
     ops.active_attention(q, q, q, backend="triton")  # some of its tiles passed
     made_up.verdicts["triton many rows, 128x128, 3"] = outcome
     status(TUNE)
-    with pytest.raises(RuntimeError, match="says that it is wrong on this card"):
+    with pytest.raises(RuntimeError, match="says that it is wrong on this GPU"):
         ops.active_attention(q, q, q, backend="triton")
     assert auto(5) == resolve_kernels(model).attention.name == "torch"
 
@@ -216,17 +216,17 @@ def test_a_second_shape_or_machine_keeps_the_first(made_up, monkeypatch):
     assert status(TUNE) == status(f"{TUNE} --head-dim 64") == 0
     machine = tuning.machine
     with monkeypatch.context() as patch:
-        patch.setattr(tuning, "machine", lambda *card: machine(*card) | {"torch": "another"})
+        patch.setattr(tuning, "machine", lambda *gpu: machine(*gpu) | {"torch": "another"})
         assert status(TUNE) == 0
     assert (auto(128), auto(300), auto(128, head_dim=64)) == ("cudnn", "hopper", "cudnn")
 
 
 def test_any_change_to_a_kernel_changes_the_records_key(tmp_path):
     copy = shutil.copytree(ROOT / "triton_kernels", tmp_path / "triton_kernels")
-    assert tuning.kernel_source_hash(tmp_path) == tuning.machine(*CARD)["kernels"]
+    assert tuning.kernel_source_hash(tmp_path) == tuning.machine(*GPU)["kernels"]
     with (copy / "attention/hopper.py").open("a") as file:
         file.write("\n")
-    assert tuning.kernel_source_hash(tmp_path) != tuning.machine(*CARD)["kernels"]
+    assert tuning.kernel_source_hash(tmp_path) != tuning.machine(*GPU)["kernels"]
 
 
 def first_run(dtype=torch.bfloat16, heads=12, head_dim=128, rows=2048, keys=4096):
@@ -277,7 +277,7 @@ def test_the_first_run_is_repeated_only_for_what_it_did_not_show(made_up, monkey
         made_up.tried.clear()
         first_run(**change)
         assert bool(made_up.tried) == is_tried, change
-    monkeypatch.setattr(hopper, "device_problem", lambda device: "another card")
+    monkeypatch.setattr(hopper, "device_problem", lambda device: "another GPU")
     made_up.tried.clear()
     first_run(head_dim=64)
     assert not made_up.tried
@@ -292,7 +292,7 @@ def test_an_unwritable_cache_costs_one_trial(made_up, monkeypatch, tmp_path, cap
     assert "SPECFORCE_CACHE" in capsys.readouterr().err
 
 
-def test_a_trial_that_cannot_start_fails_no_job(as_a_card, monkeypatch, record_file):
+def test_a_trial_that_cannot_start_fails_no_job(as_a_gpu, monkeypatch, record_file):
     monkeypatch.setattr(hopper, "device_problem", lambda device: None)
     monkeypatch.setattr(sys, "executable", os.devnull)
     monkeypatch.setattr(tuning, "UNSAVED", {})
@@ -323,13 +323,13 @@ def test_the_first_run_leaves_a_newer_record_and_a_running_tune_alone(made_up, r
     assert status(TUNE) == 2 and record_file.read_text() == newer
 
 
-def test_rivals_get_their_fastest_options(monkeypatch):
+def test_baselines_get_their_fastest_options(monkeypatch):
     seen = {}
-    for module, function, _ in candidates.RIVALS.values():
+    for module, function, _ in candidates.BASELINES.values():
         attend = partial(lambda module, q, k, v, **options: seen.update({module: options}) or (q, None), module)
         monkeypatch.setitem(sys.modules, module, SimpleNamespace(**{function: attend}))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    assert [candidates.rival(name, torch.device("cuda"))("q", "k", "v") for name in candidates.RIVALS] == ["q"] * 4
+    assert [candidates.rival(name, torch.device("cuda"))("q", "k", "v") for name in candidates.BASELINES] == ["q"] * 4
     assert seen["flash_attn_interface"] == {"num_splits": 0} and seen["flash_attn.cute"] == {}
     monkeypatch.setitem(sys.modules, "sageattention", None)
     with pytest.raises(trial.UnavailableError, match="SageAttention is not installed"):
@@ -398,9 +398,9 @@ def test_a_kernel_that_is_wrong_at_one_length_is_rejected(monkeypatch, keys):
     assert verdict.outcome == "wrong" and verdict.detail.startswith(f"{keys} keys")
 
 
-def test_the_other_candidates_pass_their_trials(as_a_card, monkeypatch):
+def test_the_other_candidates_pass_their_trials(as_a_gpu, monkeypatch):
     monkeypatch.setattr(candidates, "tensor_core_problem", lambda weight, dtype: None)
-    assert verdict_of(candidates.cudnn_calls, {8: 2}).outcome == "passed" and as_a_card[0] == (2, 128, 68)
+    assert verdict_of(candidates.cudnn_calls, {8: 2}).outcome == "passed" and as_a_gpu[0] == (2, 128, 68)
     assert (
         verdict_of(candidates.linear_calls, True).outcome
         == verdict_of(candidates.linear_calls, False).outcome

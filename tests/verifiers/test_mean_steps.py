@@ -1,4 +1,4 @@
-"""`mean_steps` is one plan, at every entry point."""
+"""`mean_steps` is one step plan, at every entry point."""
 
 import json
 from pathlib import Path

@@ -14,7 +14,7 @@ RISING = (0.15, 0.25, 0.6)
 
 
 def plain_plan(model, prompt, noise, keep, refresh):
-    """Two chunks of one video in float64, of which the second follows a plan that never falls."""
+    """Two chunks of one video in float64, of which the second follows a step plan that never falls."""
     network = naive_sampler.Network(model)
     network.recomputed_layers = int(refresh)
     cache, video, depths = {}, [], torch.zeros(6, 4, 5, dtype=torch.int64)

@@ -1,10 +1,11 @@
-"""Flash attention against a KV cache. Read `plain.py` first: the other kernel does the same sums in another order.
+"""Flash attention against a KV cache. Read `plain.py` first: `hopper.py` does the same sums in another order.
 
-plain.py    the Triton kernel, for every card
-int8.py     its steps on an 8-bit cache
-plan.py     how rows, heads and splits of the keys become programs; `jobs.py` is its host side
-ranges.py   turns key ranges into lists of blocks
-merge.py    joins the results of the splits
-cross.py    attention to a prompt, with the query's norm
+plain.py    the portable Triton kernel, for every supported GPU
+int8.py     that kernel's inner loop on an 8-bit cache
+plan.py     tile sizes, and the split-K schedule that maps rows, heads and splits of the keys to programs
+jobs.py     the host side of that schedule: grid, scratch and launch
+ranges.py   turns key ranges into lists of key blocks
+merge.py    combines the partial results of the splits
+cross.py    cross-attention to a prompt, fused with the query's RMS norm
 hopper.py   the warp-specialised Gluon kernel for sm_90
 """

@@ -22,11 +22,19 @@ def cross_attention_kernel(
     B, N, S, heads_each, SLOT_STRIDE: tl.constexpr, PACKED: tl.constexpr,
     H: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, VIDEOS: tl.constexpr,
 ):
-    """Attend from a tile of BM rows with `heads_each` heads. Neighbouring programs share the tile.
+    """RMS-norm a tile of BM query rows, and attend to the prompt with `heads_each` of its heads.
 
-    bias_ptr:     [B], added to the logit of each video's last key
-    SLOT_STRIDE:  of k and v. It is a constant, and q and out are dense, or addresses would take too many registers
-    PACKED:       q and out hold video after video, with `q_len` rows of each; else they are [B, N, H, D]
+    Neighbouring programs take other heads of the same tile.
+
+    q, out:         contiguous [B, N, H, D]; if PACKED, [1, N, H, D] with `q_len` rows of each video in turn
+    weight:         [H * D], the RMS norm's weight
+    k, v:           [B, S, H, D], both with the strides (video_stride, SLOT_STRIDE, head_stride, 1). SLOT_STRIDE is a
+                    constant, and q and out are contiguous, or addresses would take too many registers
+    q_len, kv_len:  [B], each video's count of rows and of keys
+    bias:           [B], added to the logit of each video's last key
+    scale:          the softmax scale times log2(e)
+    BN:             the keys in a tile
+    BD, VIDEOS:     D and B, padded to powers of two
     """
     q_lens = read_lengths(q_len_ptr, N, B, VIDEOS)
     groups = tl.cdiv(H, heads_each)
@@ -73,6 +81,7 @@ def cross_attention(
     q: Tensor, q_weight: Tensor, k: Tensor, v: Tensor, kv_len: Tensor, q_len: Tensor | None, last_key_bias: Tensor,
     eps: float, out: Tensor,
 ) -> None:
+    """Launch `cross_attention_kernel`, which writes to `out`. `specforce.ops.cross_attention` gives the shapes."""
     if q.numel() == 0:
         return
     _, N, H, D = q.shape
@@ -80,7 +89,7 @@ def cross_attention(
     gpu = target.current()
     tiles = pick_tiles(gpu, N if gpu is target.INTERPRETER else FEW_ROWS, q.element_size(), D)
     row_tiles = B * cdiv(N, tiles.rows) if q_len is None else cdiv(N, tiles.rows) + B - 1
-    # As many groups of heads as run at once. More would only read the rows again for their norm.
+    # Split the heads into as many groups as fit on the GPU at once. More would only re-read the rows for the norm.
     groups = min(max(gpu.sms * tiles.resident // row_tiles, 1), H)
     heads_each = cdiv(H, groups)
     video_stride, slot_stride, head_stride, _ = k.stride()

@@ -1,14 +1,15 @@
-"""Warp-specialised attention for sm_90, in Gluon. The package imports this only when it is asked for.
+"""Warp-specialised attention for sm_90, in Gluon. The package imports this module only when the backend is used.
 
-A program does one job of `plan.py`. One warp copies keys and values by TMA into rings of tiles in shared memory. Two
-warpgroups of 64 rows take turns on them, so that the softmax of one runs while the tensor cores work for the other.
+A program computes one job of the split-K schedule in `plan.py`. One producer warp copies keys and values by TMA into
+ring buffers in shared memory. Two consumer warpgroups of 64 rows take turns on them (ping-pong), so that the softmax of
+one runs while the tensor cores work for the other.
 
-A ring is its tiles, the barriers that say a copy has landed, and those that say both consumers are done with it.
-Step `i` uses slot `i % stages`, and its barriers' parity flips with each lap.
+Each stage of a ring has a tile and two barriers: one says that the copy has landed, the other that both consumers are
+done with the tile. Step `i` uses stage `i % stages`, and its barriers' parity flips with each lap.
 
-With an 8-bit cache, q is rounded to int8 and p to e4m3. The order of the loop is the same, but each block stands alone:
-its p is relative to its own maximum, or one large logit would round all later p to zero; and its product with v is
-added in float32, as an FP8 wgmma cuts its sums at 13 bits.
+With an 8-bit cache, q is rounded to int8 and p to e4m3. The order of the loop is the same, but each block of keys is
+scaled separately: its p is relative to its own maximum, or one large logit would round all later p to zero. Its product
+with v is added in float32, because an FP8 wgmma truncates its sums to 13 bits.
 """
 
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -37,15 +38,15 @@ sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier  # its name in Tr
 
 
 class Ring(NamedTuple):
-    """The stages through which tiles of keys, or of values, reach the consumers."""
+    """A ring buffer in shared memory, through which tiles of keys, or of values, reach the consumers."""
 
     tiles: Any
     landed: Any  # a barrier for each tile: its copy is complete
-    free: Any  # and another: both consumers are done with it
+    free: Any  # a barrier for each tile: both consumers are done with it
 
 
 class Blocks(NamedTuple):
-    """Where a job's blocks of keys lie: in a list, with key ranges, or else backwards from the last."""
+    """Where a job's blocks of keys lie: in a list if there are key ranges, or else backwards from `last`."""
 
     entry_ptr: Any
     splits: Any
@@ -60,10 +61,12 @@ class Queries(NamedTuple):
     row_stride: Any
     column_stride: Any
     scale: Any  # the softmax scale, in base 2
-    k_scale_ptr: Any  # of an 8-bit cache
+    k_scale_ptr: Any  # the key scales of an 8-bit cache, or None
 
 
 class TileRows(NamedTuple):
+    """The query rows of a job's tile."""
+
     first: Any
     existing: Any  # how many rows exist from the first on
     index_ptr: Any  # their places in q and out, if they are listed
@@ -90,11 +93,13 @@ class Output(NamedTuple):
 
 
 class KeyLoop(NamedTuple):
+    """The bounds of a job's loop over blocks of keys."""
+
     blocks: Blocks
-    edges: Any  # the first steps, whose blocks need a mask
+    edges: Any  # how many of the first steps have a block that needs a mask
     steps: Any
     kv_len: Any
-    bias: Any  # of the last key, in base 2
+    bias: Any  # added to the last key's logit, in base 2
 
 
 @gluon.jit
@@ -107,7 +112,7 @@ def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 @gluon.jit
 def open_ring(ptr, shape, strides, BOX: gl.constexpr, STAGES: gl.constexpr):
-    """A descriptor, which reads zeros outside its shape, and a ring for its tiles, which are BOX as a matrix."""
+    """Return a TMA descriptor, which reads zeros outside `shape`, and a ring for its tiles of shape BOX[-2:]."""
     dtype: gl.constexpr = ptr.dtype.element_ty
     matrix = describe(ptr, shape, strides, BOX, gl.NVMMASharedLayout.get_default_for(BOX, dtype))
     layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([BOX[-2], BOX[-1]], dtype)
@@ -117,7 +122,10 @@ def open_ring(ptr, shape, strides, BOX: gl.constexpr, STAGES: gl.constexpr):
 
 @gluon.jit
 def open_cache(ptr, stride, kv_len, RANGED: gl.constexpr, D: gl.constexpr, STAGES: gl.constexpr):
-    """As in `plain.py`. An 8-bit cache holds no NaN, and its values are stored channel by channel."""
+    """Return the TMA descriptor and the ring for one head's keys or values, laid out as in `plain.open_cache`.
+
+    An 8-bit cache holds no NaN, so it needs no window for each range. Its values are stored channel by channel.
+    """
     if ptr.dtype.element_ty == gl.float8e4nv:
         return open_ring(ptr, [D, gl.cdiv(kv_len, 16) * 16], [stride[3], 1], [D, KEYS], STAGES)
     elif RANGED and ptr.dtype.element_ty != gl.int8:
@@ -128,7 +136,7 @@ def open_cache(ptr, stride, kv_len, RANGED: gl.constexpr, D: gl.constexpr, STAGE
 
 @gluon.jit
 def find_block(blocks, step, ring):
-    """The slot at which a step's tile starts, and the bounds of its keys. Without ranges, blocks run backwards."""
+    """Return the first slot of a step's tile, and the bounds of its keys. Without ranges, blocks run backwards."""
     entry_ptr, splits, last, kv_len = blocks
     if entry_ptr is None:
         return last - step * KEYS, 0, kv_len
@@ -146,6 +154,7 @@ def slot_and_parity(ring, step):
 
 @gluon.jit
 def fill(ring, matrix, step, blocks):
+    """Wait until the step's stage is free, and start the TMA copy of its tile."""
     tiles, landed, free = ring
     start, begin, _ = find_block(blocks, step, ring)
     slot, parity = slot_and_parity(ring, step)
@@ -160,6 +169,7 @@ def fill(ring, matrix, step, blocks):
 
 @gluon.jit
 def acquire(ring, step):
+    """Wait until the step's tile has landed, and return it."""
     tiles, landed, _ = ring
     slot, parity = slot_and_parity(ring, step)
     mbarrier.wait(landed.index(slot), parity)
@@ -168,6 +178,7 @@ def acquire(ring, step):
 
 @gluon.jit
 def release(ring, step):
+    """Signal that this consumer is done with the step's tile."""
     _, _, free = ring
     mbarrier.arrive(free.index(slot_and_parity(ring, step)[0]))
 
@@ -184,7 +195,7 @@ def produce(k_matrix, v_matrix, k_ring, v_ring, blocks, steps):
 
 @gluon.jit
 def find_rows(within, first, count, index_ptr):
-    """For the offsets `within` a tile: the rows of q and out, and which of them exist."""
+    """Return the rows of q and out at the offsets `within` a tile, and a mask of those that exist."""
     rows = first + within
     exists = within < count
     if index_ptr is not None:
@@ -218,7 +229,7 @@ def load_queries(tile, source, place, by_row: gl.constexpr, ME: gl.constexpr, NE
 
 @gluon.jit
 def narrow_weights(p, dtype: gl.constexpr, by_column: gl.constexpr):
-    """The left operand of the product with the values. No value leaves its thread."""
+    """Cast p to the left operand of the product with the values. No value moves between threads."""
     if dtype == gl.float8e4nv:  # a thread holds keys 0, 1, 8 and 9 of each 16, so values are stored in that order
         groups = gl.permute(gl.reshape(p, [ROWS, KEYS // 16, 2, 4, 2]), [0, 1, 3, 2, 4])
         operand: gl.constexpr = gl.DotOperandLayout(0, by_column, 4)
@@ -237,7 +248,10 @@ def acquire_values(v_ring, step):
 
 @gluon.jit
 def await_output(pv, p):
-    """A wgmma reads p's registers until it is done. Triton takes no 8-bit dependency: the tests check that code."""
+    """Wait for the product p @ v, and keep p alive until then, because a wgmma reads its registers while it runs.
+
+    Triton accepts no 8-bit tensor as a dependency, so for that case the tests check the compiled code.
+    """
     if p.dtype == gl.float8e4nv:
         return hopper.warpgroup_mma_wait(0, deps=[pv])
     else:
@@ -246,7 +260,7 @@ def await_output(pv, p):
 
 @gluon.jit
 def store_rows(out, lse, target, place, by_column: gl.constexpr, ME: gl.constexpr):
-    """Write a consumer's rows: to the output if the keys are not split, and else for the merge."""
+    """Write a consumer's rows: to the output, or to the partial results if the keys are split."""
     out_ptr, row_stride, column_stride, partial_ptr, lse_ptr, job, splits, out_lse = target
     first, count, index_ptr = place
     D: gl.constexpr = out.shape[1]
@@ -266,7 +280,7 @@ def store_rows(out, lse, target, place, by_column: gl.constexpr, ME: gl.constexp
 
 @gluon.jit
 def store_nothing(target, place, D: gl.constexpr):
-    """The result of a split without keys: zeros, with no weight in the merge."""
+    """Write the result of a split without keys: zeros, which get no weight when partial results are combined."""
     by_column: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, D, 16])
     lse = gl.full([ROWS], -1e38, gl.float32, gl.SliceLayout(1, by_column))
     for half in gl.static_range(2):
@@ -275,6 +289,7 @@ def store_nothing(target, place, D: gl.constexpr):
 
 @gluon.jit
 def mask_edge(x, columns, blocks, step, k_ring):
+    """Set x [ROWS, KEYS] to -inf in the columns that lie outside the bounds of the step's block."""
     start, begin, end = find_block(blocks, step, k_ring)
     if blocks.entry_ptr is None:
         live = start + columns < end
@@ -292,12 +307,15 @@ def consume(
     q_tiles, k_ring, v_ring, turns, source, target, place, span, v_scale_ptr,
     ME: gl.constexpr, TURNS: gl.constexpr, NEGATE: gl.constexpr,
 ):
-    """Run the online softmax for consumer ME's 64 rows. With TURNS, the consumers alternate at the tensor cores."""
+    """Run the online softmax for the 64 rows of consumer ME (0 or 1), and store the result.
+
+    With TURNS, the two consumers alternate at the tensor cores.
+    """
     blocks, edges, steps, kv_len, bias = span
     RANGED: gl.constexpr = blocks.entry_ptr is not None
     D: gl.constexpr = q_tiles.shape[2]
     EIGHT_BIT: gl.constexpr = q_tiles.dtype == gl.int8
-    DEPTH: gl.constexpr = 32 if EIGHT_BIT else 16  # of one wgmma
+    DEPTH: gl.constexpr = 32 if EIGHT_BIT else 16  # the K dimension of one wgmma
     PRODUCT: gl.constexpr = gl.int32 if EIGHT_BIT else gl.float32
     SHIFT: gl.constexpr = WEIGHT_BITS if EIGHT_BIT else 0.0
     by_key: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, DEPTH])
@@ -375,7 +393,7 @@ def consume(
 
 @gluon.jit
 def read_length(lengths_ptr, video, limit):
-    """A video's length, cut to [0, limit]; `limit` itself if there is no tensor."""
+    """Return a video's length, clamped to [0, limit]; `limit` itself if there is no tensor."""
     if lengths_ptr is None:
         return limit
     else:
@@ -384,20 +402,23 @@ def read_length(lengths_ptr, video, limit):
 
 # fmt: off
 @gluon.jit
-def plan(q_len_ptr, kv_len_ptr, B, N, S, H, lanes, capacity, OVERHEAD: gl.constexpr):
-    """Return what `plan.plan` does. Gluon's tensors need layouts, so this reads the lengths one by one."""
+def split_k_schedule(q_len_ptr, kv_len_ptr, B, N, S, H, resident_ctas, capacity, OVERHEAD: gl.constexpr):
+    """Return the count of row tiles and the split-K factor, as `plan.split_k_schedule` does.
+
+    Gluon's tensors need layouts, so this version reads the lengths one by one.
+    """
     tiles = gl.to_tensor(0)
     keys = gl.to_tensor(0)
     for video in range(B):
         tiles += gl.cdiv(read_length(q_len_ptr, video, N), 2 * ROWS)
         keys = gl.maximum(keys, read_length(kv_len_ptr, video, S))
     splits = 1 + gl.arange(0, MAX_SPLITS, gl.BlockedLayout([1], [32], [4], [0]))
-    return tiles, even_splits(splits, tiles * H, keys, lanes, capacity, KEYS, OVERHEAD)
+    return tiles, even_splits(splits, tiles * H, keys, resident_ctas, capacity, KEYS, OVERHEAD)
 
 
 @gluon.jit
 def find_tile(tile, q_len_ptr, N, PACKED: gl.constexpr, BM: gl.constexpr):
-    """The video of a tile, the tile's first row, and how many rows exist from that one on."""
+    """Return a tile's video, its first row, and how many rows exist from that one on."""
     video = gl.to_tensor(0)
     earlier_rows = gl.to_tensor(0)
     rows = read_length(q_len_ptr, video, N)
@@ -414,21 +435,25 @@ def find_tile(tile, q_len_ptr, N, PACKED: gl.constexpr, BM: gl.constexpr):
     return video.to(gl.int64), first, count
 
 
-@gluon.jit(do_not_specialize=["B", "N", "S", "H", "lanes", "capacity", "caches", "room"])
+@gluon.jit(do_not_specialize=["B", "N", "S", "H", "resident_ctas", "capacity", "cache_entries", "list_size"])
 def hopper_attention_kernel(
-    q_ptr, q_stride, k_ptr, k_stride, v_ptr, v_stride, bias_ptr, cache_index_ptr, caches, lists_ptr, room, scale,
+    q_ptr, q_stride, k_ptr, k_stride, v_ptr, v_stride,
+    bias_ptr, cache_index_ptr, cache_entries, lists_ptr, list_size, scale,
     out_ptr, out_stride, q_len_ptr, kv_len_ptr, index_ptr, partial_ptr, lse_ptr, out_lse_ptr, out_lse_stride,
-    parts_ptr, B, N, S, H, lanes, capacity, k_scale_ptr, v_scale_ptr,
+    parts_ptr, B, N, S, H, resident_ctas, capacity, k_scale_ptr, v_scale_ptr,
     PACKED: gl.constexpr, NEGATE: gl.constexpr, GROUP: gl.constexpr, STAGES: gl.constexpr, TURNS: gl.constexpr,
     D: gl.constexpr, BD: gl.constexpr, BM: gl.constexpr, BN: gl.constexpr, VIDEOS: gl.constexpr, OVERHEAD: gl.constexpr,
 ):
-    """Compute one job, as `plain.attention_kernel` does, which describes the parameters that they share.
+    """Compute one job: a tile of 128 query rows of one head, against one split of the keys.
 
-    k_scale, v_scale:  float32 [B, H, D], for an 8-bit cache
-    STAGES:            the tiles in each ring
+    The program runs as three partitions: two `consume` warpgroups of 64 rows each, and one `produce` warp.
+    `plain.attention_kernel` describes the parameters, except for these:
+
+    k_scale, v_scale:  float32 [B, H, D], the scales of an 8-bit cache; None for a half-precision one
+    STAGES:            the tiles in each of the two ring buffers
     TURNS:             whether the two consumers take turns at the tensor cores
     """
-    tiles, splits = plan(q_len_ptr, kv_len_ptr, B, N, S, H, lanes, capacity, OVERHEAD)
+    tiles, splits = split_k_schedule(q_len_ptr, kv_len_ptr, B, N, S, H, resident_ctas, capacity, OVERHEAD)
     job = gl.program_id(0)
     if job >= tiles * count_parts(parts_ptr, H, splits):
         return
@@ -442,20 +467,20 @@ def hopper_attention_kernel(
     out_lse = OutputLse(out_lse_ptr, out_lse_stride, video, head)
     target = Output(out_ptr, out_stride[1], out_stride[3], partial_ptr, lse_ptr, job, splits, out_lse)
 
-    cache_row, kv_len = find_cache(cache_index_ptr, caches, video, read_length(kv_len_ptr, video, S))
+    cache_entry, kv_len = find_cache(cache_index_ptr, cache_entries, video, read_length(kv_len_ptr, video, S))
     if lists_ptr is None:
         end = gl.cdiv(kv_len, KEYS) * (split + 1) // splits
         steps = end - gl.cdiv(kv_len, KEYS) * split // splits
         blocks = Blocks(None, None, (end - 1) * KEYS, kv_len)
     else:
-        entry_ptr, edges, steps = open_list(lists_ptr + (video * H + head) * 2 * room, split, splits)
+        entry_ptr, edges, steps = open_list(lists_ptr + (video * H + head) * 2 * list_size, split, splits)
         blocks = Blocks(entry_ptr, splits, None, None)
     if steps == 0:  # a descriptor cannot be empty
         store_nothing(target, place, D)
         return
 
-    k_ptr += cache_row * k_stride[0] + head // GROUP * k_stride[2]
-    v_ptr += cache_row * v_stride[0] + head // GROUP * v_stride[2]
+    k_ptr += cache_entry * k_stride[0] + head // GROUP * k_stride[2]
+    v_ptr += cache_entry * v_stride[0] + head // GROUP * v_stride[2]
     k_matrix, k_ring = open_cache(k_ptr, k_stride, kv_len, lists_ptr is not None, D, STAGES)
     v_matrix, v_ring = open_cache(v_ptr, v_stride, kv_len, lists_ptr is not None, D, STAGES)
     if k_scale_ptr is not None:
@@ -483,7 +508,7 @@ def hopper_attention_kernel(
 
 
 def hopper_attention(call: "AttentionCall", tiles: HopperTiles | None = None) -> Tensor:
-    """Attend to caches in half precision that suit TMA, or to an 8-bit cache if the call has its scales."""
+    """Launch the Hopper kernel: on half-precision caches that suit TMA, or on an 8-bit cache with its scales."""
     tiles = tiles or HopperTiles()
     return launch_jobs(
         hopper_attention_kernel,

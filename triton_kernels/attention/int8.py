@@ -1,8 +1,8 @@
-"""The steps of `plain.py`'s kernel on an 8-bit cache, for sm_89 and sm_120. `ops/int8_cache.py` describes the cache.
+"""The inner loop of `plain.attention_kernel` on an 8-bit cache, for sm_89 and sm_120.
 
-Q and K are int8, and P and V are e4m3. Each block of keys stands alone, as in `hopper.py`. Its p is relative to its own
-maximum, or one large logit would round all later p to zero. Its product with v is added in float32, because FP8 tensor
-cores keep only 13 bits of their sums.
+`ops/int8_cache.py` describes the cache. Q and K are int8, and P and V are e4m3. As in `hopper.py`, each block of keys
+is scaled separately: its p is relative to its own maximum, or one large logit would round all later p to zero. Its
+product with v is added in float32, because FP8 tensor cores keep only 13 bits of their sums.
 """
 
 from typing import Any, NamedTuple
@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-VALUE_GROUP = tl.constexpr(16)  # slots whose values are stored in another order
+VALUE_GROUP = tl.constexpr(16)  # values are permuted within groups of this many slots
 WEIGHT_BITS = tl.constexpr(8.0)  # e4m3 weights are at most 2 ** 8, which keeps small ones from rounding to zero
 MAX_DROP = tl.constexpr(32.0)  # bits by which a row's maximum may fall in a step, while float32 has room for the sums
 DROP_FACTOR = tl.constexpr(2.0**MAX_DROP.value)
 
 
 class Int8Operands(NamedTuple):
-    """What stays the same over one program's loop."""
+    """The operands that stay the same over one program's loop on an 8-bit cache."""
 
     q: Any  # int8 [BM, D]
     scale: Any  # [BM]: from a row's integer products to its logits, in base 2
@@ -30,7 +30,10 @@ class Int8Operands(NamedTuple):
 
 @triton.jit
 def open_int8(q, scale, k_ptr, k_stride, k_scale_ptr, v_ptr, v_stride, kv_len):
-    """Round q [BM, D] to int8, with a scale for each row. It carries the keys' scales, so the loop needs none."""
+    """Round q [BM, D] to int8 with a scale for each row, and return the loop's `Int8Operands`.
+
+    The keys' scales are folded into q, so the loop needs none.
+    """
     wide = q.to(tl.float32) * tl.load(k_scale_ptr + tl.arange(0, q.shape[1]))[None, :]
     unit = tl.maximum(tl.max(tl.abs(wide), 1), 1e-30) / 127
     codes = tl.floor(wide / unit[:, None] + 0.5).to(tl.int8)
@@ -56,9 +59,10 @@ def add_values(acc, rescale, weights, v_ptrs, exists):
 
 @triton.jit
 def attend_int8(source, state, start, live, BN: tl.constexpr, D: tl.constexpr):
-    """One step of the online softmax on the BN slots from `start`, a multiple of 16. `live` is None if all are.
+    """Run one step of the online softmax on the BN slots from `start`, which is a multiple of 16.
 
-    The accumulator is two halves [BM, D / 2], so that only half of a block's product needs registers at a time.
+    `live` [BN] masks the keys, and is None if all are valid. The accumulator is two halves [BM, D / 2], so that only
+    half of a block's product needs registers at a time.
     """
     q, scale, k_ptr, k_stride, v_ptr, v_stride, v_len = source
     row_max, row_sum, acc = state
@@ -72,7 +76,7 @@ def attend_int8(source, state, start, live, BN: tl.constexpr, D: tl.constexpr):
     if live is not None:
         qk = tl.where(live[None, :], qk, float("-inf"))
 
-    # Unlike flash-attention's, the reference `new_max` follows each block down, as far as float32 has room for.
+    # Unlike flash-attention's running maximum, `new_max` may also fall to a block's own, as far as float32 allows.
     block_max = tl.max(qk, 1) * scale - WEIGHT_BITS
     lowest = tl.where(row_sum < DROP_FACTOR, row_max - MAX_DROP, row_max)
     new_max = tl.maximum(lowest, block_max)

@@ -1,6 +1,7 @@
-"""Joins attention over disjoint keys: each row's partial results, weighted by their log-sum-exps.
+"""Combine partial results of attention over disjoint keys, weighted by their log-sum-exps.
 
-The first kernel finds the parts in our jobs' scratch, and the second in separate tensors: cuDNN's, or a caller's.
+`attention_merge_kernel` reads them from the scratch of a split-K launch. `merge_parts_kernel` reads them from separate
+tensors: cuDNN's, or a caller's.
 """
 
 from collections.abc import Sequence
@@ -10,16 +11,16 @@ import triton.language as tl
 from torch import Tensor
 
 from ..common import LOG2_E, at, loop, my_rows, row_launch, store, strides
-from .plan import find_rows, plan, read_lengths
+from .plan import find_rows, read_lengths, split_k_schedule
 from .ranges import head_parts
 
 MERGE_ROWS = tl.constexpr(16)
-EMPTY_MAX = tl.constexpr(-1e38)  # of a row without keys. It is finite, so that such a split gives 0 and not NaN
+EMPTY_MAX = tl.constexpr(-1e38)  # the maximum of a row without keys: finite, so that the row gives 0 and not NaN
 
 
 @triton.jit
 def in_head(exists, D: tl.constexpr, BD: tl.constexpr):
-    """The mask of a tile of BD columns, of which a head fills the first D, from that of its rows [rows, 1]."""
+    """Extend a row mask [rows, 1] to a tile of BD columns, of which a head fills the first D."""
     if D < BD:
         return exists & (tl.arange(0, BD)[None, :] < D)
     else:
@@ -28,7 +29,7 @@ def in_head(exists, D: tl.constexpr, BD: tl.constexpr):
 
 @triton.jit
 def store_lse(ptr, stride, video, head, rows, lse, exists):
-    """Store log-sum-exps in base 2 as natural ones, into [B, H, N]."""
+    """Convert base-2 log-sum-exps to natural ones, and store them in [B, H, N]."""
     natural = tl.where(lse < EMPTY_MAX / 2, float("-inf"), lse / LOG2_E)
     tl.store(at(ptr, stride, video, head, rows), natural, exists)
 
@@ -43,16 +44,22 @@ def merge_step(part, lse, row_max, row_sum, acc):
 
 
 # fmt: off
-@triton.jit(do_not_specialize=["B", "N", "S", "H", "lanes", "capacity"])
+@triton.jit(do_not_specialize=["B", "N", "S", "H", "resident_ctas", "capacity"])
 def attention_merge_kernel(
     out_ptr, out_stride, q_len_ptr, kv_len_ptr, index_ptr, partial_ptr, lse_ptr, out_lse_ptr, out_lse_stride,
-    parts_ptr, B, N, S, H, lanes, capacity,
+    parts_ptr, B, N, S, H, resident_ctas, capacity,
     PACKED: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, VIDEOS: tl.constexpr,
     OVERHEAD: tl.constexpr,
 ):
-    """Combine the splits of MERGE_ROWS rows of one head. The parameters are those of `plain.attention_kernel`."""
+    """Combine the partial results of MERGE_ROWS rows of one head, after a split-K launch.
+
+    Axis 0 of the grid is the (head, tile) pair, and axis 1 is the group of rows within the tile. A program recomputes
+    the attention kernel's schedule, and returns at once if its head was not split. `plain.attention_kernel` describes
+    the parameters.
+    """
     q_lens = read_lengths(q_len_ptr, N, B, VIDEOS)
-    tiles, splits = plan(q_lens, read_lengths(kv_len_ptr, S, B, VIDEOS), H, lanes, capacity, BM, BN, OVERHEAD)
+    kv_lens = read_lengths(kv_len_ptr, S, B, VIDEOS)
+    tiles, splits = split_k_schedule(q_lens, kv_lens, H, resident_ctas, capacity, BM, BN, OVERHEAD)
     if tl.program_id(0) >= tiles * H:
         return
     tile = tl.program_id(0) % tiles
@@ -83,7 +90,11 @@ def merge_parts_kernel(
     part_ptrs, part_strides, lse_ptrs, lse_strides, out_ptr, out_stride, out_lse_ptr, out_lse_stride, N, H,
     PARTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ):
-    """Combine PARTS results [B, N, H, WIDTH] with their log-sum-exps [B, H, N], for ROWS rows of one head."""
+    """Combine PARTS partial results by their log-sum-exps, for ROWS rows of one head of one video.
+
+    part_ptrs, out:     a tuple of PARTS tensors [B, N, H, WIDTH], and one such tensor
+    lse_ptrs, out_lse:  their natural log-sum-exps, each float32 [B, H, N]
+    """
     video_head, rows = my_rows(N, ROWS)
     video = video_head // H
     head = video_head % H
@@ -105,7 +116,7 @@ def merge_parts_kernel(
 
 
 def merge_parts(parts: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Parts [B, N, H, D] with their natural log-sum-exps [B, H, N], to one of each."""
+    """Combine partial results [B, N, H, D] by their natural log-sum-exps [B, H, N]. Return `(out, lse)`."""
     out = parts[0].new_empty(parts[0].shape) if out is None else out
     lse = lses[0].new_empty(lses[0].shape)
     if out.numel() == 0:

@@ -1,4 +1,4 @@
-"""Flash attention of a ragged set of rows against a cache, with the keys split so that few rows fill the card."""
+"""Flash attention of a ragged set of query rows against a KV cache, with split-K so that few rows fill the GPU."""
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,7 +11,7 @@ from ..common import IN_INTERPRETER, LOG2_E, at, dot, find_cache, loop, narrow, 
 from .int8 import VALUE_GROUP, attend_int8, close_int8, open_int8
 from .jobs import launch_jobs
 from .merge import EMPTY_MAX, in_head, store_lse
-from .plan import Tiles, find_rows, pick, plan, read_lengths
+from .plan import Tiles, find_rows, pick, read_lengths, split_k_schedule
 from .ranges import count_parts, find_part, open_list, read_block
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Operands(NamedTuple):
-    """What stays the same over one program's loop."""
+    """The operands that stay the same over one program's loop."""
 
     q: Any  # [BM, BD]
     k_cache: Any  # from `open_cache`
@@ -31,7 +31,10 @@ class Operands(NamedTuple):
 
 @triton.jit
 def uniform(x):
-    """An int32 that all lanes hold. ptxas cannot tell that of a sum, and would keep the loop's addresses per lane."""
+    """Return the int32 `x`, which all threads of a warp hold, in a form that ptxas knows to be uniform.
+
+    ptxas cannot infer that for the result of a sum, and would keep the loop's addresses in per-thread registers.
+    """
     if IN_INTERPRETER:
         return x
     else:
@@ -40,7 +43,7 @@ def uniform(x):
 
 @triton.jit
 def in_eights(stride):
-    """The same strides, known to be multiples of 8. Triton notes only multiples of 16, and would load single values."""
+    """Mark strides as multiples of 8. Triton detects only multiples of 16, and would not vectorise the loads."""
     return stride[0] // 8 * 8, stride[1] // 8 * 8, stride[2] // 8 * 8, stride[3]
 
 
@@ -49,7 +52,10 @@ def in_eights(stride):
 def open_cache(
     ptr, stride, kv_len, TMA: tl.constexpr, RANGED: tl.constexpr, BN: tl.constexpr, D: tl.constexpr, BD: tl.constexpr,
 ):
-    """What `load_keys` reads one head of one video through. TMA reads zeros where the cache may hold NaN."""
+    """Return the pointer or TMA descriptor through which `load_keys` reads one head of one video.
+
+    The descriptor reads zeros outside the valid keys, where the cache may hold NaN.
+    """
     if not TMA:
         return ptr
     elif RANGED:  # a window of BN slots from each slot: a tile that begins before its window has zeros there
@@ -60,7 +66,10 @@ def open_cache(
 
 @triton.jit
 def load_keys(cache, stride, corner, live, TMA: tl.constexpr, BN: tl.constexpr, D: tl.constexpr, BD: tl.constexpr):
-    """The tile [BN, BD] at (slot, 0), or at (window, offset, 0). `live` [BN] is None if all its keys are."""
+    """Load the tile [BN, BD] of keys or values whose `corner` is (slot, 0), or (window, offset, 0) with ranges.
+
+    `live` [BN] masks the keys, and is None if all are valid.
+    """
     if TMA:
         return cache.load(corner).reshape(BN, BD)
     else:
@@ -88,7 +97,7 @@ def attend(source, state, corner, live, bias, TMA: tl.constexpr, BN: tl.constexp
 def attend_floats(
     source, state, corner, live, bias, TMA: tl.constexpr, BN: tl.constexpr, D: tl.constexpr, BD: tl.constexpr,
 ):
-    """One step of the online softmax, in base 2. Its state is each row's maximum, sum and accumulator."""
+    """Run one step of the online softmax, in base 2. `state` is each row's maximum, sum and accumulator."""
     q, k_cache, k_stride, v_cache, v_stride, scale = source
     row_max, row_sum, acc = state
     qk = dot(q, load_keys(k_cache, k_stride, corner, live, TMA, BN, D, BD).T, None)  # [BM, BN]
@@ -104,32 +113,39 @@ def attend_floats(
     return new_max, row_sum * rescale + tl.sum(p, 1), dot(narrow(p, v.dtype), v, acc * rescale[:, None])
 
 
-@triton.jit(do_not_specialize=["B", "N", "S", "H", "lanes", "capacity", "caches", "room"])
+@triton.jit(do_not_specialize=["B", "N", "S", "H", "resident_ctas", "capacity", "cache_entries", "list_size"])
 def attention_kernel(
-    q_ptr, q_stride, k_ptr, k_stride, v_ptr, v_stride, bias_ptr, cache_index_ptr, caches, lists_ptr, room, scale,
+    q_ptr, q_stride, k_ptr, k_stride, v_ptr, v_stride,
+    bias_ptr, cache_index_ptr, cache_entries, lists_ptr, list_size, scale,
     out_ptr, out_stride, q_len_ptr, kv_len_ptr, index_ptr, partial_ptr, lse_ptr, out_lse_ptr, out_lse_stride,
-    parts_ptr, B, N, S, H, lanes, capacity, k_scale_ptr, v_scale_ptr,
+    parts_ptr, B, N, S, H, resident_ctas, capacity, k_scale_ptr, v_scale_ptr,
     PACKED: tl.constexpr, TMA: tl.constexpr, NEGATE: tl.constexpr, GROUP: tl.constexpr, EIGHTS: tl.constexpr,
     D: tl.constexpr, BD: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, VIDEOS: tl.constexpr, OVERHEAD: tl.constexpr,
 ):
-    """Compute one job: a tile of BM rows of one head, against one split of the keys.
+    """Compute one job: a tile of BM query rows of one head, against one split of the keys.
 
-    q, out:         [B, N, H, D]; if PACKED, [1, N, H, D] with the videos' rows one after another
-    k, v:           [caches, S, H / GROUP, D]; `cache_index` [B] picks each video's entry
-    q_len, kv_len:  [B], the rows and the keys that exist. Without a tensor, all do
-    index:          [B, N], the rows' places in q and out, if they are not the first `q_len`
-    bias:           [B], added to the logit of each video's last key
-    scale:          the softmax scale's magnitude times log2(e); NEGATE holds its sign
-    lists, room:    with key ranges, each head's blocks of keys, and the entries that a list has room for
-    parts:          with key ranges, each head's share of the splits. `ranges.py` describes both tables
-    partial, lse:   scratch for split jobs, [capacity, BM, D] and [capacity, BM], which the merge kernel combines
-    out_lse:        [B, H, N], the result's log-sum-exp, if it is wanted
-    lanes:          the CTAs that are resident at once, which the split-K schedule tries to fill
-    capacity:       the most jobs that a split launch may have
-    k_scale:        float32 [B, H, D], as is v_scale: the scales of an 8-bit cache, which takes no bias
-    TMA, EIGHTS:    whether the caches are read by TMA; whether all strides are multiples of 8
-    BN, BD, VIDEOS: the keys of a tile; D and B, padded to powers of two
-    OVERHEAD:       the cost of starting a job, in keys
+    The grid is an upper bound. Each program derives the split-K schedule from the lengths on the device, finds its own
+    job, and returns at once if there is none.
+
+    q, out:            [B, N, H, D]; if PACKED, [1, N, H, D] with the videos' rows one after another
+    k, v:              [cache_entries, S, H / GROUP, D], where GROUP query heads share a KV head
+    cache_index:       [B], each video's batch entry in the cache. Without it, video b reads entry b
+    q_len, kv_len:     [B], each video's count of rows and of keys. Without a tensor, they are N and S
+    index:             [B, N], the rows' places in q and out, if they are not the first `q_len`
+    bias:              [B], added to the logit of each video's last key
+    scale:             the softmax scale's magnitude times log2(e); NEGATE holds its sign
+    lists:             with key ranges, [B, H, list_size, 2]: each head's blocks of keys, as slots [begin, end)
+    parts:             with key ranges, each head's share of the splits. `ranges.py` describes both tables
+    partial, lse:      scratch for split jobs, [capacity, BM, D] and [capacity, BM], for `attention_merge_kernel`
+    out_lse:           [B, H, N], the result's log-sum-exp, if it is wanted
+    resident_ctas:     the programs that fit on the GPU at once. The schedule tries to fill whole waves of them
+    capacity:          the jobs that the scratch can hold, which limits the split-K factor; 0 forbids splitting
+    k_scale, v_scale:  float32 [B, H, D], the scales of an 8-bit cache, which takes no bias
+    TMA:               whether the caches are read by TMA
+    EIGHTS:            whether all strides but the last are multiples of 8
+    BN:                the keys in a tile
+    BD, VIDEOS:        D and B, padded to powers of two
+    OVERHEAD:          the cost of starting a job, in units of the time for one key
     """
     if EIGHTS:
         q_stride = in_eights(q_stride)
@@ -138,7 +154,7 @@ def attention_kernel(
         out_stride = in_eights(out_stride)
     q_lens = read_lengths(q_len_ptr, N, B, VIDEOS)
     kv_lens = read_lengths(kv_len_ptr, S, B, VIDEOS)
-    tiles, splits = plan(q_lens, kv_lens, H, lanes, capacity, BM, BN, OVERHEAD)
+    tiles, splits = split_k_schedule(q_lens, kv_lens, H, resident_ctas, capacity, BM, BN, OVERHEAD)
     tiles = uniform(tiles)
     splits = uniform(splits)
     job = tl.program_id(0)
@@ -149,15 +165,15 @@ def attention_kernel(
     tile = job % tiles
     head, split, splits = find_part(parts_ptr, job // tiles, H, splits)
     video, rows, exists = find_rows(tile, tl.arange(0, BM), q_lens, index_ptr, N, PACKED, BM, VIDEOS)
-    cache_row, kv_len = find_cache(cache_index_ptr, caches, video, pick(kv_lens, video, VIDEOS))
+    cache_entry, kv_len = find_cache(cache_index_ptr, cache_entries, video, pick(kv_lens, video, VIDEOS))
     kv_len = uniform(kv_len)
     columns = tl.arange(0, BD).to(tl.int64)[None, :]
     inside = in_head(exists[:, None], D, BD)
     q = tl.load(at(q_ptr, q_stride, video, rows[:, None], head) + columns * q_stride[3], inside, 0.0)  # [BM, BD]
     if NEGATE:  # the running maximum needs a positive scale
         q = narrow(-q.to(tl.float32), q.dtype)
-    k_ptr += cache_row * k_stride[0] + head // GROUP * k_stride[2]
-    v_ptr += cache_row * v_stride[0] + head // GROUP * v_stride[2]
+    k_ptr += cache_entry * k_stride[0] + head // GROUP * k_stride[2]
+    v_ptr += cache_entry * v_stride[0] + head // GROUP * v_stride[2]
     if k_scale_ptr is None:
         k_cache = open_cache(k_ptr, k_stride, kv_len, TMA, lists_ptr is not None, BN, D, BD)
         v_cache = open_cache(v_ptr, v_stride, kv_len, TMA, lists_ptr is not None, BN, D, BD)
@@ -179,7 +195,7 @@ def attention_kernel(
             bias = None if bias_ptr is None else tl.where(keys == kv_len - 1, tl.load(bias_ptr + video) * LOG2_E, 0.0)
             state = attend(source, state, (last, 0), keys < kv_len, bias, TMA, BN, D, BD)
     else:
-        entry_ptr, edges, steps = open_list(lists_ptr + (video * H + head) * 2 * room, split, splits)
+        entry_ptr, edges, steps = open_list(lists_ptr + (video * H + head) * 2 * list_size, split, splits)
         for step in loop(0, uniform(edges)):
             begin, end = read_block(entry_ptr, step, splits)
             keys = tl.arange(0, BN)
@@ -217,18 +233,20 @@ def attention_kernel(
 
 
 def plain_attention(call: "AttentionCall", tiles: Tiles) -> Tensor:
+    """Launch the portable attention kernel with these tiles, and return the result."""
     out = call.new_out()
     steps = [step for x in (call.q, call.k_cache, call.v_cache, out) for step in x.stride()[:3]]
     eights = call.q.shape[3] % 16 == 8 and all(step % 8 == 0 for step in steps)
     by_tma = target.current().uses_tma and suits_tma(call.k_cache) and suits_tma(call.v_cache)
-    if target.INTERPRETED and triton.__version__.startswith("3.5."):  # it takes a stride's elements for its bytes
+    # It mistakes a stride in elements for one in bytes.
+    if target.INTERPRETED and triton.__version__.startswith("3.5."):
         by_tma &= (call.k_cache.stride(1) | call.v_cache.stride(1)) % 16 == 0
     own = {"k_scale_ptr": call.k_scale, "v_scale_ptr": call.v_scale, "TMA": by_tma, "EIGHTS": eights}
     return launch_jobs(attention_kernel, call, out, tiles, **own, num_stages=tiles.stages)
 
 
 def suits_tma(cache: Tensor) -> bool:
-    """Whether every head's [S, D] matrix is one that the copy engine can address: dense rows on 16-byte bounds."""
+    """Return whether TMA can address each head's [S, D] matrix, which needs contiguous, 16-byte aligned rows."""
     batch, slot, head, column = strides(cache) or ()
     aligned = (cache.data_ptr() | (batch | slot | head) * cache.element_size()) % 16 == 0
     return aligned and column == 1 and slot >= cache.shape[3] and cache.shape[1] > 0

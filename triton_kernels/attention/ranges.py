@@ -1,10 +1,11 @@
-"""Key ranges: a small launch lists each head's blocks of keys, and shares out the splits by the heads' totals.
+"""Key ranges: a small launch lists each head's blocks of keys, and gives heads with more blocks more splits.
 
-A range is cut into blocks from its end, and a block is listed as its slots [begin, end). An edge is one that needs a
-mask or the bias. A head's list holds its edges before EDGES and its whole blocks from there on, so the kernels' main
-loops stay as they are. Entry 0 has the list's own bounds, and the block of the last key comes first.
+A range is cut into blocks from its end, and a block is listed as its slots [begin, end). An edge is a block that needs
+a mask or the bias. A head's list holds its edges before the entry EDGES and its whole blocks from there on, so the
+attention kernels' main loops need no mask. Entry 0 has the list's own bounds, and the last key's block comes first.
 
-A part is one split of one head. `parts` holds each head's first part, the count of all, and then each part's head.
+A part is one split of one head. The table `parts` holds each head's first part, the count of all parts, and then each
+part's head.
 """
 
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ def count_parts(parts_ptr, H, splits):
 
 @triton.jit
 def head_parts(parts_ptr, head, splits):
-    """A head's first part, and its splits. Without ranges, every head has `splits`."""
+    """Return a head's first part and its count of splits. Without ranges, every head has `splits`."""
     if parts_ptr is None:
         return head * splits, splits
     else:
@@ -45,7 +46,7 @@ def head_parts(parts_ptr, head, splits):
 
 @triton.jit
 def find_part(parts_ptr, part, H, splits):
-    """A part's head, which split of that it is, and of how many."""
+    """Return a part's head, its number among that head's splits, and the head's count of splits."""
     head = part // splits if parts_ptr is None else tl.load(parts_ptr + H + 1 + part)
     first, splits = head_parts(parts_ptr, head, splits)
     return head.to(tl.int64), part - first, splits
@@ -53,7 +54,10 @@ def find_part(parts_ptr, part, H, splits):
 
 @triton.jit
 def open_list(list_ptr, split, splits):
-    """Splits take turns at a head's list. This one's first entry, and its counts of edges and of all blocks."""
+    """Return a pointer to a split's first entry in a head's list, its count of edges, and its count of all blocks.
+
+    The splits of a head take the list's entries round-robin.
+    """
     first = tl.load(list_ptr) + split
     round_up = splits - 1 - first
     return list_ptr + 2 * first, (round_up + EDGES) // splits, (round_up + tl.load(list_ptr + 1)) // splits
@@ -67,7 +71,10 @@ def read_block(entry_ptr, step, splits):
 
 @triton.jit
 def cut_ranges(source, video, heads, kv_len, BN: tl.constexpr, ALIGN: tl.constexpr):
-    """Each [heads, RANGES]: the starts and stops, where the last tiles end, and the counts of blocks."""
+    """Load the key ranges of these heads, clamped to `kv_len`.
+
+    Return four tensors [heads, RANGES]: the starts, the stops, the stops rounded up to ALIGN, and the counts of blocks.
+    """
     ranges_ptr, stride, R, H = source
     numbers = tl.arange(0, RANGES)[None, :]
     pointers = ranges_ptr + video.to(tl.int64) * stride[0] + heads * stride[1] + numbers * stride[2]
@@ -80,15 +87,29 @@ def cut_ranges(source, video, heads, kv_len, BN: tl.constexpr, ALIGN: tl.constex
 
 # fmt: off
 @triton.jit(
-    do_not_specialize=["layer_stride", "R", "room", "layer_words", "caches", "B", "N", "S", "H", "lanes", "capacity"]
+    do_not_specialize=[
+        "layer_stride", "R", "list_size", "layer_words", "cache_entries",
+        "B", "N", "S", "H", "resident_ctas", "capacity",
+    ]
 )
 def list_blocks_kernel(
-    ranges_ptr, layer_stride, ranges_stride, R, lists_ptr, room, parts_ptr, layer_words,
-    q_len_ptr, kv_len_ptr, cache_index_ptr, caches,
-    B, N, S, H, lanes, capacity, ALIGN: tl.constexpr, HEADS: tl.constexpr,
+    ranges_ptr, layer_stride, ranges_stride, R, lists_ptr, list_size, parts_ptr, layer_words,
+    q_len_ptr, kv_len_ptr, cache_index_ptr, cache_entries,
+    B, N, S, H, resident_ctas, capacity, ALIGN: tl.constexpr, HEADS: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, VIDEOS: tl.constexpr, OVERHEAD: tl.constexpr,
 ):
-    """List one head's blocks. Axis 1 of the grid is the layer, whose lists and parts are `layer_words` apart."""
+    """List the blocks of keys that one head of one video reads in one layer.
+
+    Axis 0 of the grid has B * H such programs, and one more that fills `parts`. Axis 1 is the layer.
+
+    ranges:        [layers, B, H, R, 2], slots [start, stop). `ranges_stride` has the strides within a layer
+    lists, parts:  the outputs, which the module's docstring describes. A layer's lists are [B, H, list_size, 2]
+    layer_words:   the int32 words from one layer's lists and parts to the next layer's
+    ALIGN:         tiles end on multiples of this many slots: 16 for an 8-bit cache, and otherwise 1
+    HEADS:         H + 1, padded to a power of two
+
+    The other parameters must equal those of the attention launch, and `plain.attention_kernel` describes them.
+    """
     layer = tl.program_id(1).to(tl.int64)
     lists_ptr += layer * layer_words
     parts_ptr += layer * layer_words
@@ -104,7 +125,7 @@ def list_blocks_kernel(
         numbers = tl.arange(0, MAX_SPLITS)
         shares = tl.cdiv(tl.max(blocks), 1 + numbers)
         jobs = tl.sum(tl.cdiv(read_lengths(q_len_ptr, N, B, VIDEOS), BM)) * tl.sum(tl.cdiv(blocks, shares[None, :]), 0)
-        most = quickest(1 + numbers, jobs, shares * BN, lanes, capacity, OVERHEAD)
+        most = quickest(1 + numbers, jobs, shares * BN, resident_ctas, capacity, OVERHEAD)
         splits = tl.cdiv(blocks, tl.cdiv(tl.max(blocks), most))
         firsts = tl.cumsum(splits, 0) - splits
         tl.store(parts_ptr + heads, firsts, heads <= H)
@@ -112,10 +133,10 @@ def list_blocks_kernel(
         return
 
     video = tl.program_id(0) // H
-    _, kv_len = find_cache(cache_index_ptr, caches, video, pick(kv_lens, video, VIDEOS))
+    _, kv_len = find_cache(cache_index_ptr, cache_entries, video, pick(kv_lens, video, VIDEOS))
     head = tl.zeros((1, 1), tl.int32) + tl.program_id(0) % H
     starts, stops, tops, counts = cut_ranges(source, video, head, kv_len, BN, ALIGN)
-    list_ptr = lists_ptr + tl.program_id(0).to(tl.int64) * 2 * room
+    list_ptr = lists_ptr + tl.program_id(0).to(tl.int64) * 2 * list_size
     first = tl.full((), EDGES, tl.int32)
     stop = first
 
@@ -132,10 +153,10 @@ def list_blocks_kernel(
         wholes = ((ends - begins == BN) & (ends < kv_len)).to(tl.int32)
         edges = (ends > 0).to(tl.int32) - wholes
         places = tl.where(edges == 1, first - tl.cumsum(edges, 0), stop + tl.cumsum(wholes, 0) - 1)
-        fits = (ends > 0) & (places < room)  # only ranges that overlap can run out of room
+        fits = (ends > 0) & (places < list_size)  # only ranges that overlap can run out of room
         tl.store(list_ptr + 2 * places, begins, fits)
         tl.store(list_ptr + 2 * places + 1, ends, fits)
         first -= tl.sum(edges)
         stop += tl.sum(wholes)
     tl.store(list_ptr, first)
-    tl.store(list_ptr + 1, tl.minimum(stop, room))
+    tl.store(list_ptr + 1, tl.minimum(stop, list_size))

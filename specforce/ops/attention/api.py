@@ -43,22 +43,22 @@ def active_attention(
     key_ranges: Tensor | Sequence[Any] | None = None,
     backend: str = "auto",
 ) -> Any:
-    """Attend from each video's rows to its first `kv_len` cache slots. Returns [B, N, H, D], or that and `lse`.
+    """Attend from each video's query rows to its first `kv_len` cache slots. Return [B, N, H, D], or `(out, lse)`.
 
     q:                 [B, N, H, D], the active rows only
     k_cache, v_cache:  [B, S, Hkv, D], where Hkv divides H; slots at and past `kv_len` may hold anything, NaN too
-    kv_len:            an int, or integers [B] that are read on the device and cut to [0, S]; no keys give zeros
+    kv_len:            an int, or integers [B] that are read on the device and clamped to [0, S]; no keys give zeros
     q_len:             integers [B]; rows at and past it cost nothing and are zero
     last_key_bias:     a float or float32 [B], added to the logit of key `kv_len - 1`; log(n) makes it count as n keys
     softmax_scale:     1 / sqrt(D) by default
     return_lse:        also return the logits' log-sum-exp: float32 [B, H, N], in the natural log, -inf without keys
     out:               [B, N, H, D] with any strides, to hold the result. It must share no memory with an input
-    cache_index:       integers [B], each video's row of caches [C, S, Hkv, D]. One outside [0, C) is refused; but a
-                       tensor on a card is not read back, and there such a video has no keys
+    cache_index:       integers [B], each video's batch entry in caches [C, S, Hkv, D]. An index outside [0, C) raises;
+                       but a tensor on the GPU is not read back, and there such a video has no keys
     key_ranges:        integers [B or 1, H or 1, R, 2]: a head reads only these R <= 16 ranges [start, stop) of slots.
-                       They ascend, are disjoint, and are cut to [0, kv_len). Other slots may hold NaN
-    backend:           also "hopper"; or "cudnn" or a registered name, which take no tensor lengths, bias, `return_lse`,
-                       `cache_index`, `key_ranges` or fewer heads in the caches
+                       They ascend, are disjoint, and are clamped to [0, kv_len). Other slots may hold NaN
+    backend:           "auto", "triton", "hopper" or "torch". Also "cudnn" or a registered name, which take no tensor
+                       lengths, bias, `return_lse`, `cache_index`, `key_ranges` or fewer heads in the caches
     """
     args = _check_queries(q, "B N H D")
     k_cache, v_cache, lengths, cache_index = _check_caches(args, k_cache, v_cache, kv_len, cache_index)
@@ -90,11 +90,16 @@ def varlen_attention(
     cache_index: Integers | None = None,
     backend: str = "auto",
 ) -> Any:
-    """`active_attention` for videos whose rows lie one after another. Returns [T, H, D], or that and `lse` [H, T].
+    """Attend from packed query rows, one video after another, to a KV cache. Return [T, H, D], or `(out, lse)`.
 
-    q:             [T, H, D]; video b has the rows from `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`
-    cu_seqlens_q:  integers [B + 1] that go from 0 to T and never fall. Others are refused; but a tensor on a card is
-                   not read back: its first counts as 0, its last as T, and each other is cut to [the one before, T]
+    q:                 [T, H, D]; video b has the rows from `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`
+    k_cache, v_cache:  [B, S, Hkv, D], where Hkv divides H
+    cu_seqlens_q:      integers [B + 1] that go from 0 to T and never decrease. Others raise; but a tensor on the GPU is
+                       not read back: its first counts as 0, its last as T, and each other is clamped to [previous, T]
+    return_lse:        also return the log-sum-exp, float32 [H, T]
+    out:               [T, H, D], to hold the result
+
+    `active_attention` describes the other arguments.
     """
     args = _check_queries(q, "T H D")
     sizes = args.sizes
@@ -127,10 +132,14 @@ def masked_attention(
     softmax_scale: float | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """`active_attention` for samplers that keep dense tensors. Work follows the active count, with no host read.
+    """Attend from the rows of a dense q that a mask selects to a KV cache, and return [B, N, H, D].
 
-    active:  bool [B, N], the rows of q to compute
-    out:     [B, N, H, D], whose other rows are left as they were; without it they are zero
+    This is `active_attention` for samplers that keep dense tensors. Work follows the active count, with no host sync.
+
+    q:                 [B, N, H, D]
+    k_cache, v_cache:  [B, S, Hkv, D], of which the first `kv_len` slots are read
+    active:            bool [B, N], the rows of q to compute
+    out:               [B, N, H, D], whose other rows are left as they were; without it they are zero. It may be q
     """
     args = _check_queries(q, "B N H D")
     k_cache, v_cache, lengths, _ = _check_caches(args, k_cache, v_cache, kv_len, None)
@@ -158,7 +167,10 @@ def attention_choice(
     cache_index: Integers | None = None,
     key_ranges: Tensor | Sequence[Any] | None = None,
 ) -> AttentionChoice:
-    """What `active_attention(backend="auto")` runs for these arguments: `.backend`, cuDNN's `.splits`, `.reason`."""
+    """Return the kernel that `active_attention(backend="auto")` would run for these arguments, without running it.
+
+    q is [B, N, H, D], and the caches are [B, S, Hkv, D]. The result has `.backend`, cuDNN's `.splits`, and a `.reason`.
+    """
     args = _check_queries(q, "B N H D")
     k_cache, v_cache, lengths, cache_index = _check_caches(args, k_cache, v_cache, kv_len, cache_index)
     call = AttentionCall(q, k_cache, v_cache, check_scale(None, q), lengths, q_len, _bias(last_key_bias, q))
@@ -193,7 +205,10 @@ def _check_queries(q: Tensor, pattern: str) -> Arguments:
 def _check_caches(
     args: Arguments, k_cache: Tensor, v_cache: Tensor, kv_len: int | Tensor | None, cache_index: Integers | None
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-    """Returns the same four. A host length comes back as views of the caches, a device length as itself."""
+    """Check the cache's arguments, and return `(k_cache, v_cache, kv_len, cache_index)` as the operator takes them.
+
+    An int `kv_len` is applied by slicing the caches, and comes back as None.
+    """
     sizes = args.sizes
     args.add("B S Hkv D" if cache_index is None else "C S Hkv D", k_cache=k_cache, v_cache=v_cache)
     check_groups("k_cache", k_cache, sizes["H"])
@@ -210,7 +225,7 @@ def _check_caches(
 
 
 def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor], *, backend: str = "auto") -> tuple[Tensor, Tensor]:
-    """The result and the log-sum-exp that attention over all parts' keys would give.
+    """Combine partial results over disjoint keys. Return the `(out, lse)` of attention over all of those keys.
 
     outs:  1 to 32 results of the same queries: each [B, N, H, D], or each [T, H, D] as from `varlen_attention`
     lses:  their natural log-sum-exps, float32 [B, H, N] or [H, T]. Where one is -inf, its result may hold anything
@@ -239,7 +254,7 @@ def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor], *, backend: 
 
 @register(lambda outs, lses, backend: (like_first(outs[0]), like_first(lses[0])), kernel="merge_parts")
 def merge_attention_torch(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """The definition of `merge_attention`: a float32 sum, rounded once."""
+    """Compute `merge_attention` in PyTorch, as its reference implementation: a float32 sum, rounded once."""
     stacked = torch.stack(list(lses))
     weights = stacked.softmax(0).mT[..., None]
     is_empty = stacked.isneginf().mT[..., None]

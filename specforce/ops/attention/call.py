@@ -1,4 +1,4 @@
-"""One call of attention. The engine and the public ops build it, and it reaches the kernel's launch as it is."""
+"""The arguments of one attention call, which the engine and the public ops pass unchanged to a kernel's launcher."""
 
 from typing import NamedTuple
 
@@ -6,10 +6,10 @@ from torch import Tensor
 
 
 class AttentionCall(NamedTuple):
-    """What a kernel computes. A key count that the host knows is the length of the caches."""
+    """The arguments of one attention call. A key count that the host knows is given by slicing the caches."""
 
     q: Tensor  # [B, N, H, D]
-    k_cache: Tensor  # [B, S, H, D], or with fewer heads, or with any number of entries that `cache_index` picks from
+    k_cache: Tensor  # [B, S, Hkv, D], or with any number of batch entries that `cache_index` picks from
     v_cache: Tensor
     scale: float
     kv_len: Tensor | None = None  # [B]
@@ -17,7 +17,7 @@ class AttentionCall(NamedTuple):
     last_key_bias: Tensor | None = None  # float32 [B]
     packed: bool = False  # q is [1, N, H, D] and holds video after video, `q_len` rows of each
     row_index: Tensor | None = None  # contiguous [B, N]: each video's rows are the first `q_len` that it lists
-    q_copies: Tensor | None = None  # from the engine: q once for each split of the keys, in a shape that recurs
+    q_copies: Tensor | None = None  # from the engine: a copy of q for each of cuDNN's splits, padded to a bucket
     cache_index: Tensor | None = None  # [B]
     key_ranges: Tensor | None = None  # [B or 1, H or 1, R, 2]: the slots that each head reads
     block_lists: Tensor | None = None  # from the engine: those ranges, as `list_key_blocks` has cut them into tiles
@@ -28,7 +28,7 @@ class AttentionCall(NamedTuple):
 
     @property
     def extension(self) -> str | None:
-        """Name the first thing asked for that only a kernel that `takes_ranges` can do, in the caller's words."""
+        """The first option in use that only a kernel with `takes_ranges` supports, as an error names it; or None."""
         options = {"return_lse": self.lse, "cache_index": self.cache_index, "key_ranges": self.key_ranges}
         if asked := [name for name, value in options.items() if value is not None]:
             return asked[0]
@@ -36,7 +36,7 @@ class AttentionCall(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether the shapes tell all: no length is on the device, and there is no bias."""
+        """Whether the shapes describe the call fully: no length is on the device, and there is no bias."""
         return self.kv_len is None and self.q_len is None and self.last_key_bias is None
 
     def new_out(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""Which kernel a call gets. `choose` decides, for the public ops and for the engine alike."""
+"""The choice of an attention kernel for a call. `choose` decides, for the public ops and for the engine alike."""
 
 from functools import lru_cache
 
@@ -39,7 +39,7 @@ def choose(
 
 
 def auto_choice(call: AttentionCall) -> AttentionChoice:
-    """Offer `choose` the kernels that can take a public op's call."""
+    """Return the choice that `backend="auto"` makes among the kernels that can take a public op's call."""
     q = call.q
     if not (backends.has_kernels(q.device) and TRITON.takes_head_dim(q.shape[3])):
         return AttentionChoice(TORCH.name, None, "no kernel for this device or head width")
@@ -51,7 +51,7 @@ def auto_choice(call: AttentionCall) -> AttentionChoice:
 
 
 def kernel_for(backend: str, call: AttentionCall) -> AttentionKernel:
-    """The kernel for one call of an op. One that was named comes back, or this raises."""
+    """Return the kernel for one call of an op. Raise if `backend` names one that cannot run the call."""
     if backend == "auto":
         return KERNELS[auto_choice(call).backend]
     kernel = find_kernel(backend, "backend")
@@ -68,7 +68,7 @@ def kernel_for(backend: str, call: AttentionCall) -> AttentionKernel:
 
 
 def check_kernel(kernel: AttentionKernel, argument: str, q: Tensor, k: Tensor, v: Tensor) -> None:
-    """Raise if the kernel, which a caller named in `argument`, cannot take such tensors."""
+    """Raise if the kernel cannot take these tensors. `argument` is the keyword by which the caller named it."""
     if not kernel.takes_head_dim(q.shape[3]):
         raise ValueError(f"{argument}={kernel.name!r} needs head width D in {kernel.head_dims_text}; got {q.shape[3]}")
     if problem := kernel.problem(q, k, v):

@@ -22,11 +22,11 @@ def cross_attention(
     out: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """RMS-norm q over all its heads, and attend to each video's first `kv_len` keys. It checks no argument.
+    """RMS-norm q over all its heads, and attend to each video's first `kv_len` keys. No argument is checked.
 
-    q, out:         [B, N, H, D]; or with `q_len` [B], [1, N, H, D] that holds video after video. `out` is dense
+    q, out:         [B, N, H, D]; or with `q_len` [B], [1, N, H, D] that holds video after video. `out` is contiguous
     q_weight:       [H * D]
-    k, v:           [B, S, H, D], with equal strides and dense heads
+    k, v:           [B, S, H, D], with equal strides and a last stride of 1
     last_key_bias:  float32 [B], added to the logit of key `kv_len - 1`
     """
     out = q.new_empty(q.shape) if out is None else out

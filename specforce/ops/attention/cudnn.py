@@ -14,13 +14,13 @@ from .call import AttentionCall
 from .registry import deliver
 
 MAX_SPLITS = 8
-JOB_COST = 384  # of starting one of cuDNN's programs. A cost is an estimated time, in keys on one SM
-MERGE_COST = 768  # of the launch that joins the splits
-PART_COST = 3  # of writing and reading one partial result
+JOB_COST = 384  # the cost of starting one of cuDNN's CTAs. A cost is an estimated time, in keys on one SM
+MERGE_COST = 768  # the cost of the launch that combines the partial results
+PART_COST = 3  # the cost of writing and reading one partial result
 
 
 def cudnn_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:
-    """Why cuDNN cannot take these [B, N or S, H, D] tensors; None if it can."""
+    """Return why cuDNN cannot take these [B, N or S, H, D] tensors; None if it can."""
     if not q.is_cuda:
         return f"the tensors are on {q.device}; use a CUDA device"
     if q.dtype == torch.float32:
@@ -30,12 +30,15 @@ def cudnn_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:
     q, k, v = (x.detach().transpose(1, 2) for x in (q, k, v))
     call = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, False, False)
     if not torch.backends.cuda.can_use_cudnn_attention(call):
-        return "torch has it turned off, or refuses it for this card or shape"
+        return "torch has it turned off, or refuses it for this GPU or shape"
     return None
 
 
 def padded_copies(q: Tensor, splits: int) -> Tensor:
-    """q as the engine's cache write leaves it. cuDNN plans for each shape, which can take tenths of a second."""
+    """Pad the rows of q to a bucket, and repeat it for each split, as the engine's cache write does.
+
+    Buckets keep shapes few, because building a cuDNN plan for a new shape can take tenths of a second.
+    """
     B, N, H, D = q.shape
     if N % BUCKET == 0 and splits == 1:
         return q
@@ -46,9 +49,12 @@ def padded_copies(q: Tensor, splits: int) -> Tensor:
 
 
 def attend_copies(q: Tensor, k: Tensor, v: Tensor, scale: float, rows: int, out: Tensor | None = None) -> Tensor:
-    """cuDNN on the first `rows` of `padded_copies`. Splits need a single video, and a key count that they divide."""
+    """Run cuDNN on a q from `padded_copies`, and return its first `rows` rows.
+
+    Splitting the keys needs a single video, and a key count that the splits divide.
+    """
     splits = len(q) // len(k)
-    if splits > 1:  # each part of the keys becomes a video of its own
+    if splits > 1:  # each split of the keys becomes a batch entry of its own
         k, v = (x[0].unflatten(0, (splits, -1)) for x in (k, v))
     parts, lse = launch(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale, splits > 1)
     if splits == 1:
@@ -57,7 +63,7 @@ def attend_copies(q: Tensor, k: Tensor, v: Tensor, scale: float, rows: int, out:
 
 
 def launch(q: Tensor, k: Tensor, v: Tensor, scale: float, with_lse: bool) -> tuple[Tensor, Tensor]:
-    """The operator behind SDPA's cuDNN backend, which also returns the log-sum-exp."""
+    """Call the operator behind SDPA's cuDNN backend, which also returns the log-sum-exp."""
     return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, with_lse, scale=scale)[:2]
 
 
@@ -66,14 +72,14 @@ def run_cudnn(call: AttentionCall) -> Tensor:
     q_copies = call.q_copies
     if q_copies is None:
         splits = None
-        if backends.has_kernels(q.device):  # a Triton kernel joins the splits
+        if backends.has_kernels(q.device):  # a Triton kernel combines the partial results
             splits = cudnn_verdict(tuning_for(q.device), q.shape, call.k_cache.shape[1]).splits
         q_copies = padded_copies(q, splits or 1)
     return attend_copies(q_copies, call.k_cache, call.v_cache, call.scale, q.shape[1], call.out)
 
 
 def cudnn_verdict(tuning: Tuning, shape: tuple[int, ...], keys: int) -> AttentionChoice:
-    """Say whether cuDNN beats our kernel on q of `shape`, and with which splits: as measured, or else by a rule."""
+    """Choose between cuDNN and the Triton kernel for q of `shape`, with cuDNN's splits: as measured, or by a rule."""
     B, rows, H, D = shape
     if B == 1 and (measured := tuning.attention_table.get((table_rows(rows), H, D, keys))):
         return measured

@@ -18,7 +18,7 @@ def register_attention(name: str, function: Callable[..., Tensor], *, dtype: tor
     the function must not change; its first call is checked for that. The softmax scale is 1 / sqrt(D).
     Registering a name again replaces its function.
 
-    dtype:  the only one that the function takes. The engine then keeps its KV cache in it, whatever the model's
+    dtype:  the only dtype that the function takes. The engine then keeps its KV cache in it, whatever the model's
     """
     if not isinstance(name, str) or not name or name in RESERVED:
         raise ValueError(f"name must be text other than {', '.join(RESERVED)}; got {name!r}")
@@ -33,7 +33,7 @@ def register_attention(name: str, function: Callable[..., Tensor], *, dtype: tor
     spares_cache = False
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Until the function has been seen to leave k and v alone, keep copies of them."""
+        """Call the function, and check that it leaves k and v unchanged until one call has shown that it does."""
         nonlocal spares_cache
         if spares_cache or k.is_meta or (k.is_cuda and torch.cuda.is_current_stream_capturing()):
             return function(q, k, v)

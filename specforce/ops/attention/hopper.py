@@ -21,11 +21,11 @@ def launcher() -> Any:
 
 @cache
 def device_problem(device: torch.device) -> str | None:
-    """Why the kernel cannot run on `device`; None if it can."""
-    if problem := backends.compiled_problem(device, "a Hopper card (sm_90)"):
+    """Return why the Hopper kernel cannot run on `device`; None if it can."""
+    if problem := backends.compiled_problem(device, "a Hopper GPU (sm_90)"):
         return problem
     if device.type == "cuda" and backends.arch_of(device) != 90:
-        return f"it needs a Hopper card (sm_90), such as an H100; got {torch.cuda.get_device_name(device)}"
+        return f"it needs a Hopper GPU (sm_90), such as an H100; got {torch.cuda.get_device_name(device)}"
     try:
         launcher()
     except (ImportError, AttributeError) as error:
@@ -34,7 +34,7 @@ def device_problem(device: torch.device) -> str | None:
 
 
 def hopper_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:
-    """Why the kernel cannot take these [B, N or S, H, D] tensors; None if it can."""
+    """Return why the Hopper kernel cannot take these [B, N or S, H, D] tensors; None if it can."""
     if problem := device_problem(q.device) or tuning_for(q.device).problem("hopper"):
         return problem
     if q.dtype == torch.float32:

@@ -12,11 +12,11 @@ from . import hopper
 from .call import AttentionCall
 
 MAX_SLOTS = 1 << 23  # offsets within a head have 32 bits
-SLOW_DEFINITION = "backend='torch' runs its slow PyTorch definition"
+SLOW_REFERENCE = "backend='torch' runs its slow PyTorch reference implementation"
 
 
 def device_problem(device: torch.device) -> str | None:
-    """Why neither kernel can run on `device`; None if one can."""
+    """Return why no 8-bit attention kernel can run on `device`; None if one can."""
     if problem := backends.compiled_problem(device, "a GPU"):
         return problem
     arch = backends.arch_of(device)
@@ -31,11 +31,11 @@ def int8_problem(q: Tensor, k: Tensor, v: Tensor) -> str | None:
     if v.shape[1] > MAX_SLOTS:
         return f"it takes at most {MAX_SLOTS:,} slots; got {v.shape[1]:,}"
     problem = device_problem(q.device) or tuning_for(q.device).problem("int8")
-    return problem and f"{problem}; {SLOW_DEFINITION}"
+    return f"{problem}; {SLOW_REFERENCE}" if problem else None
 
 
 def takes_kernel(backend: str, device: torch.device) -> bool:
-    """Whether a call must run a kernel or raise. On a GPU, only `backend="torch"` gets the definition."""
+    """Return whether a call must run a kernel or raise. On a GPU, only "torch" gets the reference implementation."""
     return backend == "triton" or (backend == "auto" and device.type == "cuda")
 
 
@@ -45,7 +45,7 @@ def int8_tiles(q: Tensor) -> Any:
 
 
 def run_int8(call: AttentionCall, tiles: Any = None) -> Tensor:
-    """Launch the kernel that `tiles` are for, by default this GPU's."""
+    """Launch the 8-bit kernel that `tiles` configure: the Hopper one or the portable one. The default is this GPU's."""
     tiles = tiles or _own_tiles(call.q.device)
     launch = hopper.launcher() if isinstance(tiles, kernels().HopperTiles) else kernels().plain_attention
     return launch(call, tiles)

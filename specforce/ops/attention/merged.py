@@ -27,13 +27,17 @@ def merged_attention(
     eps: float = 1e-6,
     backend: str = "auto",
 ) -> Tensor:
-    """Write the clean rows' keys and attend with them, then do the same for the new chunk. Returns [B, N, H, D].
+    """Run one layer's self-attention for a merged pass, and return [B, N, H, D].
 
-    The order matters: in a full window the new chunk overwrites slots that the clean rows must still see. Each half is
-    a `qk_rope_kv_write` and an `active_attention`, which describe the other arguments.
+    A merged pass runs a finished chunk's clean pass together with the next chunk's first step. This op writes the clean
+    rows' keys and attends with them, and then does the same for the new chunk. The order matters: in a full window the
+    new chunk overwrites slots that the clean rows must still see. Each half is a `qk_rope_kv_write` and an
+    `active_attention`, which describe the other arguments.
 
-    q, k, v, slots, cos, sin:  [B, N, ...], the `clean_rows` of the finished chunk and then those of the new one
-    clean_kv_len, kv_len:      the live slots that the clean rows see, and those that the new rows see
+    q, k, v:                   [B, N, H or Hkv, D]: `clean_rows` rows of the finished chunk, then those of the new one
+    slots, cos, sin:           [B, N], and float32 [B, N, D/2], in the same order
+    k_cache, v_cache:          [B, S, Hkv, D], written in place
+    clean_kv_len, kv_len:      the slots that the clean rows attend to, and those that the new rows attend to
     q_len:                     integers [B]; the new rows at and past it are padding, and should have slot -1
     backend:                   "auto", "torch", "triton" or "hopper"
     """
@@ -69,7 +73,10 @@ def merged_attention(
 
 
 def _check_count(name: str, count: int, args: Arguments, axis: str) -> None:
-    """Called before the first write, so that a mistake leaves the cache as it was."""
+    """Check that `count` is in [0, axis].
+
+    Call this before the first write, so that an error leaves the cache intact.
+    """
     if type(count) is not int:
         count = check_int(name, count)
     if not 0 <= count <= args.sizes[axis]:

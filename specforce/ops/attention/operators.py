@@ -1,6 +1,6 @@
-"""The registered operators of attention. That on segments is the engine's; the others are behind the public ops.
+"""The registered operators of attention. `segment_attention` is the engine's; the others are behind the public ops.
 
-One that is given an `out` returns an empty tensor, as an operator may not return its argument.
+An operator that is given an optional `out` returns an empty tensor, because operators may not return their arguments.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,7 +27,10 @@ def on_host(values: Tensor | None) -> list[Any] | None:
 def as_tensor(
     name: str, values: Integers, device: torch.device, check: Callable[[list[int], int], None], limit: int
 ) -> Tensor:
-    """A tensor comes back as it is. A list is checked against `limit`, and then copied to the device."""
+    """Return `values` as a tensor.
+
+    A list is checked against `limit` and copied to the device; a tensor is unchanged.
+    """
     if isinstance(values, Tensor):
         return values
     check_type(name, values, (list, tuple, range), "a tensor or a list of integers")
@@ -36,10 +39,12 @@ def as_tensor(
     return torch.tensor(integers, dtype=torch.int64, device=device)
 
 
-def check_cache_index(cache_index: list[int] | None, caches: int) -> None:
-    for video, row in enumerate(cache_index or []):
-        if not 0 <= row < caches:
-            raise ValueError(f"cache_index must be in [0, C={caches}), the rows of k_cache; got {row} at {video}")
+def check_cache_index(cache_index: list[int] | None, entries: int) -> None:
+    for video, entry in enumerate(cache_index or []):
+        if not 0 <= entry < entries:
+            raise ValueError(
+                f"cache_index must be in [0, C={entries}), the batch entries of k_cache; got {entry} at {video}"
+            )
 
 
 def check_offsets(offsets: list[int] | None, total: int) -> None:
@@ -53,7 +58,7 @@ def check_offsets(offsets: list[int] | None, total: int) -> None:
 
 
 def as_ranges(key_ranges: Any, args: Arguments) -> Tensor | None:
-    """Checked for a call with these arguments. A list is copied to their device."""
+    """Check `key_ranges` against a call's other arguments, and return a tensor. A list is copied to their device."""
     if isinstance(key_ranges, (list, tuple)):
         try:
             listed = torch.tensor(key_ranges)
@@ -75,7 +80,7 @@ def check_ranges(key_ranges: Sequence[Any] | None) -> None:
 
 
 def row_counts(cu_seqlens_q: Tensor, total: int) -> Tensor:
-    """Each video's count of rows, on the device. Whatever the offsets hold, the counts add up to `total`."""
+    """Return each video's count of rows, on the device. Whatever the offsets hold, the counts add up to `total`."""
     offsets = cu_seqlens_q.clamp(0, total)
     offsets[:1].zero_()
     offsets[-1:].fill_(total)
@@ -130,7 +135,7 @@ def _varlen_attention(
 
 
 def _check_memory(call: AttentionCall) -> None:
-    """The checks that need addresses or values, which a public op does not have while it is being compiled."""
+    """Run the checks that need addresses or values, which a public op does not have while it is being compiled."""
     if call.out is not None:
         check_apart("out", call.out, {"q": call.q, "k_cache": call.k_cache, "v_cache": call.v_cache})
     check_cache_index(on_host(call.cache_index), len(call.k_cache))
@@ -212,7 +217,7 @@ def _segment_attention(
 
 
 def segment_attention(q: Any, k_cache: Any, v_cache: Any, kv_len: Any, q_len: Any, backend: str = "auto") -> Any:
-    """The engine's call on a ragged batch, for its case in `specforce.bench`."""
+    """Run the engine's attention call on a ragged batch, for its case in `specforce.bench`."""
     call = segment_call(q, k_cache, v_cache, kv_len=kv_len, q_len=q_len)
     return attend_segment(kernel_for(backend, call).name, call)
 
@@ -242,7 +247,7 @@ def _list_key_blocks(
     block_lists: Tensor,
     backend: str,
 ) -> None:
-    """Only the Triton backend has lists to fill. The reference implementation of attention reads the ranges."""
+    """Fill `block_lists` on the Triton backend. The reference implementation needs none: it reads the ranges."""
     if backend == "triton" and q.numel():
         call = segment_call(q, k_cache, k_cache, kv_len=kv_len, q_len=q_len)
         kernels().list_blocks(call, kernels().Tiles(*tiles), key_ranges, block_lists)

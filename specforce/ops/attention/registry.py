@@ -10,19 +10,23 @@ from .call import AttentionCall
 
 
 class AttentionKernel(NamedTuple):
+    """An entry of the registry: an attention kernel's function, and what it can do."""
+
     name: str
     function: Callable[[AttentionCall], Tensor]  # returns the call's `out`, if it has one
     problem: Callable[[Tensor, Tensor, Tensor], str | None] = lambda *_: None  # why it cannot take such q, k and v
     host_lengths: bool = False  # it needs each video's row and key counts on the host
-    reads_back: bool = False  # and it reads them from the device itself if it must, which no CUDA graph can capture
+    reads_back: bool = False  # it reads those counts from the device itself, which no CUDA graph can capture
     head_dims: Sequence[int] | None = None  # None takes any
     cache_dtype: torch.dtype | None = None  # None is the model's
-    plans_by_shape: bool = False  # a new shape is slow at first, so the engine rounds row counts up
-    custom: bool = False  # it is a user's Python
-    cache: str = "float"  # the engine's kind of KV cache. One of another kind runs attention itself, in no public op
+    plans_by_shape: bool = False  # each new shape needs a cuDNN plan, so the engine rounds row counts up
+    custom: bool = False  # it comes from `register_attention`
+    # The kind of KV cache that it reads. Any other kind runs attention itself, through no public op.
+    cache: str = "float"
     capturable: bool = True
-    on_gpu: "AttentionKernel | None" = None  # the kernel that the engine takes for this definition on a GPU
-    takes_ranges: bool = False  # and on a cache of floats, `lse`, `cache_index` and grouped heads
+    # If this is a reference implementation, the kernel that replaces it on a GPU.
+    on_gpu: "AttentionKernel | None" = None
+    takes_ranges: bool = False  # it takes `key_ranges`; on a cache of floats, also `lse`, `cache_index` and GQA
     tiles: Callable[[Tensor], Any] | None = None  # the `Tiles` that it runs such a q in, if it reads `block_lists`
 
     @property
@@ -46,12 +50,12 @@ def add_kernel(kernel: AttentionKernel) -> AttentionKernel:
 
 
 def find_kernel(name: str, argument: str) -> AttentionKernel:
-    """The entry that a caller named in `argument`."""
+    """Return the registered kernel of this name. `argument` is the keyword by which the caller named it."""
     if not isinstance(name, str) or name not in KERNELS:
         raise ValueError(f"{argument} must be one of auto, {', '.join(KERNELS)}; got {name!r}")
     return KERNELS[name]
 
 
 def deliver(result: Tensor, out: Tensor | None) -> Tensor:
-    """For a kernel that allocates its own result."""
+    """Copy a result that a kernel allocated itself into `out`, if there is one, and return it."""
     return result if out is None else out.copy_(result)

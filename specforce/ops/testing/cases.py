@@ -32,8 +32,8 @@ OWN_TOLERANCES = {  # of the ops whose results have the same precision in any dt
     **dict.fromkeys(("quantise_rows", "residual_norm_fp8"), INT8_TOLERANCE),
     "scaled_linear": 1e-2,  # fast accumulation, and then bfloat16
 }
-VECTOR_SLACK = 3  # how many times the tolerance a single vector may be off
-WRITTEN = {  # by the ops that return nothing, or not all that they write
+VECTOR_SLACK = 3  # the multiple of the tolerance by which a single vector may be off
+WRITTEN = {  # the inputs that each op writes to and does not return
     "kv_refresh": ("k_cache", "v_cache", "saved"),
     "kv_write": ("k_cache", "v_cache"),
     "qk_rope_kv_write": ("k_cache", "v_cache"),
@@ -45,14 +45,14 @@ WRITTEN = {  # by the ops that return nothing, or not all that they write
     "draft_update": ("x", "draft"),
     "int8_write": ("keys", "values"),
 }
-ALSO_WRITTEN = {  # by a case, beside those. It returns its `out`, and the 8-bit cache's statistics are not checked
+ALSO_WRITTEN = {  # further inputs that a case writes to: an `out` that it returns, and unchecked 8-bit statistics
     **dict.fromkeys(("active_attention.out", "masked_attention", "scatter_rows", "linear_gelu"), ("out",)),
     **dict.fromkeys(("norm_silu", "causal_norm_silu", "clamp_pixels"), ("out",)),
     "int8_write": ("scales", "extremes", "counts"),
 }
 ALIASES = {"list_key_blocks": "active_attention.ranges"}  # a kernel of the profile that runs within another's case
 CHANGEABLE = ("chunk", "keys", "heads", "head_dim", "dtype", "ffn_dim", "batch")
-MAX_TOKENS = 1 << 20  # of a case's batch
+MAX_TOKENS = 1 << 20  # in a case's whole batch
 ON_HOPPER = ("active", "masked", "varlen", "segment", "merged")  # the attention ops, by their first word
 PLAIN_PYTORCH = ("gather_rows", "scatter_rows", "rope_angles", "gemm", "conv2d", "conv3d", "frame_attention")
 ON_CUBLAS = ("scaled_linear", "linear_gelu")  # with "auto"; "torch" is their reference implementation
@@ -65,12 +65,12 @@ SHAPES = {  # the first two are 480x832 under LongLive's full window
 
 @dataclass(frozen=True)
 class Case:
-    """One call of one op.
+    """One call of one op, with seeded inputs, a float64 reference and its useful work, for tests and benchmarks.
 
     id:           stable across releases: "op/shape/percent active", or with a form, "op.form/shape/percent active"
     op:           its name in `specforce.ops`
     flops, bytes: the useful work: matmuls of active rows with live keys, and one pass over what must be moved
-    tolerance:    for `check`
+    tolerance:    the largest relative error that `check` accepts
     form:         empty for the op's usual call; else what differs from that, such as "gqa"
     """
 
@@ -90,11 +90,12 @@ class Case:
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype of the case's activations."""
         return self._shape.dtype
 
     @property
     def has_8_bits(self) -> bool:
-        """Whether its FLOPs run on 8-bit tensor cores."""
+        """Whether the case's FLOPs run on 8-bit tensor cores."""
         return self.op in (*INT8_ATTENTION, "scaled_linear")
 
     @property
@@ -122,7 +123,7 @@ class Case:
         return tuple(backend for backend in self.backends if self.problem(backend, device) is None)
 
     def problem(self, backend: str, device: torch.device | str) -> str | None:
-        """Say why a backend cannot run the case on this device; None if it can."""
+        """Return why a backend cannot run the case on this device; None if it can."""
         device = torch.device(device)
         if backend not in self.backends:
             return f"its backends are {', '.join(self.backends)}"
@@ -141,30 +142,30 @@ class Case:
         return work.make(Maker(zlib.crc32(self.id.encode()), device, self.dtype))
 
     def reset(self, inputs: dict[str, Any]) -> None:
-        """Give the inputs that `run` has written to their first values, in place, so that it can run again."""
+        """Restore the inputs that `run` has written to, in place, so that the case can run again."""
         for name in self.mutates:
             inputs[name].copy_(_first_values(self, inputs[name].device)[name])
 
     def run(self, inputs: dict[str, Any], backend: str = "auto") -> tuple[Tensor, ...]:
-        """Call the op: what it returns, then what it wrote in place."""
+        """Call the op. Return its results, followed by the inputs that it wrote in place."""
         if backend not in ("auto", *self.backends):
             raise ValueError(f"backend must be auto or one of {self.backends} for {self.op}; got {backend!r}")
         options = {} if self.op in PLAIN_PYTORCH else {"backend": backend}
         return self.outputs(inputs, getattr(ops, self.op)(**inputs, **options))
 
     def outputs(self, inputs: dict[str, Any], returned: Tensor | Sequence[Tensor] | None) -> tuple[Tensor, ...]:
-        """The same for another implementation, from what it returned."""
+        """Arrange what another implementation `returned` and wrote to `inputs` in the order that `run` gives."""
         written = tuple(inputs[name] for name in WRITTEN.get(self.op, ()))
         if isinstance(returned, Tensor):
             return (returned, *written)
         return (*(returned or ()), *written)
 
     def reference(self, inputs: dict[str, Any]) -> tuple[Tensor, ...]:
-        """What `run` should give, in float64. Call it first, as `run` may write to its inputs."""
+        """Return what `run` should give, in float64. Call this first, because `run` may write to its inputs."""
         return getattr(references, self.op)(**inputs)
 
     def check(self, outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-        """The largest relative error. Raises AssertionError if it passes the tolerance; integers must be equal."""
+        """Return the largest relative error. Raise AssertionError above the tolerance, or if integers differ."""
         if len(outputs) != len(expected):
             raise AssertionError(f"{self.id}: {len(outputs)} outputs, where {len(expected)} are expected")
         errors = [worst_error(got, want) for got, want in zip(outputs, expected, strict=True)]
@@ -187,7 +188,10 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 
 
 def worst_error(got: Tensor, want: Tensor) -> float:
-    """Of the whole, or of the worst vector along the last axis: a wrong head or row vanishes in a large whole."""
+    """Return the relative error of the whole tensor, or of its worst vector along the last axis if that is larger.
+
+    The second counts with VECTOR_SLACK. Without it, one wrong head or row would vanish in a large tensor.
+    """
     whole = relative_error(got, want)
     if not 0 < whole < math.inf:
         return whole

@@ -34,13 +34,13 @@ def active_attention(
         length = kv_len[b] if isinstance(kv_len, Tensor) else kv_len
         keys = k_cache.shape[1] if length is None else int(length)
         rows = N if q_len is None else int(q_len[b])
-        cache_row = b if cache_index is None else int(cache_index[b])
+        cache_entry = b if cache_index is None else int(cache_index[b])
         for h in range(H):
             slots = torch.arange(keys, device=q.device)
             if key_ranges is not None:
                 starts, stops = key_ranges.expand(B, H, -1, 2)[b, h, :, :, None].unbind(1)
                 slots = slots[((starts <= slots) & (slots < stops)).any(0)]
-            k, v = (x[cache_row, slots, h * x.shape[2] // H].double() for x in (k_cache, v_cache))
+            k, v = (x[cache_entry, slots, h * x.shape[2] // H].double() for x in (k_cache, v_cache))
             logits = q[b, :rows, h].double() @ k.T * (1 / math.sqrt(D) if softmax_scale is None else softmax_scale)
             logits[:, slots == keys - 1] += 0 if last_key_bias is None else last_key_bias[b]
             out[b, :rows, h] = logits.softmax(1) @ v
@@ -76,14 +76,14 @@ def int8_attention(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
 
 
 def int8_cached_attention(q: Tensor, cache: Any, **options: Any) -> tuple[Tensor, ...]:
-    """On the numbers that the cache holds."""
+    """Attend to the dequantised keys and values that the cache holds, so that their rounding is no error."""
     keys = cache.keys[0].double() * cache.key_scale[0][:, None]
     values = cache.values[0].double().unflatten(1, (-1, 4, 2, 2)).transpose(2, 3).flatten(1, 4)
     return active_attention(q, keys, values * cache.value_scale[0][:, None], **options)
 
 
 def merge_attention(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """For log-sum-exps below 700, whose exponentials float64 holds, and rows with a key in some part."""
+    """Combine partial results. Log-sum-exps must be below 700, and each row must have a key in some part."""
     masses = torch.stack([lse.double().exp() for lse in lses])
     shares = (masses / masses.sum(0)).transpose(-1, -2)[..., None]
     return (shares * torch.stack(list(outs)).double()).sum(0), masses.sum(0).log()
@@ -239,7 +239,7 @@ def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor) -> tuple[T
 
 
 def conv3d(x: Tensor, weight: Tensor, stride: tuple[int, int, int] = (1, 1, 1)) -> tuple[Tensor]:
-    """As one matmul for each tap of the filter."""
+    """Convolve with one matmul for each tap of the filter."""
     border = int(weight.shape[3] > 1)
     windows = torch.nn.functional.pad(x.double(), (0, 0, border, border, border, border))
     for axis, (taps, step) in enumerate(zip(weight.shape[2:], stride, strict=True), 1):
@@ -262,7 +262,7 @@ def frame_attention(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor]:
 def int8_write(
     keys: Tensor, values: Tensor, scales: Tensor, extremes: Tensor, counts: Tensor, **rows: Tensor
 ) -> tuple[Tensor, ...]:
-    """For an empty cache whose scales already fit the rows. It returns q, and the codes before they are rounded."""
+    """Return q, and the codes before they are rounded. The cache must be empty, with scales that fit the rows."""
     B, S, H, D = keys.shape
     empty = keys.new_full((1, B * S, H, D), math.nan, dtype=torch.float64)
     q, k, v = qk_rope_kv_write(**rows, k_cache=empty, v_cache=empty)
@@ -294,7 +294,7 @@ def draft_scores(draft: Tensor, reference: Tensor, radius: int = 0, patch: int =
 
 
 def smooth_scores(scores: Tensor) -> tuple[Tensor]:
-    """For finite scores: as matrices, it would spread a NaN everywhere."""
+    """Smooth finite scores by matrix products, which would spread a NaN everywhere."""
 
     def spatial(n: int) -> Tensor:
         bounce = [*range(n), *range(n - 2, 0, -1)]
@@ -343,7 +343,7 @@ def norm_silu(x: Tensor, bias: Tensor, gain: Tensor, residual: Tensor, **_: Tens
 def causal_norm_silu(
     inputs: list[Tensor], bias: Tensor, gain: Tensor, residual: Tensor, history: Tensor, **_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """From one Winograd convolution's products to the next one's planes."""
+    """Turn one Winograd convolution's products into the next one's planes."""
     transforms = TRANSFORMS[len(inputs) - 2]
     of_input = bias.new_tensor(transforms.input, dtype=torch.float64)
     of_output = bias.new_tensor(transforms.output, dtype=torch.float64)
@@ -358,7 +358,7 @@ def clamp_pixels(x: Tensor, bias: Tensor, out: Tensor) -> tuple[Tensor]:
 
 
 def spec_verify(logits: Tensor, draft: Tensor, beta: int = 3, tau: float = 1.0) -> tuple[Tensor, Tensor]:
-    """By the paper's words: sort, and compare log-probabilities."""
+    """Verify as the paper words it: sort, and compare log-probabilities."""
     results = []
     for rows, tokens in zip(logits.double(), draft.tolist(), strict=True):
         for kept, (row, token) in enumerate(zip(rows, [*tokens, None], strict=True)):

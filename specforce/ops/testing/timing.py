@@ -18,14 +18,14 @@ from ...utils.ranges import watching_ranges
 
 
 def now(device: torch.device) -> float:
-    """The time, once the device has finished its work."""
+    """Wait for the device to finish its work, and return the time."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
 
 
 def timed(device: torch.device, call: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
-    """The seconds until the device has finished the call's work, and its result."""
+    """Return the seconds until the device has finished the call's work, and the call's result."""
     began = now(device)
     result = call(*arguments)
     return now(device) - began, result
@@ -33,7 +33,10 @@ def timed(device: torch.device, call: Callable[..., Any], *arguments: Any) -> tu
 
 @contextlib.contextmanager
 def timed_steps(device: torch.device) -> Iterator[dict[str, list[float]]]:
-    """Yields a table that then gets the seconds of each step and refresh. A card's events mark them, so none waits."""
+    """Yield a dict that gets the seconds of each step and refresh once the block ends.
+
+    On a GPU the times come from CUDA events, so timing adds no sync between steps.
+    """
     marks = []
 
     @contextlib.contextmanager
@@ -51,12 +54,12 @@ def timed_steps(device: torch.device) -> Iterator[dict[str, list[float]]]:
 
 
 def standard_error(values: Sequence[float]) -> float | None:
-    """None for a single value, whose noise is unknown."""
+    """Return the standard error of the mean; None for a single value, whose noise is unknown."""
     return statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
 
 
 def quantiles_ms(seconds: Sequence[Any]) -> list[float]:
-    """The median and the 99th percentile."""
+    """Return the median and the 99th percentile, in milliseconds."""
     return [1e3 * float(torch.tensor(seconds, dtype=torch.float64).quantile(share)) for share in (0.5, 0.99)]
 
 
@@ -70,7 +73,7 @@ def reset_peak_memory(device: torch.device) -> None:
 
 
 def peak_memory(device: torch.device) -> int | None:
-    """Bytes: all that torch reserved on a GPU, graphs included; on a CPU, the process's resident memory."""
+    """Return peak bytes: all that torch reserved on a GPU, graphs included; on a CPU, the process's resident memory."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     status = Path("/proc/self/status")

@@ -15,13 +15,15 @@ from . import references
 
 Inputs = dict[str, Any]
 F32 = torch.float32
-THREE = 3  # videos that share rows or a cache, and parts to merge
+THREE = 3  # the videos that share packed rows or a cache, and the partial results to combine
 INT8_CACHE = "keys", "values", "scales", "extremes", "counts"
 TEXT_SLOTS = 512
 TEXT_KEYS = 61  # a prompt of usual length, and the key that stands for its padding
 
 
 class Shape(NamedTuple):
+    """The sizes of a model and a batch, from which every op's case is made."""
+
     chunk: tuple[int, ...]  # frames, rows and columns of tokens
     keys: int
     heads: int
@@ -34,7 +36,7 @@ class Shape(NamedTuple):
 
 
 class Maker:
-    """Seeded tensors. They are drawn on the CPU, so a case has the same values on every device."""
+    """A factory of seeded tensors. They are drawn on the CPU, so a case has the same values on every device."""
 
     def __init__(self, seed: int, device: torch.device | str, dtype: torch.dtype) -> None:
         self.generator = torch.Generator().manual_seed(seed)
@@ -45,7 +47,7 @@ class Maker:
         return torch.randn(shape, generator=self.generator).to(self.device, dtype or self.dtype)
 
     def uneven(self, *shape: int, dtype: torch.dtype | None = None, gain: float = 4, offset: float = 2) -> Tensor:
-        """With outlier channels and offsets, which show what narrow sums and scales lose."""
+        """Return normal values with outlier channels and offsets, which expose low-precision sums and scales."""
         x = self.normal(*shape, dtype=dtype)
         x[..., 1::32] *= gain
         x[..., 2::16] += offset
@@ -55,11 +57,11 @@ class Maker:
         return {name: self.uneven(*shape, dtype=dtype) for name in names.split()}
 
     def queries(self, *shape: int) -> Inputs:
-        """Small in the keys' outlier channels, so that logits keep a variance of about 1."""
+        """Return queries that are small in the keys' outlier channels, so that logits keep a variance of about 1."""
         return {"q": self.uneven(*shape, gain=1 / 4, offset=0)}
 
     def caches(self, slots: int, heads: int, head_dim: int, videos: int = 1) -> Inputs:
-        """Stored head by head, as the engine's are."""
+        """Return a key cache and a value cache that are stored head by head, as the engine's are."""
         return {name: self.uneven(videos, heads, slots, head_dim).transpose(1, 2) for name in ("k_cache", "v_cache")}
 
     def angles(self, *shape: int) -> Inputs:
@@ -84,6 +86,8 @@ class Maker:
 
 
 class Work(NamedTuple):
+    """One form of one op: how to make its inputs, and the bytes and FLOPs that its result needs."""
+
     name: str  # the op, and after a dot what differs from its usual call
     make: Callable[[Maker], Inputs]
     bytes: int  # read and written
@@ -95,7 +99,10 @@ class Work(NamedTuple):
 
 
 def example_ranges(keys: int, heads: int) -> Tensor:
-    """As under Forcing-KV. Of 12 frames, each head reads the first and the last four, and odd ones six strips too."""
+    """Return key ranges like Forcing-KV's.
+
+    Of 12 frames, each head reads the first and the last four, and odd heads read six strips too.
+    """
     strip = keys // 72
     strips = [(n * strip, (n + 1) * strip) for n in range(30, 48, 3)]
     first, last = (0, keys // 12), (2 * keys // 3, keys)
@@ -185,7 +192,7 @@ def row_work(shape: Shape, N: int, with_forms: bool) -> Iterator[Work]:
         return make.named("q", B, N, H, D) | make.angles(B, N, D // 2) | make.named("q_weight k_weight", norm_width)
 
     def merged(make: Maker) -> Inputs:
-        """A whole clean chunk and a whole new one, on a full window."""
+        """Make a whole clean chunk and a whole new one, on a full window."""
         rows = 2 * tokens
         inputs = make.queries(B, rows, H, D) | make.named("k v", B, rows, H, D) | make.caches(max(S, rows), H, D, B)
         slots = make.integers(*range(rows)).repeat(B, 1)
@@ -213,7 +220,7 @@ def row_work(shape: Shape, N: int, with_forms: bool) -> Iterator[Work]:
         return {name: make.uneven(B, tokens, width), "index": make.index(N, tokens, B)}
 
     def int8_write(make: Maker) -> Inputs:
-        """Packed rows, and a cache whose scales have settled, as they have after a video's first chunks."""
+        """Make packed rows, and a cache whose scales have settled, as they have after a video's first chunks."""
         slots = make.index(N, tokens, B) + tokens * make.integers(*range(B))[:, None]
         inputs = make.named("q k v", 1, B * N, H, D) | make.named("q_weight k_weight", width)
         inputs |= {"slots": slots.view(1, -1), **make.angles(1, B * N, D // 2)}
@@ -313,7 +320,7 @@ def convolution_work(shape: Shape) -> Iterator[Work]:
 
 
 def _refresh_work(shape: Shape) -> Work:
-    """Four layers, with two thirds of a chunk committed and half of those at the last step."""
+    """Return a refresh of four layers, with two thirds of a chunk committed, half of those at the last step."""
     L = 4
     N = shape.batch * math.prod(shape.chunk)  # packed
     M = 2 * N // 3
@@ -365,7 +372,7 @@ def chunk_work(shape: Shape) -> Iterator[Work]:
         return {"positions": grid.repeat(B, 1, 1).to(make.device), "head_dim": shape.head_dim}
 
     def moved_keys(make: Maker) -> Inputs:
-        """A sink of one chunk, which moves as a whole."""
+        """Make an attention sink of one chunk, which moves as a whole."""
         keys = make.caches(tokens, shape.heads, shape.head_dim, B)["k_cache"]
         return {"k": keys, **make.angles(B, 1, shape.head_dim // 2)}
 
