@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from specforce.ops import draft, kv_cache, norm, verify
 from specforce.ops.attention import reference
 from specforce.ops.commit import compact_torch, smooth_scores_torch
-from specforce.tuner.candidates import rival
+from specforce.tuner.candidates import library_attention
 from specforce.tuner.trial import UnavailableError
 
 SDPA = {
@@ -47,7 +47,7 @@ def peer(op: str, name: str, inputs: dict[str, Any], compiler: str) -> Callable[
         active = inputs["active"][..., None, None]
         return lambda: F.scaled_dot_product_attention(q, k, v).transpose(1, 2).where(active, inputs["out"])
     if name in LIBRARIES:
-        return partial(rival(LIBRARIES[name], q.device), inputs["q"], inputs["k_cache"], inputs["v_cache"])
+        return partial(library_attention(LIBRARIES[name], q.device), inputs["q"], inputs["k_cache"], inputs["v_cache"])
     if not q.is_cuda and name in ("sdpa-cudnn", "sdpa-efficient"):
         raise UnavailableError(f"{name} needs a CUDA device")
 

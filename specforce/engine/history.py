@@ -84,8 +84,8 @@ class History(ABC):
     def caches(cls, model: Generator, layout: Layout, device: torch.device) -> tuple[AttentionCache, TextCache]: ...
 
     @classmethod
-    def new_track(cls, row: int, layout: Layout, conditioning: Conditioning | None) -> Track:
-        return Track(row, deque(maxlen=layout.window.size), conditioning)
+    def new_track(cls, batch_index: int, layout: Layout, conditioning: Conditioning | None) -> Track:
+        return Track(batch_index, deque(maxlen=layout.window.size), conditioning)
 
     @classmethod
     def on_device(cls, segment: Segment, runner: Runner) -> Segment:

@@ -112,7 +112,8 @@ def _summary(videos: Videos, label: str, steps: int) -> dict[str, Any]:
 def as_text(report: dict[str, Any]) -> str:
     rows = report["rows"]
     names = [name for name in SHOWN if name in rows[DENSE] and any(row[name]["mean"] for row in rows.values())]
-    names += [name for name in rows[DENSE] if name not in (*COLUMNS, "same_history_steps")]  # scores of quality
+    qualities = [name for name in rows[DENSE] if name not in (*COLUMNS, "same_history_steps")]
+    names += [name for name in qualities if any(row[name]["mean"] is not None for row in rows.values())]
     cells = [(label, dict(cell(name, row[name]) for name in names)) for label, row in rows.items()]
     videos = f"{len(report['videos'])} videos of {report['video_frames']} frames"
     setting = f"{report['model']}, {videos}, on {report['device']}; {kernels_text(report)}"

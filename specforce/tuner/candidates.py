@@ -154,7 +154,7 @@ def cudnn_calls(shape: Shape, splits: dict[int, int], device: torch.device) -> I
     return data.timed(prepare, list(splits))
 
 
-def rival(name: str, device: torch.device) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+def library_attention(name: str, device: torch.device) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     """Return another library's attention function, which takes q, k and v [B, N or S, H, D]."""
     module, function, options = BASELINES[name]
     _require(None if device.type == "cuda" else f"{name} needs a CUDA device")
@@ -173,7 +173,7 @@ def rival(name: str, device: torch.device) -> Callable[[Tensor, Tensor, Tensor],
 
 
 def baseline_calls(shape: Shape, name: str, device: torch.device) -> Iterator[Call]:
-    attend = rival(name, device)
+    attend = library_attention(name, device)
     data = _Attention(shape, device)
     for call in data.timed(lambda q: partial(attend, q, data.k, data.v), shape.row_counts):
         yield call._replace(tolerance=EIGHT_BIT_TOLERANCE) if name == "SageAttention" else call

@@ -89,7 +89,9 @@ def as_text(record: dict[str, Any]) -> str:
     for name, result in record["results"].items():
         times = times_of(result)
         rows.append([name, *(f"{times[n]:.0f}" if n in times else "" for n in shown), result["outcome"]])
-    title = "{card}; {heads} heads of {head_dim} on {keys} keys, bfloat16".format(**record["machine"], **shape)
+    title = "{card}; {heads} heads of {head_dim} on {keys} keys, {dtype}".format(
+        **record["machine"], **{"dtype": "bfloat16"} | shape
+    )
     return "\n\n".join([title, table(rows), "\n".join(findings(record))])
 
 

@@ -19,6 +19,8 @@ def edited(tmp_path, monkeypatch):
         shutil.copytree(ROOT / "specforce", tmp_path / "specforce", ignore=shutil.ignore_patterns("weights", "*.so"))
         with (tmp_path / "specforce/ops/__init__.py").open("a") as file:
             file.write(f"def rms_norm(op=rms_norm, **inputs):\n    y = op(**inputs)\n    {line}\n    return y\n")
+        (tmp_path / "specforce/bench/__init__.py").write_text("from ..ops.testing.cases import kernel_cases")
+        shutil.rmtree(tmp_path / "specforce/jobs")  # as in a release whose internals differ
         return tmp_path
 
     return checkout
@@ -63,3 +65,11 @@ def test_doctor_checks_one_op_in_all_its_forms(capsys):
         "gemm.square",
     ]
     assert status("doctor --op nothing") == 2
+
+
+@pytest.mark.thorough
+def test_the_other_checkout_borrows_no_module_from_this_one(edited, capsys):
+    other = edited("from specforce import world")
+    (other / "specforce" / "world.py").unlink()
+    assert status(f"profile --op rms_norm --shape small --against {other}") == 2
+    assert "world" in capsys.readouterr().err

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import DEVICE, TINY, WORLD, assert_near, naive_rivals, naive_sampler, randn, thorough
+from support import DEVICE, TINY, WORLD, assert_near, naive_baselines, naive_sampler, randn, thorough
 
 from specforce import Window, generate, methods
 from specforce.engine.auxiliary import model_identity, save_auxiliary
@@ -38,17 +38,17 @@ def predictor_file(model, kind, folder):
 
 
 def accumulating(threshold, dims):
-    return {"rule": naive_rivals.accumulating, "threshold": threshold, "polynomial": P, "dims": dims}
+    return {"rule": naive_baselines.accumulating, "threshold": threshold, "polynomial": P, "dims": dims}
 
 
 DEFINED = {
     "reuse": (Reuse("FRFR"), accumulating(math.inf, (0, 1, 2, 3))),
-    "velocity": (methods.VelocityReuse("FFRR"), {"rule": naive_rivals.velocity}),
+    "velocity": (methods.VelocityReuse("FFRR"), {"rule": naive_baselines.velocity}),
     "teacache": (TeaCache(1.0, P, schedule="Fxxx"), accumulating(1.0, (0, 1, 2, 3))),
     "flowcache": (FlowCache(1.0, P, schedule="Fxxx"), accumulating(1.0, (1, 2, 3))),
     "motioncache": (MotionCache(1.0, P, schedule="Fxxx"), accumulating(1.0, (3,))),
-    "taylorseer": (TaylorSeer(2.5, schedule="FFxx"), {"rule": naive_rivals.taylor, "interval": 2.5}),
-    "taylorseer, wide": (TaylorSeer(2.5, schedule="Fxxx"), {"rule": naive_rivals.taylor, "interval": 2.5}),
+    "taylorseer": (TaylorSeer(2.5, schedule="FFxx"), {"rule": naive_baselines.taylor, "interval": 2.5}),
+    "taylorseer, wide": (TaylorSeer(2.5, schedule="Fxxx"), {"rule": naive_baselines.taylor, "interval": 2.5}),
 }
 
 
@@ -65,7 +65,7 @@ def test_a_batch_matches_the_reference_implementation(name, backend, world):
     )
     for b in range(2):
         inputs = scene and [x[0].double().cpu() for x in scene.inputs(0, 9)]
-        latents, depths = naive_rivals.sample(
+        latents, depths = naive_baselines.sample(
             model, prompts[b], noise[:, b], 3, method.schedule, scene=inputs, **reference_options
         )
         assert torch.equal(result.depths[b].cpu(), depths)

@@ -329,11 +329,13 @@ def test_baselines_get_their_fastest_options(monkeypatch):
         attend = partial(lambda module, q, k, v, **options: seen.update({module: options}) or (q, None), module)
         monkeypatch.setitem(sys.modules, module, SimpleNamespace(**{function: attend}))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    assert [candidates.rival(name, torch.device("cuda"))("q", "k", "v") for name in candidates.BASELINES] == ["q"] * 4
+    assert [
+        candidates.library_attention(name, torch.device("cuda"))("q", "k", "v") for name in candidates.BASELINES
+    ] == ["q"] * 4
     assert seen["flash_attn_interface"] == {"num_splits": 0} and seen["flash_attn.cute"] == {}
     monkeypatch.setitem(sys.modules, "sageattention", None)
     with pytest.raises(trial.UnavailableError, match="SageAttention is not installed"):
-        candidates.rival("SageAttention", torch.device("cuda"))
+        candidates.library_attention("SageAttention", torch.device("cuda"))
 
 
 def test_a_table_is_written_and_outranks_the_record(made_up, record_file, tmp_path, monkeypatch):

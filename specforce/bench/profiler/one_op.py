@@ -19,6 +19,7 @@ import torch
 from ...jobs.environment import backend_name, device_name, versions
 from ...ops.testing.cases import Case, find_case, kernel_cases
 from ...ops.testing.timing import standard_error
+from ...ops.tuning import kernel_source_hash
 from ...utils.memory import usable_device
 from ...utils.report import Report, fitted, titled_table
 from ..comparing import STANDARD_ERRORS, verdict
@@ -72,11 +73,16 @@ def profile_op(
     request = {"case": case.id, "shape": shape, "changes": changes, "backend": backend, "device": str(device)}
     figures: dict[str, Any] = {"format": FORMAT, "version": 1, "versions": versions(), "device": device_name(device)}
     figures |= {"case": case.id, "backend": backend_name(backend), "kernels": []}
+    figures["dtype"] = str(case.dtype).removeprefix("torch.")
     with ExitStack() as stack:
         workers = {side: stack.enter_context(_started(path, request)) for side, path in checkouts.items()}
         greetings = {side: worker.reply() for side, worker in workers.items()}
         if any(greeting["shapes"] != greetings["this"]["shapes"] for greeting in greetings.values()):
             raise ValueError(f"{against} has other inputs for {case.id}, so their times cannot be compared")
+        if len({greeting["loaded_extension"] for greeting in greetings.values()}) > 1:
+            cure = "run `python setup.py build_ext --inplace` in the other, or pass --backend triton"
+            raise ValueError(f"only one checkout has built the CUDA extension, so they would run other kernels: {cure}")
+        figures["inputs"] = greetings["this"]["shapes"]
         figures["checks"] = [{"name": f"{side} checkout", **each["check"]} for side, each in greetings.items()]
         if not all(check["ok"] for check in figures["checks"]):
             return Report(figures, _as_text)
@@ -87,7 +93,8 @@ def profile_op(
     figures |= {"peaks": peaks._asdict(), "rounds": len(seconds["this"])}
     figures["kernels"] = [_row(case, seconds["this"], bound_ms)]
     if against is not None:
-        other = {"checkout": str(against), "versions": greetings["other"]["versions"]}
+        kernels = kernel_source_hash(checkouts["other"] / "specforce", with_cuda=True)
+        other = {"checkout": str(against), "versions": versions() | {"kernels": kernels}}
         figures["against"] = other | _row(case, seconds["other"], bound_ms)
         figures |= judge(seconds["other"], seconds["this"], LEAST_NOISE[device.type])
     return Report(figures, _as_text)
@@ -163,6 +170,8 @@ def _row(case: Case, seconds: list[float], bound_ms: float) -> dict[str, Any]:
 
 def _as_text(report: dict[str, Any]) -> str:
     heading = f"{report['case']}, backend {report['backend']}, on {report['device']}"
+    inputs = ", ".join(f"{name} {'x'.join(map(str, shape))}" for name, shape in report["inputs"].items())
+    heading += f"\n{report['dtype']}; {inputs}"
     if not report["kernels"]:
         wrong = [f"WRONG in {check['name']}: {check['problem']}" for check in report["checks"] if not check["ok"]]
         return fitted("\n".join([heading, *wrong, "A wrong result is not timed."]))

@@ -18,11 +18,12 @@ def main(checkout: str, request: dict[str, Any]) -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever a kernel prints must not pass for a reply
     sys.path[0] = checkout
+    # An editable install's finder would supply, from its own checkout, any module that this one lacks.
+    sys.meta_path[:] = [finder for finder in sys.meta_path if "specforce" not in finder.__module__]
 
     import torch
 
     from specforce.bench import kernel_cases
-    from specforce.jobs.environment import versions
 
     changes = request["changes"]
     if "dtype" in changes:
@@ -48,7 +49,8 @@ def main(checkout: str, request: dict[str, Any]) -> None:
         except AssertionError as failure:
             check = {"ok": False, "problem": str(failure)}
         shapes = {name: list(x.shape) for name, x in inputs.items() if torch.is_tensor(x)}
-        print(json.dumps({"check": check, "shapes": shapes, "versions": versions()}), file=replies)
+        loaded_extension = device.type == "cuda" and "specforce._cuda" in sys.modules
+        print(json.dumps({"check": check, "shapes": shapes, "loaded_extension": loaded_extension}), file=replies)
 
         for _ in sys.stdin:
             own = fresh_inputs()
