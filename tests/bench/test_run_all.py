@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
@@ -204,3 +205,10 @@ def test_the_benchmarks_refuse_another_copy_of_the_package(tmp_path):
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == pytest.ExitCode.USAGE_ERROR
     assert f"specforce comes from {ROOT}" in result.stderr
+
+
+def test_the_readmes_chart_is_drawn_from_the_stored_report(tmp_path, monkeypatch):
+    report = ROOT / "benchmarks/results/epyc-2-cores/speed-up.json"
+    monkeypatch.setattr("sys.argv", ["plot_speed_up.py", str(report), str(tmp_path / "chart.svg")])
+    runpy.run_path(str(ROOT / "benchmarks/plot_speed_up.py"), run_name="__main__")
+    assert "2 layers of width 1536, 240x416" in (tmp_path / "chart.svg").read_text()
