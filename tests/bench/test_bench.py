@@ -347,7 +347,7 @@ def test_the_decoder_stands_beside_diffusers_eager_and_compiled(monkeypatch):
 @pytest.mark.thorough
 def test_a_world_models_picture_is_encoded_within_each_timed_clip(workplace, monkeypatch):
     pytest.importorskip("diffusers")
-    monkeypatch.setattr(end_to_end, "_usual_decoder", lambda pipe: "wan")  # as on a GPU
+    monkeypatch.setattr(end_to_end, "CPU", torch.device("meta"))  # so that it decodes by default, as on a GPU
     encode, clock = WanVae.encode, [0.0]
 
     def slow_encode(*args):
