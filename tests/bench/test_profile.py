@@ -12,6 +12,7 @@ from torch.autograd import DeviceType
 from torch.utils.flop_counter import FlopCounterMode
 
 from specforce import Window, bench
+from specforce.bench import rollouts, workload
 from specforce.bench.flops import ChunkWork
 from specforce.bench.profiler import h100, measuring
 from specforce.bench.profiler.known_values import KnownValues
@@ -79,7 +80,7 @@ def test_a_dry_run_counts_what_the_formula_does(context):
     """Rows of 384 tokens need no padding."""
     size = {"layers": 3, "size": (128, 256), "decoder": "none", "context": context}
     report = bench.profile(estimate=True, method="none", **size)
-    policies = bench.workload.Workload(context=context).context_policies()
+    policies = workload.Workload(context=context).context_policies()
     chunk = ChunkWork(WanConfig(num_layers=3), Window(), 128, 15, policies)
     attention = 4 * chunk.step().attention_flops + chunk.history().attention_flops
     assert total(report, "flops", name="segment_attention") == pytest.approx(attention, 0.01)
@@ -102,7 +103,7 @@ def test_an_estimate_takes_a_recipe_without_its_weights():
 def test_bench_estimates_with_the_same_counts():
     options = {"layers": 2, "decoder": "tiny", "card": "h200"}
     report = bench.profile(estimate=True, **options)
-    projected = bench.rollouts.estimate(mean_steps=[], **options)
+    projected = rollouts.estimate(mean_steps=[], **options)
     assert projected["end_to_end"]["runs"][0]["fps"] == pytest.approx(report["estimated_fps"]["clip"]["limit"])
     assert projected["runs"][-1]["chunk"]["tflop"] == pytest.approx(total(report, "flops", "generator") / 1e12)
     bounds = [row["bound_ms"] for row in report["kernels"]]
