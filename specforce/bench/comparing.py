@@ -85,9 +85,9 @@ def compare_reports(old: Entries, new: Entries) -> Entries:
     old_fps, new_fps = _speeds(old), _speeds(new)
     old_ms, new_ms = _kernel_times(old), _kernel_times(new)
     shared = [name for name in new_fps if name in old_fps]
-    is_limit = [report["format"] == "specforce-estimate" for report in (old, new)]
-    if is_limit[0] != is_limit[1]:
-        measured, limits = (old_fps, new_fps) if is_limit[1] else (new_fps, old_fps)
+    old_is_limit, new_is_limit = (report["format"] == "specforce-estimate" for report in (old, new))
+    if old_is_limit != new_is_limit:  # a measurement beside a roofline gets its share of that, and no verdict
+        measured, limits = (old_fps, new_fps) if new_is_limit else (new_fps, old_fps)
         shares = [{"name": name, **_share(measured[name].value, limits[name].value)} for name in shared]
         return {"settings": settings, "figures": shares, "kernels": [], "unmatched": []}
 
@@ -114,13 +114,14 @@ def _as_text(report: Entries) -> str:
 
 def _checked(report: Entries, path: PathLike) -> Entries:
     try:
-        has_figures = any([_speeds(report), _kernel_times(report)])
+        speeds = _speeds(report)
+        kernel_times = _kernel_times(report)
         is_right = all(check["ok"] for check in report.get("checks", []))
     except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise ValueError(f"{path} is a damaged report: {error!r}") from None
     if not is_right:
         raise ValueError(f"{path} has a failed check, so its speeds are those of a wrong result")
-    if not has_figures:
+    if not (speeds or kernel_times):
         raise ValueError(f"{path} holds no speed: its run was stopped before the first")
     return report
 

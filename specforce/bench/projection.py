@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from .end_to_end import clip_figures
@@ -25,7 +26,11 @@ class Projection:
         self.ranks = ranks
         self.chunks = generator_calls(run)
         self.limit = self._priced(self._bound_ms)
-        self.expected = self._priced(h100.total_ms) if peaks == GPUS["h100"] else None
+
+    @cached_property
+    def expected(self) -> Run | None:
+        """The run with the times to expect of an H100; None for any other GPU."""
+        return self._priced(h100.total_ms) if self.peaks == GPUS["h100"] else None
 
     def figures(self, dense: "Projection") -> dict[str, Any]:
         """Return what a measured run reports, at the roofline, with the expected FPS and a chunk's work."""

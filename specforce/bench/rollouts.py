@@ -3,7 +3,6 @@
 import copy
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -80,7 +79,7 @@ def measure(
     if DEFAULT_SPEC not in specs and not (streams and has_other_rows):
         specs.append(DEFAULT_SPEC)
     for spec in specs:
-        runs.append(_run_of(spec, dense, work))
+        runs.append(dense.following(spec, work.other_weights))
         runs[-1].method.check(dense.model, runs[-1].request())
     if streams:
         tasks = stream_tasks(figures, runs[1:], streams, repeats)
@@ -125,7 +124,7 @@ def estimate(
     specs = [MethodSpec.parse(method) for method in methods]
     if DEFAULT_SPEC not in specs and isinstance(pipe.verifier, FixedBudget):  # a threshold's cost is not fixed
         specs.append(DEFAULT_SPEC)
-    runs += [_run_of(spec, runs[0], work) for spec in specs]
+    runs += [runs[0].following(spec, work.other_weights) for spec in specs]
 
     projections = [Projection(run, peaks) for run in runs]
     figures |= {"format": "specforce-estimate", "version": 2, "projection": True}
@@ -163,15 +162,10 @@ def _runs(
     return [dense, *(dense.replaying(depths, refresh) for depths in maps)], {
         "versions": versions(),
         **work.settings(dense),
-        # end-to-end figures do count decoding.
+        # What the generator's FPS counts. The end-to-end figures count decoding too.
         "counted": {"verifier": True, history: True} | dict.fromkeys(left_out, False),
         "card": peaks and peaks._asdict(),
     }
-
-
-def _run_of(spec: MethodSpec, dense: Run, work: Workload) -> Run:
-    method = spec.method(dense.pipe, work.other_weights)
-    return replace(dense.on(clean_pass=spec.clean_pass), method=method, name=spec.text())
 
 
 def _limits(work: Workload, peaks: Peaks, ranks: int) -> Callable[[Run], dict[str, float | None]]:

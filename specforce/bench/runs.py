@@ -16,6 +16,7 @@ from ..models.precision import precision_of
 from ..ops.testing import timing
 from ..ops.testing.cases import relative_error
 from ..pipeline import Pipeline
+from ..pipeline.method_spec import MethodSpec
 from ..sampling.generate import Stream, start_stream
 from ..sampling.refresh import KVRefresh
 from ..sampling.sampler import Method
@@ -63,6 +64,11 @@ class Run:
 
     def on(self, **engine: Any) -> "Run":
         return replace(self, engine=self.engine | engine)
+
+    def following(self, spec: MethodSpec, other_weights: bool) -> "Run":
+        """Return a run of the method that a spec names. With `other_weights`, its files may be another model's."""
+        method = spec.method(self.pipe, other_weights)
+        return replace(self.on(clean_pass=spec.clean_pass), method=method, name=spec.text())
 
     def replaying(self, depths: Tensor, refresh: KVRefresh | None = None, repeats: bool = False) -> "Run":
         """Return a run that commits at these depths. If it `repeats`, they serve every chunk after the first."""

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import torch
 
 from .. import __version__
+from ..bench.profiler.measuring import NoKernelTimesError
 from . import bench, compare, doctor, generate, profile, tune
 from .options import OUTPUT, Parser, UsageError
 from .studies import STUDIES
@@ -28,6 +29,7 @@ COMMANDS: dict[str, Any] = {
     **STUDIES,
 }
 MISTAKES = (UsageError, ValueError, OSError, ImportError, MemoryError, torch.OutOfMemoryError)
+FAILURES = (FloatingPointError, NoKernelTimesError)  # of a command whose arguments were right
 
 
 @contextmanager
@@ -69,9 +71,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         output.add_argument("--json", action="store_true", help="print the result as JSON")
         output.add_argument("-h", "--help", action="help", help="show this help and exit")
     args = parser.parse_args(argv)
-    args.words = iter(
-        sys.argv[1:] if argv is None else argv
-    )  # the arguments as typed, which `eval` repeats in its advice
+    # The arguments as typed, which `eval` repeats in its advice.
+    args.words = iter(sys.argv[1:] if argv is None else argv)
 
     def tell(message: object, *_: object, **__: object) -> None:
         print(f"specforce {args.command}: {' '.join(str(message).split())}", file=sys.stderr)
@@ -80,8 +81,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings(), _terminating_gently():
             warnings.showwarning = tell
             return COMMANDS[args.command].run(args)
-    except (*MISTAKES, FloatingPointError) as error:
+    except (*MISTAKES, *FAILURES) as error:
         tell(error)
-        return 1 if isinstance(error, FloatingPointError) else 2
+        return 1 if isinstance(error, FAILURES) else 2
     except KeyboardInterrupt as stop:
         return 128 + (signal.SIGTERM if stop.args == (signal.SIGTERM,) else signal.SIGINT)

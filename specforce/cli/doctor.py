@@ -111,4 +111,4 @@ def _check(case: Case, backend: str, device: torch.device) -> dict[str, Any]:
         outcome = {"ok": True, "error": case.check(case.run(inputs, backend), expected)}
     except Exception as error:  # report any failure, and go on to the other kernels
         outcome = {"ok": False, "problem": f"{type(error).__name__}: {error}"}
-    return {"op": case.id.partition("/")[0], "backend": backend, **outcome}
+    return {"op": case.name, "backend": backend, **outcome}

@@ -32,7 +32,7 @@ from ..ops.backends import BACKENDS
 from ..pipeline import Pipeline
 from ..pipeline.method_spec import MethodSpec, context_names
 from ..utils.files import check_output, check_spared
-from ..utils.memory import usable_device
+from ..utils.memory import default_device, usable_device
 from ..utils.report import Report
 
 MAX_COUNT = 1_000_000
@@ -183,7 +183,7 @@ def add_device(parser: Parser) -> None:
 
 
 def device(args: argparse.Namespace) -> torch.device:
-    name = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    name = args.device or default_device()
     return usable_device(f"cuda:{os.environ['LOCAL_RANK']}" if name == "cuda" and "LOCAL_RANK" in os.environ else name)
 
 

@@ -1,14 +1,12 @@
 """Show which kernel of a chunk is furthest from its roofline limit, or check and time one op."""
 
 import argparse
-import sys
-from typing import Any
 
 from ..bench import profile, profile_op
 from ..bench.profiler.chunk import REPEATS, WORKLOAD
-from ..bench.profiler.measuring import NoKernelTimesError
 from ..bench.profiler.text import save_plot
 from ..bench.roofline import DEFAULT_GPU, GPUS
+from ..bench.workload import Workload
 from ..models.families import shapes
 from ..ops.backends import BACKENDS
 from ..ops.testing.cases import SHAPES
@@ -59,11 +57,7 @@ def add_arguments(parser: options.Parser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.plot:
         need("matplotlib", "matplotlib")
-    try:
-        report = _one_op(args) if args.op is not None else _one_chunk(args)
-    except NoKernelTimesError as error:
-        print(f"specforce profile: {error}", file=sys.stderr)
-        return 1
+    report = _one_op(args) if args.op is not None else _one_chunk(args)
     if args.output:
         report.save(args.output)
     options.show(args, report)
@@ -82,7 +76,8 @@ def _one_chunk(args: argparse.Namespace) -> Report:
     options.guard(args, *filter(None, (args.output, args.plot)), more_inputs=spec)
     args.schedule = options.schedule(args)
     args.shape = {case_name: name for name, case_name in CASE_SHAPES.items()}.get(args.shape, args.shape)
-    given = _given(args, *WORKLOAD, "decoder", "estimate", "card", "repeats", "device", "backend", "graphs")
+    names = *WORKLOAD, "decoder", "estimate", "card", "repeats", "device", "backend", "graphs"  # `spec` has the rest
+    given = {name: value for name, value in options.keywords(args, profile, Workload).items() if name in names}
     return profile(**given, method=spec, dtype=options.DTYPES.get(args.dtype))
 
 
@@ -93,9 +88,5 @@ def _one_op(args: argparse.Namespace) -> Report:
     if args.output:
         check_output(args.output)
     args.shape = CASE_SHAPES.get(args.shape, args.shape)
-    given = _given(args, *ONLY_WITH_OP, "shape", "batch", "backend", "device")
-    return profile_op(args.op, **given, dtype=options.DTYPES.get(args.dtype))
-
-
-def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(args, name)) is not None}
+    args.dtype = options.DTYPES.get(args.dtype)
+    return profile_op(**options.keywords(args, profile_op))

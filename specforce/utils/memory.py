@@ -44,6 +44,11 @@ def _entry(path: str, key: str | None = None) -> int:
         return 0
 
 
+def default_device() -> str:
+    """Name the GPU if there is one, and else the CPU."""
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
 def usable_device(device: torch.device | str) -> torch.device:
     try:
         device = torch.device(device)

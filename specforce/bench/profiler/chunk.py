@@ -14,7 +14,7 @@ from ...ops.testing.timing import standard_error
 from ...pipeline.method_spec import DEFAULT_SPEC, TRAINING_FREE, MethodSpec
 from ...utils.arithmetic import cdiv
 from ...utils.checks import check_keywords
-from ...utils.memory import usable_device
+from ...utils.memory import default_device, usable_device
 from ...utils.report import Report
 from ..decoders import DecoderChoice
 from ..roofline import DEFAULT_GPU, measured_peaks, stated_peaks
@@ -87,7 +87,7 @@ def profile(
         return _estimate(work, spec, decoder, card or DEFAULT_GPU)
     if card is not None:
         raise ValueError(f"--card is for --estimate, as a measurement times its own peaks; got {card}")
-    device = usable_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = usable_device(device or default_device())
     dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
     clip, figures = _clip(work, spec, device, dtype, backend=backend, graphs=graphs)
     try:
@@ -167,10 +167,9 @@ def _clip(
     if work.model and not work.size:
         height, width = (pipe.preset.units.pixels * side for side in pipe.size)
         work = replace(work, size=(height, width))
-    spec = spec.on(pipe)
     (depths,) = work.depth_maps(pipe)
-    engine |= {"attention": work.attention, "context": work.context_policies(), "clean_pass": spec.clean_pass}
-    run = Run(pipe, depths, engine, spec.method(pipe, work.other_weights), spec.text())
+    engine |= {"attention": work.attention, "context": work.context_policies()}
+    run = Run(pipe, depths, engine).following(spec.on(pipe), work.other_weights)
     if pipe.preset.folder and pipe.prompts and device != META:  # a demo's thresholds need a prompt that it knows
         run.embeddings = pipe.encode_prompt(run.batch * [pipe.prompts[0]])
 

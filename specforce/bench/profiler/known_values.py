@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .tracing import ALLOCATORS
-from .work import tensors_in
+from .dispatch import INDEX_DTYPES, named_arguments, new_tensors, tensors_in, touches_no_values
 
-INDEX_DTYPES = (torch.bool, torch.int32, torch.int64)
 MAX_KNOWN_FLOATS = 1 << 22  # in one tensor: enough for a padded prompt, and far less than a KV cache
 
-# They outlive a run, because a verifier or a context policy may keep its tensors for the next.
+# The CPU copy of each meta storage. The copies outlive a run,
+# because a verifier or a context policy may keep its tensors for the next.
 _copies: WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage] = WeakKeyDictionary()
 
 
@@ -32,7 +31,7 @@ class KnownValues(TorchDispatchMode):
         """Return a CPU tensor with a meta tensor's values, or with zeros if it has none."""
         if not tensor.is_meta:
             return tensor
-        if tensor.dtype in INDEX_DTYPES or self._is_known(tensor):
+        if self._is_known(tensor):
             return self._copy(tensor)
         return torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
 
@@ -50,10 +49,8 @@ class KnownValues(TorchDispatchMode):
         else:
             result = operator(*args, **kwargs)
         written = _written(operator, args, kwargs)
-        storages = {tensor.untyped_storage()._cdata for tensor in inputs}
-        made = [tensor for tensor in tensors_in(result) if tensor.untyped_storage()._cdata not in storages]
-        outputs = written + made
-        if not outputs or operator._opname in ALLOCATORS or torch.Tag.inplace_view in operator.tags:
+        outputs = written + new_tensors(result, inputs)
+        if not outputs or touches_no_values(operator):
             return result
 
         are_indices = all(tensor.dtype in INDEX_DTYPES for tensor in outputs)
@@ -112,6 +109,5 @@ def _has_dynamic_shape(operator: Any, inputs: list[Tensor]) -> bool:
 def _written(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     if not operator._schema.is_mutable:
         return []
-    names = [argument.name for argument in operator._schema.arguments]
-    given = dict(zip(names, args, strict=False)) | kwargs
+    given = named_arguments(operator, args, kwargs)
     return tensors_in([given.get(argument.name) for argument in operator._schema.arguments if argument.is_write])

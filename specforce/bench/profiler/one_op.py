@@ -20,7 +20,7 @@ from ...jobs.environment import backend_name, device_name, versions
 from ...ops.testing.cases import Case, find_case, kernel_cases
 from ...ops.testing.timing import standard_error
 from ...ops.tuning import kernel_source_hash
-from ...utils.memory import usable_device
+from ...utils.memory import default_device, usable_device
 from ...utils.report import Report, fitted, titled_table
 from ..comparing import STANDARD_ERRORS, verdict
 from ..roofline import measured_peaks
@@ -31,8 +31,8 @@ FORMAT = "specforce-op-profile"
 OWN_CHECKOUT = Path(__file__).resolve().parents[3]
 WORKER = Path(__file__).with_name("op_worker.py")
 SECONDS = 2  # of timing, for each version
-MIN_TURNS = 5  # in each of which a version runs twice
-PATIENCE = 5  # times as long, while a comparison is noisier than LEAST_NOISE
+MIN_TURNS = 5  # a turn runs each version twice
+MAX_STRETCH = 5  # a comparison that is noisier than LEAST_NOISE may take so many times SECONDS
 LEAST_NOISE = {"cuda": 0.02, "cpu": 0.10}  # two processes can differ by so much on the same code
 MEDIAN_ERROR = 1.253 * 1.483  # from the median absolute deviation to the standard error of a median, times sqrt(n)
 
@@ -55,7 +55,7 @@ def profile_op(
     shape:    that of `kernel_cases`; by default "wan-1.3b" on a GPU and "small" on a CPU
     rows:     the active rows of each video; by default a whole chunk
     """
-    device = usable_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = usable_device(device or default_device())
     shape = shape or ("wan-1.3b" if device.type == "cuda" else "small")
     given = {"rows": rows, "batch": batch, "dtype": dtype}
     changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
@@ -150,12 +150,15 @@ def _time_in_turns(workers: dict[str, _Worker], least_noise: float) -> dict[str,
     def is_noisy() -> bool:
         return "other" in seconds and judge(seconds["other"], seconds["this"], least_noise)["noise"] > least_noise
 
+    usual_seconds = SECONDS * len(workers)
     began = time.monotonic()
     for turn in itertools.count(1):
         for side in (*workers, *reversed(workers)):
             seconds[side].append(workers[side].time_once())
-        spent = (time.monotonic() - began) / (SECONDS * len(workers))
-        if turn >= MIN_TURNS and spent > 1 and (spent > PATIENCE or not is_noisy()):
+        elapsed = time.monotonic() - began
+        if turn < MIN_TURNS or elapsed <= usual_seconds:
+            continue
+        if elapsed > MAX_STRETCH * usual_seconds or not is_noisy():
             break
     return seconds
 

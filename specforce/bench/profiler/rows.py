@@ -10,8 +10,11 @@ GAPS = "gaps"
 Row = dict[str, Any]
 
 
-def kernel_rows(calls: Iterable[tuple[Call, float | None]], peaks: Peaks, chunk_ms: float | None) -> list[Row]:
-    """Add up calls, each with its ms, into rows sorted by the time that they lose. Without times, sort by the bound."""
+def kernel_rows(calls: Iterable[tuple[Call, float]], peaks: Peaks, chunk_ms: float | None) -> list[Row]:
+    """Add up calls, each with its ms, into rows sorted by the time that they lose.
+
+    If `chunk_ms` is None, the rows get no times, and are sorted by their bound.
+    """
     rows: dict[tuple[str, ...], Row] = {}
     for (stage, _, work), ms in calls:
         row = _empty_row(work.name, str(work.shape), stage)
@@ -20,7 +23,7 @@ def kernel_rows(calls: Iterable[tuple[Call, float | None]], peaks: Peaks, chunk_
         row["flops"] += work.flops
         row["bytes"] += work.bytes
         row["bound_ms"] += peaks.bound_ms(work)
-        row["ms"] += ms or 0.0
+        row["ms"] += ms
     if chunk_ms is None:
         untimed = [row | {"ms": None, "lost_ms": None} for row in rows.values()]
         return sorted(untimed, key=lambda row: -row["bound_ms"])

@@ -11,12 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...engine.graphs import without_replay
 from ...utils.ranges import watching_ranges
-from .work import Work, tensors_in, work_of
+from .dispatch import named_arguments, new_tensors, tensors_in, touches_no_values
+from .work import Work, work_of
 
 GENERATOR = "generator"
 STAGES = (GENERATOR, "verifier", "decoder")  # the last two are named ranges, and the generator is all the rest
 LABEL = "traced call "  # and a number: the name of a call's range in torch's profiler
-ALLOCATORS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 
 
 class Call(NamedTuple):
@@ -43,8 +43,7 @@ class Tracer(TorchDispatchMode):
             result = operator(*args, **kwargs)
         is_on_device = any(tensor.device.type == self._device.type for tensor in tensors_in([args, result]))
         if is_on_device and _launches_work(operator, args, result):
-            names = [argument.name for argument in operator._schema.arguments]
-            arguments = dict(zip(names, args, strict=False)) | kwargs
+            arguments = named_arguments(operator, args, kwargs)
             stage = next((name for name in self._ranges if name in STAGES), GENERATOR)
             step = next((name for name in self._ranges if name.startswith("step")), None)
             self.calls[label] = Call(stage, step, work_of(operator, arguments, result, self._readable))
@@ -73,10 +72,9 @@ def tracing(
 
 
 def _launches_work(operator: Any, args: Any, result: Any) -> bool:
-    if operator._opname in ALLOCATORS or torch.Tag.inplace_view in operator.tags:
+    if touches_no_values(operator):
         return False
     inputs = tensors_in(args)
     if operator._schema.is_mutable:
         return bool(inputs) and inputs[0].numel() > 0
-    storages = {tensor.untyped_storage()._cdata for tensor in inputs}
-    return any(tensor.numel() and tensor.untyped_storage()._cdata not in storages for tensor in tensors_in(result))
+    return any(tensor.numel() for tensor in new_tensors(result, inputs))

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ...ops.flops import FORMULAS
+from .dispatch import INDEX_DTYPES, tensors_in
 
 Arguments = Mapping[str, Any]  # by their names in the operator's schema
 
@@ -57,8 +57,9 @@ CONVOLUTIONS = ("convolution", "conv2d", "conv3d")
 CACHED_ATTENTION = {"segment_attention": "k_cache", "int8_cached_attention": "keys", "cross_attention": "k"}
 TO_HOST = "copy to the host"
 
-# Arguments of which a kernel touches only some rows: as many elements as another argument has, times a factor.
-PARTLY_TOUCHED: dict[str, dict[str, tuple[str, float]]] = {
+# By operator, the arguments that a kernel does not move exactly once. ("k", 2) means twice as many elements as `k` has.
+# A cache write touches only its new rows, and a tensor that is updated in place is both read and written.
+ELEMENTS_MOVED: dict[str, dict[str, tuple[str, float]]] = {
     "kv_write": {"k_cache": ("k", 1), "v_cache": ("v", 1)},
     "qk_rope_kv_write": {"k_cache": ("k", 1), "v_cache": ("v", 1)},
     "prope_kv_write": {"k_cache": ("k", 2), "v_cache": ("v", 2)},
@@ -83,7 +84,8 @@ def work_of(operator: Any, arguments: Arguments, result: Any, readable: Callable
     readable:  returns a tensor of lengths or ranges in a form whose values can be read
     """
     namespace, name = operator._schema.name.split("::")
-    output = next(iter(tensors_in([result, arguments.get("out"), *arguments.values()])))
+    # An operator that returns nothing writes to its `out`, or else to its first argument.
+    output = tensors_in([result, arguments.get("out"), *arguments.values()])[0]
     moved = _bytes(name, arguments, result)
     if name in GEMMS:
         return _gemm(name, arguments, output, moved)
@@ -107,17 +109,18 @@ def work_of(operator: Any, arguments: Arguments, result: Any, readable: Callable
     if name == "frame_attention":
         frames, heads, rows, head_dim = first.shape
         return Work(name, Attention(frames * rows, rows, heads, head_dim), flops, moved)
-    shown = arguments.get("flow", arguments.get("out", first)) if name != "scatter_rows" else first
-    return Work(name, _sizes(output if name == "gather_rows" else shown), flops, moved)
+    return Work(name, _sizes(_main_tensor(name, arguments, first, output)), flops, moved)
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    """Return the tensors in an argument, a result, or a list of those."""
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, list | tuple):
-        return [tensor for part in value for tensor in tensors_in(part)]
-    return []
+def _main_tensor(name: str, arguments: Arguments, first: Tensor, output: Tensor) -> Tensor:
+    """Return the tensor whose sizes stand for a call in the table: that of the rows which the kernel works on."""
+    if name == "gather_rows":
+        return output
+    if name == "scatter_rows":
+        return first
+    if name == "draft_update":
+        return arguments["flow"]
+    return arguments.get("out", first)
 
 
 def _gemm(name: str, arguments: Arguments, output: Tensor, moved: int) -> Work:
@@ -148,13 +151,13 @@ def _cached_attention(name: str, arguments: Arguments, flops: int) -> Work:
 def _bytes(name: str, arguments: Arguments, result: Any) -> int:
     inputs = {id(tensor) for tensor in tensors_in(list(arguments.values()))}
     named = {**arguments, "result": [tensor for tensor in tensors_in(result) if id(tensor) not in inputs]}
-    partly_touched = PARTLY_TOUCHED.get(name, {})
+    exceptions = ELEMENTS_MOVED.get(name, {})
     total = 0.0
     for key, value in named.items():
         for tensor in tensors_in(value):
             elements: float = _stored_elements(tensor)
-            if key in partly_touched:
-                other, factor = partly_touched[key]
+            if key in exceptions:
+                other, factor = exceptions[key]
                 elements = factor * sum(each.numel() for each in tensors_in(named[other]))
             total += elements * tensor.element_size()
     return round(total)
@@ -166,7 +169,7 @@ def _stored_elements(tensor: Tensor) -> int:
 
 
 def _is_index(argument: Any) -> bool:
-    return isinstance(argument, Tensor) and argument.dtype in (torch.int32, torch.int64, torch.bool)
+    return isinstance(argument, Tensor) and argument.dtype in INDEX_DTYPES
 
 
 def _sizes(tensor: Tensor) -> str:
